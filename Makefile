@@ -1,0 +1,34 @@
+# Every target builds the virtual environment that it needs. EXTRA=cpu or EXTRA=cuda overrides the choice of vLLM.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed-$(EXTRA)
+PINS_cpu := --override cpu-overrides.txt --constraint constraints.txt
+
+export VLLM_NO_USAGE_STATS := 1
+export VLLM_HOST_IP := 127.0.0.1
+
+.PHONY: install demo test test-quick lint
+
+install: $(READY)
+
+$(READY): pyproject.toml cpu-overrides.txt constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode $(PINS_$(EXTRA)) --editable ".[$(EXTRA),ray,dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python demos/logit_lens.py
+
+test: $(READY)
+	$(BIN)/pytest
+
+test-quick: $(READY)
+	$(BIN)/pytest -m "not slow"
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy

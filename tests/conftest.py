@@ -1,0 +1,56 @@
+import os
+from functools import cache
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+
+import pytest
+import torch
+from hypothesis import settings
+
+from .support import HAS_GPU, TINY_CONFIGS, boot_oracle, save_tiny_model
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+if not hasattr(torch.accelerator, "empty_host_cache"):
+    # vLLM 0.35 calls this as it shuts down, and torch has it from 2.12 on.
+    torch.accelerator.empty_host_cache = lambda: None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random checkpoint, by its key in TINY_CONFIGS."""
+    return cache(lambda family: save_tiny_model(TINY_CONFIGS[family](), tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def _llama(tiny):
+    from transformer_lens_vllm import VLLMBridge
+
+    with VLLMBridge.from_pretrained(tiny("llama"), block_size=32) as bridge:
+        yield bridge
+
+
+@pytest.fixture
+def llama(_llama):
+    """A bridge on the tiny Llama, shared by all tests. Leave it as you found it."""
+    yield _llama
+    _llama.reset_hooks(including_permanent=True)
+
+
+@pytest.fixture(scope="session")
+def llama_oracle(tiny):
+    """TransformerLens on the same checkpoint."""
+    return boot_oracle(tiny("llama"))

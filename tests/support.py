@@ -1,0 +1,97 @@
+"""Oracles, tiny random checkpoints, and the measure of agreement."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+PYTHIA = "EleutherAI/pythia-70m"
+D_VOCAB = 320
+HAS_GPU = torch.cuda.is_available()
+
+_SHARED = {"vocab_size": D_VOCAB, "bos_token_id": 0, "eos_token_id": 0, "num_hidden_layers": 4, "hidden_size": 128}
+TINY_CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(
+        **_SHARED, num_attention_heads=4, num_key_value_heads=2, intermediate_size=192, max_position_embeddings=512
+    ),
+    # Biases everywhere, and fewer KV heads than two ranks.
+    "llama_one_kv_head": lambda: transformers.LlamaConfig(
+        **_SHARED,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        intermediate_size=192,
+        max_position_embeddings=512,
+        attention_bias=True,
+        mlp_bias=True,
+    ),
+    "gpt2": lambda: transformers.GPT2Config(**_SHARED, n_head=4, n_positions=128),
+    "gpt_neox": lambda: transformers.GPTNeoXConfig(
+        **_SHARED, num_attention_heads=4, intermediate_size=192, max_position_embeddings=512
+    ),
+}
+
+
+def relative_error(ours, reference):
+    assert ours.shape == reference.shape, f"shapes {tuple(ours.shape)} and {tuple(reference.shape)}"
+    ours, reference = ours.detach().double().cpu(), reference.detach().double().cpu()
+    # Masked attention scores must be masked alike, and say nothing about the size of the rest.
+    masked = reference < -1e30
+    if not torch.equal(ours[masked], reference[masked]):
+        return float("inf")
+    difference = (ours - reference)[~masked].norm()
+    return 0.0 if difference == 0 else (difference / reference[~masked].norm()).item()
+
+
+def assert_close(ours, reference, tolerance=1e-4, what=""):
+    error = relative_error(ours, reference)
+    assert error < tolerance, f"{what} relative error {error:.2g}, over {tolerance:g}"
+
+
+def assert_caches_close(ours, reference, tolerance=1e-4):
+    assert len(ours) > 0
+    for name in ours:
+        assert_close(ours[name], reference[name], tolerance, name)
+
+
+def random_tokens(*shape, seed=0, d_vocab=D_VOCAB):
+    return torch.randint(1, d_vocab, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def random_vector(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def word_tokenizer():
+    """Its words are "w1" to "w319". As in GPT-2, token 0 is BOS, EOS and padding at once."""
+    vocabulary = {"<s>": 0, **{f"w{number}": number for number in range(1, D_VOCAB)}}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w1"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{{ bos_token }}{% for message in messages %} w2 {{ message.content }}{% endfor %}"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="<s>",
+        pad_token="<s>",
+        chat_template=template + "{% if add_generation_prompt %} w3{% endif %}",
+    )
+
+
+def save_tiny_model(config, folder):
+    """Gains and biases are random too, so that dropping one shows."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for name, parameter in model.named_parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(std=0.08)
+            else:
+                parameter.normal_(mean=0.0 if "bias" in name else 1.0, std=0.2)
+    model.save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def boot_oracle(name):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    return TransformerBridge.boot_transformers(name, device="cpu")

@@ -1,0 +1,21 @@
+"""TransformerLens' interface on vLLM's engine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .plan.version import __version__
+
+if TYPE_CHECKING:
+    from . import edits, patching
+    from .bridge import VLLMBridge
+
+__all__ = ["VLLMBridge", "__version__", "edits", "patching"]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use: workers and the command line must not pay for importing TransformerLens.
+    if name == "VLLMBridge":
+        return import_module(".bridge", __name__).VLLMBridge
+    if name in ("edits", "patching"):
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,190 @@
+"""The facade."""
+
+import weakref
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from .engine.requirements import import_vllm
+
+import_vllm()
+
+from .engine.coverage import Coverage
+from .engine.engine import Engine
+from .engine.options import device_type
+from .lens.call import Device, Lens
+from .lens.config import load_tokenizer, make_cfg, official_name
+from .lens.logits import Unembedding
+from .lens.names import Names, NamesFilter
+from .lens.processing import Processing
+from .lens.recorder import Recorder
+from .lens.running import Running
+from .lens.views import make_views
+from .lens.weights import WeightStore
+from .plan.report import StepCounts
+from .plan.wire import dtype_name
+
+
+class VLLMBridge(Running):
+    """A language model on vLLM's engine, with TransformerLens' interface.
+
+    >>> bridge = VLLMBridge.from_pretrained("gpt2")
+    >>> logits, cache = bridge.run_with_cache("The capital of France is")
+    >>> cache["pattern", 5].shape
+    torch.Size([1, 12, 6, 6])
+    """
+
+    embed: Any
+    ln_final: Any
+    unembed: Any
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_name: str | Path,
+        *,
+        dtype: str | torch.dtype | None = None,
+        overlay: str | Path | None = None,
+        device: Device = None,
+        tokenizer: Any = None,
+        n_ctx: int | None = None,
+        early_exit: bool = True,
+        **vllm_options: Any,
+    ) -> Self:
+        """Boot an engine, and check that every hook is where the overlay says.
+
+        `dtype` is float32 by default, as in TransformerLens; "bfloat16" is what makes a GPU fast. Without `early_exit`
+        every call runs every layer. Other keywords go to vLLM.
+
+        >>> bridge = VLLMBridge.from_pretrained("meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4)
+        """
+        name = str(model_name) if Path(model_name).exists() else official_name(str(model_name))
+        if device is not None and torch.device(device) not in (
+            torch.device(device_type()),
+            torch.device(device_type(), 0),
+        ):
+            raise ValueError(
+                f"This vLLM runs on {device_type()!r}, not {device!r}. Choose GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        if n_ctx is not None and vllm_options.setdefault("max_model_len", n_ctx) != n_ctx:
+            raise ValueError("n_ctx and max_model_len are the same setting. Pass one.")
+        if isinstance(tokenizer, str | Path):
+            vllm_options["tokenizer"], tokenizer = str(tokenizer), None
+        elif tokenizer is not None:
+            vllm_options["skip_tokenizer_init"] = True
+        engine = Engine(name, overlay, {**vllm_options, "dtype": dtype})
+        try:
+            return cls(engine, name, tokenizer, early_exit)
+        except BaseException:
+            engine.close()
+            raise
+
+    def __init__(self, engine: Engine, name: str, tokenizer: Any, early_exit: bool) -> None:
+        """Use `from_pretrained`."""
+        self._engine = engine
+        self.cfg, self._architecture = make_cfg(engine, name)
+        self.tokenizer = load_tokenizer(engine, self.cfg, tokenizer)
+        self._init_hooks(Names(engine.catalogue, self.cfg))
+        raw = Processing()
+        self._lens = Lens(
+            engine, self.cfg, self._names, raw, WeightStore(engine, raw), Unembedding(engine, False), early_exit
+        )
+        vars(self).update(make_views(self, engine.catalogue))
+        weakref.finalize(self, engine.close, wait=False).atexit = False
+
+    def __repr__(self) -> str:
+        cfg, parallel = self.cfg, self._engine.config.parallel_config
+        facts = [
+            repr(cfg.model_name),
+            f"{cfg.n_layers} layers",
+            f"d_model={cfg.d_model}",
+            dtype_name(cfg.dtype),
+            cfg.device,
+        ]
+        if parallel.world_size > 1:
+            facts.append(f"tp={parallel.tensor_parallel_size} pp={parallel.pipeline_parallel_size}")
+        facts += ["compatibility mode"] * self.compatibility_mode + ["closed"] * self._engine.is_stopped()
+        return f"VLLMBridge({', '.join(facts)})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Shut the engine down and give its memory back. Caches that it returned stay valid."""
+        self._engine.refuse_reentry()
+        self._lens.unembedding.release()
+        self._lens.weights = WeightStore(self._engine, self._lens.processing)
+        self._engine.close()
+
+    @property
+    def coverage(self) -> Coverage:
+        """Which hook fired on which rank during the boot check."""
+        return self._engine.coverage
+
+    @property
+    def step_counts(self) -> StepCounts:
+        """How many steps since boot replayed a CUDA graph, ran eagerly or left early, and how many tokens ran."""
+        return self._engine.step_counts()
+
+    @property
+    def compatibility_mode(self) -> bool:
+        return self._lens.processing.compatibility_mode
+
+    @property
+    def adapter(self) -> Unembedding:
+        return self._lens.unembedding
+
+    @property
+    def _weights(self) -> WeightStore:  # type: ignore[override]
+        return self._lens.weights
+
+    def enable_compatibility_mode(
+        self,
+        disable_warnings: bool = False,
+        no_processing: bool = False,
+        fold_ln: bool = True,
+        center_writing_weights: bool = True,
+        center_unembed: bool = True,
+        fold_value_biases: bool = True,
+        refactor_factored_attn_matrices: bool = False,
+    ) -> None:
+        """Give activations, edits and weights the meaning that they have under HookedTransformer's processed weights.
+
+        Calling it again replaces the flags.
+        """
+        if refactor_factored_attn_matrices:
+            raise NotImplementedError(
+                "refactor_factored_attn_matrices is not supported. Use `bridge.OV.svd()` and `bridge.QK.svd()`."
+            )
+        flags = () if no_processing else (fold_ln, center_writing_weights, center_unembed, fold_value_biases)
+        engine = self._engine
+        wanted = replace(Processing(*flags), compatibility_mode=True)
+        processing = wanted.possible_on(engine.catalogue, self._architecture, warn=not disable_warnings)
+        self._lens.unembedding.release()
+        weights, unembedding = WeightStore(engine, processing), Unembedding(engine, processing.center_unembed)
+        self._lens = replace(self._lens, processing=processing, weights=weights, unembedding=unembedding)
+        self.cfg.layer_norm_folding = processing.fold_ln
+
+    def record(self, names_filter: NamesFilter, pos_slice: Any = None, device: Device = "cpu") -> Recorder:
+        """Keep these hooks' activations from every later call, blocking or async, request by request.
+
+        >>> with bridge.record("blocks.6.hook_resid_post", pos_slice=-1) as recorder:
+        ...     await asyncio.gather(*(bridge.agenerate(prompt) for prompt in prompts))
+        >>> recorder.collect()[0].activations
+        """
+        recorders = self._lens.recorders
+
+        def detach(recorder: Recorder) -> None:
+            recorders[:] = [other for other in recorders if other is not recorder]
+
+        recorders.append(Recorder(self._names.select(names_filter), pos_slice, self._lens.device(device), detach))
+        return recorders[-1]
+
+    def eval(self) -> Self:
+        """The engine is always in evaluation mode."""
+        return self

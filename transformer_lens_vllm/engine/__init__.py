@@ -1,0 +1,1 @@
+"""The client side of vLLM: boot, the boot check, and running jobs."""

@@ -1,0 +1,90 @@
+"""When requests may enter vLLM's scheduler.
+
+A Python hook sees its whole batch at once, so that batch must move in lockstep. The scheduler keeps a batch together
+if nothing forces it apart, so it enters only when the step's budget, the request slots and the KV cache have room for
+it and for everything else at its largest. While it runs, others enter on the same terms.
+"""
+
+from collections import Counter
+
+from .internals import Core, Load
+from .job import Job, Request
+
+
+class Admission:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._capacity = core.capacity()
+        self._block_sizes = core.block_sizes()
+        lora = core.config.lora_config
+        self._max_adapters = lora.max_loras if lora else 0
+        self._requests = 0
+        self._kv_blocks = 0
+        self._adapters: Counter[str] = Counter()
+
+    def check_alone(self, job: Job) -> None:
+        """Refuse a job that would not fit even an idle engine."""
+        capacity = self._capacity
+        if not job.lockstep:
+            return
+        load, n_adapters = self._load(job.requests), len(_adapter_names(job.requests))
+        limits = [
+            ("tokens", load.step_tokens, capacity.step_tokens, "max_num_batched_tokens"),
+            ("prompts", load.requests, capacity.requests, "max_num_seqs"),
+            ("KV-cache blocks", load.kv_blocks, capacity.kv_blocks, "kv_cache_memory_bytes"),
+            ("LoRA adapters", n_adapters, self._max_adapters, "max_loras"),
+        ]
+        for what, needed, available, setting in limits:
+            if needed > available:
+                raise ValueError(
+                    f"Python hooks see the whole batch in one step. This batch needs {needed} {what} and the engine "
+                    f"has {available}. Raise `{setting}` in from_pretrained, pass fewer prompts, or use `edits`."
+                )
+
+    def how_many(self, job: Job, waiting: list[Request], lockstep_is_running: bool) -> int:
+        """How many of a job's waiting requests may enter now."""
+        backlog = self._core.backlog()
+        if job.lockstep:
+            fits = backlog + self._load(waiting).step_tokens <= self._capacity.step_tokens and self._has_room(waiting)
+            return len(waiting) if fits else 0
+        count = 0
+        # Two steps' worth keeps the engine full, and lets the first step start before the last request is made.
+        while count < len(waiting) and backlog < 2 * self._capacity.step_tokens:
+            if self._requests + count >= 2 * self._capacity.requests:
+                break
+            if lockstep_is_running and not self._has_room(waiting[: count + 1]):
+                break
+            backlog += len(waiting[count].tokens)
+            count += 1
+        return count
+
+    def enter(self, request: Request) -> None:
+        self._count(request, 1)
+
+    def leave(self, request: Request) -> None:
+        self._count(request, -1)
+
+    def _count(self, request: Request, sign: int) -> None:
+        self._requests += sign
+        self._kv_blocks += sign * self._blocks(request)
+        if request.adapter is not None:
+            self._adapters[request.adapter.lora_name] += sign
+
+    def _has_room(self, requests: list[Request]) -> bool:
+        load = self._load(requests)
+        return (
+            self._requests + load.requests <= self._capacity.requests
+            and self._kv_blocks + load.kv_blocks <= self._capacity.kv_blocks
+            and len(_adapter_names(requests) | set(+self._adapters)) <= self._max_adapters
+        )
+
+    def _load(self, requests: list[Request]) -> Load:
+        return Load(len(requests), sum(len(each.tokens) for each in requests), sum(map(self._blocks, requests)))
+
+    def _blocks(self, request: Request) -> int:
+        # The last sampled token never runs.
+        return sum(-(-(request.most_tokens - 1) // size) for size in self._block_sizes)
+
+
+def _adapter_names(requests: list[Request]) -> set[str]:
+    return {request.adapter.lora_name for request in requests if request.adapter is not None}

@@ -1,0 +1,116 @@
+"""The boot check: two probe requests that prove the hooks to be where, and what, the overlay says."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..plan.job import Capture, JobPlan, Positions
+from ..plan.overlay import OverlayError
+from ..plan.sites import EMBED, FINAL, POS_EMBED, block_site, has_key_axis, split_site
+from .coverage import Catalogue, Coverage
+from .job import Job, Output, Request
+
+_STREAM_ROLES = ("hook_resid_pre", "hook_attn_out", "hook_resid_mid", "hook_mlp_out", "hook_resid_post")
+_PROBE_TOKENS = 7
+_MOST_FINDINGS = 6
+
+
+def check_boot(catalogue: Catalogue, run: Callable[[Job], None], d_vocab: int, room: int) -> Coverage:
+    """`room` is the most tokens that a request, and a step, can hold."""
+    tokens = [(d_vocab // 3 + 7 * step) % d_vocab for step in range(min(_PROBE_TOKENS, room - 1))]
+    eager = _probe(catalogue, tokens, n_decoded=0, audit=True)
+    try:
+        run(eager)
+    except RuntimeError:
+        # A wrong width also fails the capture, and the audit says it better.
+        _raise_for(catalogue, _audit_findings(catalogue, eager))
+        raise
+    values = eager.outputs[0].buffers
+    _raise_for(catalogue, _audit_findings(catalogue, eager) or _stream_findings(catalogue, values))
+
+    # The same sites again as most calls reach them: in CUDA graphs where there are any, and through a decode step.
+    usual = _probe(catalogue, tokens, n_decoded=1, audit=False)
+    run(usual)
+    usual_values = usual.outputs[0].buffers
+    findings = _stream_findings(catalogue, usual_values)
+    # Rounding grows from layer to layer, so only the first is held against the eager lane.
+    for site in (site for site in values if split_site(site)[0] == 0):
+        ours, theirs = usual_values[site][: len(tokens)].double(), values[site].double()
+        if not (ours - theirs).norm() <= 0.1 * theirs.norm():
+            findings.append((site, None, "it differs between CUDA graphs and eager steps; pass enforce_eager=True"))
+    _raise_for(catalogue, findings)
+    fired = {site: tuple(r for r, audit in eager.audits.items() if site in audit.fired) for site in catalogue.sites}
+    return Coverage(catalogue, fired)
+
+
+def _probe(catalogue: Catalogue, tokens: list[int], n_decoded: int, audit: bool) -> Job:
+    stream = [site for site in catalogue.sites if split_site(site)[1] in (*_STREAM_ROLES, EMBED, POS_EMBED, FINAL)]
+    length = len(tokens) + n_decoded
+    capture = Capture(stream, [Positions(0, length)], [0])
+    plan = JobPlan(prompt_lengths=[len(tokens)], captures=[capture], columns=[0], width=length, audit=audit)
+    request = Request(tokens, {"max_tokens": n_decoded + 1, "temperature": 0.0})
+    return Job(plan, [request], [Output(length, torch.device("cpu"))])
+
+
+# Site, rank, what is wrong.
+_Finding = tuple[str, int | None, str]
+
+
+def _audit_findings(catalogue: Catalogue, probe: Job) -> list[_Finding]:
+    findings: list[_Finding] = []
+    for rank, audit in probe.audits.items():
+        for site, info in catalogue.reports[rank].sites.items():
+            shapes = [tuple(shape) for shape in audit.fired.get(site, [])]
+            expected = (*info.shape, *([probe.plan.width] if has_key_axis(site) else []))
+            if len(shapes) != 1:
+                findings.append(
+                    (site, rank, f"it fired {len(shapes)} times in one pass" if shapes else "it never fired")
+                )
+            elif shapes[0] != expected:
+                findings.append((site, rank, f"a token's value has shape {shapes[0]}, where {expected} is expected"))
+        findings += [(site, rank, problem) for site, problem in audit.mismatches]
+    for layer in range(catalogue.n_layers):
+        if (site := block_site(layer, "hook_resid_post")) not in catalogue.sites:
+            findings.append((site, None, "it fired on no rank"))
+    return findings
+
+
+def _stream_findings(catalogue: Catalogue, values: dict[str, torch.Tensor]) -> list[_Finding]:
+    conventions = catalogue.overlay.conventions
+    sums = [] if conventions.embed_norm else [(block_site(0, "hook_resid_pre"), [EMBED, POS_EMBED])]
+    for layer in range(catalogue.n_layers):
+        pre, attn, mid, mlp, post = (block_site(layer, role) for role in _STREAM_ROLES)
+        if layer:
+            sums.append((pre, [block_site(layer - 1, "hook_resid_post")]))
+        if conventions.residual == "parallel":
+            sums.append((post, [pre, attn, mlp]))
+        elif conventions.residual == "sequential":
+            sums += [(mid, [pre, attn]), (post, [mid, mlp])]
+    findings: list[_Finding] = [
+        (site, None, f"its values are not finite in {value.dtype}; try dtype='bfloat16' or 'float32'")
+        for site, value in values.items()
+        if not value.isfinite().all()
+    ]
+    for total, sites in [] if findings else sums:
+        terms = torch.stack([values[site].double() for site in sites if site in values])
+        error = (terms.sum(dim=0) - values[total].double()).norm(dim=-1)
+        rounding = max(2 * torch.finfo(values[total].dtype).eps, 1e-5) * terms.norm(dim=-1).sum(dim=0)
+        if not (error <= rounding).all():
+            named = " + ".join(f"{site} ({catalogue.sites[site].path!r})" for site in sites if site in values)
+            findings.append((total, None, f"the residual stream does not add up: it is not {named}"))
+    return findings
+
+
+def _raise_for(catalogue: Catalogue, findings: list[_Finding]) -> None:
+    if not findings:
+        return
+    order = {site: place for place, site in enumerate(catalogue.sites)}
+    findings = sorted(findings, key=lambda finding: order.get(finding[0], len(order)))
+    lines = []
+    for site, rank, problem in findings[:_MOST_FINDINGS]:
+        holders = [report.rank for report in catalogue.reports if site in report.sites]
+        where = f" at {catalogue.sites[site].path!r}" if site in catalogue.sites else ""
+        on = f" on rank {rank}" if rank is not None else f" on rank {holders[0]}" if holders else ""
+        lines.append(f"  {site}{where}{on}: {problem}")
+    more = [f"  and {len(findings) - len(lines)} more"] if len(findings) > len(lines) else []
+    raise OverlayError("\n".join([f"Overlay {catalogue.overlay.name!r} failed the boot check:", *lines, *more]))

@@ -1,0 +1,197 @@
+"""Every reach into vLLM's private parts on the client side. Check this file against each new vLLM release."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm import SamplingParams, envs, forward_context
+from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models import registry
+from vllm.model_executor.offloader import base as offloader
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.worker import workspace
+
+from ..plan.job import KEY
+from ..plan.wrapping import replaced, wrap
+from .job import Request
+
+
+def fresh_globals() -> dict[tuple[object, str], object]:
+    """The module globals in which vLLM keeps one engine's state, each with its value before any engine."""
+    groups = [name for name, kind in parallel_state.__annotations__.items() if "GroupCoordinator | None" in str(kind)]
+    return {
+        **{(parallel_state, name): None for name in groups if name != "_groups"},
+        (workspace, "_manager"): None,
+        (forward_context, "_forward_context"): None,
+        (offloader, "_instance"): offloader.NoopOffloader(),
+        (type(current_platform), "_global_graph_pool"): None,
+        # vLLM freezes its view of the environment at boot by wrapping this function.
+        (envs, "__getattr__"): getattr(envs.__getattr__, "__wrapped__", envs.__getattr__),
+    }
+
+
+def has_process_groups() -> bool:
+    return parallel_state._WORLD is not None
+
+
+def make_config(options: dict[str, Any], fit_context: bool) -> Any:
+    # vLLM inspects a model's class in a fresh interpreter, to keep CUDA out of a process that may fork. We never fork.
+    with replaced(registry, "_run_in_subprocess", lambda function: function()):
+        config = EngineArgs(**options).create_engine_config(UsageContext.LLM_CLASS)
+    # vLLM wants room for one sampled token after the prompt. That position never runs.
+    config.model_config.max_model_len += 1
+    if fit_context:
+        config.model_config.original_max_model_len = -1
+    return config
+
+
+@dataclass(frozen=True)
+class Load:
+    """What some requests ask of the engine at once, or the most that it can give."""
+
+    requests: int = 0
+    step_tokens: int = 0
+    kv_blocks: int = 0
+
+
+class Core:
+    """vLLM's engine, with its scheduler in this process."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self._executor: Any = None
+        self._engine: Any = None
+
+    def start(self) -> None:
+        core = self
+
+        class Remembered(Executor.get_class(self.config)):  # type: ignore[misc]
+            """Known to us from its first moment, so that a failed boot can end its workers."""
+
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                core._executor = self
+                super().__init__(*args, **kwargs)
+
+        self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
+        self._core = self._engine.engine_core.engine_core
+        self._scheduler = self._core.scheduler
+        self._limit_prefix_hits()
+        # It would split a hooked batch over several steps.
+        if hasattr(self._scheduler, "pp_microbatch_cap"):
+            self._pipeline_cap = self._scheduler.pp_microbatch_cap
+        if self.config.parallel_config.distributed_executor_backend != "uni":
+            wrap(self._executor, "collective_rpc", _without_timeout)
+
+    def _limit_prefix_hits(self) -> None:
+        """Let each request reuse cached blocks only up to the first position that it needs."""
+        manager = self._scheduler.kv_cache_manager
+
+        def get_computed_blocks(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+            needed, find = request.sampling_params.extra_args[KEY][2], manager.coordinator.find_longest_cache_hit
+
+            def find_shorter(hashes: Any, longest: int, *args: Any, **kwargs: Any) -> Any:
+                return find(hashes, min(longest, needed), *args, **kwargs)
+
+            with replaced(manager.coordinator, "find_longest_cache_hit", find_shorter):
+                return original(request, *args, **kwargs)
+
+        wrap(manager, "get_computed_blocks", get_computed_blocks)
+
+    def ask_workers(self, method: str, *args: Any) -> list[Any]:
+        return self._executor.collective_rpc(method, args=args)
+
+    def add(self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None) -> str:
+        params = SamplingParams(
+            **request.sampling,
+            # We stop requests ourselves, because a cache needs one more step after the stop token.
+            ignore_eos=True,
+            detokenize=False,
+            skip_clone=True,
+            output_kind=RequestOutputKind.DELTA,
+            skip_reading_prefix_cache=first_needed == 0,
+            extra_args={KEY: (job, prompt, first_needed)},
+        )
+        # `min_tokens` masks these.
+        params.all_stop_token_ids.update(request.stop_tokens)
+        prompt_input = {"type": "token", "prompt_token_ids": request.tokens, "cache_salt": salt}
+        return self._engine.add_request(name, prompt_input, params, lora_request=request.adapter)
+
+    def load_adapter(self, adapter: Any) -> None:
+        self._engine.add_lora(adapter)
+
+    def abort(self, request_ids: list[str]) -> None:
+        self._engine.abort_request(request_ids, internal=True)
+
+    def step(self, one_at_a_time: bool) -> list[Any]:
+        """With `one_at_a_time`, no step is scheduled before the last one's tokens are known, and none is split."""
+        scheduler = self._scheduler
+        if hasattr(scheduler, "pp_microbatch_cap"):
+            scheduler.pp_microbatch_cap = None if one_at_a_time else self._pipeline_cap
+        question = "should_schedule" if hasattr(scheduler, "should_schedule") else "has_requests"
+        with replaced(scheduler, question, lambda: False) if one_at_a_time and self.is_busy() else nullcontext():
+            return self._engine.step()
+
+    def is_busy(self) -> bool:
+        """Whether a step has been sent to the workers and has not come back."""
+        return bool(self._core.batch_queue)
+
+    def is_in_flight(self, request_ids: set[str]) -> bool:
+        steps = self._core.batch_queue or ()
+        return any(not request_ids.isdisjoint(step[1].num_scheduled_tokens) for step in steps)
+
+    def backlog(self) -> int:
+        """The tokens that the next step would hold if its budget had no limit."""
+        return sum(max(each.num_tokens - each.num_computed_tokens, 1) for each in self._scheduler.requests.values())
+
+    def capacity(self) -> Load:
+        scheduler = self._scheduler
+        requests = min(scheduler.max_num_running_reqs, getattr(scheduler, "max_num_active_reqs", 2**31))
+        # One block is vLLM's null block.
+        return Load(requests, scheduler.max_num_scheduled_tokens, scheduler.kv_cache_config.num_blocks - 1)
+
+    def block_sizes(self) -> list[int]:
+        return [group.kv_cache_spec.block_size for group in self._scheduler.kv_cache_config.kv_cache_groups]
+
+    def shut_down(self, keep_default_group: bool) -> None:
+        with _sparing_default_group(keep_default_group):
+            try:
+                if self._engine is not None:
+                    self._engine.engine_core.shutdown()
+                elif self._executor is not None:
+                    # A half-built executor may fail to shut down, and the error that matters is the boot's.
+                    with suppress(Exception):
+                        self._executor.shutdown()
+            finally:
+                if self._executor is not None:
+                    # Finalisers keep the executor alive, and it would keep the model.
+                    vars(self._executor).pop("driver_worker", None)
+                self.config.compilation_config.static_forward_context.clear()
+                self._engine = self._executor = self._core = self._scheduler = None
+                parallel_state.cleanup_dist_env_and_memory()
+
+
+def _without_timeout(original: Callable[..., Any], method: Any, timeout: Any = None, *args: Any, **kwargs: Any) -> Any:
+    # A step waits for Python hooks, which may take any time. A dead worker is noticed by vLLM's monitor.
+    return original(method, None, *args, **kwargs)
+
+
+@contextmanager
+def _sparing_default_group(keep: bool) -> Iterator[None]:
+    """torch has one default process group, and ending it ends every engine's groups."""
+    destroy = torch.distributed.destroy_process_group
+
+    def destroy_carefully(group: Any = None) -> None:
+        if group is not None or not keep:
+            # Another program's engine may have ended it already.
+            with suppress(ValueError, AssertionError, KeyError):
+                destroy(group)
+
+    with replaced(torch.distributed, "destroy_process_group", destroy_carefully):
+        yield

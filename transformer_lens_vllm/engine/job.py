@@ -1,0 +1,157 @@
+"""One call's work, from its submission until its tensors are ready."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..plan.job import SAMPLER, JobPlan
+from ..plan.report import AuditReport
+
+# (prompt, first position, length), in the order of the prompts.
+Spans = list[tuple[int, int, int]]
+UserCode = Callable[[Spans, torch.Tensor], torch.Tensor | None]
+
+_SECONDS_BEFORE_PROGRESS_BAR = 2.0
+_running_user_code = threading.local()
+
+
+@dataclass
+class Request:
+    tokens: list[int]
+    # Arguments of vLLM's SamplingParams. One greedy token is the cheapest way to have a prompt run.
+    sampling: dict[str, Any] = field(default_factory=lambda: {"max_tokens": 1, "temperature": 0.0})
+    stop_tokens: frozenset[int] = frozenset()
+    adapter: Any = None
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.tokens) + self.sampling["max_tokens"]
+
+
+@dataclass
+class Output:
+    """The buffers that one capture fills: `n_rows` for each of its sites."""
+
+    n_rows: int
+    device: torch.device
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+def engines_in_user_code() -> list[object]:
+    """The engines whose hooks this thread is inside."""
+    return _running_user_code.__dict__.setdefault("engines", [])
+
+
+class Job:
+    def __init__(
+        self,
+        plan: JobPlan,
+        requests: list[Request],
+        outputs: list[Output],
+        tensors: list[torch.Tensor] | None = None,
+        callbacks: list[UserCode] | None = None,
+        on_token: Callable[[int, int], bool] | None = None,
+    ) -> None:
+        """`on_token(prompt, token)` runs on the engine's thread, and ends that request by returning True."""
+        self.plan = plan
+        self.requests = requests
+        self.outputs = outputs
+        self.tensors = tensors or []
+        self.on_token = on_token
+        self.lockstep = plan.has_python_hooks()
+        self.one_step_at_a_time = self.lockstep or SAMPLER in plan.writes
+        self.audits: dict[int, AuditReport] = {}
+        self.n_finished = 0
+        self.done: Future[None] = Future()
+        # Set by the engine.
+        self.engine: Any = None
+        self.shared: Any = None
+        self.runs_hooks_in_caller = False
+        self._callbacks = callbacks or []
+        self._failure: Future[BaseException] = Future()
+        self._mailbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Nothing may cancel `done`: it alone says that the ranks have let go of the buffers.
+        self.done.set_running_or_notify_cancel()
+        mailbox = self._mailbox
+        self.done.add_done_callback(lambda _: mailbox.put(None))
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._failure.result() if self._failure.done() else None
+
+    def fail(self, error: BaseException) -> None:
+        """Have the engine drop the job's requests. The first error is the one that the caller gets."""
+        with suppress(InvalidStateError):
+            self._failure.set_result(error)
+
+    def cancel(self) -> None:
+        self.fail(RuntimeError("The call was cancelled."))
+
+    def call_back(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+        """Run user code for a waiting worker. In a blocking call it runs on the caller's thread, like the rest."""
+        if self.error is not None:
+            return None
+        if not self.runs_hooks_in_caller:
+            with torch.inference_mode(False):
+                return self._run(hook, spans, rows)
+        reply: Future[Any] = Future()
+        self._mailbox.put(lambda: reply.set_result(self._run(hook, spans, rows)))
+        wait([reply, self._failure], return_when=FIRST_COMPLETED)
+        return reply.result() if reply.done() else None
+
+    def _run(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+        engines_in_user_code().append(self.engine)
+        try:
+            answer = self._callbacks[hook](spans, rows)
+            if answer is not None and answer.is_cuda:
+                torch.cuda.current_stream(answer.device).synchronize()
+            return answer
+        except BaseException as error:
+            self.fail(error)
+            return None
+        finally:
+            engines_in_user_code().pop()
+
+    def wait(self, show_progress: bool = True) -> None:
+        """Block until the job is over, and raise its error. An interrupt cancels it."""
+        started, bar = time.monotonic(), None
+        try:
+            while not self.done.done():
+                with suppress(queue.Empty):
+                    if errand := self._mailbox.get(timeout=0.2):
+                        errand()
+                if bar is None and show_progress and time.monotonic() - started > _SECONDS_BEFORE_PROGRESS_BAR:
+                    bar = tqdm(total=len(self.requests), unit="prompt", leave=False)
+                if bar is not None:
+                    bar.update(self.n_finished - bar.n)
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            if bar is not None:
+                bar.close()
+        self._raise_error()
+
+    async def finished(self) -> None:
+        try:
+            await asyncio.wrap_future(self.done)
+        except BaseException:
+            self.cancel()
+            raise
+        self._raise_error()
+
+    def _raise_error(self) -> None:
+        if self.error is not None:
+            # The error's traceback will hold this job, and should not hold its memory.
+            for output in self.outputs:
+                output.buffers = {}
+            raise self.error

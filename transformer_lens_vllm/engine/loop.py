@@ -1,0 +1,185 @@
+"""The one loop that steps vLLM, for blocking and async calls alike. Only the engine's thread runs this."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import torch
+
+from ..plan.report import JobReport
+from .admission import Admission
+from .internals import Core
+from .job import Job, Spans
+from .ranks import EngineDeadError, Link, LocalRank
+from .salts import cache_salts
+
+
+@dataclass(eq=False)
+class _Run:
+    job: Job
+    n_entered: int = 0
+    opened_on: list[Link] = field(default_factory=list)
+    salts: list[str | None] = field(default_factory=list)
+    first_needed: list[int] = field(default_factory=list)
+    # Prompt -> vLLM's id, while its request is in the engine.
+    living: dict[int, str] = field(default_factory=dict)
+    # vLLM's ids of requests that we ended, which a step in flight may still hold.
+    aborted: set[str] = field(default_factory=set)
+
+    def is_paged_on(self, rank: Link) -> bool:
+        has_buffers = isinstance(rank, LocalRank) or (rank.shares_memory and self.job.shared is not None)
+        return bool(self.job.plan.captures) and not has_buffers
+
+
+class Loop:
+    def __init__(self, core: Core, isolated: Callable[[], AbstractContextManager[object]]) -> None:
+        self.ranks: list[Link] = []
+        self.admission = Admission(core)
+        self._core = core
+        self._isolated = isolated
+        self._runs: dict[int, _Run] = {}
+        self._waiting: deque[_Run] = deque()
+        self._loaded_adapters: set[int] = set()
+        self._salt_epoch = 0
+
+    def serve_hook(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+        run = self._runs.get(job)
+        return run.job.call_back(hook, spans, rows) if run else None
+
+    def add(self, job: Job) -> None:
+        run = self._runs[job.plan.id] = _Run(job)
+        self._waiting.append(run)
+
+    def is_idle(self) -> bool:
+        return not self._runs and not self._core.is_busy()
+
+    def turn(self) -> None:
+        """Admit, run one step, and finish whatever is over."""
+        with self._isolated():
+            self._drop_failed()
+            self._admit()
+            if self._core.is_busy() or any(run.living for run in self._runs.values()):
+                careful = any(run.living and run.job.one_step_at_a_time for run in self._runs.values())
+                for output in self._core.step(careful):
+                    self._take_output(output.request_id, output.outputs[0].token_ids, output.finished)
+                self._drop_failed()
+        self._collect_parcels()
+        for run in [run for run in self._runs.values() if self._is_over(run)]:
+            self._finish(run)
+
+    def flush(self, job: Job) -> None:
+        """Make sure that the rows of every step that has come back are in the job's buffers."""
+        for rank in self._runs[job.plan.id].opened_on:
+            rank.call("flush", job.plan.id)
+        self._collect_parcels()
+
+    def cancel_all(self, error: BaseException) -> None:
+        for run in list(self._runs.values()):
+            run.job.fail(error)
+
+    def abandon_all(self, error: BaseException) -> None:
+        self.cancel_all(error)
+        while self._runs:
+            self._runs.popitem()[1].job.done.set_result(None)
+
+    def _admit(self) -> None:
+        while self._waiting:
+            run = self._waiting[0]
+            job = run.job
+            lockstep_is_running = any(other.living and other.job.lockstep for other in self._runs.values())
+            count = self.admission.how_many(job, job.requests[run.n_entered :], lockstep_is_running)
+            try:
+                if count and not run.n_entered:
+                    self._open(run)
+                for _ in range(count):
+                    self._enter(run)
+            except EngineDeadError:
+                raise
+            except Exception as error:
+                job.fail(error)
+                self._drop_failed()
+                continue
+            if run.n_entered < len(job.requests):
+                return
+            self._waiting.popleft()
+
+    def _open(self, run: _Run) -> None:
+        job = run.job
+        for adapter in {
+            request.adapter.lora_int_id: request.adapter for request in job.requests if request.adapter
+        }.values():
+            # Loaded now, because an adapter that fails to load inside a step would end the engine.
+            if adapter.lora_int_id not in self._loaded_adapters:
+                self._core.load_adapter(adapter)
+                self._loaded_adapters.add(adapter.lora_int_id)
+        run.salts = cache_salts(job.plan, job.tensors, self._salt_epoch)
+        run.first_needed = job.plan.first_needed()
+        for rank in self.ranks:
+            buffers = [output.buffers for output in job.outputs] if isinstance(rank, LocalRank) else job.shared
+            rank.call("open", job.plan, job.tensors, None if run.is_paged_on(rank) else buffers)
+            run.opened_on.append(rank)
+
+    def _enter(self, run: _Run) -> None:
+        job_id, prompt = run.job.plan.id, run.n_entered
+        request = run.job.requests[prompt]
+        run.living[prompt] = self._core.add(
+            f"{job_id}.{prompt}", request, job_id, prompt, run.first_needed[prompt], run.salts[prompt]
+        )
+        run.n_entered += 1
+        self.admission.enter(request)
+
+    def _take_output(self, name: str, tokens: list[int], finished: bool) -> None:
+        job_id, prompt = map(int, name.split("."))
+        run = self._runs[job_id]
+        job, stopped = run.job, False
+        if job.on_token is not None and job.error is None:
+            try:
+                stopped = any(job.on_token(prompt, token) for token in tokens)
+            except Exception as error:
+                job.fail(error)
+        if finished and not tokens:
+            job.fail(RuntimeError(f"vLLM ended the request of prompt {prompt} without running it."))
+        if finished or stopped:
+            self._end(run, [prompt], abort=not finished)
+            job.n_finished += 1
+
+    def _end(self, run: _Run, prompts: list[int], abort: bool) -> None:
+        request_ids = [run.living.pop(prompt) for prompt in prompts]
+        for prompt in prompts:
+            self.admission.leave(run.job.requests[prompt])
+        if abort:
+            self._core.abort(request_ids)
+            run.aborted.update(request_ids)
+
+    def _drop_failed(self) -> None:
+        for run in self._runs.values():
+            if run.job.error is not None:
+                if run in self._waiting:
+                    self._waiting.remove(run)
+                if run.living:
+                    self._end(run, list(run.living), abort=True)
+
+    def _is_over(self, run: _Run) -> bool:
+        # Ranks must agree on what a step holds, so a job stays open until its last step has come back.
+        return not run.living and run not in self._waiting and not self._core.is_in_flight(run.aborted)
+
+    def _collect_parcels(self) -> None:
+        for rank in self.ranks:
+            if any(run.is_paged_on(rank) for run in self._runs.values() if run.opened_on):
+                while parcels := rank.call("drain"):
+                    for job_id, capture, site, rows, values in parcels:
+                        if job_id in self._runs:
+                            self._runs[job_id].job.outputs[capture].buffers[site][rows] = values
+
+    def _finish(self, run: _Run) -> None:
+        job = run.job
+        for rank in run.opened_on:
+            report = rank.call("close", job.plan.id, returns=JobReport)
+            if report.audit is not None:
+                job.audits[rank.number] = report.audit
+            if report.error:
+                job.fail(RuntimeError(f"Rank {rank.number}: {report.error}"))
+                self._salt_epoch += 1
+        del self._runs[job.plan.id]
+        job.done.set_result(None)

@@ -1,0 +1,165 @@
+"""The client's links to the ranks: direct calls to one in this process, private connections to others."""
+
+import builtins
+import secrets
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, Listener
+from typing import Any, Protocol
+
+import msgspec
+import torch
+from vllm.utils.network_utils import get_ip
+
+from ..plan import wire
+from ..plan.overlay import OverlayError
+from ..plan.pages import Pages
+from ..plan.version import __version__
+from .internals import Core
+from .isolation import Isolation
+from .job import Spans
+
+
+class EngineDeadError(RuntimeError):
+    """The engine has stopped, and the bridge cannot be used again."""
+
+
+class HookServer(Protocol):
+    def __call__(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None: ...
+
+
+class LocalRank:
+    def __init__(self, rank: Any, serve_hook: HookServer, isolation: Isolation) -> None:
+        def ask_user(job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+            if rows.is_cuda:
+                torch.cuda.current_stream().synchronize()
+            with isolation.suspended():
+                return serve_hook(job, hook, spans, rows)
+
+        rank.ask_user = ask_user
+        self.number = 0
+        self.shares_memory = True
+        self._rank = rank
+
+    def call(self, method: str, *args: Any, returns: Any = None) -> Any:
+        if self._rank is None:
+            raise EngineDeadError("This bridge is closed.")
+        return getattr(self._rank, method)(*args)
+
+    def disconnect(self) -> None:
+        self._rank = None
+
+
+class RemoteRank:
+    def __init__(self, number: int, orders: Connection, hooks: Connection, serve_hook: HookServer) -> None:
+        self.number = number
+        self.shares_memory = False
+        self._orders = orders
+        self._lock = threading.Lock()
+        # Requests run on a thread of their own, so that Ctrl-C cannot leave a reply half read.
+        self._requests = ThreadPoolExecutor(1, thread_name_prefix="tl-vllm-rank")
+        threading.Thread(target=_serve_hooks, args=(hooks, serve_hook), name="tl-vllm-hooks", daemon=True).start()
+
+    def call(self, method: str, *args: Any, returns: Any = None) -> Any:
+        """`returns` names the Struct that the reply is, which arrives as plain data."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        try:
+            problem, reply = (
+                self._requests.submit(self._ask, method, args).result() if on_main_thread else self._ask(method, args)
+            )
+        except (EOFError, OSError) as error:
+            raise EngineDeadError(f"The worker of rank {self.number} has died. Boot a new bridge.") from error
+        if problem:
+            kind = getattr(builtins, problem) if problem in ("NotImplementedError", "MemoryError") else RuntimeError
+            raise kind(f"Rank {self.number}: {reply}")
+        return msgspec.convert(reply, returns) if returns else reply
+
+    def _ask(self, method: str, args: tuple[Any, ...]) -> Any:
+        with self._lock:
+            wire.send(self._orders, (method, args))
+            return wire.receive(self._orders)
+
+    def disconnect(self) -> None:
+        self._orders.close()
+        self._requests.shutdown(wait=False)
+
+
+Link = LocalRank | RemoteRank
+
+
+def _serve_hooks(connection: Connection, serve_hook: HookServer) -> None:
+    with connection, suppress(EOFError, OSError):
+        while True:
+            wire.send(connection, serve_hook(*wire.receive(connection)))
+
+
+def connect(core: Core, serve_hook: HookServer, isolation: Isolation) -> list[Link]:
+    """Check that our worker runs on every rank, and link to each."""
+    try:
+        greetings = sorted(core.ask_workers("lens_hello"))
+    except Exception as error:
+        raise RuntimeError(f"Our worker class never ran on some rank, so it has no hooks: {error}") from error
+    for rank, version, problem, *_ in greetings:
+        if version != __version__:
+            raise RuntimeError(
+                f"Rank {rank} runs transformer-lens-vllm {version} and this process runs {__version__}. "
+                "Install the same version on every machine."
+            )
+        if problem:
+            raise OverlayError(f"Rank {rank}: {problem}")
+    backend = core.config.parallel_config.distributed_executor_backend
+    if backend == "uni":
+        return [LocalRank(core.ask_workers("lens_rank")[0], serve_hook, isolation)]
+    own_host = get_ip()
+    on_this_host = [backend == "mp" or greeting[3] == own_host for greeting in greetings]
+    connections = _accept(core, len(greetings), None if all(on_this_host) else own_host)
+    ranks = [
+        RemoteRank(n, connections[n, "orders"], connections[n, "hooks"], serve_hook) for n in range(len(greetings))
+    ]
+    _find_shared_memory([rank for rank, is_here in zip(ranks, on_this_host, strict=True) if is_here])
+    return list(ranks)
+
+
+def _accept(core: Core, n_ranks: int, host: str | None) -> dict[tuple[int, str], Connection]:
+    """Listen only until every rank is in. The socket's folder is this user's alone, and both ends prove a fresh key."""
+    key = secrets.token_bytes(32)
+    connections: dict[tuple[int, str], Connection] = {}
+
+    def accept_all(listener: Listener) -> None:
+        while len(connections) < 2 * n_ranks:
+            try:
+                connection = listener.accept()
+            except (AuthenticationError, EOFError, ConnectionError):
+                continue
+            except OSError:
+                return
+            wire.send_at_once(connection)
+            rank, purpose = wire.receive(connection)
+            connections[rank, purpose] = connection
+
+    with (
+        tempfile.TemporaryDirectory(prefix="tl-vllm-") as folder,
+        Listener((host, 0) if host else f"{folder}/socket", backlog=2 * n_ranks, authkey=key) as listener,
+    ):
+        accepting = threading.Thread(target=accept_all, args=(listener,), daemon=True)
+        accepting.start()
+        core.ask_workers("lens_connect", listener.address, key)
+        accepting.join()
+    return connections
+
+
+def _find_shared_memory(ranks: list[RemoteRank]) -> None:
+    secret = secrets.token_bytes(16)
+    try:
+        pages = Pages.shared(4096)
+    except OSError:
+        return
+    try:
+        pages.mapping[: len(secret)] = secret
+        for rank in ranks:
+            rank.shares_memory = rank.call("can_share", pages.handle(), secret)
+    finally:
+        pages.close()

@@ -1,0 +1,43 @@
+"""Prefix-cache salts: two requests share KV blocks only if the same was done to both."""
+
+import hashlib
+import secrets
+
+import msgspec
+import torch
+
+from ..plan.job import Edit, JobPlan
+from ..plan.sites import has_key_axis
+from ..plan.wire import raw_bytes
+
+
+def cache_salts(plan: JobPlan, tensors: list[torch.Tensor], epoch: int) -> list[str | None]:
+    """A salt for each prompt. `epoch` changes whenever a worker may have left wrong blocks behind."""
+    n_prompts = len(plan.prompt_lengths)
+    if plan.has_python_hooks():
+        return [secrets.token_hex(16)] * n_prompts
+    # Early exit leaves the upper layers' blocks unwritten, so the depth is part of what was done.
+    histories = [[] if plan.depth is None else [b"depth %d" % plan.depth] for _ in range(n_prompts)]
+    values: dict[tuple[int, int], bytes] = {}
+    for site in sorted(plan.writes):
+        # A pattern's edit addresses keys by their column in the padded batch.
+        by_column = has_key_axis(site)
+        for edit in plan.writes[site]:
+            if not isinstance(edit, Edit):
+                continue
+            if (edit.value, edit.row) not in values:
+                values[edit.value, edit.row] = _digest(tensors[edit.value][edit.row])
+            what = (site, edit.kind, edit.positions, edit.scale, edit.offset, edit.part, values[edit.value, edit.row])
+            description = msgspec.msgpack.encode(what)
+            for prompt in range(n_prompts) if edit.prompts is None else edit.prompts:
+                histories[prompt].append(description + b"@%d" % plan.columns[prompt] if by_column else description)
+    return [
+        hashlib.sha256(msgspec.msgpack.encode((epoch, history))).hexdigest() if history else None
+        for history in histories
+    ]
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest.update(raw_bytes(tensor.contiguous()))
+    return digest.digest()

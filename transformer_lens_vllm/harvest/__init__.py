@@ -1,0 +1,1 @@
+"""Activations of a whole corpus: streamed, written to disk, and read back."""

@@ -1,0 +1,1 @@
+"""TransformerLens' side: tokens, hooks, caches and weights, turned into jobs and back."""

@@ -1,0 +1,146 @@
+"""Attaching hooks. They live on TransformerLens' own `HookPoint`s, and each call takes a snapshot of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from transformer_lens.hook_points import HookPoint
+
+from .names import Names
+
+HookFunction = Callable[..., Any]
+HookTarget = str | Callable[[str], bool]
+HookList = Sequence[tuple[HookTarget, HookFunction]]
+
+
+@dataclass(frozen=True)
+class Attached:
+    site: str
+    point: HookPoint
+    function: HookFunction
+
+
+def refuse_backward(argument: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"`{argument}` needs gradients, and vLLM has no backward pass. Use TransformerLens for that."
+    )
+
+
+class Hooks:
+    """The bridge's hook methods."""
+
+    cfg: Any
+
+    def _init_hooks(self, names: Names) -> None:
+        self._names = names
+        self.hook_dict: dict[str, HookPoint] = {}
+        for name in (name for of_site in names.of_site.values() for name in of_site):
+            self.hook_dict[name] = HookPoint()
+            self.hook_dict[name].name = name
+
+    def hook_points(self) -> list[HookPoint]:
+        return list(self.hook_dict.values())
+
+    def add_hook(
+        self,
+        name: HookTarget,
+        hook_fn: HookFunction,
+        dir: Literal["fwd", "bwd"] = "fwd",
+        is_permanent: bool = False,
+        level: int | None = None,
+        prepend: bool = False,
+    ) -> None:
+        """Attach a hook, by name or by filter, until `reset_hooks`."""
+        if dir != "fwd":
+            raise refuse_backward(f"dir={dir!r}")
+        for hook in self._resolve([(name, hook_fn)]):
+            hook.point.add_hook(hook.function, is_permanent=is_permanent, level=level, prepend=prepend)
+
+    def add_perma_hook(self, name: HookTarget, hook_fn: HookFunction, dir: Literal["fwd", "bwd"] = "fwd") -> None:
+        self.add_hook(name, hook_fn, dir, is_permanent=True)
+
+    def reset_hooks(
+        self,
+        clear_contexts: bool = True,
+        direction: Literal["fwd", "bwd", "both"] = "both",
+        including_permanent: bool = False,
+        level: int | None = None,
+    ) -> None:
+        for point in self.hook_dict.values():
+            if point.fwd_hooks or point.bwd_hooks:
+                point.remove_hooks(direction, including_permanent=including_permanent, level=level)
+        if clear_contexts:
+            self.clear_contexts()
+
+    def clear_contexts(self) -> None:
+        for point in self.hook_dict.values():
+            if point.ctx:
+                point.clear_context()
+
+    @contextmanager
+    def hooks(
+        self,
+        fwd_hooks: HookList = (),
+        bwd_hooks: HookList = (),
+        reset_hooks_end: bool = True,
+        clear_contexts: bool = False,
+    ) -> Iterator[Self]:
+        """Attach hooks for the length of a `with` block.
+
+        >>> with bridge.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", edits.Scale(0.0))]):
+        ...     loss = bridge("Hello there", return_type="loss")
+        """
+        if bwd_hooks:
+            raise refuse_backward("bwd_hooks")
+        handles = [(hook.point, hook.point.add_hook(hook.function)) for hook in self._resolve(fwd_hooks)]
+        try:
+            yield self
+        finally:
+            for point, handle in handles if reset_hooks_end else ():
+                handle.hook.remove()
+                point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
+            if clear_contexts:
+                self.clear_contexts()
+
+    def set_use_attn_result(self, use_attn_result: bool) -> None:
+        """Turn on `attn.hook_result`, each head's own addition to the stream."""
+        self.cfg.use_attn_result = use_attn_result
+
+    def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
+        """Turn on `hook_mlp_in`, the MLP's own copy of the stream."""
+        self.cfg.use_hook_mlp_in = use_hook_mlp_in
+
+    def set_use_attn_in(self, use_attn_in: bool) -> None:
+        """Turn on `hook_attn_in`, each head's own copy of the stream."""
+        if use_attn_in and self.cfg.use_split_qkv_input:
+            raise ValueError("use_attn_in excludes use_split_qkv_input. Call set_use_split_qkv_input(False) first.")
+        self.cfg.use_attn_in = use_attn_in
+
+    def set_use_split_qkv_input(self, use_split_qkv_input: bool) -> None:
+        """Turn on `hook_q_input`, `hook_k_input` and `hook_v_input`."""
+        if use_split_qkv_input and self.cfg.use_attn_in:
+            raise ValueError("use_split_qkv_input excludes use_attn_in. Call set_use_attn_in(False) first.")
+        self.cfg.use_split_qkv_input = use_split_qkv_input
+
+    def _resolve(self, hooks: HookList) -> list[Attached]:
+        resolved = []
+        for hook in hooks:
+            if not (isinstance(hook, tuple | list) and len(hook) == 2 and hook[0] is not None and callable(hook[1])):
+                raise TypeError(f"fwd_hooks is a list of (name or filter, function) pairs, and holds {hook!r}.")
+            selected = self._names.select(hook[0])
+            resolved += [Attached(site, self.hook_dict[name], hook[1]) for name, site in selected.items()]
+        return resolved
+
+    def _snapshot(self, extra: HookList = ()) -> list[Attached]:
+        """The attached hooks, in the order in which they run at each site, and then a call's own."""
+        ranked = []
+        for name, point in self.hook_dict.items():
+            if point.bwd_hooks:
+                raise refuse_backward(f"the backward hook on {name}")
+            # Handles are numbered as they are made. One that stands before an older one was prepended.
+            for place, handle in enumerate(point.fwd_hooks):
+                prepended = any(later.hook.id < handle.hook.id for later in point.fwd_hooks[place + 1 :])
+                hook = Attached(self._names.site_of(name), point, handle.user_hook)
+                ranked.append((-handle.hook.id if prepended else handle.hook.id, hook))
+        return [hook for _, hook in sorted(ranked, key=lambda pair: pair[0])] + self._resolve(extra)

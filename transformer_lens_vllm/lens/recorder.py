@@ -1,0 +1,73 @@
+"""Recording the same hooks over any number of calls."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from ..plan.sites import has_key_axis
+from .batch import Padding
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One request. Activations have no batch axis and no padding."""
+
+    # Requests are numbered from 0 in the order in which their calls began.
+    request: int
+    # The prompt, and whatever was generated.
+    tokens: list[int]
+    activations: dict[str, torch.Tensor]
+
+
+class Recorder:
+    """Made by `bridge.record`. It records until it is closed, which leaving a `with` block also does."""
+
+    def __init__(
+        self, names: dict[str, str], pos_slice: Any, device: torch.device, detach: Callable[[Self], None]
+    ) -> None:
+        self._names = names
+        self._pos_slice = pos_slice
+        self._device = device
+        self._detach = detach
+        self._recordings: list[Recording] = []
+        self._n_requests = 0
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._recordings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def collect(self) -> dict[int, Recording]:
+        """Every finished request since the last `clear`, by its number."""
+        return {each.request: each for each in sorted(self._recordings, key=lambda each: each.request)}
+
+    def clear(self) -> None:
+        self._recordings = []
+
+    def close(self) -> None:
+        self._detach(self)
+
+    def _reserve(self, n_requests: int) -> int:
+        with self._lock:
+            self._n_requests += n_requests
+            return self._n_requests - n_requests
+
+    def _keep(
+        self, first: int, rows: list[list[int]], tensors: dict[str, torch.Tensor], places: list[Any], keys: Padding
+    ) -> None:
+        """`places` indexes each row's position axis, and `keys` says where its keys lie in a pattern."""
+        for row, tokens in enumerate(rows):
+            own_keys = slice(keys.columns[row], keys.columns[row] + keys.lengths[row])
+            activations = {
+                name: (x[row][:, places[row]][..., own_keys] if has_key_axis(name) else x[row][places[row]]).clone()
+                for name, x in tensors.items()
+            }
+            self._recordings.append(Recording(first + row, tokens, activations))

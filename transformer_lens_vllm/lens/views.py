@@ -1,0 +1,129 @@
+"""`bridge.blocks[i].attn.W_Q` and the like: small modules that stand where TransformerLens has its components."""
+
+from typing import Any, Protocol
+
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformer_lens import FactoredMatrix
+
+from ..engine.coverage import Catalogue
+from ..plan.sites import block_site
+from .weights import WeightStore
+
+
+class _Owner(Protocol):
+    cfg: Any
+    hook_dict: dict[str, Any]
+    _weights: WeightStore
+
+
+class View(nn.Module):
+    """Its weights are fetched when first read, and its hook points are the bridge's own."""
+
+    def __init__(self, owner: _Owner, path: str, points: dict[str, dict[str, nn.Module]]) -> None:
+        super().__init__()
+        self._owner = owner
+        self._path = path
+        for leaf, point in points.get(path, {}).items():
+            self.add_module(leaf, point)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and f"{self._path}.{name}" in self._owner._weights:
+            return self._owner._weights.get(f"{self._path}.{name}")
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            raise AttributeError(f"The engine's weights cannot be replaced. Use a hook in place of setting {name}.")
+        super().__setattr__(name, value)
+
+    def forward(self, *args: Any) -> Any:
+        raise NotImplementedError(f"{self._path} runs only inside the engine. Use a hook to read or set its input.")
+
+
+class AttentionView(View):
+    @property
+    def QK(self) -> FactoredMatrix:
+        return query_key_circuit(self.W_Q, self.W_K)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return output_value_circuit(self.W_V, self.W_O)
+
+
+class NormView(View):
+    eps: float
+    uses_rms_norm: bool
+
+    @property
+    def weight(self) -> Float[Tensor, " d_model"]:
+        return self.w
+
+    @property
+    def bias(self) -> Float[Tensor, " d_model"] | None:
+        return None if self.uses_rms_norm else self.b
+
+    def forward(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        wide = x.float() if self.uses_rms_norm else x.float() - x.float().mean(dim=-1, keepdim=True)
+        normalized = wide / (wide.square().mean(dim=-1, keepdim=True) + self.eps).sqrt()
+        return (normalized * self.w.to(x.device) + self.b.to(x.device)).to(x.dtype)
+
+
+class EmbedView(View):
+    def forward(self, tokens: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
+        return self.W_E[tokens]
+
+
+class UnembedView(View):
+    def forward(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_vocab"]:
+        return x.to(self.W_U.dtype) @ self.W_U.to(x.device) + self.b_U.to(x.device)
+
+
+def _per_query_head(weight: Tensor, like: Tensor) -> Tensor:
+    return weight.repeat_interleave(like.shape[-3] // weight.shape[-3], dim=-3)
+
+
+def query_key_circuit(w_q: Tensor, w_k: Tensor) -> FactoredMatrix:
+    return FactoredMatrix(w_q, _per_query_head(w_k, w_q).transpose(-2, -1))
+
+
+def output_value_circuit(w_v: Tensor, w_o: Tensor) -> FactoredMatrix:
+    return FactoredMatrix(_per_query_head(w_v, w_o), w_o)
+
+
+def make_views(owner: _Owner, catalogue: Catalogue) -> dict[str, nn.Module]:
+    """The bridge's attributes `embed`, `blocks`, `ln_final` and so on, for those that this model has."""
+    conventions = catalogue.overlay.conventions
+    points: dict[str, dict[str, nn.Module]] = {}
+    for name, point in owner.hook_dict.items():
+        path, _, leaf = name.rpartition(".")
+        points.setdefault(path, {})[leaf] = point
+
+    def norm(path: str) -> NormView:
+        view = NormView(owner, path, points)
+        view.eps, view.uses_rms_norm = catalogue.norm_eps[path], conventions.norm != "layer"
+        return view
+
+    def block(layer: int) -> View:
+        view = View(owner, f"blocks.{layer}", points)
+        view.attn = AttentionView(owner, block_site(layer, "attn"), points)
+        view.mlp = View(owner, block_site(layer, "mlp"), points)
+        for role in ("ln1", "ln1_post", "ln2", "ln2_post"):
+            if block_site(layer, role) in catalogue.norm_eps:
+                view.add_module(role, norm(block_site(layer, role)))
+        # What ActivationCache reads to decompose the stream.
+        view.mlp_input_includes_attn = conventions.residual != "parallel"
+        view.residual_contribution_scale = view.attn._result_contribution_scale = catalogue.branch_scale
+        return view
+
+    views: dict[str, nn.Module] = {
+        "embed": EmbedView(owner, "embed", points),
+        "blocks": nn.ModuleList(map(block, range(catalogue.n_layers))),
+        "unembed": UnembedView(owner, "unembed", points),
+        **points.get("", {}),
+    }
+    if "pos_embed.W_pos" in catalogue.ranks_of_weight:
+        views["pos_embed"] = View(owner, "pos_embed", points)
+    if "ln_final" in catalogue.norm_eps:
+        views["ln_final"] = norm("ln_final")
+    return views

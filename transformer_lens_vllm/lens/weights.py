@@ -1,0 +1,122 @@
+"""Weights in TransformerLens' layout, fetched when first asked for and processed as compatibility mode says."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..engine.engine import Engine
+from ..plan.sites import block_site, split_site
+from .processing import Processing
+
+_WRITERS = ("W_E", "W_pos", "W_O", "b_O", "W_out", "b_out")
+_ATTENTION_READERS = ("Q", "K", "V")
+_MLP_READERS = ("in", "gate")
+
+
+class WeightStore:
+    """Names are those of `tl_parameters`, such as "blocks.3.attn.W_Q"."""
+
+    def __init__(self, engine: Engine, processing: Processing) -> None:
+        self._engine = engine
+        self._processing = processing
+        self._layer_norm = engine.catalogue.overlay.conventions.norm == "layer"
+        # Name -> the tensor that users hold, and its version when it was made.
+        self._given: dict[str, tuple[torch.Tensor, int]] = {}
+        self._shifts: dict[str, torch.Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._engine.catalogue.ranks_of_weight
+
+    def names(self) -> list[str]:
+        return list(self._engine.catalogue.ranks_of_weight)
+
+    def get(self, name: str) -> torch.Tensor:
+        return self._kept(name, lambda: self._fetch(name))
+
+    def stacked(self, path: str) -> torch.Tensor:
+        """One weight of every block, such as "attn.W_Q", along a new first axis."""
+        layers = range(self._engine.catalogue.n_layers)
+        return self._kept(path, lambda: torch.stack([self._fetch(block_site(layer, path)) for layer in layers]))
+
+    def bias_shift(self, name: str) -> torch.Tensor:
+        """What must be added to the output of the raw `b_V` or `b_O`'s layer to get the processed layer's."""
+        if name not in self._shifts:
+            if name.endswith("b_V"):
+                shift = self._processed(name) - self._folded(name)
+            else:
+                shift = self._processed(name) - self._raw(name)
+            self._shifts[name] = shift.cpu()
+        return self._shifts[name]
+
+    def refuse_changes(self) -> None:
+        for name, (tensor, version) in list(self._given.items()):
+            if tensor._version != version:
+                del self._given[name]
+                raise RuntimeError(
+                    f"{name} was changed in place, but it is a copy and the model would not see that. It has been "
+                    "restored. Change activations with a hook, or clone the weight first."
+                )
+
+    def _kept(self, name: str, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if name not in self._given:
+            with torch.inference_mode(False):
+                tensor = make()
+            self._given[name] = tensor, tensor._version
+        return self._given[name][0]
+
+    def _fetch(self, name: str) -> torch.Tensor:
+        dtype = self._engine.config.model_config.dtype
+        return self._processed(name).to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def _raw(self, name: str) -> torch.Tensor:
+        """In float32. A bias that the model lacks is zeros, and a gain ones."""
+        if name not in self:
+            raise AttributeError(f"This model has no weight {name}.")
+        if (tensor := self._engine.weight(name)) is not None:
+            return tensor.float()
+        module, _, leaf = name.rpartition(".")
+        if leaf in ("w", "b"):
+            d_model = self._engine.config.model_config.get_hidden_size()
+            return torch.full((d_model,), float(leaf == "w"), device=self._engine.device)
+        matrix = self._raw(f"{module}.W{leaf[1:]}")
+        return torch.zeros_like(matrix[0, 0] if leaf == "b_O" else matrix.select(-2, 0))
+
+    def _folded(self, name: str) -> torch.Tensor:
+        tensor = self._raw(name)
+        module, _, leaf = name.rpartition(".")
+        if leaf in ("w", "b") and self._processing.folds(module):
+            return torch.full_like(tensor, float(leaf == "w"))
+        norm = self._norm_before(name)
+        if norm is None or not self._processing.fold_ln:
+            return tensor
+        if leaf.startswith("b_"):
+            return tensor + self._raw(f"{norm}.b") @ self._raw(f"{module}.W{leaf[1:]}")
+        tensor = tensor * self._raw(f"{norm}.w")[:, None]
+        return tensor - tensor.mean(dim=-2, keepdim=True) if self._layer_norm else tensor
+
+    def _processed(self, name: str) -> torch.Tensor:
+        processing, tensor = self._processing, self._folded(name)
+        module, _, leaf = name.rpartition(".")
+        if processing.fold_value_biases and leaf == "b_V":
+            return torch.zeros_like(tensor)
+        if processing.fold_value_biases and leaf == "b_O":
+            value_bias, matrix = self._folded(f"{module}.b_V"), self._raw(f"{module}.W_O")
+            value_bias = value_bias.repeat_interleave(len(matrix) // len(value_bias), dim=0)
+            tensor = tensor + torch.einsum("hd,hdm->m", value_bias, matrix)
+        if (processing.center_writing_weights and leaf in _WRITERS) or (
+            processing.center_unembed and module == "unembed"
+        ):
+            return tensor - tensor.mean(dim=-1, keepdim=True)
+        return tensor
+
+    def _norm_before(self, name: str) -> str | None:
+        """The norm whose output this weight's layer reads."""
+        layer, letter = split_site(name)[0], name.rpartition("_")[2]
+        if layer is None:
+            candidates = ["ln_final"] if letter == "U" else []
+        elif letter in _MLP_READERS:
+            shares_ln1 = self._engine.catalogue.overlay.conventions.residual == "parallel"
+            candidates = [block_site(layer, role) for role in ("ln2", "ln1")[: 1 + shares_ln1]]
+        else:
+            candidates = [block_site(layer, "ln1")] if letter in _ATTENTION_READERS else []
+        return next(filter(self._engine.catalogue.norm_eps.__contains__, candidates), None)

@@ -1,0 +1,110 @@
+"""From a call's hooks to the writes of its plan."""
+
+import warnings
+from collections.abc import Iterable
+
+import torch
+
+from ..edits import Edit, PerPrompt
+from ..engine.job import UserCode
+from ..plan import job as plan
+from ..plan.report import SiteInfo
+from ..plan.sites import has_key_axis
+from .batch import Batch
+from .hooks import Attached
+from .python_hooks import PythonHook
+
+
+class Writes:
+    def __init__(self, batch: Batch, n_new: int, sites: dict[str, SiteInfo], device: torch.device) -> None:
+        """`n_new` is the most tokens that each prompt may generate."""
+        self.at: dict[str, list[plan.Edit | plan.Callback]] = {}
+        self.tensors: list[torch.Tensor] = []
+        self.callbacks: list[UserCode] = []
+        self._batch = batch
+        self._n_new = n_new
+        self._sites = sites
+        self._device = device
+        self._values: dict[tuple[Edit, tuple[int, ...]], int] = {}
+
+    def add_hook(self, hook: Attached) -> None:
+        function, site = hook.function, hook.site
+        if not isinstance(function, Edit | PerPrompt):
+            python_hook = PythonHook(hook, self._batch.padding, self._device)
+            self.add_callback(site, python_hook if self._sites[site].writable else _read_only(python_hook, site))
+        elif not self._sites[site].writable:
+            raise ValueError(f"{site} can be read and not written.")
+        elif isinstance(function, Edit):
+            self.add_edit(site, function)
+        else:
+            function.check_length(self._batch.n_prompts)
+            for prompt, edit in enumerate(function.edits):
+                if edit is not None:
+                    self.add_edit(site, edit, prompt)
+
+    def add_callback(self, site: str, callback: UserCode) -> None:
+        self.at.setdefault(site, []).append(plan.Callback(len(self.callbacks)))
+        self.callbacks.append(callback)
+
+    def add_edit(self, site: str, edit: Edit, only_prompt: int | None = None) -> None:
+        batch = self._batch
+        value = self._value(site, edit)
+        n_rows, n_places = self.tensors[value].shape[:2]
+        n_edited = batch.n_prompts if only_prompt is None else 1
+        if n_rows not in (1, n_edited):
+            raise ValueError(f"{edit!r} on {site} has values for {n_rows} prompts, and edits {n_edited}.")
+        rows: Iterable[int] = range(len(batch)) if only_prompt is None else batch.rows_of(only_prompt)
+        if edit.positions is None and n_rows == n_places == 1:
+            groups = {(plan.Positions(), 0, 0): list(rows)}
+        else:
+            groups = {}
+            for row in rows:
+                positions, offset = self._place(site, edit, row, n_places)
+                if positions:
+                    groups.setdefault((positions, row // batch.n_samples if n_rows > 1 else 0, offset), []).append(row)
+        if not groups:
+            warnings.warn(f"{edit!r} on {site} selects no position of this call.", stacklevel=1)
+        for (positions, row, offset), members in groups.items():
+            prompts = None if len(members) == len(batch) else tuple(members)
+            lowered = plan.Edit(edit.kind, value, positions, prompts, edit.scale, row, offset, edit.part)
+            self.at.setdefault(site, []).append(lowered)
+
+    def _value(self, site: str, edit: Edit) -> int:
+        key_axis = has_key_axis(site)
+        shape = (*self._sites[site].shape, *([self._batch.padding.width + self._n_new] if key_axis else []))
+        features = shape[len(edit.part) :]
+        if (edit, features) not in self._values:
+            try:
+                value = edit.arranged(features, key_axis)
+            except ValueError as error:
+                raise ValueError(f"On {site}: {error}") from None
+            self._values[edit, features] = len(self.tensors)
+            # A copy, so that the user may change the tensor while the call runs.
+            self.tensors.append(value.detach().to("cpu", torch.float32, copy=True).contiguous())
+        return self._values[edit, features]
+
+    def _place(self, site: str, edit: Edit, row: int, n_places: int) -> tuple[plan.Positions, int]:
+        """A row's positions, and where its values start."""
+        padding = self._batch.padding
+        n_total = padding.lengths[row] + self._n_new
+        try:
+            positions = edit.resolve(padding.lengths[row], n_total)
+        except IndexError as error:
+            raise IndexError(f"Prompt {row // self._batch.n_samples}, on {site}: {error}") from None
+        reached = len(positions.within(0, n_total)[0])
+        if n_places in (1, reached):
+            return positions if reached else plan.Positions(0, 0), 0
+        if edit.positions is None and n_places == padding.width + self._n_new:
+            return positions, padding.columns[row]
+        raise ValueError(
+            f"{edit!r} on {site} has values for {n_places} positions, and selects {reached} of prompt {row}. "
+            "Index the value with the same positions."
+        )
+
+
+def _read_only(hook: UserCode, site: str) -> UserCode:
+    def watch(spans: list[tuple[int, int, int]], rows: torch.Tensor) -> None:
+        if hook(spans, rows) is not None:
+            raise ValueError(f"{site} can be read and not written.")
+
+    return watch

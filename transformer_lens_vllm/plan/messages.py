@@ -1,0 +1,18 @@
+"""Pieces of error messages that several layers share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def nearest(word: str, choices: Iterable[str], count: int = 3) -> str:
+    """A sentence that names the choices most like `word`."""
+    matches = get_close_matches(word, list(choices), n=count, cutoff=0.0)
+    return f"Nearest: {', '.join(map(repr, matches))}."
+
+
+def readable_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

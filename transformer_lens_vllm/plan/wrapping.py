@@ -1,0 +1,25 @@
+"""The two ways in which we alter vLLM's objects."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+
+def wrap(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
+    """Route one object's method through `wrapper(original, *args, **kwargs)`. Its class is untouched."""
+    setattr(owner, method, partial(wrapper, getattr(owner, method)))
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an attribute another value for a while. It must exist, so that a rename in vLLM is noticed."""
+    original, was_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if was_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)

@@ -1,0 +1,19 @@
+"""The worker class on the CPU build. It has a module to itself because importing vLLM's patches torch."""
+
+import os
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from ..plan.wrapping import replaced
+from .entry import LensWorker
+
+
+class Worker(LensWorker, CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # With unbound threads, binding memory would only move the user's whole process to one NUMA node, noisily.
+        unbound = os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind"
+        with replaced(torch.ops._C, "init_cpu_memory_env", lambda nodes: None) if unbound else nullcontext():
+            super().__init__(*args, **kwargs)

@@ -1,0 +1,83 @@
+"""The way in: a mixin for vLLM's worker classes. Installing the package changes no other engine."""
+
+import signal
+import threading
+from typing import Any
+
+import msgspec
+import psutil
+import torch
+from vllm.distributed import get_pp_group
+from vllm.utils.network_utils import get_ip
+
+from ..plan.job import KEY, BootSettings
+from ..plan.overlay import OverlayError
+from ..plan.version import __version__
+from .internals.loading import careful_loading
+from .internals.runner import allocate_pipeline_input, follow_steps, ieee_float32, kv_bytes
+from .layout import choose_layout
+from .rank import Rank
+from .server import RankServer
+
+# What the KV cache holds unless the user sizes it, memory allowing. The rest stays free for activations.
+_KV_TOKENS = {"cuda": 2**17, "cpu": 2**13}
+_KV_SHARE_OF_FREE_MEMORY = {"cuda": 0.5, "cpu": 0.25}
+
+
+class LensWorker:
+    vllm_config: Any
+    model_runner: Any
+    device: torch.device
+    rank: int
+    _lens: Rank | None = None
+    _lens_problem = "the worker's `load_model` never ran, so no hook was installed"
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        config, settings = self.vllm_config, self._lens_settings()
+        with careful_loading(config):
+            super().load_model(*args, **kwargs)  # type: ignore[misc]
+        stage = get_pp_group()
+        if self.device.type == "cpu" and not stage.is_first_rank:
+            allocate_pipeline_input(self.model_runner)
+        if not settings.in_process and threading.current_thread() is threading.main_thread():
+            # Ctrl-C reaches the whole process group, and is meant for the user's call alone.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        model = self.model_runner.get_model()
+        try:
+            layout = choose_layout(model, settings.overlays, stage.is_first_rank, stage.is_last_rank)
+            self._lens = Rank(config, model, layout, self.rank, self.device)
+        except OverlayError as error:
+            if settings.in_process:
+                raise OverlayError(f"Rank {self.rank}: {error}") from None
+            # Raised here, it would reach the user as a dead worker with no cause.
+            self._lens_problem = str(error)
+        else:
+            follow_steps(self.model_runner, self._lens)
+
+    def determine_available_memory(self) -> int:
+        if self._lens_settings().size_kv_cache:
+            kind, config = self.device.type, self.vllm_config
+            if kind == "cuda":
+                torch.cuda.empty_cache()
+            free = torch.cuda.mem_get_info(self.device)[0] if kind == "cuda" else psutil.virtual_memory().available
+            wanted = kv_bytes(self, max(_KV_TOKENS[kind], config.model_config.max_model_len))
+            config.cache_config.kv_cache_memory_bytes = min(wanted, int(free * _KV_SHARE_OF_FREE_MEMORY[kind]))
+        return super().determine_available_memory()  # type: ignore[misc]
+
+    def compile_or_warm_up_model(self) -> Any:
+        with ieee_float32():
+            return super().compile_or_warm_up_model()  # type: ignore[misc]
+
+    def lens_hello(self) -> tuple[int, str, str | None, str]:
+        """Plain data, so that any two versions of the package can tell that they differ."""
+        return self.rank, __version__, None if self._lens else self._lens_problem, get_ip()
+
+    def lens_rank(self) -> Rank | None:
+        return self._lens
+
+    def lens_connect(self, address: Any, key: bytes) -> None:
+        assert self._lens is not None
+        RankServer(self._lens, self.rank, address, key)
+
+    def _lens_settings(self) -> BootSettings:
+        return msgspec.convert(self.vllm_config.additional_config[KEY], BootSettings)

@@ -1,0 +1,117 @@
+"""vLLM's layers: their weights, their shards and their settings."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.models.utils import PPMissingLayer
+
+
+def is_elsewhere(module: nn.Module) -> bool:
+    """Whether this module stands in for one on another pipeline stage."""
+    return isinstance(module, PPMissingLayer)
+
+
+def stream_arguments(block: nn.Module) -> tuple[tuple[str, int], tuple[str, int] | None]:
+    """Name and place of a block's hidden-state argument, and of its `residual` argument if it has one."""
+    names = list(inspect.signature(block.forward).parameters)
+    hidden = next(name for name in names if name not in ("positions", "position_ids"))
+    return (hidden, names.index(hidden)), (("residual", names.index("residual")) if "residual" in names else None)
+
+
+@dataclass
+class AttentionCore:
+    """vLLM's attention layer, which takes finished queries, keys and values. Head counts are this rank's."""
+
+    module: nn.Module
+    n_heads: int
+    n_kv_heads: int
+    d_head: int
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    quantised_cache: bool
+
+    @property
+    def alibi_slopes(self) -> torch.Tensor | None:
+        return getattr(self.module.impl, "alibi_slopes", None)
+
+    @property
+    def sinks(self) -> torch.Tensor | None:
+        return getattr(self.module.impl, "sinks", None)
+
+
+def attention_core(attn: nn.Module) -> AttentionCore | None:
+    core = next((module for module in attn.modules() if isinstance(module, Attention)), None)
+    if core is None:
+        return None
+    return AttentionCore(
+        core,
+        core.num_heads,
+        core.num_kv_heads,
+        core.head_size,
+        core.impl.scale,
+        core.sliding_window,
+        getattr(core.impl, "logits_soft_cap", None) or None,
+        core.kv_cache_dtype not in ("auto", "float16", "bfloat16"),
+    )
+
+
+def logit_transform(model: nn.Module) -> tuple[float, float | None]:
+    """The factor on the logits, and the soft cap that comes before it."""
+    processor = next(module for module in model.modules() if isinstance(module, LogitsProcessor))
+    return float(processor.scale), processor.soft_cap
+
+
+def without_lora(module: nn.Module) -> nn.Module:
+    return getattr(module, "base_layer", module)
+
+
+def is_quantised(module: nn.Module) -> bool:
+    method = getattr(without_lora(module), "quant_method", None)
+    return method is not None and not type(method).__name__.startswith("Unquantized")
+
+
+def quantises_input(linear: nn.Module) -> bool:
+    """Whether the layer before hands this one an activation that is quantised already."""
+    return any("input_quant_key" in name and key is not None for name, key in vars(without_lora(linear)).items())
+
+
+def is_regrouped_qkv(module: nn.Module) -> bool:
+    """Whether vLLM has reordered this projection to `[q | k | v]`, whatever the checkpoint's order."""
+    return hasattr(without_lora(module), "total_num_kv_heads")
+
+
+def total_kv_heads(module: nn.Module, config: Any) -> int:
+    return getattr(without_lora(module), "total_num_kv_heads", None) or config.model_config.get_total_num_kv_heads()
+
+
+def matrix_of(linear: nn.Module) -> torch.Tensor:
+    """This rank's weight as `[in, out]`."""
+    linear = without_lora(linear)
+    # Hugging Face's Conv1D, which the Transformers backend may keep, is stored that way already.
+    return linear.weight.detach() if hasattr(linear, "nf") else linear.weight.detach().T
+
+
+def bias_of(module: nn.Module) -> torch.Tensor | None:
+    bias = getattr(without_lora(module), "bias", None)
+    return bias.detach() if isinstance(bias, torch.Tensor) else None
+
+
+def input_width(linear: nn.Module) -> int:
+    """The width of a linear layer's input, over all ranks."""
+    return getattr(without_lora(linear), "input_size", None) or matrix_of(linear).shape[0]
+
+
+def vocabulary_shard(embedding: nn.Module, tensor: torch.Tensor) -> torch.Tensor:
+    """The rows of an embedding's weight or bias that are real tokens on this rank."""
+    shard = getattr(without_lora(embedding), "shard_indices", None)
+    return tensor if shard is None else tensor[: shard.org_vocab_end_index - shard.org_vocab_start_index]
+
+
+def norm_epsilon(norm: nn.Module) -> float | None:
+    return getattr(norm, "variance_epsilon", getattr(norm, "eps", None))

@@ -1,0 +1,139 @@
+"""The model runner: its steps, its order of rows, and its choice of CUDA graph."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from vllm.config import CUDAGraphMode
+
+from ...plan.job import KEY
+from ...plan.wrapping import wrap
+
+
+@dataclass
+class Schedule:
+    """One step as the scheduler planned it."""
+
+    finished: set[str]
+    # Request id -> (job, prompt), for our own requests only: vLLM's warm-up sends others.
+    new: dict[str, tuple[int, int]]
+    starts: dict[str, int]
+    lengths: dict[str, int]
+
+
+class StepListener(Protocol):
+    def begin_step(self, schedule: Schedule) -> None: ...
+    def rows_ordered(self, request_ids: Sequence[str]) -> None: ...
+    def needs_eager(self) -> bool: ...
+    def dispatched(self, replays_graph: bool) -> None: ...
+    def end_forward(self) -> None: ...
+    def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None: ...
+
+
+def follow_steps(runner: Any, listener: StepListener) -> None:
+    """Tell `listener` about each step of a model runner, V1 or V2."""
+    is_v1 = hasattr(runner, "_prepare_inputs")
+    precision = ieee_float32 if runner.model_config.dtype == torch.float32 else nullcontext
+
+    def execute_model(original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
+        dummy = kwargs.get("dummy_run", False)
+        listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output))
+        if not is_v1:
+            _follow_v2_dispatch(runner, listener)
+        with precision():
+            result = original(output, *args, **kwargs)
+        listener.end_forward()
+        return result
+
+    def prepare_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        prepared = original(*args, **kwargs)
+        listener.rows_ordered((runner.input_batch if is_v1 else prepared).req_ids)
+        return prepared
+
+    def dispatch_v1(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if listener.needs_eager():
+            kwargs["force_eager"] = True
+        choice = original(*args, **kwargs)
+        listener.dispatched(choice[0] != CUDAGraphMode.NONE)
+        return choice
+
+    def compute_logits(original: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        logits = original(hidden, *args, **kwargs)
+        listener.logits_made(hidden, logits)
+        return logits
+
+    wrap(runner, "execute_model", execute_model)
+    wrap(runner, "_prepare_inputs" if is_v1 else "prepare_inputs", prepare_inputs)
+    if is_v1:
+        wrap(runner, "_determine_batch_execution_and_padding", dispatch_v1)
+    wrap(runner.get_model(), "compute_logits", compute_logits)
+
+
+def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
+    # The manager is made, and may be made again, after the model has loaded.
+    manager = getattr(runner, "cudagraph_manager", None)
+    if manager is None or "dispatch" in vars(manager):
+        return
+
+    def dispatch(original: Callable[..., Any], num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
+        choice = original(num_reqs, num_tokens, *args, **kwargs)
+        if listener.needs_eager() and choice.cg_mode != CUDAGraphMode.NONE:
+            unpadded = {"num_tokens": num_tokens, "num_reqs": num_reqs}
+            choice = replace(
+                choice, cg_mode=CUDAGraphMode.NONE, uniform_token_count=None, max_query_len=None, **unpadded
+            )
+        listener.dispatched(choice.cg_mode != CUDAGraphMode.NONE)
+        return choice
+
+    wrap(manager, "dispatch", dispatch)
+
+
+def _read_schedule(output: Any) -> Schedule:
+    cached = output.scheduled_cached_reqs
+    starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+    new = {}
+    for request in output.scheduled_new_reqs:
+        starts[request.req_id] = request.num_computed_tokens
+        extra = request.sampling_params and request.sampling_params.extra_args
+        if extra and KEY in extra:
+            new[request.req_id] = (extra[KEY][0], extra[KEY][1])
+    return Schedule(output.finished_req_ids, new, starts, output.num_scheduled_tokens)
+
+
+@contextmanager
+def ieee_float32() -> Iterator[None]:
+    """Triton multiplies float32 as TF32 unless told otherwise, which would cost float32 attention three digits."""
+    name = "TRITON_F32_DEFAULT"
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = "ieee"
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+
+
+def allocate_pipeline_input(runner: Any) -> None:
+    """The CPU build skips the profiling run that would allocate a later stage's input buffer."""
+    if hasattr(runner, "_prepare_inputs") and runner.intermediate_tensors is None:
+        runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
+            batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
+        )
+
+
+def kv_bytes(worker: Any, n_tokens: int) -> int:
+    """Roughly what this rank's layers need to keep that many tokens."""
+    specs = worker.get_kv_cache_spec().values()
+    return sum(spec.page_size_bytes * (n_tokens // spec.block_size + 4) for spec in specs)
+
+
+def graph_rows(config: Any) -> int:
+    """The most tokens that a CUDA graph may hold; 0 where none are captured."""
+    compilation = config.compilation_config
+    if config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:
+        return 0
+    return max(compilation.cudagraph_capture_sizes or [0])

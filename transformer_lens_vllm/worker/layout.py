@@ -1,0 +1,103 @@
+"""An overlay's paths, resolved in the model that this rank loaded."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..plan.messages import nearest
+from ..plan.overlay import Overlay, OverlayError
+from .internals.modules import is_elsewhere
+
+
+@dataclass
+class Placed:
+    module: nn.Module
+    path: str
+
+
+@dataclass
+class Block:
+    layer: int
+    placed: Placed
+    roles: dict[str, Placed]
+
+
+@dataclass
+class Layout:
+    """Only what lives on this pipeline stage."""
+
+    overlay: Overlay
+    roles: dict[str, Placed]
+    blocks: list[Block]
+
+    def unexplained(self) -> int:
+        """How many of the first block's parameters belong to no role's own module."""
+        block = self.blocks[0]
+        leaves = [placed.module for role, placed in block.roles.items() if role not in ("attn", "mlp")]
+        explained = {id(parameter) for module in leaves for parameter in module.parameters()}
+        return sum(id(parameter) not in explained for parameter in block.placed.module.parameters())
+
+
+_FIRST_STAGE_ROLES = ("embed", "embed_projection", "pos_embed")
+_LAST_STAGE_ROLES = ("ln_final", "unembed_projection", "unembed")
+# The hook that a user would miss first, for error messages.
+_HOOK_OF_ROLE = {
+    "blocks": "hook_resid_pre",
+    "embed": "hook_embed",
+    "pos_embed": "hook_pos_embed",
+    "attn": "hook_attn_out",
+    "qkv": "attn.hook_q",
+    "o": "attn.hook_z",
+    "mlp": "hook_mlp_out",
+    "mlp_gate_in": "mlp.hook_pre",
+    "mlp_in": "mlp.hook_pre",
+    "mlp_out": "mlp.hook_post",
+    **{norm: f"{norm}.hook_normalized" for norm in ("ln1", "ln2", "ln1_post", "ln2_post", "ln_final")},
+}
+
+
+def choose_layout(model: nn.Module, overlays: list[Overlay], first_stage: bool, last_stage: bool) -> Layout:
+    """The layout of whichever overlay fits the module tree best."""
+    layouts, errors = [], []
+    for overlay in overlays:
+        try:
+            layouts.append(_resolve(model, overlay, first_stage, last_stage))
+        except OverlayError as error:
+            errors.append(error)
+    if layouts:
+        return min(layouts, key=Layout.unexplained)
+    if len(errors) == 1:
+        raise errors[0]
+    raise OverlayError("No overlay fits this model's modules.")
+
+
+def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: bool) -> Layout:
+    elsewhere = (*(() if first_stage else _FIRST_STAGE_ROLES), *(() if last_stage else _LAST_STAGE_ROLES))
+    here = {role: paths for role, paths in overlay.model.items() if role not in elsewhere}
+    roles = _find_all(Placed(model, ""), here, overlay)
+    stack = roles.pop("blocks")
+    if not isinstance(stack.module, nn.ModuleList):
+        raise OverlayError(f"Overlay {overlay.name!r}: `blocks` must be the list of blocks, and {stack.path!r} is not.")
+    blocks = []
+    for layer, module in enumerate(stack.module):
+        if not is_elsewhere(module):
+            placed = Placed(module, f"{stack.path}.{layer}")
+            blocks.append(Block(layer, placed, _find_all(placed, overlay.block, overlay)))
+    return Layout(overlay, roles, blocks)
+
+
+def _find_all(parent: Placed, roles: dict[str, list[str]], overlay: Overlay) -> dict[str, Placed]:
+    modules = dict(parent.module.named_modules(remove_duplicate=False))
+    prefix = f"{parent.path}." if parent.path else ""
+    found = {}
+    for role, paths in roles.items():
+        path = next((path for path in paths if path in modules), None)
+        if path:
+            found[role] = Placed(modules[path], prefix + path)
+        elif path is None:
+            tried = " or ".join(repr(prefix + path) for path in paths)
+            raise OverlayError(
+                f"Overlay {overlay.name!r} has no module for {_HOOK_OF_ROLE.get(role, role)}: role `{role}` names "
+                f"{tried}, which does not exist. {nearest(paths[0] if paths else '', filter(None, modules))}"
+            )
+    return found

@@ -1,0 +1,64 @@
+"""One role's share of a linear layer's outputs, such as the keys of a fused QKV projection."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .internals.modules import AttentionCore, bias_of, is_regrouped_qkv, matrix_of, total_kv_heads
+from .layout import Block, Placed
+
+
+@dataclass
+class Projection:
+    placed: Placed
+    # Heads or neurons, over all ranks.
+    total: int
+    # Views this role's share of the last axis, of an output, a weight or a bias alike.
+    select: Callable[[torch.Tensor], torch.Tensor]
+
+    def weight(self) -> torch.Tensor:
+        return self.select(matrix_of(self.placed.module))
+
+    def bias(self) -> torch.Tensor | None:
+        bias = bias_of(self.placed.module)
+        return None if bias is None else self.select(bias)
+
+
+def head_projections(block: Block, core: AttentionCore, layout: str, config: Any) -> dict[str, Projection]:
+    """The projections to `q`, `k` and `v`, which select `[..., head, d_head]`."""
+    fused = block.roles.get("qkv")
+    if not fused and not all(letter in block.roles for letter in "qkv"):
+        return {}
+    n_kv_heads = total_kv_heads((fused or block.roles["k"]).module, config)
+    totals = [core.n_heads * config.parallel_config.tensor_parallel_size, n_kv_heads, n_kv_heads]
+
+    def alone(index: int, x: torch.Tensor) -> torch.Tensor:
+        return x.unflatten(-1, (-1, core.d_head))
+
+    def per_head(index: int, x: torch.Tensor) -> torch.Tensor:
+        return x.unflatten(-1, (-1, 3, core.d_head))[..., index, :]
+
+    def chunks(index: int, x: torch.Tensor) -> torch.Tensor:
+        heads = alone(index, x)
+        counts = totals if heads.shape[-2] == sum(totals) else [core.n_heads, core.n_kv_heads, core.n_kv_heads]
+        return heads.split(counts, dim=-2)[index]
+
+    select = alone if not fused else per_head if layout == "per_head" and not is_regrouped_qkv(fused.module) else chunks
+    return {
+        letter: Projection(fused or block.roles[letter], totals[index], partial(select, index))
+        for index, letter in enumerate("qkv")
+    }
+
+
+def neuron_projections(block: Block, d_mlp: int) -> dict[str, Projection]:
+    """The MLP's first layer: `in`, and `gate` before it if the MLP is gated."""
+    if merged := block.roles.get("mlp_gate_in"):
+        return {
+            "gate": Projection(merged, d_mlp, lambda x: x.chunk(2, dim=-1)[0]),
+            "in": Projection(merged, d_mlp, lambda x: x.chunk(2, dim=-1)[1]),
+        }
+    names = [name for name in ("gate", "in") if f"mlp_{name}" in block.roles]
+    return {name: Projection(block.roles[f"mlp_{name}"], d_mlp, lambda x: x) for name in names}

@@ -1,0 +1,175 @@
+"""One rank: it follows the runner's steps, and answers the client."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.distributed import get_pp_group
+
+from ..plan.job import JobPlan
+from ..plan.report import JobReport, RankReport, StepCounts
+from ..plan.sites import FINAL, LOGITS, all_sites
+from ..plan.unembed import unembed
+from ..plan.version import __version__
+from ..plan.wire import PAGE_BYTES
+from .internals.modules import logit_transform
+from .internals.runner import Schedule, graph_rows
+from .jobs import OpenJob
+from .layout import Layout
+from .shards import Shards
+from .sink import Courier, Parcel, Sink
+from .step import AskUser, Part, Span, Step
+from .taps.install import install_taps
+from .taps.rig import guarded
+from .taps.stream import LAST_OUTPUT
+
+
+class Rank:
+    # Set when the client connects.
+    ask_user: AskUser
+
+    def __init__(self, config: Any, model: nn.Module, layout: Layout, number: int, device: torch.device) -> None:
+        self.device = device
+        self._number = number
+        self._rig = install_taps(config, layout)
+        self._shards = Shards()
+        self._pp_rank = get_pp_group().rank_in_group
+        self._logit_transform = logit_transform(model) if "unembed" in layout.roles else (1.0, None)
+        self._courier = Courier(device) if device.type == "cuda" else None
+        if self._courier and (max_rows := graph_rows(config)):
+            from .tables import TapTables
+
+            sites = [site for site in all_sites(layout.blocks[-1].layer + 1) if site in self._rig.table_sites]
+            self._rig.tables = TapTables(sites, self._rig.d_model, self._rig.dtype, max_rows, device)
+        self._last_layer = layout.blocks[-1].layer
+        self._jobs: dict[int, OpenJob] = {}
+        self._requests: dict[str, tuple[int, int]] = {}
+        self._outbox: deque[Parcel] = deque()
+        self._step: Step | None = None
+        self._counts = StepCounts()
+        self.ask_user = lambda job, hook, spans, rows: None
+
+    # What the client calls. It opens a job before the job's first step, and closes it after the last.
+
+    def describe(self) -> RankReport:
+        rig = self._rig
+        return RankReport(
+            rank=self._number,
+            pp_rank=self._pp_rank,
+            tp_rank=self._shards.rank,
+            version=__version__,
+            device=str(self.device),
+            overlay=rig.overlay,
+            sites=rig.sites,
+            absent=rig.absent,
+            norm_eps=rig.norm_eps,
+            weights=rig.weights.names(),
+            branch_scale=rig.branch_scale,
+            logit_scale=self._logit_transform[0],
+            logit_cap=self._logit_transform[1],
+        )
+
+    def open(self, plan: JobPlan, tensors: list[torch.Tensor], buffers: list[dict[str, torch.Tensor]] | None) -> None:
+        sink = Sink(plan.id, buffers, self._courier, self._outbox) if self._shards.rank == 0 else None
+        self._jobs[plan.id] = OpenJob(plan, tensors, sink, self._rig.sites, self._rig.table_sites, self.device)
+
+    def flush(self, job: int) -> None:
+        if sink := self._jobs[job].sink:
+            sink.wait()
+
+    def close(self, job: int) -> JobReport:
+        self.flush(job)
+        closed = self._jobs.pop(job)
+        if closed.sink:
+            # The last step still refers to the job, and must not keep the user's memory alive.
+            closed.sink.buffers = None
+        closed.history.clear()
+        return JobReport(closed.error, closed.audit)
+
+    def drain(self) -> list[Parcel]:
+        """About a page's worth of captured rows, oldest first."""
+        parcels, size = [], 0
+        while self._outbox and size < PAGE_BYTES:
+            parcels.append(self._outbox.popleft())
+            size += parcels[-1].values.nbytes
+        return parcels
+
+    def weight(self, name: str) -> tuple[torch.Tensor | None, int, int | None]:
+        return self._rig.weights.read(name)
+
+    def counts(self) -> StepCounts:
+        return self._counts
+
+    # What the runner calls, through `follow_steps`.
+
+    def begin_step(self, schedule: Schedule) -> None:
+        for request_id in schedule.finished:
+            job_id, prompt = self._requests.pop(request_id, (-1, -1))
+            if job := self._jobs.get(job_id):
+                job.history.pop(prompt, None)
+        self._requests.update(schedule.new)
+        spans: dict[int, list[Span]] = {}
+        for request_id, length in schedule.lengths.items():
+            if request_id in self._requests:
+                job_id, prompt = self._requests[request_id]
+                start = schedule.starts[request_id]
+                spans.setdefault(job_id, []).append(Span(request_id, prompt, start, length))
+                self._counts.recomputed_tokens += self._jobs[job_id].advance(prompt, start, length)
+        if not schedule.lengths:
+            self._step = None
+            return
+        parts = [Part(self._jobs[job_id], spans[job_id], self.device) for job_id in sorted(spans)]
+        self._step = Step(parts, schedule.lengths, self._shards, self.ask_user)
+        tables = self._rig.tables
+        self._rig.step = None if tables is not None and tables.accept(self._step) else self._step
+
+    def rows_ordered(self, request_ids: Sequence[str]) -> None:
+        assert self._step is not None
+        self._step.place(request_ids)
+        if self._rig.step is None and self._rig.tables is not None:
+            self._rig.tables.arm(self._step)
+
+    def needs_eager(self) -> bool:
+        return self._rig.step is not None
+
+    def dispatched(self, replays_graph: bool) -> None:
+        if self._step is not None and self._step.parts:
+            self._counts.graph_replays += replays_graph
+            self._counts.eager += not replays_graph
+
+    def end_forward(self) -> None:
+        step, was_eager = self._step, self._rig.step is not None
+        self._rig.step = None
+        if step is None:
+            return
+        self._counts.tokens += sum(part.n_tokens for part in step.parts)
+        if LAST_OUTPUT in step.scratch and step.depth is not None:
+            self._counts.early_exits += step.depth <= self._last_layer
+        step.scratch.clear()
+        sinks = [part.job.sink for part in step.parts if part.job.sink and part.job.captures_of]
+        if self._courier is None or not sinks:
+            return
+        if not was_eager and self._rig.tables is not None:
+            self._rig.tables.drain(step, self._courier)
+        written = self._courier.checkpoint()
+        for sink in sinks:
+            sink.end_step(written)
+
+    def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
+        step = self._step
+        if step is None or not step.parts:
+            return
+        if step.audit is not None:
+            guarded(step, frozenset([LOGITS]), self._audit_logits, hidden, logits)
+        step.process_logits(logits)
+
+    def _audit_logits(self, step: Step, hidden: torch.Tensor, logits: torch.Tensor) -> None:
+        """The client computes logits itself, so check that its recipe gives vLLM's."""
+        weights = self._rig.weights
+        if self._shards.rank == 0 and FINAL in self._rig.sites and weights.is_readable("unembed.W_U"):
+            matrix, bias = weights.read("unembed.W_U")[0], weights.read("unembed.b_U")[0]
+            assert matrix is not None
+            ours = unembed(hidden, matrix, bias, *self._logit_transform)
+            step.compare(LOGITS, "`unembed` does not give the model's logits", ours, logits[:, : ours.shape[1]])

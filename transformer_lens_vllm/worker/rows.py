@@ -1,0 +1,50 @@
+"""Row indices that are worked out on the host and used on the device, with no wait for the device."""
+
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+
+def upload(data: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
+    if device.type == "cpu" or tensor.device.type != "cpu":
+        return tensor.to(device)
+    # torch's pool of pinned memory keeps the staging copy until the transfer has run.
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Rows:
+    def __init__(self, array: np.ndarray, device: torch.device) -> None:
+        self.array = array
+        self._device = device
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """Stretches of consecutive rows, as (place in this list, first row, length)."""
+        if not len(self):
+            return []
+        edges = [0, *(np.flatnonzero(np.diff(self.array) != 1) + 1).tolist(), len(self)]
+        return [(start, int(self.array[start]), stop - start) for start, stop in pairwise(edges)]
+
+    @cached_property
+    def index(self) -> slice | torch.Tensor:
+        if len(self.runs) == 1:
+            _, first, length = self.runs[0]
+            return slice(first, first + length)
+        return upload(self.array, self._device)
+
+    def copy_from(self, x: torch.Tensor) -> torch.Tensor:
+        """These rows of `x`, in memory of their own."""
+        if isinstance(self.index, slice):
+            return x[self.index].clone(memory_format=torch.contiguous_format)
+        return x.index_select(0, self.index).contiguous()
+
+
+def changed_rows(edited: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    """Which vectors along the last axis differ. Only those are written back, so that the rest keep their bits."""
+    return (edited != original).any(dim=-1, keepdim=True)

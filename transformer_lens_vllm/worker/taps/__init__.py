@@ -1,0 +1,1 @@
+"""Wrappers around the loaded modules, one file for each kind of hook."""

@@ -1,0 +1,85 @@
+"""Put every tap that a layout allows on the model, and say why the others are missing."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...plan.sites import BLOCK_SITES, block_site
+from ..internals.modules import attention_core, bias_of, matrix_of, vocabulary_shard
+from ..layout import Block, Layout, Placed
+from ..projections import head_projections
+from .heads import HEAD_INPUTS, tap_output, tap_projections
+from .mlp import tap_neurons
+from .norms import NORM_LEAVES, Norm, tap_norm
+from .patterns import tap_core
+from .rig import Rig
+from .stream import tap_stream
+
+
+def install_taps(config: Any, layout: Layout) -> Rig:
+    rig = Rig(config, layout.overlay)
+    for block in layout.blocks:
+        norms = _tap_block_norms(rig, block)
+        _tap_attention(rig, block, norms.get("ln1") if rig.conventions.residual != "post_ln" else None)
+        tap_neurons(rig, block)
+    if "ln_final" in layout.roles:
+        tap_norm(rig, Norm(rig, "ln_final", layout.roles["ln_final"]), reads_stream=True, output_site=False)
+    elif "unembed" in layout.roles:
+        rig.refuse([f"ln_final.{leaf}" for leaf in NORM_LEAVES], "this model has no final norm")
+    _add_vocabulary_weights(rig, layout.roles)
+    tap_stream(rig, layout)
+    return rig
+
+
+def _tap_block_norms(rig: Rig, block: Block) -> dict[str, Norm]:
+    before_branches = rig.conventions.residual != "post_ln"
+    mlp_in = block_site(block.layer, "hook_mlp_in")
+    if not (before_branches and "ln2" in block.roles):
+        rig.refuse([mlp_in], "this model's MLP does not read the stream through a norm of its own")
+    norms = {}
+    for role in ("ln1", "ln1_post", "ln2", "ln2_post"):
+        name = block_site(block.layer, role)
+        if role not in block.roles:
+            rig.refuse([f"{name}.{leaf}" for leaf in NORM_LEAVES], f"this model's blocks have no {role}")
+            continue
+        norms[role] = Norm(rig, name, block.roles[role])
+        reads_stream = before_branches and not role.endswith("_post")
+        tap_norm(rig, norms[role], reads_stream, mlp_in if reads_stream and role == "ln2" else None)
+    return norms
+
+
+def _tap_attention(rig: Rig, block: Block, ln1: Norm | None) -> None:
+    attn = block.roles["attn"]
+    core = attention_core(attn.module)
+    projections = core and head_projections(block, core, rig.conventions.qkv_layout, rig.config)
+    if not core or not projections or "o" not in block.roles:
+        roles = [*HEAD_INPUTS, *(role for role in BLOCK_SITES if role.startswith("attn."))]
+        rig.refuse([block_site(block.layer, role) for role in roles], "this layer has no ordinary attention heads")
+        return
+    n_heads = projections["q"].total
+    tap_projections(rig, block, projections, core.d_head, ln1)
+    tap_core(rig, block.layer, attn, core, n_heads, projections["k"].total)
+    tap_output(rig, block.layer, block.roles["o"], core, n_heads)
+
+
+def _add_vocabulary_weights(rig: Rig, roles: dict[str, Placed]) -> None:
+    d_vocab = rig.config.model_config.get_vocab_size()
+
+    def table(placed: Placed) -> torch.Tensor:
+        return vocabulary_shard(placed.module, matrix_of(placed.module).T)
+
+    def unembed_bias(placed: Placed) -> torch.Tensor | None:
+        bias = bias_of(placed.module)
+        return None if bias is None else vocabulary_shard(placed.module, bias)
+
+    if embed := roles.get("embed"):
+        rig.weights.add("embed.W_E", embed, partial(table, embed), total=d_vocab)
+    if positions := roles.get("pos_embed"):
+        # OPT keeps unused rows before position 0.
+        offset = getattr(positions.module, "offset", 0)
+        total = positions.module.num_embeddings - offset
+        rig.weights.add("pos_embed.W_pos", positions, lambda: table(positions)[offset:], total=total)
+    if unembed := roles.get("unembed"):
+        rig.weights.add("unembed.W_U", unembed, lambda: table(unembed).T, axis=1, total=d_vocab)
+        rig.weights.add("unembed.b_U", unembed, partial(unembed_bias, unembed), total=d_vocab)

@@ -1,0 +1,33 @@
+"""The neurons of a dense MLP."""
+
+from functools import partial
+
+from ...plan.sites import block_site
+from ..internals.modules import bias_of, input_width, matrix_of, quantises_input
+from ..layout import Block
+from ..projections import neuron_projections
+from .rig import Rig
+
+
+def tap_neurons(rig: Rig, block: Block) -> None:
+    name = block_site(block.layer, "mlp")
+    pre, pre_linear, post = (f"{name}.hook_{leaf}" for leaf in ("pre", "pre_linear", "post"))
+    out = block.roles.get("mlp_out")
+    if out is None:
+        rig.refuse([pre, pre_linear, post], "this layer's MLP is not one dense layer of neurons")
+        return
+    d_mlp = input_width(out.module)
+    projections = neuron_projections(block, d_mlp)
+    if "gate" not in projections:
+        rig.refuse([pre_linear], "this model's MLP is not gated")
+    for site, (role, projection) in zip((pre, pre_linear), projections.items(), strict=False):
+        rig.tap_projection(site, projection, (d_mlp,))
+        rig.weights.add(f"{name}.W_{role}", projection.placed, projection.weight, axis=1, total=d_mlp)
+        rig.weights.add(f"{name}.b_{role}", projection.placed, projection.bias, total=d_mlp)
+
+    rig.weights.add(f"{name}.W_out", out, partial(matrix_of, out.module), total=d_mlp)
+    rig.weights.add(f"{name}.b_out", out, partial(bias_of, out.module))
+    rig.declare(post, out, (d_mlp,))
+    if quantises_input(out.module):
+        rig.refuse([post], "this model's kernels quantise the neurons as they compute them")
+    rig.tap(out.module, [post], before=lambda step, inputs: step.rewrite(post, inputs[0], d_mlp))

@@ -1,0 +1,133 @@
+"""Rotated queries and keys, and the scores and patterns that attention kernels never form."""
+
+import torch
+
+from ...plan.sites import block_site
+from ..internals.modules import AttentionCore
+from ..layout import Placed
+from ..rows import changed_rows
+from ..step import Part, Span, Step
+from .rig import Rig
+
+
+def tap_core(rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int, n_kv_heads: int) -> None:
+    _Patterns(rig, layer, attn, core, n_heads)
+    sites = [block_site(layer, f"attn.hook_rot_{letter}") for letter in "qk"]
+    if not rig.conventions.rotary:
+        rig.refuse(sites, "this model has no rotary position embedding")
+        return
+    totals = (n_heads, n_kv_heads)
+    for site, total in zip(sites, totals, strict=True):
+        rig.declare(site, attn, (total, core.d_head))
+
+    def visit_rotated(step: Step, inputs: list[torch.Tensor]) -> None:
+        for site, x, total in zip(sites, inputs, totals, strict=False):
+            step.rewrite(site, _by_head(x, step, core), total)
+
+    rig.tap(core.module, sites, before=visit_rotated)
+
+
+def _by_head(x: torch.Tensor, step: Step, core: AttentionCore) -> torch.Tensor:
+    return x.view(step.n_tokens, -1, core.d_head)
+
+
+class _Patterns:
+    """Rows are `[token, head, key]`. A prompt's keys start at its column, as in the user's padded batch."""
+
+    def __init__(self, rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int) -> None:
+        self._scores_site = block_site(layer, "attn.hook_attn_scores")
+        self._pattern_site = block_site(layer, "attn.hook_pattern")
+        self._sites = frozenset([self._scores_site, self._pattern_site])
+        self._layer = layer
+        self._core = core
+        self._n_heads = n_heads
+        # Scores can exceed float16's range.
+        rig.declare(self._scores_site, attn, (n_heads,), torch.float32)
+        rig.declare(self._pattern_site, attn, (n_heads,))
+        if core.quantised_cache:
+            rig.refuse(self._sites, "the kernel reads a quantised KV cache; boot with kv_cache_dtype='auto'")
+        rig.tap(core.module, self._sites, self._recompute, self._write_back)
+
+    def _recompute(self, step: Step, inputs: list[torch.Tensor]) -> list[tuple[Part, torch.Tensor, torch.Tensor]]:
+        rewrites = []
+        for part in step.parts_wanting(self._sites):
+            q, k, v = (part.rows.copy_from(_by_head(x, step, self._core)) for x in inputs[:3])
+            memories = [self._remember(part, span, k, v) for span in part.spans]
+            plan = part.job.plan
+            masked = torch.finfo(torch.float32).min if plan.finite_mask else -torch.inf
+            scores = q.new_full((*q.shape[:2], plan.width), masked, dtype=torch.float32)
+            for span, (keys, _) in zip(part.spans, memories, strict=True):
+                _own(scores, part, span, len(keys)).copy_(self._score(q[_tokens(span)], keys, masked))
+            own_scores = step.visit_shard(self._scores_site, scores, self._n_heads, part)
+
+            pattern = torch.zeros_like(scores, dtype=q.dtype)
+            for span in part.spans:
+                n_keys = max(span.start + span.length, plan.prompt_lengths[span.prompt])
+                _own(pattern, part, span, n_keys).copy_(self._softmax(_own(own_scores, part, span, n_keys)))
+            own_pattern = step.visit_shard(self._pattern_site, pattern, self._n_heads, part)
+
+            if own_scores is not scores or own_pattern is not pattern or step.audit is not None:
+                z = [self._mix(part, span, own_pattern, kv[1]) for span, kv in zip(part.spans, memories, strict=True)]
+                changed = changed_rows(own_scores, scores) | changed_rows(own_pattern, pattern)
+                rewrites.append((part, changed, torch.cat(z)))
+        return rewrites
+
+    def _write_back(
+        self, step: Step, output: torch.Tensor, rewrites: list[tuple[Part, torch.Tensor, torch.Tensor]]
+    ) -> None:
+        heads = _by_head(output, step, self._core)
+        for part, changed, z in rewrites or ():
+            kernels = heads[part.rows.index]
+            if step.audit is not None:
+                step.compare(self._pattern_site, "it does not give the attention kernel's output", z, kernels, slack=3)
+            heads[part.rows.index] = torch.where(changed, z.to(heads.dtype), kernels)
+
+    def _remember(self, part: Part, span: Span, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The prompt's keys and values up to the end of this span."""
+        history = part.job.history.setdefault(span.prompt, {})
+        keys, values = k[_tokens(span)], v[_tokens(span)]
+        if span.start:
+            old_keys, old_values = history[self._layer]
+            keys, values = torch.cat([old_keys[: span.start], keys]), torch.cat([old_values[: span.start], values])
+        history[self._layer] = keys, values
+        return keys, values
+
+    def _per_query_head(self, x: torch.Tensor) -> torch.Tensor:
+        return x.float().repeat_interleave(self._core.n_heads // x.shape[1], dim=1)
+
+    def _score(self, queries: torch.Tensor, keys: torch.Tensor, masked: float) -> torch.Tensor:
+        core = self._core
+        scores = torch.einsum("qhd,khd->qhk", queries.float(), self._per_query_head(keys)) * core.scale
+        if core.soft_cap:
+            scores = core.soft_cap * torch.tanh(scores / core.soft_cap)
+        positions = torch.arange(len(keys), device=keys.device)
+        if core.alibi_slopes is not None:
+            scores += core.alibi_slopes.to(scores)[:, None] * positions
+        distance = positions[-len(queries) :, None, None] - positions
+        return scores.masked_fill_((distance < 0) | (distance >= (core.window or len(keys))), masked)
+
+    def _softmax(self, scores: torch.Tensor) -> torch.Tensor:
+        n_keys = scores.shape[-1]
+        if self._core.sinks is not None:
+            scores = torch.cat([scores, self._core.sinks.to(scores)[:, None].expand(len(scores), -1, 1)], dim=-1)
+        # A row that a hook masked whole attends to nothing.
+        return scores.softmax(dim=-1)[..., :n_keys].masked_fill(scores.isneginf().all(dim=-1, keepdim=True), 0)
+
+    def _mix(self, part: Part, span: Span, pattern: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        prompt_length = part.job.plan.prompt_lengths[span.prompt]
+        if len(values) < prompt_length and _own(pattern, part, span, prompt_length)[..., len(values) :].any():
+            part.job.fail(
+                f"an edit makes {self._pattern_site} attend to later tokens, which run in a later step. "
+                "Pass fewer prompts, or raise max_num_batched_tokens."
+            )
+        weights = _own(pattern, part, span, len(values)).float()
+        return torch.einsum("qhk,khd->qhd", weights, self._per_query_head(values))
+
+
+def _tokens(span: Span) -> slice:
+    return slice(span.offset, span.offset + span.length)
+
+
+def _own(rows: torch.Tensor, part: Part, span: Span, n_keys: int) -> torch.Tensor:
+    column = part.job.plan.columns[span.prompt]
+    return rows[_tokens(span), :, column : column + n_keys]

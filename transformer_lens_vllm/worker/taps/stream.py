@@ -1,0 +1,172 @@
+"""The residual stream and what is added to it. These sites work in both lanes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...plan.sites import EMBED, FINAL, POS_EMBED, block_site
+from ...plan.wrapping import wrap
+from ..internals.modules import matrix_of, stream_arguments
+from ..layout import Block, Layout, Placed
+from ..rows import changed_rows
+from ..step import Step
+from .rig import Rig, guarded, main_output, tensor_arguments, token_rows
+
+# In `Step.scratch`: the stream's latest value during the boot check, and what the last block that ran returned.
+STREAM = "stream"
+LAST_OUTPUT = "last output"
+
+
+class _Point:
+    """A place where one or more sites, in a row, share one tensor.
+
+    Many models carry the stream as two tensors, `hidden + residual`, where `hidden` is the latest branch's output.
+    There the graph lane serves that `branch` in the same launch, and it serves the `following` site too.
+    """
+
+    def __init__(self, rig: Rig, placed: Placed, sites: list[str], scale: float = 1.0, is_stream: bool = True) -> None:
+        self.branch: str | None = None
+        self.following: list[str] = []
+        self.fused = False
+        # The point that serves this one in the graph lane, when that point is `fused` or this is its `following`.
+        self.served_by: _Point | None = None
+        self._rig = rig
+        self._sites = sites
+        self._wanted = frozenset(sites)
+        self._scale = scale
+        self._is_stream = is_stream
+        for site in sites:
+            rig.declare(site, placed, (rig.d_model,))
+        rig.table_sites.update(sites)
+
+    def __call__(self, hidden: torch.Tensor, residual: torch.Tensor | None = None) -> None:
+        rig = self._rig
+        self.fused = residual is not None
+        if rig.step is not None:
+            if rig.step.wants(self._wanted):
+                guarded(rig.step, self._wanted, self._visit, hidden, residual)
+        elif rig.tables is not None and not (self.served_by and (self._is_stream or self.served_by.fused)):
+            branch = [self.branch] if self.branch and self.fused else []
+            rig.tables.launch(branch + self._sites + self.following, hidden, residual, bool(branch), self._scale)
+
+    def at_input_of(self, placed: Placed) -> "_Point":
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self(*tensor_arguments(args, kwargs)[:2])
+            return original(*args, **kwargs)
+
+        wrap(placed.module, "forward", forward)
+        return self
+
+    def at_output_of(self, placed: Placed) -> "_Point":
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            output = original(*args, **kwargs)
+            self(main_output(output))
+            return output
+
+        wrap(placed.module, "forward", forward)
+        return self
+
+    def _visit(self, step: Step, hidden: torch.Tensor, residual: torch.Tensor | None) -> None:
+        value = hidden if residual is None else hidden + residual
+        if self._scale != 1.0:
+            value = value * self._scale
+        edited = value
+        for site in self._sites:
+            edited = step.visit(site, edited)
+        if step.audit is not None and self._is_stream:
+            step.scratch[STREAM] = edited.clone()
+        if edited is value:
+            return
+        changed = changed_rows(edited, value)
+        if residual is None:
+            hidden.copy_(torch.where(changed, edited / self._scale, hidden))
+        else:
+            # Clean rows keep their two halves: the next norm reads their sum before it is rounded.
+            residual.copy_(torch.where(changed, edited, residual))
+            hidden.masked_fill_(changed, 0)
+
+
+def tap_stream(rig: Rig, layout: Layout) -> None:
+    """Install last, so that on a shared module the stream is edited before anything is derived from it."""
+    roles = layout.roles
+    at_first_input = _tap_embeddings(rig, roles)
+    at_last_output = _tap_final(rig, roles) if "unembed" in roles else []
+    previous: _Point | None = None
+    for block in layout.blocks:
+        pre, post = (block_site(block.layer, f"hook_resid_{end}") for end in ("pre", "post"))
+        entry = _Point(rig, block.placed, [pre] if previous else [*at_first_input, pre])
+        leave = _Point(rig, block.placed, [post, *at_last_output] if block is layout.blocks[-1] else [post])
+        if previous:
+            previous.following, entry.served_by = [pre], previous
+        _tap_branches(rig, block, leave)
+        _tap_block(rig, block, entry, leave)
+        previous = leave
+
+
+def _tap_embeddings(rig: Rig, roles: dict[str, Placed]) -> list[str]:
+    if "embed" not in roles:
+        return []
+    if "pos_embed" in roles:
+        _Point(rig, roles["pos_embed"], [POS_EMBED], is_stream=False).at_output_of(roles["pos_embed"])
+    else:
+        rig.refuse([POS_EMBED], "this model has no learned position embedding")
+        if not rig.conventions.embed_norm:
+            # The first block's input has any scale applied, wherever the model applies it.
+            return [EMBED]
+    embed = roles.get("embed_projection", roles["embed"])
+    _Point(rig, embed, [EMBED], is_stream=False).at_output_of(embed)
+    return []
+
+
+def _tap_final(rig: Rig, roles: dict[str, Placed]) -> list[str]:
+    if projection := roles.get("unembed_projection"):
+        rig.declare(FINAL, projection, matrix_of(roles["unembed"].module).shape[:1])
+        rig.tap(projection.module, [FINAL], after=lambda step, output, _: step.rewrite(FINAL, output))
+    elif "ln_final" in roles:
+        _Point(rig, roles["ln_final"], [FINAL], is_stream=False).at_output_of(roles["ln_final"])
+    else:
+        return [FINAL]
+    return []
+
+
+def _tap_branches(rig: Rig, block: Block, leave: _Point) -> None:
+    def first_of(*roles: str) -> Placed:
+        return next(block.roles[role] for role in roles if role in block.roles)
+
+    def branch(role: str, placed: Placed, joins_at: _Point | None) -> None:
+        site = block_site(block.layer, role)
+        point = _Point(rig, placed, [site], rig.branch_scale, is_stream=False).at_output_of(placed)
+        if joins_at:
+            point.served_by, joins_at.branch = joins_at, site
+
+    mid_site, mid = block_site(block.layer, "hook_resid_mid"), None
+    if rig.conventions.residual == "parallel":
+        rig.refuse([mid_site], "attention and the MLP run in parallel in this model, so nothing lies between them")
+    else:
+        readers = ("mlp", "mlp_in") if rig.conventions.residual == "post_ln" else ("ln2", "mlp", "mlp_in")
+        mid = _Point(rig, first_of(*readers), [mid_site]).at_input_of(first_of(*readers))
+    branch("hook_attn_out", first_of("ln1_post", "attn"), mid)
+    branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"), leave)
+
+
+def _tap_block(rig: Rig, block: Block, entry: _Point, leave: _Point) -> None:
+    hidden_argument, residual_argument = stream_arguments(block.placed.module)
+
+    def argument(which: tuple[str, int] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        value = which and (args[which[1]] if which[1] < len(args) else kwargs.get(which[0]))
+        return None if value is None else token_rows(value)
+
+    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        entry(argument(hidden_argument, args, kwargs), argument(residual_argument, args, kwargs))
+        step = rig.step
+        if step and step.depth is not None and block.layer >= step.depth and LAST_OUTPUT in step.scratch:
+            return step.scratch[LAST_OUTPUT]
+        output = original(*args, **kwargs)
+        residual = output[1] if residual_argument and isinstance(output, tuple) else None
+        leave(main_output(output), residual)
+        if step and step.depth is not None:
+            step.scratch[LAST_OUTPUT] = output
+        return output
+
+    wrap(block.placed.module, "forward", forward)
