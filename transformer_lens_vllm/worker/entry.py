@@ -13,7 +13,7 @@ from vllm.utils.network_utils import get_ip
 from ..plan.job import KEY, BootSettings
 from ..plan.overlay import OverlayError
 from ..plan.version import __version__
-from .internals.loading import careful_loading
+from .internals.loading import careful_loading, repair
 from .internals.runner import allocate_pipeline_input, follow_steps, ieee_float32, kv_bytes
 from .layout import choose_layout
 from .rank import Rank
@@ -43,6 +43,7 @@ class LensWorker:
             # Ctrl-C reaches the whole process group, and is meant for the user's call alone.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         model = self.model_runner.get_model()
+        repair(model)
         try:
             layout = choose_layout(model, settings.overlays, stage.is_first_rank, stage.is_last_rank)
             self._lens = Rank(config, model, layout, self.rank, self.device)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from torch import nn
+
 from ...plan.wrapping import replaced
 
 
@@ -41,3 +43,11 @@ def careful_loading(config: Any) -> Iterator[None]:
         ),
     ):
         yield
+
+
+def repair(model: nn.Module) -> None:
+    """Mend what stock vLLM gets wrong in a loaded model."""
+    for module in model.modules():
+        # The Transformers backend hands Hugging Face's GPT-2 a shape that it flattens into one long row.
+        if type(module).__name__ == "GPT2Attention" and hasattr(module.c_proj, "nf"):
+            module.c_proj.register_forward_pre_hook(lambda linear, inputs: inputs[0].view(1, -1, linear.nx))
