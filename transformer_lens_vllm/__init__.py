@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 from .plan.version import __version__
 
 if TYPE_CHECKING:
-    from . import edits, patching
+    from . import edits, harvest, patching
     from .bridge import VLLMBridge
 
-__all__ = ["VLLMBridge", "__version__", "edits", "patching"]
+__all__ = ["VLLMBridge", "__version__", "edits", "harvest", "patching"]
 
 
 def __getattr__(name: str) -> object:
     # Loaded on first use: workers and the command line must not pay for importing TransformerLens.
     if name == "VLLMBridge":
         return import_module(".bridge", __name__).VLLMBridge
-    if name in ("edits", "patching"):
+    if name in ("edits", "harvest", "patching"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

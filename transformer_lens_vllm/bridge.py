@@ -1,6 +1,7 @@
 """The facade."""
 
 import weakref
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +15,11 @@ import_vllm()
 from .engine.coverage import Coverage
 from .engine.engine import Engine
 from .engine.options import device_type
+from .harvest.batches import ActivationBatch
+from .harvest.prompts import Tokenization, TooLong, require_rows
+from .harvest.reader import Harvest
+from .harvest.stream import Pool, Stream
+from .harvest.writer import write_harvest
 from .lens.call import Device, Lens
 from .lens.config import load_tokenizer, make_cfg, official_name
 from .lens.logits import Unembedding
@@ -184,6 +190,57 @@ class VLLMBridge(Running):
 
         recorders.append(Recorder(self._names.select(names_filter), pos_slice, self._lens.device(device), detach))
         return recorders[-1]
+
+    def iter_activations(
+        self,
+        texts: Iterable[Any],
+        names_filter: NamesFilter,
+        *,
+        pool: Pool = None,
+        pack: int | None = None,
+        max_length: int | None = None,
+        too_long: TooLong = "refuse",
+        prepend_bos: bool | None = None,
+        batch_tokens: int | None = None,
+        device: Device = "cpu",
+    ) -> Generator[ActivationBatch, None, None]:
+        """Stream the activations of any number of texts, id lists or chats. The engine works ahead of the loop.
+
+        `pool` keeps one vector for each prompt. `pack` joins the rows and cuts them into contexts of that length.
+        `too_long` says what becomes of a row over `max_length`, which is the context limit by default.
+
+        >>> for batch in bridge.iter_activations(texts, "blocks.6.hook_resid_post", pack=128):
+        ...     train(batch["blocks.6.hook_resid_post"])
+        """
+        require_rows(texts)
+        stream = Stream(self, names_filter, pool, batch_tokens, device)
+        return stream.run(stream.batches(Tokenization(self, prepend_bos, max_length, too_long, pack).prompts(texts)))
+
+    def harvest(
+        self,
+        texts: Iterable[Any],
+        out_dir: str | Path,
+        names_filter: NamesFilter,
+        *,
+        pool: Pool = None,
+        pack: int | None = None,
+        max_length: int | None = None,
+        too_long: TooLong = "refuse",
+        prepend_bos: bool | None = None,
+        batch_tokens: int | None = None,
+        shard_tokens: int | None = None,
+        verbose: bool = True,
+    ) -> Harvest:
+        """Write what `iter_activations` yields to safetensors shards. The same call resumes after an interruption.
+
+        >>> harvest = bridge.harvest(texts, "out/", "blocks.6.hook_resid_post", pool="last")
+        >>> harvest[:]["blocks.6.hook_resid_post"].shape == (len(texts), bridge.cfg.d_model)
+        True
+        """
+        require_rows(texts)
+        stream = Stream(self, names_filter, pool, batch_tokens, "cpu")
+        tokenization = Tokenization(self, prepend_bos, max_length, too_long, pack)
+        return write_harvest(stream, tokenization, texts, Path(out_dir).expanduser(), shard_tokens, verbose)
 
     def eval(self) -> Self:
         """The engine is always in evaluation mode."""

@@ -1,1 +1,20 @@
 """Activations of a whole corpus: streamed, written to disk, and read back."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .batches import ActivationBatch
+    from .inputs import Texts
+    from .reader import Harvest
+
+__all__ = ["ActivationBatch", "Harvest", "Texts"]
+
+_HOMES = {"ActivationBatch": ".batches", "Harvest": ".reader", "Texts": ".inputs"}
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use: `tl-vllm --help` imports this package, and must not pay for torch.
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,39 @@
+"""Activations of several prompts, end to end: what is streamed, and what a shard holds."""
+
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Self
+
+import numpy as np
+import torch
+from jaxtyping import Int, Shaped
+from torch import Tensor
+
+from .prompts import Prompt
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationBatch:
+    """There is no padding: prompt `i` has the tokens from `offsets[i]` to `offsets[i + 1]`.
+
+    >>> batch["blocks.6.hook_resid_post"][batch.offsets[1] : batch.offsets[2]]
+    """
+
+    # One entry for each token; with `pool`, one for each prompt.
+    activations: dict[str, Shaped[Tensor, "entry ..."]]
+    token_ids: Int[Tensor, " token"]
+    offsets: Int[Tensor, " prompt+1"]
+    # The row of the input that each prompt came from, counted from 0.
+    rows: Int[Tensor, " prompt"]
+
+    @classmethod
+    def of(cls, prompts: list[Prompt], activations: dict[str, Tensor]) -> Self:
+        offsets = [0, *accumulate(len(prompt.ids) for prompt in prompts)]
+        ids = np.fromiter(chain.from_iterable(prompt.ids for prompt in prompts), np.int64, offsets[-1])
+        rows = torch.tensor([prompt.row for prompt in prompts], device="cpu")
+        return cls(activations, torch.from_numpy(ids), torch.tensor(offsets, device="cpu"), rows)
+
+    def __getitem__(self, name: str) -> Shaped[Tensor, "entry ..."]:
+        if name not in self.activations:
+            raise KeyError(f"{name!r} is not among this batch's hooks: {', '.join(self.activations)}.")
+        return self.activations[name]

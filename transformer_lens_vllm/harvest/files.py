@@ -1,0 +1,134 @@
+"""Text, JSON Lines and CSV files as people save them. Each reader yields (line number, the row's value)."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_UNREADABLE = re.compile("[\0\ud800-\udfff]")
+_DELIMITERS = ",;\t|"
+_LINES_BEFORE_HEADER = 50
+Rows = Iterator[tuple[int, Any]]
+
+
+def find_column(names: Iterable[str], column: str, where: str) -> str:
+    """The name that is `column`: exactly, or else in any letter case."""
+    names = list(names)
+    found = [name for name in names if name == column] or [name for name in names if _same(name, column)]
+    if not found:
+        raise ValueError(f"{where} has no column {column!r}, only {names}. Choose one with `column` (--column).")
+    if len(found) > 1:
+        raise ValueError(f"{where} has several columns named {column!r}: {found}. Rename one, or name it exactly.")
+    return found[0]
+
+
+def _same(name: str, column: str) -> bool:
+    return name.strip().casefold() == column.strip().casefold()
+
+
+def lines(path: Path, encoding: str | None) -> Any:
+    """Decoded, with every kind of line end as a newline."""
+    with pyarrow.input_stream(path) as stream:
+        start = stream.read(4)
+    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    chosen = encoding or marked or "utf-8"
+    with io.TextIOWrapper(pyarrow.input_stream(path), chosen, errors="surrogateescape") as file:
+        number = 0
+        try:
+            for number, line in enumerate(file, start=1):
+                if _UNREADABLE.search(line):
+                    number -= 1
+                    raise UnicodeError
+                # Files that were joined have a mark at the start of each part.
+                yield line.removeprefix("\ufeff")
+        except UnicodeError:
+            raise ValueError(
+                f"Line {number + 1} of {path} is not {chosen} text. Save the file as UTF-8, or give its `encoding` "
+                "(--encoding), such as cp1252 or utf-16-le."
+            ) from None
+
+
+def read_text(path: Path, encoding: str | None) -> Rows:
+    for number, line in enumerate(lines(path, encoding), start=1):
+        if line.strip():
+            yield number, line.removesuffix("\n")
+
+
+def read_json_lines(path: Path, encoding: str | None, column: str) -> Rows:
+    for number, line in read_text(path, encoding):
+        where = f"Line {number} of {path}"
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{where} is not JSON: {error.msg}, at character {error.colno}. JSON Lines has one object on each line."
+            ) from None
+        if isinstance(record, list) and record and isinstance(record[0], dict) and "role" not in record[0]:
+            raise ValueError(f"{where} is an array of objects. JSON Lines has one object on each line.")
+        yield number, record[find_column(record, column, where)] if isinstance(record, dict) else record
+
+
+def read_csv(path: Path, encoding: str | None, column: str) -> Rows:
+    # The default limit is shorter than many documents.
+    csv.field_size_limit(2**31 - 1)
+    with closing(lines(path, encoding)) as source:
+        top = list(islice(source, _LINES_BEFORE_HEADER))
+        n_skipped, dialect = _find_header(top, column, path)
+        reader = csv.reader(chain(top[n_skipped:], source), strict=True, **dialect)
+        number = n_skipped + 1
+        try:
+            header = next(reader)
+            place = header.index(find_column(header, column, str(path)))
+            n_named = max(index for index, name in enumerate(header) if name.strip()) + 1
+            number = n_skipped + reader.line_num + 1
+            for cells in reader:
+                if "".join(cells).strip() and (cells != header or n_named == 1):
+                    if len(cells) < n_named or "".join(cells[n_named:]).strip():
+                        raise ValueError(
+                            f"Line {number} of {path} has {len(cells)} cells and the header names {n_named}. Put "
+                            f"quotes around text that holds {dialect['delimiter']!r} or a line break, and remove notes."
+                        )
+                    yield number, cells[place]
+                number = n_skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(
+                f"The row at line {number} of {path} is not valid CSV ({error}). Close its quotes, and write each "
+                "quote inside them twice."
+            ) from None
+
+
+def _find_header(top: list[str], column: str, path: Path) -> tuple[int, dict[str, Any]]:
+    """The number of lines above the header, and the dialect in which that line names the column."""
+    found = []
+    for number, line in enumerate(top):
+        for delimiter in _DELIMITERS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                if any(_same(cell, column) for cell in cells):
+                    # With one column there is nothing to separate, and a comma belongs to the text.
+                    dialect = {"delimiter": delimiter if len(cells) > 1 else "\0"}
+                    found.append((number, {**dialect, "skipinitialspace": f"{delimiter} " in line}))
+                    break
+    if not found:
+        first = max(top[:5], key=lambda line: sum(map(line.count, _DELIMITERS)), default="").strip()
+        raise ValueError(
+            f"{path} has no header with a column {column!r}; its first lines include {first[:80]!r}. "
+            "Choose a column with `column` (--column), or add a header."
+        )
+    return found[0]

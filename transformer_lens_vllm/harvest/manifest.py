@@ -1,0 +1,115 @@
+"""`manifest.json`: how a harvest was made, and the shards that are safely on disk."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+LOCK = ".lock"
+# A file has this suffix until it is whole.
+PARTIAL = ".partial"
+
+
+class Hook(Struct):
+    """One entry's shape and dtype."""
+
+    shape: list[int]
+    dtype: str
+
+
+class Settings(Struct, kw_only=True):
+    """All that decides a harvest's values, apart from its input."""
+
+    model: str
+    revision: str | None
+    dtype: str
+    engine: dict[str, str]
+    hooks: dict[str, Hook]
+    processing: dict[str, bool]
+    edits: list[str]
+    pool: str | None
+    pack: int | None
+    max_length: int | None
+    too_long: str
+    prepend_bos: bool | None
+
+
+class Shard(Struct):
+    file: str
+    n_prompts: int
+    n_tokens: int
+    n_bytes: int
+    # Of its token ids, offsets and rows.
+    prompts_sha256: str
+
+
+class Manifest(Struct, kw_only=True):
+    format: int = FORMAT
+    written_by: str
+    settings: Settings
+    # None if the input could be read only once.
+    input_sha256: str | None
+    complete: bool = False
+    shards: list[Shard] = []
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise FileNotFoundError(f"{folder} is not a harvest: it has no {MANIFEST}.")
+        try:
+            data = path.read_bytes()
+            if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+                raise ValueError(
+                    f"{folder} has format {found}, and this release reads format {FORMAT}. "
+                    "Upgrade transformer-lens-vllm."
+                )
+            manifest = msgspec.json.decode(data, type=cls)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"{path} is damaged, or is not a harvest's manifest: {error}.") from None
+        for number, shard in enumerate(manifest.shards):
+            if shard.file != shard_name(number):
+                raise ValueError(f"{path} is damaged: it lists {shard.file!r} in place of {shard_name(number)!r}.")
+            if not (file := folder / shard.file).is_file() or file.stat().st_size != shard.n_bytes:
+                raise ValueError(f"{file} is missing or has changed its size. Restore it, or harvest to a new folder.")
+        return manifest
+
+    def save(self, folder: Path) -> None:
+        partial = folder / (MANIFEST + PARTIAL)
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+        publish(partial)
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def check_folder(folder: Path) -> None:
+    if folder.exists() and not (folder / MANIFEST).exists():
+        if not folder.is_dir():
+            raise NotADirectoryError(f"{folder} is a file. A harvest needs a folder.")
+        if any(path.name not in (LOCK, MANIFEST + PARTIAL, "lost+found") for path in folder.iterdir()):
+            raise FileExistsError(f"{folder} holds files and is not a harvest. Choose a new or empty folder.")
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:06d}.safetensors"
+
+
+def publish(partial: Path) -> None:
+    """Give a file its real name, once neither its bytes nor that name can be lost with the machine's power."""
+    _sync(partial)
+    partial.replace(partial.with_suffix(""))
+    _sync(partial.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,128 @@
+"""Writing shards beside the engine's work.
+
+The safetensors library writes only tensors that are whole in memory. A shard's prompts are known before they run, and
+so is its layout, which lets each batch go from its capture buffer straight to its place in the file.
+"""
+
+import hashlib
+import json
+import struct
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from math import prod
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from ..plan.wire import dtype_named, raw_bytes
+from .batches import ActivationBatch
+from .manifest import PARTIAL, Hook, Manifest, Shard, publish, shard_name
+from .prompts import Prompt
+
+INDEX = ("token_ids", "offsets", "rows")
+_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32"}
+# Batches that may wait for the disk, and shards that may wait to be synced, before the engine has to wait too.
+_PENDING_BATCHES = 4
+_PENDING_SHARDS = 2
+
+
+def index_of(prompts: list[Prompt]) -> dict[str, torch.Tensor]:
+    batch = ActivationBatch.of(prompts, {})
+    return {name: getattr(batch, name) for name in INDEX}
+
+
+def digest_of(index: dict[str, torch.Tensor]) -> str:
+    return hashlib.sha256(b"".join(raw_bytes(index[name]) for name in INDEX)).hexdigest()
+
+
+class _OpenShard:
+    def __init__(self, path: Path, prompts: list[Prompt], hooks: dict[str, Hook], pooled: bool) -> None:
+        index = index_of(prompts)
+        n_tokens = len(index["token_ids"])
+        layout = {name: ([len(x)], "int64") for name, x in index.items()}
+        layout |= {name: ([len(prompts) if pooled else n_tokens, *h.shape], h.dtype) for name, h in hooks.items()}
+        entries, starts, size = {}, {}, 0
+        # Widest first, so that every tensor is aligned for mapping.
+        for name, (shape, dtype) in sorted(layout.items(), key=lambda item: -dtype_named(item[1][1]).itemsize):
+            starts[name], size = size, size + prod(shape) * dtype_named(dtype).itemsize
+            entries[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [starts[name], size]}
+        header = json.dumps(entries).encode()
+        header += b" " * (-len(header) % 8)
+        header = struct.pack("<Q", len(header)) + header
+
+        self.partial = path.with_name(path.name + PARTIAL)
+        self.record = Shard(path.name, len(prompts), n_tokens, len(header) + size, digest_of(index))
+        self.prompts_left = len(prompts)
+        self.writes: list[Future[None]] = []
+        self._next = {name: len(header) + start for name, start in starts.items()}
+        self.partial.write_bytes(header)
+        self.write(self.place(index))
+
+    def place(self, tensors: dict[str, torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
+        pieces = [(self._next[name], x) for name, x in tensors.items()]
+        for name, x in tensors.items():
+            self._next[name] += x.nbytes
+        return pieces
+
+    def write(self, pieces: list[tuple[int, torch.Tensor]]) -> None:
+        with self.partial.open("r+b") as file:
+            for start, x in pieces:
+                file.seek(start)
+                file.write(raw_bytes(x))
+
+
+class ShardWriter:
+    """Call `begin` with each shard's prompts, and `add` with its batches, both in order."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder = folder
+        self._manifest = manifest
+        self._n_begun = len(manifest.shards)
+        self._open: deque[_OpenShard] = deque()
+        self._writers = ThreadPoolExecutor(_PENDING_BATCHES, "harvest-write")
+        self._committer = ThreadPoolExecutor(1, "harvest-commit")
+        self._writes: deque[Future[None]] = deque()
+        self._commits: deque[Future[None]] = deque()
+        self._last_commit: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        """Shards whose batches have all run are kept, even after an error."""
+        self._writers.shutdown()
+        self._committer.shutdown()
+        for partial in self._folder.glob(f"shard-*.safetensors{PARTIAL}"):
+            partial.unlink()
+        if kind is None and self._last_commit is not None:
+            self._last_commit.result()
+
+    def begin(self, prompts: list[Prompt]) -> None:
+        settings, path = self._manifest.settings, self._folder / shard_name(self._n_begun)
+        self._open.append(_OpenShard(path, prompts, settings.hooks, settings.pool is not None))
+        self._n_begun += 1
+
+    def add(self, batch: ActivationBatch) -> None:
+        shard = self._open[0]
+        _wait_for_room(self._writes, _PENDING_BATCHES)
+        shard.writes.append(self._writers.submit(shard.write, shard.place(batch.activations)))
+        self._writes.append(shard.writes[-1])
+        shard.prompts_left -= len(batch.rows)
+        if not shard.prompts_left:
+            _wait_for_room(self._commits, _PENDING_SHARDS)
+            self._last_commit = self._committer.submit(self._commit, self._open.popleft(), self._last_commit)
+            self._commits.append(self._last_commit)
+
+    def _commit(self, shard: _OpenShard, previous: Future[None] | None) -> None:
+        # A shard that failed must stop those after it, or the harvest would have a gap.
+        for step in filter(None, (previous, *shard.writes)):
+            step.result()
+        publish(shard.partial)
+        self._manifest.shards.append(shard.record)
+        self._manifest.save(self._folder)
+
+
+def _wait_for_room(pending: deque[Future[None]], most: int) -> None:
+    while pending and (len(pending) >= most or pending[0].done()):
+        pending.popleft().result()

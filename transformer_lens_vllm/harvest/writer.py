@@ -1,0 +1,131 @@
+"""Harvesting to a folder, and taking up a harvest that was cut short."""
+
+import errno
+import shutil
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
+
+from ..plan.messages import readable_bytes
+from ..plan.version import __version__
+from .manifest import LOCK, MANIFEST, Manifest, check_folder
+from .prompts import Prompt, Tokenization, grouped, require_count
+from .provenance import Survey, settings_of, survey
+from .reader import Harvest
+from .shards import ShardWriter, digest_of, index_of
+from .stream import Stream
+
+_SHARD_BYTES = 512 * 2**20
+# A shard's prompts are tokenized before its first batch runs.
+_SHARD_TOKENS = 2**18
+_NEW_FOLDER = "Use the same as before to resume it, or harvest to a new folder."
+
+
+def write_harvest(
+    stream: Stream,
+    tokenization: Tokenization,
+    texts: Iterable[Any],
+    folder: Path,
+    shard_tokens: int | None,
+    verbose: bool,
+) -> Harvest:
+    require_count("shard_tokens", shard_tokens)
+    if shard_tokens is None:
+        fitting = _SHARD_TOKENS if stream.pool else min(_SHARD_TOKENS, _SHARD_BYTES // stream.entry_bytes)
+        shard_tokens = max(fitting, stream.batch_tokens)
+    stream.batch_tokens = min(stream.batch_tokens, shard_tokens)
+    settings = settings_of(stream, tokenization)
+    check_folder(folder)
+    seen = survey(texts, tokenization)
+    wanted = Manifest(written_by=__version__, settings=settings, input_sha256=seen.sha256 if seen else None)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / LOCK, timeout=0):
+            manifest = _resumed(folder, wanted)
+            prompts = _unwritten(tokenization.prompts(texts), manifest, folder)
+            if not manifest.complete:
+                with _progress_bar(stream, manifest, seen, folder, verbose) as bar:
+                    _write(stream, prompts, manifest, folder, shard_tokens, bar)
+    except Timeout:
+        raise RuntimeError(f"Another harvest is writing to {folder}. Wait for it, or use a new folder.") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(
+            error.errno, f"{error.strerror}: {folder}. Finished shards are safe. Make room, and run this again."
+        ) from None
+    return Harvest(folder)
+
+
+def _resumed(folder: Path, wanted: Manifest) -> Manifest:
+    if not (folder / MANIFEST).exists() or not (found := Manifest.load(folder)).shards:
+        return wanted
+    if not found.complete and found.settings.too_long == "refuse":
+        # No written prompt was too long, so choosing what to do with such prompts changes none of them.
+        found.settings.too_long = wanted.settings.too_long
+    before, now = msgspec.to_builtins(found.settings), msgspec.to_builtins(wanted.settings)
+    if changes := [f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before[key] != now[key]]:
+        raise ValueError(f"{folder} holds a harvest with other settings: {'; '.join(changes)}. {_NEW_FOLDER}")
+    if found.input_sha256 and wanted.input_sha256 and found.input_sha256 != wanted.input_sha256:
+        raise ValueError(f"{folder} holds a harvest of another input. {_NEW_FOLDER}")
+    found.input_sha256 = wanted.input_sha256 or (found.input_sha256 if found.complete else None)
+    return found
+
+
+def _unwritten(prompts: Iterator[Prompt], manifest: Manifest, folder: Path) -> Iterator[Prompt]:
+    """The prompts after those on disk, which must be the very ones that the input begins with."""
+    for shard in manifest.shards:
+        again = list(islice(prompts, shard.n_prompts))
+        if not again or digest_of(index_of(again)) != shard.prompts_sha256:
+            raise ValueError(f"{folder} holds a harvest of another input: see {shard.file}. {_NEW_FOLDER}")
+    following = list(islice(prompts, 1))
+    if following and manifest.complete:
+        raise ValueError(f"{folder} holds a finished harvest of another input, which was shorter. {_NEW_FOLDER}")
+    if not following and not manifest.shards:
+        raise ValueError("There is nothing to harvest: the input is empty, or every row of it was skipped.")
+    return chain(following, prompts)
+
+
+def _progress_bar(stream: Stream, manifest: Manifest, seen: Survey | None, folder: Path, verbose: bool) -> tqdm:
+    free = shutil.disk_usage(folder).free
+    if seen is None:
+        size = f"{readable_bytes(stream.entry_bytes * 10**6)} for each million {'prompts' if stream.pool else 'tokens'}"
+    else:
+        total = (seen.n_prompts if stream.pool else seen.n_tokens) * stream.entry_bytes + 8 * seen.n_tokens
+        size = f"about {seen.n_tokens:,} tokens and {readable_bytes(total)}"
+        if total - sum(shard.n_bytes for shard in manifest.shards) > free:
+            warnings.warn(f"This harvest has {size}, and only {readable_bytes(free)} are free.", stacklevel=4)
+    done = sum(shard.n_tokens for shard in manifest.shards)
+    if verbose:
+        resuming = f" Resuming after {done:,} tokens." if done else ""
+        print(f"Harvesting {size} to {folder}, where {readable_bytes(free)} are free.{resuming}", file=sys.stderr)
+    return tqdm(total=seen and seen.n_tokens, initial=done, unit="token", unit_scale=True, disable=not verbose)
+
+
+def _write(
+    stream: Stream, prompts: Iterator[Prompt], manifest: Manifest, folder: Path, shard_tokens: int, bar: tqdm
+) -> None:
+    def n_tokens(batch: list[Prompt]) -> int:
+        return sum(len(prompt.ids) for prompt in batch)
+
+    def announced() -> Iterator[list[Prompt]]:
+        for batches in grouped(stream.batches(prompts), n_tokens, shard_tokens, shard_tokens):
+            writer.begin(list(chain.from_iterable(batches)))
+            yield from batches
+
+    manifest.save(folder)
+    with ShardWriter(folder, manifest) as writer, closing(stream.run(announced())) as results:
+        for batch in results:
+            writer.add(batch)
+            bar.update(len(batch.token_ids))
+    bar.total = bar.n
+    manifest.complete = True
+    manifest.save(folder)
