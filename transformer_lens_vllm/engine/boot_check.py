@@ -6,11 +6,10 @@ import torch
 
 from ..plan.job import Capture, JobPlan, Positions
 from ..plan.overlay import OverlayError
-from ..plan.sites import EMBED, FINAL, POS_EMBED, block_site, has_key_axis, split_site
+from ..plan.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, has_key_axis, split_site
 from .coverage import Catalogue, Coverage
 from .job import Job, Output, Request
 
-_STREAM_ROLES = ("hook_resid_pre", "hook_attn_out", "hook_resid_mid", "hook_mlp_out", "hook_resid_post")
 _PROBE_TOKENS = 7
 _MOST_FINDINGS = 6
 
@@ -44,7 +43,7 @@ def check_boot(catalogue: Catalogue, run: Callable[[Job], None], d_vocab: int, r
 
 
 def _probe(catalogue: Catalogue, tokens: list[int], n_decoded: int, audit: bool) -> Job:
-    stream = [site for site in catalogue.sites if split_site(site)[1] in (*_STREAM_ROLES, EMBED, POS_EMBED, FINAL)]
+    stream = [site for site in catalogue.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
     length = len(tokens) + n_decoded
     capture = Capture(stream, [Positions(0, length)], [0])
     plan = JobPlan(prompt_lengths=[len(tokens)], captures=[capture], columns=[0], width=length, audit=audit)
@@ -79,13 +78,13 @@ def _stream_findings(catalogue: Catalogue, values: dict[str, torch.Tensor]) -> l
     conventions = catalogue.overlay.conventions
     sums = [] if conventions.embed_norm else [(block_site(0, "hook_resid_pre"), [EMBED, POS_EMBED])]
     for layer in range(catalogue.n_layers):
-        pre, attn, mid, mlp, post = (block_site(layer, role) for role in _STREAM_ROLES)
+        pre, attn, mid, mlp, per_layer, post = (block_site(layer, role) for role in STREAM_SITES)
         if layer:
             sums.append((pre, [block_site(layer - 1, "hook_resid_post")]))
         if conventions.residual == "parallel":
-            sums.append((post, [pre, attn, mlp]))
+            sums.append((post, [pre, attn, mlp, per_layer]))
         elif conventions.residual == "sequential":
-            sums += [(mid, [pre, attn]), (post, [mid, mlp])]
+            sums += [(mid, [pre, attn]), (post, [mid, mlp, per_layer])]
     findings: list[_Finding] = [
         (site, None, f"its values are not finite in {value.dtype}; try dtype='bfloat16' or 'float32'")
         for site, value in values.items()
@@ -93,6 +92,10 @@ def _stream_findings(catalogue: Catalogue, values: dict[str, torch.Tensor]) -> l
     ]
     for total, sites in [] if findings else sums:
         terms = torch.stack([values[site].double() for site in sites if site in values])
+        if conventions.scales_stream and split_site(total)[1] == "hook_resid_post":
+            # One factor must explain every token and every dimension.
+            summed = terms.sum(dim=0)
+            terms = terms * (summed * values[total]).sum() / summed.square().sum()
         error = (terms.sum(dim=0) - values[total].double()).norm(dim=-1)
         rounding = max(2 * torch.finfo(values[total].dtype).eps, 1e-5) * terms.norm(dim=-1).sum(dim=0)
         if not (error <= rounding).all():

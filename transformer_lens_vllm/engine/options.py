@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 from ..plan.messages import nearest
 from ..plan.wire import dtype_name
+from . import limits
 
 _SPECULATIVE = "speculative decoding runs positions that are then thrown away"
 _DATA_PARALLEL = "data parallelism runs separate engines; boot one bridge for each"
@@ -23,6 +24,7 @@ _REFUSED: dict[str, tuple[object, str]] = {
     **dict.fromkeys(("kv_transfer_config", "ec_transfer_config", "kv_offloading_size"), (None, _KV_CONNECTOR)),
     **dict.fromkeys(("decode_context_parallel_size", "prefill_context_parallel_size"), (1, _SPLITS_ROWS)),
     **dict.fromkeys(("enable_dbo", "ubatch_size", "enable_hc_sp", "enable_batch_sharded_sampling"), (0, _SPLITS_ROWS)),
+    "enable_eplb": (False, "it numbers experts by where their copies live"),
     "kv_sharing_fast_prefill": (False, "it skips upper layers for most of the prompt"),
     "long_prefill_token_threshold": (0, "it would split the prompts of a hooked batch"),
     "logits_processors": (None, "pass `logits_processors` to `generate` instead"),
@@ -65,10 +67,12 @@ def engine_options(model: str, given: dict[str, Any]) -> dict[str, Any]:
         "use_tqdm_on_load": False,
         "disable_log_stats": True,
     }
-    options = {name: value for name, value in defaults.items() if name in known}
+    settings = limits.text_settings(checkpoint, given.get("hf_overrides"))
+    options = {name: value for name, value in (defaults | limits.model_defaults(settings)).items() if name in known}
     options |= {name: value for name, value in given.items() if value is not None}
     if isinstance(options["dtype"], torch.dtype):
         options["dtype"] = dtype_name(options["dtype"])
+    limits.refuse_wrong_values(settings, options)
     if "gpu_memory_utilization" not in options:
         # With the KV cache's size given, this share only decides whether vLLM agrees to start.
         options["gpu_memory_utilization"] = 0.01
@@ -77,7 +81,7 @@ def engine_options(model: str, given: dict[str, Any]) -> dict[str, Any]:
         **options,
         "model": model,
         "worker_cls": f"{__package__.rpartition('.')[0]}.worker.{device_type()}.Worker",
-        "compilation_config": _compilation(options),
+        "compilation_config": _compilation(options, limits.is_recurrent(settings)),
         "additional_config": dict(options.get("additional_config", {})),
     }
 
@@ -111,7 +115,7 @@ def _check(name: str, value: Any, known: set[str]) -> None:
         raise NotImplementedError(f"distributed_executor_backend={value!r} is not supported: use 'mp' or 'ray'.")
 
 
-def _compilation(options: dict[str, Any]) -> dict[str, Any]:
+def _compilation(options: dict[str, Any], recurrent: bool) -> dict[str, Any]:
     """CUDA graphs without torch.compile: compiled code would drop the Python side of the taps."""
     given = options.get("compilation_config", {})
     if not isinstance(given, dict) or given.get("mode", 0) not in (0, "NONE", "none"):
@@ -119,7 +123,7 @@ def _compilation(options: dict[str, Any]) -> dict[str, Any]:
     compilation: dict[str, Any] = {"mode": 0}
     if device_type() == "cuda" and not options.get("enforce_eager"):
         # Where the attention backend cannot put prefills in graphs, vLLM keeps to decoding by itself.
-        compilation["cudagraph_mode"] = "FULL"
+        compilation["cudagraph_mode"] = "FULL_DECODE_ONLY" if recurrent else "FULL"
         if not any(key in options for key in _GRAPH_SIZE_KEYS) and not any("capture" in key for key in given):
             budget = options.get("max_num_batched_tokens", _GRAPH_SIZES[-1])
             compilation["cudagraph_capture_sizes"] = [size for size in _GRAPH_SIZES if size <= budget]

@@ -3,13 +3,13 @@
 import tomllib
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec import Struct
 
 from .messages import nearest
-from .sites import BLOCK_SITES
+from .sites import BLOCK_SITES, STREAM_SITES, is_hook
 
 SCHEMA_VERSION = 1
 ENTRY_POINT_GROUP = "transformer_lens_vllm.overlays"
@@ -17,7 +17,8 @@ ENTRY_POINT_GROUP = "transformer_lens_vllm.overlays"
 MODEL_ROLES = ("blocks", "embed", "embed_projection", "pos_embed", "ln_final", "unembed_projection", "unembed")
 BLOCK_ROLES = (
     *("ln1", "attn", "qkv", "q", "k", "v", "o", "ln1_post"),
-    *("ln2", "mlp", "mlp_gate_in", "mlp_gate", "mlp_in", "mlp_out", "ln2_post"),
+    *("ln2", "mlp", "mlp_gate_in", "mlp_gate", "mlp_in", "mlp_out", "router", "experts", "ln2_post"),
+    "per_layer_out",
 )
 _REQUIRED_ROLES = {"model": ("blocks", "embed", "unembed"), "block": ("attn",)}
 
@@ -36,6 +37,10 @@ class Conventions(Struct, forbid_unknown_fields=True):
     branch_scale: str = ""
     # The embedding is normalised before the first block.
     embed_norm: bool = False
+    # In the query projection's output, each head's query is followed by as many gates.
+    gated_q: bool = False
+    # Each block ends by multiplying the stream by one learned number.
+    scales_stream: bool = False
 
 
 class Overlay(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -45,6 +50,8 @@ class Overlay(Struct, kw_only=True, forbid_unknown_fields=True):
     name: str = ""
     model_types: list[str] = []
     when: dict[str, bool | int | str] = {}
+    # For the manual's table.
+    limits: str = ""
     model: dict[str, list[str]] = {}
     block: dict[str, list[str]] = {}
     conventions: Conventions = msgspec.field(default_factory=Conventions)
@@ -58,7 +65,8 @@ _TABLE_KEYS = {
     "model": MODEL_ROLES,
     "block": BLOCK_ROLES,
     "conventions": Conventions.__struct_fields__,
-    "absent": BLOCK_SITES,
+    # The boot check needs the stream.
+    "absent": tuple(site for site in BLOCK_SITES if is_hook(site) and site not in STREAM_SITES),
 }
 _FILE_KEYS = ("extends", *(key for key in Overlay.__struct_fields__ if key != "name"))
 
@@ -99,10 +107,9 @@ def _build(file: Path, files: dict[str, Path]) -> Overlay:
         for role in roles:
             if not any(data.get(table, {}).get(role, ())):
                 raise OverlayError(f"{file}: `{table}.{role}` is required.")
-    try:
-        return msgspec.convert({**data, "name": file.stem}, Overlay)
-    except msgspec.ValidationError as error:
-        raise OverlayError(f"{file}: {error}") from None
+    if not any(path for role in ("mlp", "mlp_out") for path in data["block"].get(role, ())):
+        raise OverlayError(f"{file}: `block.mlp` or `block.mlp_out` is required.")
+    return msgspec.convert({**data, "name": file.stem}, Overlay)
 
 
 def _inherit(file: Path, files: dict[str, Path], children: tuple[Path, ...]) -> dict[str, Any]:
@@ -113,7 +120,7 @@ def _inherit(file: Path, files: dict[str, Path], children: tuple[Path, ...]) -> 
         return data
     parent = _inherit(_locate(str(data.pop("extends")), file.parent, files), files, (*children, file.resolve()))
     # Which models an overlay claims is never inherited.
-    merged = {key: value for key, value in parent.items() if key not in ("model_types", "when")}
+    merged = {key: value for key, value in parent.items() if key not in ("model_types", "when", "limits")}
     for key, value in data.items():
         merged[key] = {**merged.get(key, {}), **value} if isinstance(value, dict) else value
     return merged
@@ -131,11 +138,31 @@ def _read(file: Path) -> dict[str, Any]:
     for table, keys in _TABLE_KEYS.items():
         if not isinstance(data.get(table, {}), dict):
             raise OverlayError(f"{file}: `{table}` must be a table, written [{table}].")
+        if table == "absent" and table in data:
+            data[table] = _undot(data[table])
         _check_keys(file, f"{table}.", data.get(table, {}), keys)
     for table in ("model", "block"):
         for role, paths in data.get(table, {}).items():
-            data[table][role] = [paths] if isinstance(paths, str) else paths
+            paths = data[table][role] = [paths] if isinstance(paths, str) else paths
+            if not (paths and isinstance(paths, list) and all(isinstance(path, str) for path in paths)):
+                raise OverlayError(f"{file}: `{table}.{role}` must be a module path in quotes, or a list of them.")
+    for key, value in data.get("conventions", {}).items():
+        choices = get_args(Conventions.__annotations__[key])
+        if choices and value not in choices:
+            raise OverlayError(f"{file}: `conventions.{key}` cannot be {value!r}. {nearest(str(value), choices)}")
+    try:
+        msgspec.convert({key: value for key, value in data.items() if key != "extends"}, Overlay)
+    except msgspec.ValidationError as error:
+        raise OverlayError(f"{file}: {error}") from None
     return data
+
+
+def _undot(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads a hook name with no quotes around it as nested tables."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= _undot(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
 
 
 def _check_keys(file: Path, prefix: str, table: dict[str, Any], valid: tuple[str, ...]) -> None:

@@ -44,7 +44,12 @@ BLOCK_SITES = (
     "mlp.hook_post",
     *_norm("ln2_post"),
     "hook_mlp_out",
+    "hook_per_layer_out",
     "hook_resid_post",
+)
+STREAM_SITES = (
+    *("hook_resid_pre", "hook_attn_out", "hook_resid_mid"),
+    *("hook_mlp_out", "hook_per_layer_out", "hook_resid_post"),
 )
 _BEFORE_BLOCKS = (EMBED, POS_EMBED)
 _AFTER_BLOCKS = (*_norm("ln_final")[:-1], FINAL, LOGITS)
@@ -60,6 +65,8 @@ _BLOCK_ALIASES = {
     "hook_resid_mid": "ln2.hook_in",
     "mlp.hook_pre_linear": "mlp.in.hook_out",
     "mlp.hook_post": "mlp.out.hook_in",
+    "mlp.hook_expert_weights": "mlp.gate.hook_expert_weights",
+    "mlp.hook_expert_indices": "mlp.gate.hook_expert_indices",
     "hook_mlp_out": "mlp.hook_out",
     "hook_resid_post": "hook_out",
 }
@@ -130,6 +137,8 @@ def aliases_of(sites: set[str]) -> dict[str, str]:
         if role == "mlp.hook_pre":
             gated = block_site(layer, "mlp.hook_pre_linear") in sites
             alias = "mlp.gate.hook_out" if gated else "mlp.in.hook_out"
+        if role == "mlp.hook_router_logits" and block_site(layer, "mlp.hook_pre") not in sites:
+            alias = "mlp.gate.hook_out"
         # Behind a post-norm, a branch's own output is not what it adds to the stream.
         post_norm = {"hook_attn_out": "ln1_post", "hook_mlp_out": "ln2_post"}.get(role)
         if post_norm and block_site(layer, f"{post_norm}.hook_scale") in sites:

@@ -6,7 +6,7 @@ from torch import nn
 
 from ..plan.messages import nearest
 from ..plan.overlay import Overlay, OverlayError
-from .internals.modules import is_elsewhere
+from .internals.modules import is_elsewhere, norm_kind
 
 
 @dataclass
@@ -30,12 +30,16 @@ class Layout:
     roles: dict[str, Placed]
     blocks: list[Block]
 
-    def unexplained(self) -> int:
-        """How many of the first block's parameters belong to no role's own module."""
-        block = self.blocks[0]
-        leaves = [placed.module for role, placed in block.roles.items() if role not in ("attn", "mlp")]
-        explained = {id(parameter) for module in leaves for parameter in module.parameters()}
-        return sum(id(parameter) not in explained for parameter in block.placed.module.parameters())
+    def misfit(self) -> tuple[int, ...]:
+        """Least for the overlay that explains the most parameters, and then for the one that assumes the least."""
+        conventions = self.overlay.conventions
+        parts = [(role, placed.module) for block in self.blocks for role, placed in block.roles.items()]
+        explained = {id(each) for role, module in parts if role not in ("attn", "mlp") for each in module.parameters()}
+        unexplained = sum(id(each) not in explained for b in self.blocks for each in b.placed.module.parameters())
+        norm = next((module for role, module in parts if role.startswith("ln")), None)
+        wrong_norm = norm is not None and norm_kind(norm) not in (None, conventions.norm)
+        quirks = (conventions.branch_scale, conventions.gated_q, conventions.scales_stream, self.overlay.when)
+        return unexplained, wrong_norm, sum(map(bool, quirks)), len(self.overlay.block)
 
 
 _FIRST_STAGE_ROLES = ("embed", "embed_projection", "pos_embed")
@@ -52,6 +56,8 @@ _HOOK_OF_ROLE = {
     "mlp_gate_in": "mlp.hook_pre",
     "mlp_in": "mlp.hook_pre",
     "mlp_out": "mlp.hook_post",
+    "router": "mlp.hook_router_logits",
+    "experts": "mlp.hook_expert_weights",
     **{norm: f"{norm}.hook_normalized" for norm in ("ln1", "ln2", "ln1_post", "ln2_post", "ln_final")},
 }
 
@@ -65,7 +71,7 @@ def choose_layout(model: nn.Module, overlays: list[Overlay], first_stage: bool, 
         except OverlayError as error:
             errors.append(error)
     if layouts:
-        return min(layouts, key=Layout.unexplained)
+        return layouts[0] if len(layouts) == 1 else min(layouts, key=Layout.misfit)
     if len(errors) == 1:
         raise errors[0]
     raise OverlayError("No overlay fits this model's modules.")
@@ -83,6 +89,8 @@ def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: 
         if not is_elsewhere(module):
             placed = Placed(module, f"{stack.path}.{layer}")
             blocks.append(Block(layer, placed, _find_all(placed, overlay.block, overlay)))
+            if "attn" not in blocks[-1].roles or not blocks[-1].roles.keys() & {"mlp", "mlp_out"}:
+                raise OverlayError(f"Overlay {overlay.name!r} finds no attention or no MLP in {placed.path!r}.")
     return Layout(overlay, roles, blocks)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..plan.overlay import Conventions
 from .internals.modules import AttentionCore, bias_of, is_regrouped_qkv, matrix_of, total_kv_heads
 from .layout import Block, Placed
 
@@ -27,29 +28,36 @@ class Projection:
         return None if bias is None else self.select(bias)
 
 
-def head_projections(block: Block, core: AttentionCore, layout: str, config: Any) -> dict[str, Projection]:
-    """The projections to `q`, `k` and `v`, which select `[..., head, d_head]`."""
+def head_projections(block: Block, core: AttentionCore, conventions: Conventions, config: Any) -> dict[str, Projection]:
+    """Those of the projections to `q`, `k` and `v` that this layer has. They select `[..., head, d_head]`."""
     fused = block.roles.get("qkv")
-    if not fused and not all(letter in block.roles for letter in "qkv"):
+    if not fused and "q" not in block.roles:
         return {}
-    n_kv_heads = total_kv_heads((fused or block.roles["k"]).module, config)
+    n_kv_heads = total_kv_heads(block.roles["attn"].module, core, config)
     totals = [core.n_heads * config.parallel_config.tensor_parallel_size, n_kv_heads, n_kv_heads]
 
+    # Gates count as heads until the last moment.
+    widths = [1 + conventions.gated_q, 1, 1]
+
     def alone(index: int, x: torch.Tensor) -> torch.Tensor:
-        return x.unflatten(-1, (-1, core.d_head))
+        return x.unflatten(-1, (-1, core.d_head))[..., :: widths[index], :]
 
     def per_head(index: int, x: torch.Tensor) -> torch.Tensor:
         return x.unflatten(-1, (-1, 3, core.d_head))[..., index, :]
 
     def chunks(index: int, x: torch.Tensor) -> torch.Tensor:
-        heads = alone(index, x)
-        counts = totals if heads.shape[-2] == sum(totals) else [core.n_heads, core.n_kv_heads, core.n_kv_heads]
-        return heads.split(counts, dim=-2)[index]
+        whole, own = (
+            [count * width * core.d_head for count, width in zip(counts, widths, strict=True)]
+            for counts in (totals, (core.n_heads, core.n_kv_heads, core.n_kv_heads))
+        )
+        return alone(index, x.split(whole if x.shape[-1] == sum(whole) else own, dim=-1)[index])
 
-    select = alone if not fused else per_head if layout == "per_head" and not is_regrouped_qkv(fused.module) else chunks
+    interleaved = fused and conventions.qkv_layout == "per_head" and not is_regrouped_qkv(fused.module)
+    select = per_head if interleaved else chunks if fused else alone
     return {
         letter: Projection(fused or block.roles[letter], totals[index], partial(select, index))
         for index, letter in enumerate("qkv")
+        if fused or letter in block.roles
     }
 
 

@@ -1,10 +1,13 @@
 """The model loader."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
+from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.platforms import current_platform
 
 from ...plan.wrapping import replaced
 
@@ -12,6 +15,7 @@ from ...plan.wrapping import replaced
 @contextmanager
 def careful_loading(config: Any) -> Iterator[None]:
     """Keep the loader from doing things that would make our values wrong or our presence felt."""
+    from vllm.model_executor.layers import rotary_embedding
     from vllm.model_executor.layers import utils as layer_utils
     from vllm.model_executor.models.transformers.base import Base
 
@@ -35,6 +39,9 @@ def careful_loading(config: Any) -> Iterator[None]:
         # The Transformers backend rewrites Hugging Face's own class for torch.compile, which we never use.
         replaced(Base, "_decorate_cls_for_torch_compile", lambda *args, **kwargs: None),
         replaced(Base, "_create_hf_to_vllm_mapper", map_whole_names),
+        _whole_sums(config),
+        # vLLM shares rotary tables between all models of a process, whatever their device and context length.
+        replaced(rotary_embedding, "_ROPE_DICT", {}),
         # The CPU build drops each weight once it has a packed copy, and users read weights.
         replaced(
             layer_utils,
@@ -45,9 +52,31 @@ def careful_loading(config: Any) -> Iterator[None]:
         yield
 
 
+def _whole_sums(config: Any) -> AbstractContextManager[None]:
+    """With FlashInfer, vLLM's CUDA code for Qwen3.5 leaves each branch's output as one partial sum on each rank."""
+    if config.parallel_config.tensor_parallel_size == 1 or "qwen3_5" not in config.model_config.hf_config.model_type:
+        return nullcontext()
+    code = sys.modules[get_model_cls(config.model_config).__module__]
+    fusion = "flashinfer_trtllm_fused_allreduce_norm"
+    return replaced(code, fusion, None) if hasattr(code, fusion) else nullcontext()
+
+
 def repair(model: nn.Module) -> None:
     """Mend what stock vLLM gets wrong in a loaded model."""
+    module: Any
     for module in model.modules():
         # The Transformers backend hands Hugging Face's GPT-2 a shape that it flattens into one long row.
         if type(module).__name__ == "GPT2Attention" and hasattr(module.c_proj, "nf"):
             module.c_proj.register_forward_pre_hook(lambda linear, inputs: inputs[0].view(1, -1, linear.nx))
+        # The CPU's rotary kernel takes heads to lie side by side, and latent attention rotates a part of each.
+        is_latent = type(module).__name__ == "MultiHeadLatentAttentionWrapper"
+        if is_latent and module.rotary_emb is not None and current_platform.is_cpu():
+            module.rotary_emb._forward_method = module.rotary_emb.forward_native
+        # BLOOM was trained with the tanh form.
+        if type(module).__name__ == "BloomMLP" and isinstance(module.gelu_impl, nn.Module):
+            module.gelu_impl = nn.GELU(approximate="tanh")
+        # In a quantised model such a norm would quantise for the next layer, and never run its own `forward`.
+        if any(hasattr(child, "forward_fused") for child in module.children()):
+            for layer in module.modules():
+                if hasattr(layer, "_input_quant_key"):
+                    layer.requires_unquantized_input = True

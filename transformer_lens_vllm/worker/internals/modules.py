@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.utils import PPMissingLayer
 
@@ -39,6 +39,11 @@ class AttentionCore:
     @property
     def alibi_slopes(self) -> torch.Tensor | None:
         return getattr(self.module.impl, "alibi_slopes", None)
+
+    def kv_owner(self, config: Any) -> nn.Module | None:
+        """The earlier layer's core whose cached keys and values this one reads."""
+        name = self.module.kv_sharing_target_layer_name
+        return name and config.compilation_config.static_forward_context[name]
 
     @property
     def sinks(self) -> torch.Tensor | None:
@@ -78,6 +83,8 @@ def is_quantised(module: nn.Module) -> bool:
 
 def quantises_input(linear: nn.Module) -> bool:
     """Whether the layer before hands this one an activation that is quantised already."""
+    if getattr(linear, "requires_unquantized_input", False):
+        return False
     return any("input_quant_key" in name and key is not None for name, key in vars(without_lora(linear)).items())
 
 
@@ -86,8 +93,18 @@ def is_regrouped_qkv(module: nn.Module) -> bool:
     return hasattr(without_lora(module), "total_num_kv_heads")
 
 
-def total_kv_heads(module: nn.Module, config: Any) -> int:
-    return getattr(without_lora(module), "total_num_kv_heads", None) or config.model_config.get_total_num_kv_heads()
+def total_kv_heads(attn: nn.Module, core: AttentionCore, config: Any) -> int:
+    """The layer's own count over all ranks. In Gemma 4 it differs from layer to layer."""
+    ranks = config.parallel_config.tensor_parallel_size
+    if ranks == 1 or core.n_kv_heads > 1:
+        return core.n_kv_heads * ranks
+    counts = (getattr(module, "total_num_kv_heads", None) for module in attn.modules())
+    return next(filter(None, counts), None) or config.model_config.get_total_num_kv_heads()
+
+
+def latent_head_size(attn: nn.Module) -> int | None:
+    """The size of a head's output if this is multi-head latent attention."""
+    return next((module.v_head_dim for module in attn.modules() if isinstance(module, MLAAttention)), None)
 
 
 def matrix_of(linear: nn.Module) -> torch.Tensor:
@@ -115,3 +132,18 @@ def vocabulary_shard(embedding: nn.Module, tensor: torch.Tensor) -> torch.Tensor
 
 def norm_epsilon(norm: nn.Module) -> float | None:
     return getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+
+
+def norm_kind(norm: nn.Module) -> str | None:
+    """Which of the overlays' kinds of norm this module computes, found by running it."""
+    weight = getattr(norm, "weight", None)
+    if norm_epsilon(norm) is None or weight is None or weight.dim() != 1:
+        return None
+    ones = torch.ones_like(weight)[None]
+    with torch.inference_mode():
+        output = norm(ones).float()[0]
+    bias = bias_of(norm)
+    gain = weight.detach().float()
+    # A constant has mean 1 and root mean square 1.
+    expected = {"layer": 0 * gain, "rms": gain, "rms_offset": gain + 1}
+    return min(expected, key=lambda kind: float((output - expected[kind] - (0 if bias is None else bias)).norm()))

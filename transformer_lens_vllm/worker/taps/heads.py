@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from ...plan.sites import block_site
-from ..internals.modules import AttentionCore, bias_of, is_quantised, matrix_of
+from ..internals.modules import bias_of, is_quantised, matrix_of
 from ..layout import Block, Placed
 from ..projections import Projection
 from ..rows import changed_rows
@@ -76,16 +76,16 @@ def _tap_head_inputs(rig: Rig, layer: int, projections: dict[str, Projection], l
         rig.tap(projections[letter].placed.module, [shared_site, site], after=partial(project, letter))
 
 
-def tap_output(rig: Rig, layer: int, o: Placed, core: AttentionCore, n_heads: int) -> None:
+def tap_output(rig: Rig, layer: int, o: Placed, d_head: int, n_heads: int) -> None:
     z_site, result_site, out_site = (
         block_site(layer, f"attn.{leaf}") for leaf in ("hook_z", "hook_result", "o.hook_out")
     )
 
     def weight() -> torch.Tensor:
-        return matrix_of(o.module).unflatten(0, (-1, core.d_head))
+        return matrix_of(o.module).unflatten(0, (-1, d_head))
 
     def by_head(inputs: list[torch.Tensor]) -> torch.Tensor:
-        return inputs[0].unflatten(-1, (-1, core.d_head))
+        return inputs[0].unflatten(-1, (-1, d_head))
 
     def add_head_edits(step: Step, output: torch.Tensor, z: torch.Tensor) -> None:
         own_weight = weight()
@@ -107,7 +107,7 @@ def tap_output(rig: Rig, layer: int, o: Placed, core: AttentionCore, n_heads: in
 
     rig.weights.add(block_site(layer, "attn.W_O"), o, weight, total=n_heads)
     rig.weights.add(block_site(layer, "attn.b_O"), o, partial(bias_of, o.module))
-    rig.declare(z_site, o, (n_heads, core.d_head))
+    rig.declare(z_site, o, (n_heads, d_head))
     rig.declare(result_site, o, (n_heads, rig.d_model))
     rig.declare(out_site, o, (rig.d_model,))
     if is_quantised(o.module):

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from ...plan.sites import BLOCK_SITES, block_site
-from ..internals.modules import attention_core, bias_of, matrix_of, vocabulary_shard
+from ..internals.modules import attention_core, bias_of, input_width, latent_head_size, matrix_of, vocabulary_shard
 from ..layout import Block, Layout, Placed
 from ..projections import head_projections
+from .experts import tap_experts
 from .heads import HEAD_INPUTS, tap_output, tap_projections
 from .mlp import tap_neurons
 from .norms import NORM_LEAVES, Norm, tap_norm
@@ -23,6 +24,7 @@ def install_taps(config: Any, layout: Layout) -> Rig:
         norms = _tap_block_norms(rig, block)
         _tap_attention(rig, block, norms.get("ln1") if rig.conventions.residual != "post_ln" else None)
         tap_neurons(rig, block)
+        tap_experts(rig, block)
     if "ln_final" in layout.roles:
         tap_norm(rig, Norm(rig, "ln_final", layout.roles["ln_final"]), reads_stream=True, output_site=False)
     elif "unembed" in layout.roles:
@@ -52,15 +54,26 @@ def _tap_block_norms(rig: Rig, block: Block) -> dict[str, Norm]:
 def _tap_attention(rig: Rig, block: Block, ln1: Norm | None) -> None:
     attn = block.roles["attn"]
     core = attention_core(attn.module)
-    projections = core and head_projections(block, core, rig.conventions.qkv_layout, rig.config)
-    if not core or not projections or "o" not in block.roles:
-        roles = [*HEAD_INPUTS, *(role for role in BLOCK_SITES if role.startswith("attn."))]
-        rig.refuse([block_site(block.layer, role) for role in roles], "this layer has no ordinary attention heads")
-        return
-    n_heads = projections["q"].total
-    tap_projections(rig, block, projections, core.d_head, ln1)
-    tap_core(rig, block.layer, attn, core, n_heads, projections["k"].total)
-    tap_output(rig, block.layer, block.roles["o"], core, n_heads)
+    projections = head_projections(block, core, rig.conventions, rig.config) if core else {}
+    o, latent_size = block.roles.get("o"), latent_head_size(attn.module)
+    if core and projections and o:
+        n_heads = projections["q"].total
+        tap_projections(rig, block, projections, core.d_head, ln1)
+        tap_core(rig, block.layer, attn, core, n_heads, projections["k"].total if "k" in projections else None)
+        tap_output(rig, block.layer, o, core.d_head, n_heads)
+        reason = "this layer does not project keys and values of its own, but reuses others"
+    elif o and (core or latent_size):
+        n_heads = rig.config.model_config.hf_text_config.num_attention_heads
+        tap_output(rig, block.layer, o, input_width(o.module) // n_heads, n_heads)
+        reason = "latent attention has no projection to each head's queries, keys and values"
+        if not latent_size and rig.overlay.block.get("qkv") != [""]:
+            reason = "the overlay names no `qkv` or `q` projection"
+    elif core:
+        reason = "the overlay names no `o` projection"
+    else:
+        reason = "this layer has linear attention or another mixer that forms no pattern, so it has no ordinary heads"
+    sites = [block_site(block.layer, role) for role in BLOCK_SITES if role in HEAD_INPUTS or role.startswith("attn.")]
+    rig.refuse([site for site in sites if site not in rig.sites], reason)
 
 
 def _add_vocabulary_weights(rig: Rig, roles: dict[str, Placed]) -> None:

@@ -8,17 +8,22 @@ from ..layout import Block
 from ..projections import neuron_projections
 from .rig import Rig
 
+_FUSED_EXPERTS = "this layer is a mixture of experts, whose neurons exist only inside one fused kernel"
+
 
 def tap_neurons(rig: Rig, block: Block) -> None:
     name = block_site(block.layer, "mlp")
     pre, pre_linear, post = (f"{name}.hook_{leaf}" for leaf in ("pre", "pre_linear", "post"))
     out = block.roles.get("mlp_out")
     if out is None:
-        rig.refuse([pre, pre_linear, post], "this layer's MLP is not one dense layer of neurons")
+        reason = _FUSED_EXPERTS if "experts" in block.roles else "the overlay names no `mlp_out` layer"
+        rig.refuse([pre, pre_linear, post], reason)
         return
     d_mlp = input_width(out.module)
     projections = neuron_projections(block, d_mlp)
-    if "gate" not in projections:
+    if not projections:
+        rig.refuse([pre, pre_linear], "the overlay names no `mlp_in` or `mlp_gate_in` layer")
+    elif "gate" not in projections:
         rig.refuse([pre_linear], "this model's MLP is not gated")
     for site, (role, projection) in zip((pre, pre_linear), projections.items(), strict=False):
         rig.tap_projection(site, projection, (d_mlp,))

@@ -10,13 +10,15 @@ from ..step import Part, Span, Step
 from .rig import Rig
 
 
-def tap_core(rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int, n_kv_heads: int) -> None:
+def tap_core(rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int, n_kv_heads: int | None) -> None:
+    """`n_kv_heads` is None in a layer that has no keys of its own."""
     _Patterns(rig, layer, attn, core, n_heads)
     sites = [block_site(layer, f"attn.hook_rot_{letter}") for letter in "qk"]
     if not rig.conventions.rotary:
         rig.refuse(sites, "this model has no rotary position embedding")
         return
-    totals = (n_heads, n_kv_heads)
+    totals = [n_heads] if n_kv_heads is None else [n_heads, n_kv_heads]
+    sites = sites[: len(totals)]
     for site, total in zip(sites, totals, strict=True):
         rig.declare(site, attn, (total, core.d_head))
 
@@ -47,11 +49,18 @@ class _Patterns:
         if core.quantised_cache:
             rig.refuse(self._sites, "the kernel reads a quantised KV cache; boot with kv_cache_dtype='auto'")
         rig.tap(core.module, self._sites, self._recompute, self._write_back)
+        if owner := core.kv_owner(rig.config):
+            rig.tap(owner, self._sites, lambda step, inputs: inputs, self._borrow)
+
+    def _borrow(self, step: Step, output: torch.Tensor, inputs: list[torch.Tensor]) -> None:
+        """Keep the keys and values of the layer whose cache this one reads, as any edits left them."""
+        step.scratch[self] = [x.clone() for x in inputs[1:3]]
 
     def _recompute(self, step: Step, inputs: list[torch.Tensor]) -> list[tuple[Part, torch.Tensor, torch.Tensor]]:
         rewrites = []
+        inputs = [inputs[0], *step.scratch.pop(self, inputs[1:3])]
         for part in step.parts_wanting(self._sites):
-            q, k, v = (part.rows.copy_from(_by_head(x, step, self._core)) for x in inputs[:3])
+            q, k, v = (part.rows.copy_from(_by_head(x, step, self._core)) for x in inputs)
             memories = [self._remember(part, span, k, v) for span in part.spans]
             plan = part.job.plan
             masked = torch.finfo(torch.float32).min if plan.finite_mask else -torch.inf

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ...plan.overlay import Overlay
+from ...plan.messages import nearest
+from ...plan.overlay import Overlay, OverlayError
 from ...plan.report import SiteInfo
 from ...plan.sites import split_site
 from ...plan.wire import dtype_name
@@ -45,7 +46,13 @@ class Rig:
         self.dtype: torch.dtype = config.model_config.dtype
         self.d_model: int = config.model_config.get_hidden_size()
         key = overlay.conventions.branch_scale
-        self.branch_scale = float(getattr(config.model_config.hf_text_config, key)) if key else 1.0
+        settings = config.model_config.hf_text_config
+        if key and not hasattr(settings, key):
+            raise OverlayError(
+                f"Overlay {overlay.name!r}: `conventions.branch_scale` names {key!r}, which is not in the model's "
+                f"config. {nearest(key, settings.to_dict())}"
+            )
+        self.branch_scale = float(getattr(settings, key)) if key else 1.0
         self.sites: dict[str, SiteInfo] = {}
         self.absent: dict[str, str] = {}
         self.table_sites: set[str] = set()

@@ -144,10 +144,15 @@ def _tap_branches(rig: Rig, block: Block, leave: _Point) -> None:
     if rig.conventions.residual == "parallel":
         rig.refuse([mid_site], "attention and the MLP run in parallel in this model, so nothing lies between them")
     else:
-        readers = ("mlp", "mlp_in") if rig.conventions.residual == "post_ln" else ("ln2", "mlp", "mlp_in")
-        mid = _Point(rig, first_of(*readers), [mid_site]).at_input_of(first_of(*readers))
+        ln2 = None if rig.conventions.residual == "post_ln" else block.roles.get("ln2")
+        reader = ln2 or first_of("mlp", "mlp_in", "mlp_out")
+        mid = _Point(rig, reader, [mid_site]).at_input_of(reader)
     branch("hook_attn_out", first_of("ln1_post", "attn"), mid)
     branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"), leave)
+    if "per_layer_out" in block.roles:
+        branch("hook_per_layer_out", block.roles["per_layer_out"], None)
+    else:
+        rig.refuse([block_site(block.layer, "hook_per_layer_out")], "this model's blocks take no per-layer embedding")
 
 
 def _tap_block(rig: Rig, block: Block, entry: _Point, leave: _Point) -> None:

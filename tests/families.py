@@ -1,0 +1,110 @@
+"""A config for each family, at full size unless said otherwise. `save_tiny` shrinks it as `--tiny` does."""
+
+import transformers as hf
+
+from transformer_lens_vllm import VLLMBridge
+from transformer_lens_vllm.authoring.check import CONTEXT, compare
+
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 48, "long_factor": [8.0] * 48}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 1024,
+    "mscale": 0.707,
+    "mscale_all_dim": 0.707,
+}
+_DEEPSEEK_V2 = {"first_k_dense_replace": 1, "num_experts_per_tok": 6, "routed_scaling_factor": 2.0}
+_SMALL_VISION = {"hidden_size": 64, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+_QWEN3_5_VISION = {"hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
+
+
+def _gemma3():
+    return hf.Gemma3TextConfig(head_dim=64, query_pre_attn_scalar=48)
+
+
+def _qwen3_5(kind=hf.Qwen3_5TextConfig):
+    rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    return kind(rope_parameters={**rope, "partial_rotary_factor": 0.25})
+
+
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(num_key_value_heads=8, head_dim=64, rope_parameters=dict(_LLAMA3_ROPE)),
+    "mistral": lambda: hf.MistralConfig(head_dim=64),
+    "qwen2": lambda: hf.Qwen2Config(hidden_size=2048, num_key_value_heads=4),
+    "qwen3": lambda: hf.Qwen3Config(num_key_value_heads=8),
+    "gemma": lambda: hf.GemmaConfig(num_key_value_heads=1, head_dim=64),
+    "gemma2": lambda: hf.Gemma2Config(head_dim=64, query_pre_attn_scalar=48),
+    "gemma3": _gemma3,
+    "gemma3_wrapped": lambda: hf.Gemma3Config(
+        text_config=_gemma3().to_dict(), vision_config=dict(_SMALL_VISION), mm_tokens_per_image=4
+    ),
+    "gemma4": lambda: hf.Gemma4TextConfig(
+        head_dim=64,
+        global_head_dim=128,
+        num_kv_shared_layers=18,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=30.0,
+    ),
+    "gemma4_moe": lambda: hf.Gemma4TextConfig(
+        head_dim=64,
+        global_head_dim=128,
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "phi": lambda: hf.PhiConfig(hidden_size=2560, partial_rotary_factor=0.4),
+    "phi3": lambda: hf.Phi3Config(sliding_window=2047),
+    "phi3_longrope": lambda: hf.Phi3Config(max_position_embeddings=131072, rope_parameters=dict(_LONG_ROPE)),
+    "gpt2": lambda: hf.GPT2Config(),
+    "gptj": lambda: hf.GPTJConfig(n_embd=1024, rotary_dim=16),
+    "gpt_neox": lambda: hf.GPTNeoXConfig(hidden_size=4096),
+    "gpt_neox_sequential": lambda: hf.GPTNeoXConfig(hidden_size=4096, use_parallel_residual=False),
+    "opt": lambda: hf.OPTConfig(),
+    "opt_post_ln": lambda: hf.OPTConfig(do_layer_norm_before=False, word_embed_proj_dim=384),
+    "bloom": lambda: hf.BloomConfig(hidden_size=1024, n_head=16, n_layer=24),
+    "olmo2": lambda: hf.Olmo2Config(hidden_size=2048),
+    "olmo3": lambda: hf.Olmo3Config(hidden_size=2048),
+    "granite": lambda: hf.GraniteConfig(
+        hidden_size=2048,
+        num_key_value_heads=8,
+        embedding_multiplier=12.0,
+        residual_multiplier=0.22,
+        attention_multiplier=0.05,
+        logits_scaling=8.0,
+    ),
+    "mixtral": lambda: hf.MixtralConfig(head_dim=64),
+    "qwen2_moe": lambda: hf.Qwen2MoeConfig(hidden_size=1024, mlp_only_layers=[1]),
+    "qwen3_moe": lambda: hf.Qwen3MoeConfig(norm_topk_prob=True, mlp_only_layers=[1]),
+    "gpt_oss": lambda: hf.GptOssConfig(),
+    "deepseek_v2": lambda: hf.DeepseekV2Config(**_DEEPSEEK_V2, q_lora_rank=None),
+    "deepseek_v2_yarn": lambda: hf.DeepseekV2Config(
+        **_DEEPSEEK_V2, max_position_embeddings=4096, rope_parameters=dict(_YARN)
+    ),
+    "deepseek_v3": lambda: hf.DeepseekV3Config(topk_method="noaux_tc", scoring_func="sigmoid"),
+    "qwen3_5": _qwen3_5,
+    "qwen3_5_moe": lambda: _qwen3_5(hf.Qwen3_5MoeTextConfig),
+    "qwen3_5_wrapped": lambda: hf.Qwen3_5Config(text_config=_qwen3_5().to_dict(), vision_config=dict(_QWEN3_5_VISION)),
+}
+
+
+def boot(folder, **options):
+    return VLLMBridge.from_pretrained(folder, **{"skip_tokenizer_init": True, "n_ctx": CONTEXT, **options})
+
+
+def assert_matches_hugging_face(bridge, folder):
+    rows = compare(bridge, folder)
+    assert {row.name for row in rows} > {*bridge.coverage, "logits", "logits after an edit"}
+    assert [row for row in rows if not row.passed] == []

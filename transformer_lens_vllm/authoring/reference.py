@@ -1,0 +1,233 @@
+"""Each hook's value in Hugging Face's model, found by following its tensors. No overlay is read here."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..plan.sites import EMBED, FINAL, LOGITS, POS_EMBED, block_site
+from .trace import Event, Trace, same
+
+Values = dict[str, Tensor]
+
+
+def hook_values(trace: Trace) -> Values:
+    """As in a cache without its batch axis. A hook that cannot be made out is left out."""
+    values = _embeddings(trace)
+    for layer, events in enumerate(trace.blocks):
+        values |= {block_site(layer, name): value for name, value in BlockReading(events).values.items()}
+    if ln_final := final_norm(trace):
+        values |= _norm_values("ln_final", ln_final)
+    unembed = _of_kind(trace.after, "linear")[-1]
+    return values | {FINAL: _rows(unembed.inputs[0]), LOGITS: _rows(unembed.outputs[0])}
+
+
+def final_norm(trace: Trace) -> Event | None:
+    return _reading(_of_kind(trace.after, "norm"), trace.blocks[-1][-1].outputs[0])
+
+
+def norm_kind(norm: Event) -> str:
+    """Told from what the norm makes of a constant, whose mean and root mean square are both 1."""
+    module, x = norm.module, norm.inputs[0]
+    weight = getattr(module, "weight", None)
+    with torch.no_grad():
+        ones = torch.ones_like(x, device=None if weight is None else weight.device)
+        gain = (module(ones) - module(0 * ones)).float()
+        weight = torch.ones_like(gain) if weight is None else weight.float()
+        expected = {"layer": 0 * weight, "rms": weight, "rms_offset": weight + 1}
+        return min(expected, key=lambda kind: float((gain - expected[kind]).norm()))
+
+
+class BlockReading:
+    """One block's hook values, the calls that play each of an overlay's roles, and the conventions that it follows."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self._events = events
+        self._norms = _of_kind(events, "norm")
+        self._linears = _of_kind(events, "linear")
+        self._pre = _rows(events[-1].inputs[0])
+        self.values: Values = {"hook_resid_pre": self._pre, "hook_resid_post": _rows(events[-1].outputs[0])}
+        self.roles: dict[str, Event] = {}
+        self.conventions: dict[str, Any] = {}
+        o = self._read_attention()
+        self._read_mlp(o)
+        self._read_stream(o)
+        self._read_norms(o)
+
+    def _read_attention(self) -> Event:
+        """Returns the output projection."""
+        n_tokens, d_model = self._pre.shape
+        softmax = next((each for each in _of_kind(self._events, "softmax") if each.inputs[0].dim() == 4), None)
+        if softmax is None:
+            # Linear attention ends with the last layer before anything is added to the stream.
+            joining = self._addition_to(self._pre)
+            return _of_kind(self._before(joining[0] if joining else self._events[-1]), "linear")[-1]
+        before, after = self._before(softmax), self._after(softmax)
+        o = self.roles["o"] = _of_kind(after, "linear")[0]
+        scores = softmax.inputs[0]
+        if scores.shape[-1] != n_tokens:
+            # A column for the attention sinks was appended.
+            scores = _of_kind(before, "cat")[-1].inputs[0]
+        n_heads = scores.shape[1]
+        queries, keys = (x.reshape(n_heads, *x.shape[-2:]) for x in _of_kind(before, "product")[-1].inputs[-2:])
+        mixed = _of_kind(after, "product")[0].inputs[1].reshape(n_heads, n_tokens, -1).transpose(0, 1)
+        z = o.inputs[0].reshape(n_tokens, n_heads, -1)
+        weight = o.module.weight.detach().cpu()
+        weight = (weight.T if isinstance(o.module, torch.nn.Linear) else weight).reshape(n_heads, -1, d_model)
+        self.values |= {
+            "attn.hook_attn_scores": scores[0],
+            "attn.hook_pattern": softmax.outputs[0][0, ..., :n_tokens],
+            "attn.hook_rot_q": queries.transpose(0, 1),
+            "attn.hook_z": z,
+            "attn.hook_result": torch.einsum("thd,hdm->thm", z, weight),
+            "attn.o.hook_out": _rows(o.outputs[0]),
+        }
+        heads = self._projections(_of_kind(before, "linear"), n_heads, queries.shape[-1], mixed)
+        for letter, value in heads.items():
+            self.values[f"attn.hook_{letter}"] = value
+            self.values[f"hook_{letter}_input"] = self._pre[:, None].expand(-1, value.shape[1], -1)
+        self.values["hook_attn_in"] = self._pre[:, None].expand(-1, n_heads, -1)
+        if "k" in heads:
+            # Grouped keys were repeated for each query head.
+            rotated = self.values["attn.hook_rot_k"] = keys.permute(2, 0, 1)[:, :: n_heads // heads["k"].shape[1]]
+            self.conventions["rotary"] = not same(rotated, heads["k"])
+        return o
+
+    def _projections(self, linears: list[Event], n_heads: int, d_head: int, mixed: Tensor) -> Values:
+        """`mixed` holds the values that the pattern was applied to, which shows where a fused layer keeps them."""
+        if not all(same(each.inputs[0], linears[0].inputs[0]) for each in linears):
+            return {}
+        outputs = [_rows(each.outputs[0]).unflatten(-1, (-1, d_head)) for each in linears]
+        first = outputs[0]
+        if len(linears) == 1 and first.shape[1] > n_heads:
+            self.roles["qkv"] = linears[0]
+            if same(first[:, 2::3], mixed):
+                self.conventions["qkv_layout"] = "per_head"
+                return {letter: first[:, place::3] for place, letter in enumerate("qkv")}
+            n_kv_heads = (first.shape[1] - n_heads) // 2
+            return dict(zip("qkv", first.split([n_heads, n_kv_heads, n_kv_heads], dim=1), strict=True))
+        self.roles |= dict(zip("qkv", linears, strict=False))
+        heads = dict(zip("qkv", outputs, strict=False))
+        if first.shape[1] == 2 * n_heads:
+            self.conventions["gated_q"] = True
+            heads["q"] = first[:, ::2]
+        # With no layer for the values, the keys serve as values too.
+        return {"v": heads["k"], **heads} if "k" in heads else heads
+
+    def _read_mlp(self, o: Event) -> None:
+        later = _of_kind(self._after(o), "linear")
+        if router := next((each for each in _of_kind(self._events, "router") if len(each.outputs) == 3), None):
+            own = [each for each in later if each.path.startswith(f"{router.path}.")]
+            self.roles["router"] = own[0] if own else router
+            logits, (_, weights, indices) = self.roles["router"].outputs[0], router.outputs
+            self.values |= {
+                "mlp.hook_router_logits": logits,
+                "mlp.hook_expert_weights": weights.new_zeros(logits.shape).scatter(-1, indices, weights),
+                "mlp.hook_expert_indices": indices,
+            }
+        first = [each for each in later if same(each.inputs[0], later[0].inputs[0])][:2]
+        if len(first) == len(later):
+            return
+        out = self.roles["mlp_out"] = later[len(first)]
+        post = self.values["mlp.hook_post"] = _rows(out.inputs[0])
+        halves = torch.cat([_rows(each.outputs[0]) for each in first], dim=-1).split(post.shape[-1], dim=-1)
+        self.values |= dict(zip(("mlp.hook_pre", "mlp.hook_pre_linear"), halves, strict=False))
+        names = ["mlp_gate", "mlp_in"] if len(first) == 2 else ["mlp_gate_in" if len(halves) == 2 else "mlp_in"]
+        self.roles |= dict(zip(names, first, strict=True))
+
+    def _read_stream(self, o: Event) -> None:
+        if not (first := self._addition_to(self._pre)):
+            return
+        mid = _rows(first[0].outputs[0])
+        if same(mid, self.values["hook_resid_post"]) and "mlp_out" in self.roles:
+            self.conventions["residual"] = "parallel"
+            self.values |= {
+                "hook_attn_out": _rows(o.outputs[0]),
+                "hook_mlp_out": _rows(self.roles["mlp_out"].outputs[0]),
+            }
+            return
+        second, norm = self._addition_to(mid), _reading(self._norms, mid)
+        if not second and norm and (second := self._addition_to(norm.outputs[0])):
+            self.conventions["residual"] = "post_ln"
+            mid = _rows(norm.outputs[0])
+        self.values |= {"hook_attn_out": first[1], "hook_resid_mid": mid}
+        if second:
+            self.values["hook_mlp_out"] = second[1]
+            if third := self._addition_to(second[0].outputs[0]):
+                self.values["hook_per_layer_out"] = third[1]
+
+    def _read_norms(self, o: Event) -> None:
+        residual = self.conventions.get("residual")
+        found: dict[str, Event | None]
+        if residual == "post_ln":
+            found = {"ln1": self._writing("hook_resid_mid"), "ln2": self._writing("hook_resid_post")}
+        else:
+            ln1 = _reading(self._norms, self._pre)
+            others = [each for each in self._norms if each is not ln1]
+            ln2 = _reading(others, self.values.get("hook_resid_mid", self._pre))
+            found = {"ln1": ln1, "ln1_post": _reading(others, o.outputs[0]), "ln2": ln2}
+            found |= {"ln2_post": self._writing("hook_mlp_out"), "per_layer_out": self._writing("hook_per_layer_out")}
+            if ln2:
+                self.values["hook_mlp_in"] = _rows(ln2.inputs[0])
+        for role, norm in found.items():
+            if norm:
+                self.roles[role] = norm
+                self.values |= _norm_values(role, norm)
+
+    def _writing(self, hook: str) -> Event | None:
+        value = self.values.get(hook)
+        return next((each for each in self._norms if value is not None and same(each.outputs[0], value)), None)
+
+    def _addition_to(self, stream: Tensor) -> tuple[Event, Tensor] | None:
+        """The sum that this value is a term of, and the other term."""
+        for event in _of_kind(self._events, "add"):
+            terms = event.inputs
+            if len(terms) == 2 and terms[0].numel() == terms[1].numel():
+                for own, other in (terms, terms[::-1]):
+                    if same(own, stream):
+                        return event, _rows(other)
+        return None
+
+    def _before(self, event: Event) -> list[Event]:
+        return self._events[: self._events.index(event)]
+
+    def _after(self, event: Event) -> list[Event]:
+        return self._events[self._events.index(event) + 1 :]
+
+
+def _embeddings(trace: Trace) -> Values:
+    stream = trace.blocks[0][-1].inputs[0]
+    for event in trace.before:
+        if event.kind == "norm" and same(event.outputs[0], stream):
+            return {EMBED: _rows(event.inputs[0])}
+        if event.kind == "add" and same(event.outputs[0], stream) and len(event.inputs) == 2:
+            tables = _of_kind(trace.before, "embedding")
+            for positions, tokens in (event.inputs, event.inputs[::-1]):
+                if len(tables) > 1 and same(positions, tables[-1].outputs[0]):
+                    return {EMBED: _rows(tokens), POS_EMBED: _rows(positions)}
+    return {EMBED: _rows(stream)}
+
+
+def _norm_values(name: str, norm: Event) -> Values:
+    x = _rows(norm.inputs[0]).float()
+    if norm_kind(norm) == "layer":
+        x = x - x.mean(dim=-1, keepdim=True)
+    eps = getattr(norm.module, "variance_epsilon", getattr(norm.module, "eps", None))
+    values = {f"{name}.hook_out": _rows(norm.outputs[0])}
+    if eps is not None:
+        scale = (x.square().mean(dim=-1, keepdim=True) + eps).sqrt()
+        values |= {f"{name}.hook_scale": scale, f"{name}.hook_normalized": x / scale}
+    return values
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _of_kind(events: Iterable[Event], kind: str) -> list[Event]:
+    return [event for event in events if event.kind == kind]
+
+
+def _reading(events: Iterable[Event], value: Tensor) -> Event | None:
+    return next((event for event in events if same(event.inputs[0], value)), None)

@@ -1,0 +1,62 @@
+"""Settings under which vLLM would compute another function than the checkpoint's, or could not run it."""
+
+from typing import Any
+
+# Each running request holds a recurrent state as large as the keys and values of some thousand tokens.
+_RECURRENT_REQUESTS = 64
+
+
+def text_settings(checkpoint: dict[str, Any], overrides: Any) -> dict[str, Any]:
+    """The text model's part of a `config.json`, with vLLM's `hf_overrides` applied."""
+    overrides = overrides if isinstance(overrides, dict) else {}
+    return checkpoint | (checkpoint.get("text_config") or {}) | overrides | (overrides.get("text_config") or {})
+
+
+def is_recurrent(settings: dict[str, Any]) -> bool:
+    return "linear_num_value_heads" in settings or "linear_attention" in (settings.get("layer_types") or ())
+
+
+def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    if is_recurrent(settings):
+        defaults |= {"dtype": "bfloat16", "max_num_seqs": _RECURRENT_REQUESTS}
+    if length := _short_rope_length(settings):
+        defaults["max_model_len"] = length
+    return defaults
+
+
+def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> None:
+    dtype = options["dtype"]
+    if dtype == "auto":
+        dtype = settings.get("dtype") or settings.get("torch_dtype")
+    if is_recurrent(settings) and options["dtype"] in ("float32", "float"):
+        raise NotImplementedError("vLLM's linear-attention kernels do not run in float32. Pass dtype='bfloat16'.")
+    scales_experts = settings.get("routed_scaling_factor") not in (None, 1)
+    if dtype in ("float16", "half") and scales_experts and "kv_lora_rank" in settings:
+        raise NotImplementedError(
+            "In float16 vLLM divides this model's residual stream by `routed_scaling_factor`. Pass dtype='bfloat16'."
+        )
+    length = _short_rope_length(settings)
+    if length and not 0 < options["max_model_len"] <= length:
+        raise NotImplementedError(
+            f"With a context over {length} tokens vLLM applies LongRoPE's long factors to short prompts too, and "
+            f"Hugging Face does not. Pass n_ctx={length} or less."
+        )
+    if _rope_type(settings) == "dynamic":
+        raise NotImplementedError(
+            "vLLM applies dynamic RoPE scaling to prompts of any length, and Hugging Face only to long ones. Turn it "
+            "off with hf_overrides={'rope_parameters': {'rope_type': 'default', 'rope_theta': ...}}."
+        )
+
+
+def _rope(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+
+
+def _rope_type(settings: dict[str, Any]) -> str | None:
+    return _rope(settings).get("rope_type", _rope(settings).get("type"))
+
+
+def _short_rope_length(settings: dict[str, Any]) -> int | None:
+    key = "original_max_position_embeddings"
+    return settings.get(key, _rope(settings).get(key)) if _rope_type(settings) in ("longrope", "su") else None

@@ -1,0 +1,64 @@
+"""The router of a mixture of experts: its logits, and the experts that it chooses with their weights."""
+
+import torch
+
+from ...plan.overlay import OverlayError
+from ...plan.sites import block_site
+from ..internals.experts import Choice, Experts
+from ..layout import Block
+from ..rows import changed_rows
+from ..step import Step
+from .rig import Rig, guarded
+
+
+def tap_experts(rig: Rig, block: Block) -> None:
+    sites = [
+        block_site(block.layer, f"mlp.hook_{leaf}") for leaf in ("router_logits", "expert_weights", "expert_indices")
+    ]
+    logits_site, weights_site, indices_site = sites
+    placed, router = block.roles.get("experts"), block.roles.get("router")
+    if placed is None or router is None:
+        rig.refuse(sites, "this layer is not a mixture of experts")
+        return
+    if not Experts.is_one(placed.module):
+        kind = type(placed.module).__name__
+        raise OverlayError(f"{weights_site} needs vLLM's layer of experts, and {placed.path!r} is a {kind}.")
+    experts = Experts(placed.module)
+    rig.declare(logits_site, router, (experts.count,), torch.float32, writable=experts.reads_logits)
+    rig.declare(weights_site, placed, (experts.count,), torch.float32, writable=experts.takes_choice)
+    rig.declare(indices_site, placed, (experts.top_k,), torch.int64, writable=experts.takes_choice)
+
+    def visit_logits(step: Step, output: torch.Tensor, _: None) -> None:
+        logits = output.float()
+        if (edited := step.visit(logits_site, logits)) is not logits:
+            output.copy_(edited)
+
+    def visit_choice(step: Step, choice: Choice) -> Choice:
+        weights, order = (choice[0].float() * experts.output_scale).sort(dim=-1, descending=True, stable=True)
+        indices = choice[1].long().gather(-1, order)
+        spread = weights.new_zeros(len(weights), experts.count).scatter_(-1, indices, weights)
+        own_spread = step.visit(weights_site, spread)
+        chosen = indices
+        if own_spread is not spread:
+            # As in TransformerLens, the largest edited weights choose the experts, and are not normalised again.
+            chosen = torch.where(changed_rows(own_spread, spread), own_spread.topk(experts.top_k).indices, indices)
+        own_indices = step.visit(indices_site, chosen)
+        if own_spread is spread and own_indices is indices:
+            return choice
+        if not ((own_indices >= 0) & (own_indices < experts.count)).all():
+            raise IndexError(f"an edit chose an expert outside 0 to {experts.count - 1}")
+        changed = changed_rows(own_spread, spread) | changed_rows(own_indices, indices)
+        own_weights = own_spread.gather(-1, own_indices) / experts.output_scale
+        return (
+            torch.where(changed, own_weights.to(choice[0].dtype), choice[0]),
+            torch.where(changed, own_indices.to(choice[1].dtype), choice[1]),
+        )
+
+    wanted = frozenset([weights_site, indices_site])
+
+    def visit(choice: Choice) -> Choice:
+        assert rig.step is not None
+        return guarded(rig.step, wanted, visit_choice, choice) or choice
+
+    rig.tap(router.module, [logits_site], after=visit_logits)
+    experts.on_choice(lambda: rig.step is not None and rig.step.wants(wanted), visit)
