@@ -29,14 +29,16 @@ Where = int | Sequence[int] | Tensor | slice | Literal["prompt", "generated"] | 
 class Edit:
     """What the four edits share. `part` narrows an edit to an index of the feature axes, such as one head."""
 
-    def __init__(self, kind: EditKind, value: Any, positions: Where, scale: float = 1.0, part: tuple[int, ...] = ()):
+    def __init__(
+        self, kind: EditKind, value: Any, positions: Where, scale: float = 1.0, part: tuple[int, ...] = ()
+    ) -> None:
         if not isinstance(scale, Real) and not (isinstance(scale, Tensor) and scale.numel() == 1):
             raise TypeError(f"`scale` must be one number, not {scale!r}. For one for each prompt, use PerPrompt.")
-        self.kind = kind
-        self.value = torch.as_tensor(value)
-        self.positions = _checked(positions)
-        self.scale = float(scale)
-        self.part = part
+        self.kind: EditKind = kind
+        self.value: Tensor = torch.as_tensor(value)
+        self.positions: int | list[int] | slice | str | None = _checked(positions)
+        self.scale: float = float(scale)
+        self.part: tuple[int, ...] = part
         self._unit_if_needed(self.value.float())
 
     def __repr__(self) -> str:

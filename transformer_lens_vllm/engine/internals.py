@@ -47,6 +47,9 @@ def make_config(options: dict[str, Any], fit_context: bool) -> Any:
         config = EngineArgs(**options).create_engine_config(UsageContext.LLM_CLASS)
     # vLLM wants room for one sampled token after the prompt. That position never runs.
     config.model_config.max_model_len += 1
+    if config.lora_config is not None:
+        # On the CPU, the worker keeps one more adapter slot than was asked for.
+        config.lora_config.max_cpu_loras += 1
     if fit_context:
         config.model_config.original_max_model_len = -1
     return config

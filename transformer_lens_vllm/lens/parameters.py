@@ -88,7 +88,7 @@ class Parameters(Text):
     def tokens_to_residual_directions(self, tokens: str | int | Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
         """The tokens' columns of `W_U`. One token, however it is given, has shape `[d_model]`."""
         ids = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
-        return self.W_U.T[ids.item() if ids.numel() == 1 else ids.to(self.W_U.device)]
+        return self.W_U.T[int(ids) if ids.numel() == 1 else ids.to(self.W_U.device)]
 
     def accumulated_bias(
         self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True

@@ -26,7 +26,7 @@ class Recorder:
     """Made by `bridge.record`. It records until it is closed, which leaving a `with` block also does."""
 
     def __init__(
-        self, names: dict[str, str], pos_slice: Any, device: torch.device, detach: Callable[[Self], None]
+        self, names: dict[str, str], pos_slice: Any, device: torch.device, detach: Callable[["Recorder"], None]
     ) -> None:
         self._names = names
         self._pos_slice = pos_slice

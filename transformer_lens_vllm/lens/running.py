@@ -234,8 +234,9 @@ class Running(Parameters, Hooks):
         # Hooks that end with the call are its own, so that calls on other threads do not get them.
         own, staying = (fwd_hooks, ()) if reset_hooks_end else ((), fwd_hooks)
         with self.hooks(staying, bwd_hooks, reset_hooks_end, clear_contexts):
-            layers = {"stop_at_layer": stop_at_layer, "start_at_layer": start_at_layer}
-            return self.forward(input, return_type, fwd_hooks=own, **layers, **kwargs)
+            return self.forward(
+                input, return_type, fwd_hooks=own, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer, **kwargs
+            )
 
     def loss_fn(
         self,

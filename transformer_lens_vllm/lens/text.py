@@ -209,7 +209,7 @@ def _as_list(input: Any) -> tuple[Sequence[Any], str]:
         return [input], "chat"
     if isinstance(first, list | tuple) and first and isinstance(first[0], dict):
         return input, "chat"
-    return (input if isinstance(first, list | tuple | range) or getattr(first, "ndim", 0) else [input]), "ids"
+    return (input if isinstance(first, list | tuple | range) or np.ndim(first) > 0 else [input]), "ids"
 
 
 def _id_rows(prompts: Sequence[Any]) -> list[list[int]]:

@@ -47,6 +47,7 @@ class RankServer:
         try:
             while True:
                 method, args = wire.receive(self._orders)
+                reply: tuple[str | None, Any]
                 try:
                     reply = (None, self._methods[method](*args))
                 except Exception as error:
@@ -61,8 +62,8 @@ class RankServer:
 
     def _open(self, plan: dict[str, Any], tensors: list[torch.Tensor], shared: Any) -> None:
         described = msgspec.convert(shared, list[dict[str, SharedTensor]] | None)
-        buffers = described and [{site: self._attach(each) for site, each in sites.items()} for sites in described]
-        self._rank.open(msgspec.convert(plan, JobPlan), tensors, buffers)
+        buffers = [{site: self._attach(each) for site, each in sites.items()} for sites in described or ()]
+        self._rank.open(msgspec.convert(plan, JobPlan), tensors, buffers or None)
 
     def _attach(self, tensor: SharedTensor) -> torch.Tensor:
         # Mappings stay until the client says to forget them: it reuses them, and pinning is slow.

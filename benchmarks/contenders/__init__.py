@@ -1,0 +1,1 @@
+"""One module for each tool. Each has a class `Contender(model_folder, shape)` whose `prepare(row)` gives its `Work`."""

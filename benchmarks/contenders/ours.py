@@ -1,0 +1,57 @@
+"""This package, with the worker in the benchmark's process."""
+
+import tempfile
+
+from transformer_lens_vllm import VLLMBridge, edits
+
+from ..work import Row, Shape, Work
+
+
+class Contender:
+    def __init__(self, model: str, shape: Shape, **options) -> None:
+        self.bridge = VLLMBridge.from_pretrained(model, **shape.engine_options(), **options)
+        self.shape = shape
+
+    def prepare(self, row: Row) -> Work | None:
+        bridge, vectors = self.bridge, row.vectors(self.shape)
+        names = [f"blocks.{layer}.hook_resid_post" for layer in row.layers(self.shape)]
+        bridge._lens.early_exit = row.extra in ("early exit", "harvest")
+        if row.extra == "patch":
+            return Work(self._patch, None)
+        if row.extra == "harvest":
+            return self._harvest(names)
+        on_device = vectors[0].to(bridge.cfg.device, bridge.cfg.dtype)
+        hook = {
+            "steer": edits.PerPrompt([edits.Add(vector) for vector in vectors]),
+            "project": edits.ProjectOut(vectors[0]),
+            "hook": lambda stream, hook: stream + on_device,
+        }.get(row.extra)
+        capture = {"names_filter": names, "device": "cpu", "fwd_hooks": [(name, hook) for name in names if hook]}
+        greedy = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+
+        def run(tokens):
+            if row.new_tokens:
+                return bridge.generate(tokens, row.new_tokens, return_cache=True, **greedy, **capture)[1]
+            return bridge.run_with_cache(tokens, return_type=None, **capture)[1]
+
+        return Work(run, lambda cache: [cache[name] for name in names])
+
+    def _patch(self, tokens):
+        from transformer_lens_vllm import patching
+
+        clean = self.bridge.run_with_cache(tokens.flip(1), names_filter=lambda name: name.endswith("resid_pre"))[1]
+        return patching.get_act_patch_resid_pre(self.bridge, tokens, clean, lambda x: x[0, -1, 5] - x[0, -1, 6])
+
+    def _harvest(self, names: list[str]) -> Work:
+        def run(tokens):
+            folder = tempfile.TemporaryDirectory()
+            self.bridge.harvest(tokens, folder.name, names_filter=names)
+            return folder
+
+        def activations(folder):
+            from transformer_lens_vllm.harvest import Harvest
+
+            harvest = Harvest(folder.name)
+            return [[harvest[prompt][name] for prompt in range(len(harvest))] for name in names]
+
+        return Work(run, activations)

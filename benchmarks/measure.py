@@ -1,0 +1,71 @@
+"""One contender's process: boot beside the others, then measure when its turn comes."""
+
+import gc
+import importlib
+import json
+import re
+import statistics
+import sys
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from .work import D_VOCAB, ROWS, SHAPES, Row, Shape, Work, check
+
+READY = "benchmark: ready"
+
+
+def resident_bytes(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return int(match[1]) * 1024 if match else 0
+
+
+def measure(row: Row, shape: Shape, work: Work, n_prompts: int) -> dict[str, float]:
+    """The first call apart, then the median of the repeats. Every call has prompts that no engine has seen."""
+    gc.collect()
+    with suppress(OSError):
+        # Resets the peak.
+        Path("/proc/self/clear_refs").write_text("5")
+    idle, times = resident_bytes("VmRSS"), []
+    for _ in range(1 + (work.repeats or row.repeats)):
+        tokens = torch.randint(1, D_VOCAB, (n_prompts, row.length))
+        started = time.perf_counter()
+        result = work.run(tokens)
+        times.append(time.perf_counter() - started)
+        if len(times) <= 2:
+            check(row, shape, work, result, n_prompts)
+        del result
+    seconds = statistics.median(times[1:])
+    return {
+        "prompts": n_prompts,
+        "seconds": seconds,
+        "first_seconds": times[0],
+        "tokens_per_second": n_prompts * (row.new_tokens or row.length) / seconds,
+        "peak_host_bytes": resident_bytes("VmHWM") - idle,
+    }
+
+
+def main(name: str, model: str, shape_name: str, results_file: str, *row_names: str) -> None:
+    shape = SHAPES[shape_name]
+    contender = importlib.import_module(f"{__package__}.contenders.{name}").Contender(model, shape)
+    print(READY, flush=True)
+    sys.stdin.readline()
+    torch.seed()
+    results = {}
+    for row_name in row_names:
+        row = ROWS[row_name]
+        try:
+            with torch.no_grad():
+                if work := contender.prepare(row):
+                    results[row_name] = measure(row, shape, work, min(work.n_prompts or row.n_prompts, row.n_prompts))
+        except Exception as error:
+            traceback.print_exc()
+            results[row_name] = {"error": f"{type(error).__name__}: {error}"[:200]}
+        Path(results_file).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,143 @@
+"""The models and the rows of work, and the check that a contender really did one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+D_VOCAB = 128256
+MAX_MODEL_LEN = 1024
+
+
+@dataclass(frozen=True)
+class Shape:
+    n_layers: int
+    d_model: int
+    d_mlp: int
+    n_heads: int
+    # Room for 128 prompts of 512 tokens at once.
+    kv_cache_bytes: int
+
+    def engine_options(self) -> dict[str, Any]:
+        """For every contender that runs vLLM. The low share only lets several engines start on one card."""
+        return {
+            "load_format": "dummy",
+            "dtype": "bfloat16",
+            "max_model_len": MAX_MODEL_LEN,
+            "kv_cache_memory_bytes": self.kv_cache_bytes,
+            "gpu_memory_utilization": 0.05,
+        }
+
+    def save(self, folder: Path) -> None:
+        """A config and a tokenizer. Weights are random, and never touch the disk."""
+        from tokenizers import Tokenizer, models, pre_tokenizers
+        from transformers import LlamaConfig, PreTrainedTokenizerFast
+
+        LlamaConfig(
+            architectures=["LlamaForCausalLM"],
+            vocab_size=D_VOCAB,
+            hidden_size=self.d_model,
+            intermediate_size=self.d_mlp,
+            num_hidden_layers=self.n_layers,
+            num_attention_heads=self.n_heads,
+            num_key_value_heads=self.n_heads // 4,
+            max_position_embeddings=8192,
+            bos_token_id=0,
+            eos_token_id=0,
+            dtype="bfloat16",
+        ).save_pretrained(folder)
+        words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(D_VOCAB)}, unk_token="w1"))
+        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        special = {"bos_token": "w0", "eos_token": "w0", "pad_token": "w0"}
+        PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+
+
+SHAPES = {
+    # Llama-3.1-8B's and Llama-3.2-1B's, and one that only shows that the benchmark runs.
+    "8b": Shape(32, 4096, 14336, 32, 9 * 2**30),
+    "1b": Shape(16, 2048, 8192, 32, 3 * 2**30),
+    "tiny": Shape(2, 128, 256, 4, 2**27),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """Activations are the residual stream after each captured block, at every position, in host memory.
+
+    `extra` is one of:
+    - "steer": add `vectors[i]` to prompt i's stream after the captured block, before it is read.
+    - "project": remove the direction `vectors[0]` from the stream after every block.
+    - "hook": a Python function adds `vectors[0]` to the stream after the captured block.
+    - "early exit": blocks above the captured one need not run.
+    - "harvest": the same, and the activations go to disk.
+    - "patch": the grid of residual-stream patches, layers by positions. It returns that grid.
+    """
+
+    title: str
+    n_prompts: int
+    length: int
+    all_layers: bool = False
+    new_tokens: int = 0
+    extra: str = ""
+    repeats: int = 3
+
+    def layers(self, shape: Shape) -> list[int]:
+        if self.all_layers:
+            return list(range(shape.n_layers))
+        return [shape.n_layers // 2 - (self.extra in ("early exit", "harvest"))]
+
+    def vectors(self, shape: Shape) -> torch.Tensor:
+        """Far longer than the stream, so that their effect is plain to see."""
+        return 100 * torch.randn(self.n_prompts, shape.d_model, generator=torch.Generator().manual_seed(0))
+
+
+ROWS = {
+    "one-layer": Row("128 x 512 tokens, one layer", 128, 512),
+    "all-layers": Row("128 x 512 tokens, all layers", 128, 512, all_layers=True),
+    "short": Row("one 16-token prompt, all layers", 1, 16, all_layers=True, repeats=21),
+    "many-short": Row("1024 x 16 tokens, one layer", 1024, 16),
+    "large": Row("1280 x 512 tokens, one layer", 1280, 512, repeats=1),
+    "python-hook": Row("one 16-token prompt, one Python hook", 1, 16, extra="hook", repeats=21),
+    "decode": Row("decode, batch 1, one layer", 1, 16, new_tokens=128),
+    "steer": Row("decode, batch 64, one layer, a vector for each", 64, 16, new_tokens=128, extra="steer"),
+    "project": Row("decode, batch 64, all layers, projected", 64, 16, True, 128, "project"),
+    "early-exit": Row("128 x 512 tokens, early exit halfway", 128, 512, extra="early exit"),
+    "harvest": Row("1024 x 512 tokens, early exit, to disk", 1024, 512, extra="harvest", repeats=1),
+    "patching": Row("patching grid, all layers x 16 positions", 1, 16, extra="patch"),
+}
+
+
+@dataclass
+class Work:
+    # Timed. It takes `[prompts, length]` ids on the CPU.
+    run: Callable[[torch.Tensor], Any]
+    # Not timed. From `run`'s result to `[layer][prompt]` tensors of `[tokens, d_model]`; None for stock vLLM.
+    activations: Callable[[Any], Sequence[Sequence[torch.Tensor]]] | None
+    # A slow contender may take fewer prompts, or fewer repeats, than the row has.
+    n_prompts: int | None = None
+    repeats: int | None = None
+
+
+def check(row: Row, shape: Shape, work: Work, result: Any, n_prompts: int) -> None:
+    if row.extra == "patch":
+        assert result.shape == (shape.n_layers, row.length) and result.isfinite().all() and result.std() > 0
+        return
+    if work.activations is None:
+        return
+    layers, vectors = work.activations(result), row.vectors(shape)
+    assert len(layers) == len(row.layers(shape)), f"{len(layers)} layers came back"
+    # The last sampled token has a row only in some tools.
+    lengths = {row.length + row.new_tokens, row.length + max(row.new_tokens - 1, 0)}
+    for prompts in layers:
+        assert len(prompts) == n_prompts, f"{len(prompts)} prompts came back"
+        for number, x in enumerate(prompts):
+            assert x.device.type == "cpu" and len(x) in lengths and x.shape[1:] == (shape.d_model,), x.shape
+            ends = x[[0, -1]].float()
+            assert ends.isfinite().all() and (ends.norm(dim=-1) > 0).all(), "a row was never written"
+            alignment = torch.cosine_similarity(ends, vectors[number if row.extra == "steer" else 0], eps=1e-30)
+            if row.extra in ("steer", "hook"):
+                assert (alignment > 0.5).all(), "the vector was not added"
+            elif row.extra == "project":
+                assert (alignment.abs() < 2e-3).all(), "the direction was not removed"

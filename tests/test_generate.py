@@ -1,0 +1,224 @@
+"""Generation with capture, hooks, edits and logits processors."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from transformer_lens_vllm import VLLMBridge, edits
+
+from .support import SMOLLM, assert_caches_close, assert_close, boot_oracle, random_tokens, random_vector
+from .test_edits import written_out
+
+PRE, POST, PATTERN = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post", "blocks.2.attn.hook_pattern"
+V = random_vector(128)
+GREEDY = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+
+
+def assert_rows_equal_one_pass(model, tokens, cache, hooks_of_row=lambda row: []):
+    """Each row of a generation's cache against one pass over that row's tokens."""
+    for row in range(len(tokens)):
+        real = cache.attention_mask[row].bool().cpu()
+        with model.hooks(fwd_hooks=hooks_of_row(row)):
+            expected = model.run_with_cache(tokens.cpu()[row, real][None], names_filter=list(cache))[1]
+        for name, value in cache.items():
+            value = value[row].cpu()
+            own = value[:, real][..., real] if name.endswith(("pattern", "scores")) else value[real]
+            assert_close(own, expected[name][0], what=f"row {row} {name}")
+            assert name.endswith(("pattern", "scores", "scale")) or not value[~real].any()
+
+
+def greedy_by_full_passes(oracle, tokens, n_new, hooks):
+    for _ in range(n_new):
+        logits = oracle.run_with_hooks(tokens, fwd_hooks=hooks)
+        tokens = torch.cat([tokens, logits[:, -1:].argmax(dim=-1)], dim=1)
+    return tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", SMOLLM])
+def test_greedy_tokens_and_caches_match_transformer_lens(name):
+    oracle, text, site = boot_oracle(name), "The weather in Paris is", "blocks.5.hook_resid_pre"
+    prompt = oracle.to_tokens(text)
+    options = {"max_new_tokens": 4, "return_cache": True, **GREEDY}
+    with VLLMBridge.from_pretrained(name) as bridge:
+        (ours, cache), (theirs, expected) = (model.generate(text, **options) for model in (bridge, oracle))
+        assert ours == theirs
+        assert_caches_close(cache, expected)
+        texts = [text, "Hi"]
+        assert bridge.generate(texts, **GREEDY) == oracle.generate(texts, **GREEDY)
+        names = [site, "blocks.9.hook_mlp_out", "ln_final.hook_out"]
+        for edit, by_hand in written_out(bridge.cfg.d_model).values():
+            tokens, cache = bridge.generate(prompt, fwd_hooks=[(site, edit)], names_filter=names, **options)
+            for hook in (edit, by_hand):
+                assert torch.equal(tokens.cpu(), greedy_by_full_passes(oracle, prompt, 4, [(site, hook)]))
+                assert_rows_equal_one_pass(oracle, tokens, cache, lambda row, hook=hook: [(site, hook)])
+
+
+def test_a_ragged_batch_has_a_row_for_every_token_and_no_second_pass(llama, llama_oracle):
+    texts, before = ["w5 w6 w7 w8", "w9"], llama.step_counts.tokens
+    tokens, cache, prompts = llama.generate(
+        texts, 5, return_type="tokens", return_cache=True, return_input_tokens=True, **GREEDY
+    )
+    assert llama.step_counts.tokens - before == cache.attention_mask.sum() == 5 + 2 + 2 * 5
+    assert torch.equal(tokens.cpu(), llama_oracle.generate(texts, 5, return_type="tokens", **GREEDY))
+    assert torch.equal(prompts, tokens[:, :5])
+    assert_rows_equal_one_pass(llama_oracle, tokens, cache)
+    ours, theirs = (model.generate(texts, 3, output_logits=True, **GREEDY) for model in (llama, llama_oracle))
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+@pytest.mark.parametrize("names", [[POST], [POST, PATTERN]])
+def test_an_early_stop_token_has_its_row_and_none_follows(llama, llama_oracle, names):
+    prompts = random_tokens(3, 4, seed=4)
+    free = llama.generate(prompts, 12, **GREEDY).cpu()
+    stops = [free[0, 6].item(), free[1, 8].item(), free[2, 9].item()]
+    options = {"eos_token_id": stops, "do_sample": False, "verbose": False}
+    tokens, cache = llama.generate(prompts, 12, return_cache=True, names_filter=names, device="cpu", **options)
+    assert torch.equal(tokens.cpu(), llama_oracle.generate(prompts, 12, **options))
+    assert torch.equal(tokens, llama.generate(prompts, 12, **options))
+    lengths = cache.attention_mask.sum(dim=1).tolist()
+    assert len(set(lengths)) > 1 and max(lengths) == tokens.shape[1] <= 10
+    assert all(tokens[row, length - 1].item() in stops for row, length in enumerate(lengths))
+    assert_rows_equal_one_pass(llama_oracle, tokens, cache)
+
+
+def test_python_hooks_see_the_prompt_once_and_then_one_position(llama, llama_oracle):
+    texts, shapes = ["w5 w6 w7", "w8"], []
+
+    def steer(x, hook):
+        shapes.append(tuple(x.shape[1:3]))
+        return x + V.to(x)
+
+    def sharpen(pattern, hook):
+        shapes.append(tuple(pattern.shape[2:]))
+        return pattern**2
+
+    hooks = [(PRE, steer), (PATTERN, sharpen)]
+    free = llama.generate(texts, 4, return_type="tokens", fwd_hooks=hooks, **GREEDY)
+    assert shapes == [(4, 128), (4, 4), (1, 128), (1, 5), (1, 128), (1, 6), (1, 128), (1, 7)]
+    shapes.clear()
+    # The second prompt ends first, and stays in the batch as padding.
+    options = {"eos_token_id": free[1, 4].item(), "do_sample": False, "return_type": "tokens"}
+    tokens, cache = llama.generate(texts, 4, fwd_hooks=hooks, return_cache=True, names_filter=[POST], **options)
+    assert cache.attention_mask.sum(dim=1).tolist() == [8, 3]
+    assert len(shapes) == 2 * 5
+    assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row: hooks)
+
+
+def test_three_steered_samples_each_have_their_own_cache(llama, llama_oracle):
+    edit = edits.PerPrompt([edits.Add(V, 0.3, positions="generated"), edits.Add(V, 0.3, positions=-1)])
+    options = {"n": 3, "seed": 7, "return_type": "tokens", "stop_at_eos": False, "fwd_hooks": [(PRE, edit)]}
+    tokens, cache = llama.generate(["w5 w6", "w7"], 6, return_cache=True, names_filter=[PRE, POST], **options)
+    assert len({tuple(row) for row in tokens.tolist()}) == 6
+    absolute = [edits.Add(V, 0.3, positions=slice(3, None)), edits.Add(V, 0.3, positions=1)]
+    assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row: [(PRE, absolute[row // 3])])
+    assert torch.equal(tokens, llama.generate(["w5 w6", "w7"], 6, **options))
+
+
+def test_blocks_steered_during_generation_do_not_serve_a_follow_up(llama, llama_oracle):
+    hooks = [(PRE, edits.Add(V, positions="generated"))]
+    tokens = llama.generate(random_tokens(1, 20, seed=13), 60, fwd_hooks=hooks, **GREEDY)
+    assert_close(llama(tokens, positions=[-1]), llama_oracle(tokens.cpu())[:, -1:])
+
+
+def test_preempted_requests_give_the_same_rows(tiny, llama_oracle):
+    hooks = [(PRE, edits.Add(V, 0.5, positions=slice(30, None)))]
+    options = {"block_size": 32, "num_gpu_blocks_override": 7, "max_model_len": 128}
+    with VLLMBridge.from_pretrained(tiny("llama"), **options) as bridge:
+        for seed, names in enumerate([[PRE, POST], [POST, PATTERN]]):
+            before = bridge.step_counts.recomputed_tokens
+            tokens, cache = bridge.generate(
+                random_tokens(4, 30, seed=seed), 60, return_cache=True, names_filter=names, fwd_hooks=hooks, **GREEDY
+            )
+            assert bridge.step_counts.recomputed_tokens > before
+            assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row: hooks)
+            logits = llama_oracle.run_with_hooks(tokens.cpu(), fwd_hooks=hooks)
+            assert torch.equal(logits[:, 29:-1].argmax(dim=-1), tokens.cpu()[:, 30:])
+        with pytest.raises(ValueError, match="kv_cache_memory_bytes"):
+            bridge.generate(random_tokens(4, 30), 60, fwd_hooks=[(PRE, lambda x, hook: x)])
+
+
+def test_sampling_arguments(llama, llama_oracle):
+    prompt = random_tokens(1, 5)
+    options = {"max_new_tokens": 12, "stop_at_eos": False, "verbose": False}
+    greedy = llama.generate(prompt, do_sample=False, **options)
+    for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"temperature": 0.0}):
+        assert torch.equal(llama.generate(prompt, **narrow, **options), greedy)
+    for penalty in ({"repetition_penalty": 3.0}, {"freq_penalty": 2.0, "repetition_penalty": 1.1, "temperature": 0.5}):
+        ours, theirs = (model.generate(prompt, top_k=1, **penalty, **options) for model in (llama, llama_oracle))
+        assert torch.equal(ours.cpu(), theirs)
+
+    def sample(seed):
+        torch.manual_seed(seed)
+        return llama.generate(prompt, **options).tolist()
+
+    assert sample(1) == sample(1) != sample(2)
+    greedy = llama.generate(prompt := random_tokens(1, 5, seed=4), **GREEDY)
+    third = greedy[0, 7].item()
+    assert third not in greedy[0, :7].tolist()
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, stop_token_ids=[third])
+    assert torch.equal(llama.generate(prompt, sampling_params=params), greedy[:, :8])
+    assert torch.equal(llama.generate(prompt, stop_strings=llama.to_string([third]), **GREEDY), greedy[:, :8])
+    assert torch.equal(
+        llama.generate(prompt, stopping_criteria=lambda ids, _: ids[0, -1] == third, **GREEDY), greedy[:, :8]
+    )
+    params = SamplingParams(temperature=0, max_tokens=5, min_tokens=5, stop_token_ids=[third])
+    assert third not in llama.generate(prompt, sampling_params=params)[0, 5:].tolist()
+    params = SamplingParams(max_tokens=3, n=2, seed=1, allowed_token_ids=[9])
+    assert llama.generate("w5", sampling_params=params) == ["w5 w9 w9 w9"] * 2
+
+
+class ForcePhraseInsteadOf:
+    """The first time that a reply would say `token`, it says `phrase`."""
+
+    def __init__(self, token, phrase):
+        self.token, self.phrase, self.started = token, phrase, None
+
+    def __call__(self, token_ids, logits):
+        if self.started is None and logits.argmax() == self.token:
+            self.started = len(token_ids)
+        if self.started is None or len(token_ids) - self.started >= len(self.phrase):
+            return logits
+        forced = torch.full_like(logits, -torch.inf)
+        forced[self.phrase[len(token_ids) - self.started]] = 0
+        return forced
+
+
+def assert_logits_processors_keep_to_their_prompts(bridge):
+    prompts = random_tokens(1, 40, seed=5).repeat(3, 1)
+    free = bridge.generate(prompts, 8, **GREEDY)[:, 40:].tolist()
+    force, seen = ForcePhraseInsteadOf(free[0][2], [7, 8, 9]), []
+    at = free[0].index(free[0][2])
+
+    def watch(token_ids, logits):
+        seen.append(token_ids)
+        return logits
+
+    replies = bridge.generate(prompts, 8, logits_processors=[[force, watch], None, [force]], **GREEDY)[:, 40:].tolist()
+    assert replies[0][: at + 3] == [*free[0][:at], 7, 8, 9]
+    assert replies[1:] == [free[1], replies[0]]
+    assert seen == [replies[0][:length] for length in range(8)]
+    assert force.started is None
+
+
+def test_logits_processors_keep_to_their_prompts(llama):
+    assert_logits_processors_keep_to_their_prompts(llama)
+
+
+BAD_CALLS = {
+    "too long": ({"max_new_tokens": 600}, ValueError, "context limit"),
+    "both kinds": ({"sampling_params": SamplingParams(), "top_k": 3}, ValueError, "top_k.*not both"),
+    "logprobs": ({"sampling_params": SamplingParams(logprobs=1)}, NotImplementedError, "logprobs"),
+    "filter alone": ({"names_filter": POST}, ValueError, "return_cache=True"),
+    "right padding": ({"padding_side": "right"}, ValueError, "left"),
+    "no kv cache": ({"use_past_kv_cache": False}, NotImplementedError, "KV cache"),
+    "bad processor": ({"logits_processors": [lambda ids, logits: None]}, ValueError, "must return logits"),
+    "no lora": ({"lora": "some/folder"}, ValueError, "enable_lora"),
+}
+
+
+@pytest.mark.parametrize(("arguments", "error", "message"), BAD_CALLS.values(), ids=BAD_CALLS)
+def test_bad_arguments_are_refused(llama, arguments, error, message):
+    with pytest.raises(error, match=message):
+        llama.generate(["w5", "w6 w7"], **arguments)
+    assert llama.generate("w5", 1, **GREEDY).startswith("w5")

@@ -1,0 +1,192 @@
+"""What only a GPU shows: CUDA graphs, async scheduling, pinned memory and both model runners.
+
+The rest of the suite runs on the GPU too, where there is one.
+"""
+
+import gc
+
+import pytest
+import torch
+import vllm
+from packaging.version import Version
+
+from transformer_lens_vllm import VLLMBridge, edits
+
+from .support import assert_caches_close, assert_close, random_tokens, random_vector, relative_error
+from .test_generate import GREEDY, assert_logits_processors_keep_to_their_prompts, assert_rows_equal_one_pass
+from .test_hooks import assert_failing_hooks_lose_nothing
+
+pytestmark = pytest.mark.gpu
+
+PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
+V = random_vector(128)
+ENGINES = {
+    "default": {},
+    "transformers": {"model_impl": "transformers"},
+    "other-process": {"distributed_executor_backend": "mp"},
+    "runner-v1": {},
+}
+
+
+def in_graphs(name):
+    return "resid" in name or name.endswith(("attn_out", "mlp_out", "hook_embed", "unembed.hook_in"))
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def bridge(request, tiny):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "runner-v1":
+            if Version(vllm.__version__).release >= (0, 35):
+                pytest.skip("this vLLM has Model Runner V2 alone")
+            patch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+        booted = VLLMBridge.from_pretrained(tiny("llama"), **ENGINES[request.param])
+    with booted:
+        yield booted
+
+
+class Steps:
+    """Counts the steps of a `with` block."""
+
+    def __init__(self, bridge):
+        self.bridge = bridge
+
+    def __enter__(self):
+        self.before = self.bridge.step_counts
+        return self
+
+    def __exit__(self, *exception):
+        after = self.bridge.step_counts
+        self.replays, self.eager = after.graph_replays - self.before.graph_replays, after.eager - self.before.eager
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_captures_come_from_graphs_and_other_hooks_cost_only_their_own_steps(bridge, llama_oracle, device):
+    tokens = random_tokens(3, 11, seed=21)
+    expected_logits, expected = llama_oracle.run_with_cache(tokens)
+    for names_filter, counts in [(in_graphs, (1, 0)), (None, (0, 1)), (in_graphs, (1, 0))]:
+        with Steps(bridge) as steps:
+            logits, cache = bridge.run_with_cache(tokens, names_filter=names_filter, device=device)
+        assert (steps.replays, steps.eager) == counts
+        assert cache[POST].device.type == device
+        assert_close(logits, expected_logits)
+        assert_caches_close(cache, expected)
+    with Steps(bridge) as steps:
+        bridge.generate(tokens, 9, fwd_hooks=[("blocks.0.attn.hook_z", edits.Scale(0.5, "prompt"))], **GREEDY)
+    assert (steps.replays, steps.eager) == (8, 1)
+
+
+@pytest.mark.parametrize("lengths", [[500] * 40, list(range(1, 200))], ids=["long", "ragged"])
+def test_large_steps_copy_to_the_host_beside_the_forward_pass(bridge, llama_oracle, lengths):
+    tokens = random_tokens(len(lengths), max(lengths), seed=22)
+    prompts = [row[:length] for row, length in zip(tokens.tolist(), lengths, strict=True)]
+    cache = bridge.run_with_cache(prompts, names_filter=in_graphs, device="cpu", return_type=None)[1]
+    expected = llama_oracle.run_with_cache(tokens, names_filter=list(cache))[1]
+    for name in cache:
+        assert_close(cache[name], expected[name] * cache.attention_mask[..., None], what=name)
+
+
+def test_dropped_pages_are_used_again_and_kept_ones_are_not(bridge):
+    def capture(seed):
+        return bridge.run_with_cache(
+            random_tokens(80, 500, seed=seed), names_filter=POST, device="cpu", return_type=None
+        )[1][POST]
+
+    first = capture(1)
+    kept, address, copy = first[3], first.data_ptr(), first[3].clone()
+    del first
+    assert capture(2).data_ptr() != address
+    assert torch.equal(kept, copy)
+    del kept
+    assert address in [each.data_ptr() for each in (capture(3), capture(4))]
+
+
+def test_each_request_is_steered_on_generated_positions_inside_graphs(bridge, llama_oracle):
+    prompts = [random_tokens(length, seed=length).tolist() for length in (3, 9, 5, 7, 4, 6)]
+
+    def hooks_for(positions):
+        own = [
+            edits.Add(V, 0.5, positions(0)),
+            edits.Add(-V, 0.4, positions(1), norm_match=True),
+            edits.Set(V, positions(2)),
+            edits.Scale(0.3, positions(3)),
+            edits.ProjectOut(V, positions(4)),
+            None,
+        ]
+        sites = ["blocks.0.hook_attn_out", "blocks.0.hook_resid_mid", "blocks.0.hook_mlp_out", PRE, PRE]
+        return [(site, own) for site in sites]
+
+    hooks = [(site, edits.PerPrompt(own)) for site, own in hooks_for(lambda row: "generated")]
+    options = {"max_new_tokens": 12, "return_cache": True, "device": "cpu", **GREEDY}
+    with Steps(bridge) as steps:
+        tokens, cache = bridge.generate(prompts, fwd_hooks=hooks, names_filter=in_graphs, **options)
+    assert (steps.replays, steps.eager) == (13, 0)
+    with Steps(bridge) as steps:
+        eager_tokens, eager = bridge.generate(prompts, fwd_hooks=hooks, **options)
+    assert steps.replays == 0
+    assert torch.equal(tokens, eager_tokens)
+    assert_caches_close(cache, eager)
+    plain = bridge.generate(prompts, names_filter=POST, **options)[1]
+    assert [relative_error(cache[POST][row], plain[POST][row]) > 0.01 for row in range(6)] == [True] * 5 + [False]
+    absolute = hooks_for(lambda row: slice(len(prompts[row]), None))
+    assert_rows_equal_one_pass(
+        llama_oracle, tokens, cache, lambda row: [(s, own[row]) for s, own in absolute if own[row]]
+    )
+
+
+def test_an_early_stop_under_async_scheduling_leaves_no_surplus_row(bridge, llama_oracle):
+    prompts = random_tokens(3, 4, seed=4)
+    free = bridge.generate(prompts, 12, **GREEDY)
+    stops = [free[0, 6].item(), free[1, 8].item(), free[2, 9].item()]
+    before = bridge.step_counts.tokens
+    tokens, cache = bridge.generate(
+        prompts, 12, eos_token_id=stops, do_sample=False, return_cache=True, names_filter=in_graphs, device="cpu"
+    )
+    # The engine did run ahead.
+    assert bridge.step_counts.tokens - before > cache.attention_mask.sum()
+    assert torch.equal(tokens.cpu(), llama_oracle.generate(prompts, 12, eos_token_id=stops, do_sample=False))
+    assert_rows_equal_one_pass(llama_oracle, tokens, cache)
+
+
+def test_steered_and_plain_requests_share_no_blocks(bridge, llama_oracle):
+    tokens, hooks = random_tokens(1, 300, seed=23), [(PRE, edits.Add(V))]
+    plain, steered = llama_oracle(tokens)[:, -1:], llama_oracle.run_with_hooks(tokens, fwd_hooks=hooks)[:, -1:]
+    for own, expected in [(hooks, steered), ([], plain), (hooks, steered)]:
+        assert_close(bridge(tokens, fwd_hooks=own, positions=[-1]), expected)
+
+
+def test_python_hooks_and_logits_processors(bridge, llama_oracle):
+    tokens, hooks = random_tokens(2, 7), [("blocks.2.attn.hook_z", lambda z, hook: z.flip(2) * bridge.W_O.norm() / 20)]
+    expected = llama_oracle.run_with_hooks(
+        tokens, fwd_hooks=[(hooks[0][0], lambda z, hook: z.flip(2) * llama_oracle.W_O.norm() / 20)]
+    )
+    assert_close(bridge.run_with_hooks(tokens, fwd_hooks=hooks), expected)
+    assert_failing_hooks_lose_nothing(bridge, PRE)
+    assert_logits_processors_keep_to_their_prompts(bridge)
+
+
+def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tiny, llama_oracle):
+    tokens, hooks = random_tokens(3, 20), [(PRE, edits.Add(V, 0.3, norm_match=True)), (POST, edits.ProjectOut(V))]
+    with llama_oracle.hooks(fwd_hooks=hooks):
+        expected = llama_oracle.run_with_cache(tokens)[1]
+    with VLLMBridge.from_pretrained(tiny("llama"), dtype="bfloat16") as bridge, bridge.hooks(fwd_hooks=hooks):
+        with Steps(bridge) as steps:
+            cache = bridge.run_with_cache(tokens, names_filter=in_graphs, device="cpu")[1]
+        assert (steps.replays, steps.eager) == (1, 0)
+        # Several times bfloat16's rounding of 0.004, over four layers.
+        assert_caches_close(cache, bridge.run_with_cache(tokens)[1], 0.03)
+        assert_caches_close(cache, expected, 0.03)
+
+
+def test_boot_after_cuda_was_used_and_close_gives_the_memory_back(tiny):
+    mine = torch.ones(1000, device="cuda")
+    in_use = []
+    for family in ("gpt2", "llama", "gpt2"):
+        with VLLMBridge.from_pretrained(tiny(family), kv_cache_memory_bytes=2**30) as bridge:
+            bridge("w5 w6")
+            while_open = torch.cuda.memory_reserved()
+        gc.collect()
+        assert while_open - torch.cuda.memory_reserved() >= 2**30
+        in_use.append(torch.cuda.memory_allocated())
+    # cuBLAS keeps a workspace for each stream that it has seen.
+    assert in_use[-1] - in_use[0] < 2**28
+    assert mine.sum() == 1000

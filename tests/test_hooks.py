@@ -1,0 +1,183 @@
+"""Python hooks."""
+
+import threading
+
+import pytest
+import torch
+
+from transformer_lens_vllm import VLLMBridge, edits
+
+from .support import assert_close, random_tokens, random_vector
+
+PRE, Z, POST = "blocks.1.hook_resid_pre", "blocks.2.attn.hook_z", "blocks.3.hook_resid_post"
+VECTOR = random_vector(128)
+
+
+def steer(x, hook):
+    return x + VECTOR.to(x)
+
+
+def test_a_hook_sees_the_whole_padded_batch_once_on_the_callers_thread(llama):
+    texts, seen = ["w5", "w6 w7 w8", "w9 w10"], []
+
+    def record(x, hook):
+        hook.ctx["calls"] = hook.ctx.get("calls", 0) + 1
+        seen.append((hook.name, hook.layer(), threading.current_thread(), x))
+
+    names = ["blocks.1.hook_in", "blocks.1.ln1.hook_scale", "blocks.2.attn.hook_pattern"]
+    llama.run_with_hooks(texts, fwd_hooks=[(name, record) for name in names], padding_side="left")
+    cache = llama.run_with_cache(texts, padding_side="left")[1]
+    here = threading.current_thread()
+    assert [each[:3] for each in seen] == [(names[0], 1, here), (names[1], 1, here), (names[2], 2, here)]
+    for name, _, _, x in seen:
+        assert_close(x, cache[name], 1e-5)
+        assert llama.hook_dict[name].ctx == {"calls": 1}
+    llama.reset_hooks()
+    assert llama.hook_dict[names[0]].ctx == {}
+
+
+def test_attaching_ordering_and_removing(llama):
+    calls = []
+
+    def note(label):
+        return lambda x, hook: calls.append(label)
+
+    def run(**options):
+        calls.clear()
+        llama.run_with_hooks("w5", **options)
+        return "".join(calls)
+
+    llama.add_hook("blocks.1.hook_in", note("a"))
+    llama.add_perma_hook(PRE, note("p"))
+    llama.add_hook(PRE, note("f"), prepend=True)
+    llama.blocks[2].attn.hook_z.add_hook(note("z"))
+    with llama.hooks(fwd_hooks=[(lambda name: name.endswith("hook_embed"), note("e"))]):
+        assert run(fwd_hooks=[(PRE, note("c"))]) == "efapcz"
+    assert run() == "fapz"
+    llama.reset_hooks()
+    assert run(fwd_hooks=[(Z, note("k"))], reset_hooks_end=False) == "pk"
+    assert run() == "pk"
+    llama.reset_hooks(including_permanent=True)
+    assert run() == ""
+
+
+def test_in_place_returned_and_unbatched_edits_agree(llama, llama_oracle):
+    tokens = random_tokens(1, 6)
+
+    def in_place(z, hook):
+        z[..., 1, :] = 0
+
+    def returned(z, hook):
+        assert z.dim() == 3
+        return z * torch.tensor([1, 0, 1, 1], device=z.device)[:, None]
+
+    expected = llama_oracle.run_with_hooks(tokens, fwd_hooks=[(Z, in_place)])
+    assert_close(llama.run_with_hooks(tokens, fwd_hooks=[(Z, in_place)]), expected)
+    assert_close(llama.run_with_hooks(tokens, fwd_hooks=[(Z, returned)], remove_batch_dim=True), expected)
+
+
+def test_a_tensor_returned_at_resid_mid_replaces_the_stream(llama):
+    clean, corrupted, mid = random_tokens(1, 6, seed=1), random_tokens(1, 6, seed=2), "blocks.1.hook_resid_mid"
+    logits, cache = llama.run_with_cache(clean, names_filter=mid)
+    assert_close(llama.run_with_hooks(corrupted, fwd_hooks=[(mid, lambda x, hook: cache[hook.name])]), logits)
+
+
+def test_hooked_and_plain_runs_share_no_kv_blocks(llama, llama_oracle):
+    tokens = random_tokens(1, 150, seed=11)
+    plain, steered = llama_oracle(tokens), llama_oracle.run_with_hooks(tokens, fwd_hooks=[(PRE, steer)])
+    for hooks, expected in [([(PRE, steer)], steered), ([], plain), ([(PRE, steer)], steered)]:
+        assert_close(llama.run_with_hooks(tokens, fwd_hooks=hooks, positions=[-1]), expected[:, -1:])
+
+    def steer_first(x, hook):
+        x[0] += VECTOR.to(x)
+
+    both = llama.run_with_hooks(tokens.repeat(2, 1), fwd_hooks=[(PRE, steer_first)], positions=[-1, -1])
+    assert_close(both, torch.cat([steered, plain])[:, -1:])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_hooks_and_edits_that_change_nothing_change_no_bit(tiny, dtype):
+    tokens = random_tokens(2, 8)
+    with VLLMBridge.from_pretrained(tiny("llama"), dtype=dtype) as bridge:
+        for setter in (bridge.set_use_attn_result, bridge.set_use_hook_mlp_in, bridge.set_use_split_qkv_input):
+            setter(True)
+        # A CUDA graph may sum attention in another order than an eager step, so compare eager with eager.
+        plain = bridge.run_with_cache(tokens)[0]
+        everywhere = lambda name: name != "unembed.hook_out"  # noqa: E731
+        for hook in (lambda x, hook: x, lambda x, hook: x.clone(), edits.Add(torch.ones(1), scale=0), edits.Scale(1.0)):
+            assert torch.equal(bridge.run_with_hooks(tokens, fwd_hooks=[(everywhere, hook)]), plain)
+        stream = lambda name: "resid" in name or name.endswith(("attn_out", "mlp_out"))  # noqa: E731
+        assert torch.equal(bridge(tokens, fwd_hooks=[(stream, edits.Add(VECTOR, scale=0))]), bridge(tokens))
+        # Nor does an edit of one prompt touch its neighbour's bits.
+        first = [(stream, edits.PerPrompt([edits.Add(VECTOR), None]))]
+        assert torch.equal(bridge(tokens, fwd_hooks=first)[1], bridge(tokens)[1])
+
+
+def failing_hooks(bridge):
+    def raises(x, hook):
+        raise ZeroDivisionError("the hook's own error")
+
+    return [
+        (raises, ZeroDivisionError, "own error"),
+        (lambda x, hook: x[:, :1], ValueError, "shape"),
+        (lambda x, hook: 3, TypeError, "returned a int"),
+        (lambda x, hook: bridge("w5"), RuntimeError, "cannot run"),
+        (lambda x, hook: bridge.close(), RuntimeError, "cannot run or close"),
+    ]
+
+
+def assert_failing_hooks_lose_nothing(bridge, site):
+    tokens = random_tokens(2, 5)
+    expected = bridge(tokens)
+    for hook, error, message in failing_hooks(bridge):
+        with pytest.raises(error, match=message):
+            bridge.run_with_hooks(tokens, fwd_hooks=[(site, hook)])
+        assert_close(bridge(tokens), expected, 1e-5)
+
+
+def test_a_failing_hook_gives_its_error_and_the_next_call_works(llama):
+    assert_failing_hooks_lose_nothing(llama, Z)
+
+
+def test_a_hook_may_read_weights_and_run_another_bridge(llama, tiny):
+    tokens, seen = random_tokens(1, 5), {}
+    with VLLMBridge.from_pretrained(tiny("gpt2")) as other:
+
+        def look(z, hook):
+            seen["attn_out"] = torch.einsum("bphd,hdm->bpm", z, llama.W_O[hook.layer()])
+            seen["other"] = other(tokens)
+
+        logits, cache = llama.run_with_cache(tokens, fwd_hooks=[(Z, look)])
+        assert_close(seen["other"], other(tokens))
+    assert_close(seen["attn_out"], cache["attn_out", 2])
+    assert_close(logits, llama(tokens))
+
+
+def test_an_edit_of_padding_alone_is_warned_of(llama):
+    def last_column(x, hook):
+        x[:, -1] += 1
+
+    with pytest.warns(UserWarning, match=r"only padding in prompts \[0\]"):
+        llama.run_with_hooks(["w5", "w6 w7"], fwd_hooks=[(PRE, last_column)])
+
+
+def test_a_batch_too_large_for_one_step_names_the_setting(tiny):
+    with VLLMBridge.from_pretrained(tiny("llama"), max_num_batched_tokens=32, max_num_seqs=4) as bridge:
+        for shape, setting in [((3, 11), "max_num_batched_tokens"), ((5, 2), "max_num_seqs")]:
+            with pytest.raises(ValueError, match=setting):
+                bridge.run_with_hooks(random_tokens(*shape), fwd_hooks=[(PRE, steer)])
+        assert bridge.run_with_hooks(random_tokens(4, 8), fwd_hooks=[(PRE, steer)]).shape == (4, 8, 320)
+
+
+def test_gradients_and_weight_changes_are_refused(llama):
+    with pytest.raises(NotImplementedError, match="backward"):
+        llama.run_with_hooks("w5", bwd_hooks=[(PRE, steer)])
+    with pytest.raises(NotImplementedError, match="backward"):
+        llama.add_hook(PRE, steer, dir="bwd")
+    with pytest.raises(AttributeError, match="cannot be replaced"):
+        llama.blocks[0].attn.W_O = torch.zeros(1)
+    llama.blocks[0].attn.W_O[1] = 0
+    with pytest.raises(RuntimeError, match="changed in place"):
+        llama("w5")
+    assert llama.blocks[0].attn.W_O[1].any()
+    assert llama("w5").shape == (1, 2, 320)
