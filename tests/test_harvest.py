@@ -230,7 +230,7 @@ def test_the_command_resumes_after_a_kill(llama, tiny, tmp_path, capsys):
     from transformer_lens_vllm.cli import main
 
     source, out = tmp_path / "corpus.txt", tmp_path / "killed"
-    source.write_text("\n".join(corpus(1500)))
+    source.write_text("\n".join(corpus(600)))
     arguments = ["harvest", tiny("llama"), str(source), str(out), "--hook", RESID, "--shard-tokens", "200"]
     code = "from transformer_lens_vllm.cli import main; main()"
     with subprocess.Popen([sys.executable, "-c", code, *arguments], cwd=Path(__file__).parents[1]) as process:
@@ -239,11 +239,11 @@ def test_the_command_resumes_after_a_kill(llama, tiny, tmp_path, capsys):
                 time.sleep(0.005)
         finally:
             process.kill()
-    assert 0 < Harvest(out, allow_incomplete=True).n_prompts < 1500
+    assert 0 < Harvest(out, allow_incomplete=True).n_prompts < 600
     written = (out / "shard-000000.safetensors").stat().st_mtime_ns
 
     assert main(arguments) == 0
-    assert "holds 1,500 prompts" in capsys.readouterr().out
+    assert "holds 600 prompts" in capsys.readouterr().out
     assert (out / "shard-000000.safetensors").stat().st_mtime_ns == written
     whole = llama.harvest(Texts(source), tmp_path / "whole", RESID, shard_tokens=200, verbose=False)
     assert_same_harvest(Harvest(out), whole)

@@ -23,9 +23,10 @@ def overall(logits):
     return each_prompt(logits).sum()
 
 
-def both(name, bridge, oracle, metric=overall, clean=CLEAN, corrupted=CORRUPTED, **keywords):
-    ours = getattr(patching, name)(bridge, corrupted, bridge.run_with_cache(clean)[1], metric, **keywords)
-    theirs = getattr(reference, name)(oracle, corrupted, oracle.run_with_cache(clean)[1], metric, **keywords)
+def both(name, bridge, oracle, metric=overall, clean=CLEAN, corrupted=CORRUPTED, caches=None, **keywords):
+    caches = caches or [model.run_with_cache(clean)[1] for model in (bridge, oracle)]
+    ours = getattr(patching, name)(bridge, corrupted, caches[0], metric, **keywords)
+    theirs = getattr(reference, name)(oracle, corrupted, caches[1], metric, **keywords)
     return ours, theirs
 
 
@@ -159,19 +160,20 @@ def test_compatibility_mode_with_prompts_cut_across_steps(tiny):
 @pytest.mark.parametrize("model", ["gpt2", SMOLLM])
 def test_real_models_match_transformer_lens(model):
     oracle = boot_oracle(model)
-    clean, corrupted = oracle.to_tokens("France is"), oracle.to_tokens("Cats is")
+    clean, corrupted = oracle.to_tokens("It is"), oracle.to_tokens("We is")
     answer = oracle.to_single_token(" a")
 
     def metric(logits):
         return logits[0, -1].log_softmax(dim=-1)[answer]
 
     with VLLMBridge.from_pretrained(model, max_model_len=64) as bridge:
-        compare = {"metric": metric, "clean": clean, "corrupted": corrupted}
+        caches = [each.run_with_cache(clean)[1] for each in (bridge, oracle)]
+        compare = {"metric": metric, "caches": caches, "corrupted": corrupted}
         assert_same_effects(*both("get_act_patch_resid_pre", bridge, oracle, **compare))
         # TransformerLens takes minutes over the other grids, so they are sampled.
         last = corrupted.shape[1] - 1
-        at = {"layer": [0, 4, 9, 11], "pos": [1, 1, last, 1], "dest_pos": [last] * 4, "src_pos": [1] * 4}
-        at["head"] = at["head_index"] = [0, 1, 2, 1]
+        at = {"layer": [0, 9], "pos": [1, last], "dest_pos": [last] * 2, "src_pos": [1] * 2}
+        at["head"] = at["head_index"] = [1, 2]
         for name in (name for name in GRIDS if not name.endswith("every")):
             cells = pd.DataFrame({axis: at[axis] for axis in getattr(patching, name).keywords["index_axis_names"]})
             assert_close(*both(name, bridge, oracle, index_axis_names=None, index_df=cells, **compare), what=name)

@@ -5,9 +5,9 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
-from itertools import chain, islice
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_UNREADABLE = re.compile("[\0\ud800-\udfff]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
 Rows = Iterator[tuple[int, Any]]
@@ -42,7 +42,7 @@ def _same(name: str, column: str) -> bool:
     return name.strip().casefold() == column.strip().casefold()
 
 
-def lines(path: Path, encoding: str | None) -> Any:
+def _lines(path: Path, encoding: str | None) -> Generator[str, None, None]:
     """Decoded, with every kind of line end as a newline."""
     with pyarrow.input_stream(path) as stream:
         start = stream.read(4)
@@ -52,7 +52,12 @@ def lines(path: Path, encoding: str | None) -> Any:
         number = 0
         try:
             for number, line in enumerate(file, start=1):
-                if _UNREADABLE.search(line):
+                if "\0" in line:
+                    raise ValueError(
+                        f"Line {number} of {path} holds a NUL character. Remove it or, if the file is UTF-16 without "
+                        "a byte-order mark, set `encoding` (--encoding) to utf-16-le."
+                    )
+                if _UNDECODED.search(line):
                     number -= 1
                     raise UnicodeError
                 # Files that were joined have a mark at the start of each part.
@@ -60,12 +65,12 @@ def lines(path: Path, encoding: str | None) -> Any:
         except UnicodeError:
             raise ValueError(
                 f"Line {number + 1} of {path} is not {chosen} text. Save the file as UTF-8, or give its `encoding` "
-                "(--encoding), such as cp1252 or utf-16-le."
+                "(--encoding), such as cp1252."
             ) from None
 
 
 def read_text(path: Path, encoding: str | None) -> Rows:
-    for number, line in enumerate(lines(path, encoding), start=1):
+    for number, line in enumerate(_lines(path, encoding), start=1):
         if line.strip():
             yield number, line.removesuffix("\n")
 
@@ -73,6 +78,8 @@ def read_text(path: Path, encoding: str | None) -> Rows:
 def read_json_lines(path: Path, encoding: str | None, column: str) -> Rows:
     for number, line in read_text(path, encoding):
         where = f"Line {number} of {path}"
+        if line.strip() == "[":
+            raise ValueError(f"{where} opens an array. JSON Lines has one object on each line.")
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
@@ -87,7 +94,7 @@ def read_json_lines(path: Path, encoding: str | None, column: str) -> Rows:
 def read_csv(path: Path, encoding: str | None, column: str) -> Rows:
     # The default limit is shorter than many documents.
     csv.field_size_limit(2**31 - 1)
-    with closing(lines(path, encoding)) as source:
+    with closing(_lines(path, encoding)) as source:
         top = list(islice(source, _LINES_BEFORE_HEADER))
         n_skipped, dialect = _find_header(top, column, path)
         reader = csv.reader(chain(top[n_skipped:], source), strict=True, **dialect)
@@ -101,7 +108,7 @@ def read_csv(path: Path, encoding: str | None, column: str) -> Rows:
                 if "".join(cells).strip() and (cells != header or n_named == 1):
                     if len(cells) < n_named or "".join(cells[n_named:]).strip():
                         raise ValueError(
-                            f"Line {number} of {path} has {len(cells)} cells and the header names {n_named}. Put "
+                            f"Line {number} of {path} should have {n_named} cells and has {len(cells)}. Put "
                             f"quotes around text that holds {dialect['delimiter']!r} or a line break, and remove notes."
                         )
                     yield number, cells[place]
@@ -115,20 +122,26 @@ def read_csv(path: Path, encoding: str | None, column: str) -> Rows:
 
 def _find_header(top: list[str], column: str, path: Path) -> tuple[int, dict[str, Any]]:
     """The number of lines above the header, and the dialect in which that line names the column."""
-    found = []
-    for number, line in enumerate(top):
-        for delimiter in _DELIMITERS:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                if any(_same(cell, column) for cell in cells):
-                    # With one column there is nothing to separate, and a comma belongs to the text.
-                    dialect = {"delimiter": delimiter if len(cells) > 1 else "\0"}
-                    found.append((number, {**dialect, "skipinitialspace": f"{delimiter} " in line}))
-                    break
-    if not found:
-        first = max(top[:5], key=lambda line: sum(map(line.count, _DELIMITERS)), default="").strip()
-        raise ValueError(
-            f"{path} has no header with a column {column!r}; its first lines include {first[:80]!r}. "
-            "Choose a column with `column` (--column), or add a header."
-        )
-    return found[0]
+    if not "".join(top).strip():
+        raise ValueError(f"{path} is empty, or begins with nothing but blank lines.")
+    for (number, line), delimiter in product(enumerate(top), _DELIMITERS):
+        cells = _filled_cells(line, delimiter)
+        if not any(_same(cell, column) for cell in cells):
+            continue
+        if number and 1 < len(cells) <= len(_filled_cells(top[number - 1], delimiter)):
+            raise ValueError(
+                f"Line {number + 1} of {path} holds {column!r}, but the line above it is as wide, so it may be data. "
+                "Choose a column with `column` (--column), or remove what stands above the header."
+            )
+        # With one column there is nothing to separate, and a comma belongs to the text.
+        separates = delimiter in line
+        return number, {"delimiter": delimiter if separates else "\0", "skipinitialspace": f"{delimiter} " in line}
+    widest = max(top[:5], key=lambda line: sum(map(line.count, _DELIMITERS))).strip()
+    raise ValueError(
+        f"{path} has no header with a column {column!r}; its first lines include {widest[:80]!r}. "
+        "Choose a column with `column` (--column), or add a header."
+    )
+
+
+def _filled_cells(line: str, delimiter: str) -> list[str]:
+    return [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) if cell.strip()]

@@ -227,7 +227,7 @@ def _stacked(
     valid = torch.zeros(values.shape[1 : len(axes) + 2], dtype=torch.bool, device=values.device)
     for number, result in enumerate(results):
         grid = result.values.transpose(2, 3) if "dest_pos" in result.axis_names else result.values
-        filled = (number, *map(slice, grid.shape[1 : len(axes) + 1]))
+        filled: tuple[Any, ...] = (number, *map(slice, grid.shape[1 : len(axes) + 1]))
         values[(slice(None), *filled)], valid[filled] = grid, True
     if not (named or baseline or reduce == "none"):
         return values[0]
