@@ -4,6 +4,9 @@ import transformers as hf
 
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.authoring.check import CONTEXT, compare
+from transformer_lens_vllm.authoring.tiny import save_tiny
+
+from .support import word_tokenizer
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -22,7 +25,7 @@ _YARN = {
     "mscale": 0.707,
     "mscale_all_dim": 0.707,
 }
-_DEEPSEEK_V2 = {"first_k_dense_replace": 1, "num_experts_per_tok": 6, "routed_scaling_factor": 2.0}
+_DEEPSEEK_V2 = {"first_k_dense_replace": 1, "num_experts_per_tok": 6, "routed_scaling_factor": 2.0, "n_group": 1, "topk_group": 1}
 _SMALL_VISION = {"hidden_size": 64, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 _QWEN3_5_VISION = {"hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
 
@@ -98,6 +101,18 @@ CONFIGS = {
     "qwen3_5_moe": lambda: _qwen3_5(hf.Qwen3_5MoeTextConfig),
     "qwen3_5_wrapped": lambda: hf.Qwen3_5Config(text_config=_qwen3_5().to_dict(), vision_config=dict(_QWEN3_5_VISION)),
 }
+
+
+def save_family(family, folder):
+    if family == "gemma3_wrapped":
+        # The Transformers backend reads the processor even for text.
+        markers = {"boi_token": "w5", "eoi_token": "w6", "image_token": "w7"}
+        tokenizer = hf.PreTrainedTokenizerFast(
+            tokenizer_object=word_tokenizer().backend_tokenizer, extra_special_tokens=markers
+        )
+        images = hf.Gemma3ImageProcessor(size={"height": 28, "width": 28})
+        hf.Gemma3Processor(images, tokenizer, image_seq_length=4).save_pretrained(folder)
+    return save_tiny(CONFIGS[family](), folder)
 
 
 def boot(folder, **options):

@@ -71,20 +71,21 @@ def _check_overlay(arguments: argparse.Namespace) -> int:
         load_overlay(arguments.overlay)
     from ..bridge import VLLMBridge
     from .check import CONTEXT, compare
-    from .tiny import HUB_OPTIONS, load_config, save_tiny
+    from .tiny import copy_processor, hub_options, load_config, save_tiny
 
     options, checkpoint = _options(arguments), _checkpoint(arguments.model)
     config = load_config(checkpoint, options)
     with ExitStack() as stack:
         if arguments.tiny:
             folder = stack.enter_context(TemporaryDirectory())
+            if config.get_text_config() is not config:
+                copy_processor(checkpoint, folder, options)
             checkpoint = save_tiny(config, folder, options.get("trust_remote_code", False))
             options = {key: value for key, value in options.items() if key not in ("revision", "hf_overrides")}
             config = load_config(checkpoint, options)
         options.setdefault("max_model_len", min(CONTEXT, getattr(config, "max_position_embeddings", CONTEXT)))
         bridge = stack.enter_context(VLLMBridge.from_pretrained(checkpoint, overlay=arguments.overlay, **options))
-        hub = {theirs: options[ours] for ours, theirs in HUB_OPTIONS.items() if ours in options}
-        rows = compare(bridge, checkpoint, config=config, **hub)
+        rows = compare(bridge, checkpoint, config=config, **hub_options(options))
 
     # Of each hook's layers, the first that fails or else the one nearest to its limit.
     shown = {}

@@ -1,5 +1,7 @@
 """A small checkpoint with random weights and the structure of a large one."""
 
+from contextlib import suppress
+from math import gcd
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +29,23 @@ _CEILINGS = {
 }
 _TOWER_CEILINGS = {"num_hidden_layers": 1, "depth": 1, "intermediate_size": 64}
 # vLLM's name for each option that finds a checkpoint, and Hugging Face's.
-HUB_OPTIONS = {"revision": "revision", "hf_token": "token", "trust_remote_code": "trust_remote_code"}
+_HUB_OPTIONS = {"revision": "revision", "hf_token": "token", "trust_remote_code": "trust_remote_code"}
+
+
+def hub_options(vllm_options: dict[str, Any]) -> dict[str, Any]:
+    given = {theirs: vllm_options[ours] for ours, theirs in _HUB_OPTIONS.items() if ours in vllm_options}
+    return {"trust_remote_code": False, **given}
+
+
+def copy_processor(checkpoint: str, folder: str, vllm_options: dict[str, Any]) -> None:
+    """The Transformers backend reads a wrapper's processor even for text. vLLM's own code does without one."""
+    with suppress(OSError, ValueError):
+        transformers.AutoProcessor.from_pretrained(checkpoint, **hub_options(vllm_options)).save_pretrained(folder)
 
 
 def load_config(checkpoint: str, vllm_options: dict[str, Any]) -> PretrainedConfig:
     """The config that vLLM would use with these options."""
-    hub = {theirs: vllm_options[ours] for ours, theirs in HUB_OPTIONS.items() if ours in vllm_options}
-    config = AutoConfig.from_pretrained(checkpoint, **{"trust_remote_code": False, **hub})
+    config = AutoConfig.from_pretrained(checkpoint, **hub_options(vllm_options))
     for key, value in (vllm_options.get("hf_overrides") or {}).items():
         if key in config.sub_configs:
             getattr(config, key).update(value)
@@ -97,7 +109,7 @@ def _shrink_text(config: PretrainedConfig) -> dict[str, Any]:
 
     def with_few_kv_heads(own: dict[str, Any]) -> dict[str, Any]:
         keys = [key for key in ("num_key_value_heads", "num_global_key_value_heads") if own.get(key)]
-        return own | {key: small[heads] if own[key] == n_heads else min(own[key], 2) for key in keys}
+        return own | {key: small[heads] if own[key] == n_heads else gcd(small[heads], min(own[key], 2)) for key in keys}
 
     # Every kind of layer stays, in turn.
     kinds = settings.get("layer_types") or [None] * settings[layers]

@@ -36,6 +36,10 @@ def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> No
         raise NotImplementedError(
             "In float16 vLLM divides this model's residual stream by `routed_scaling_factor`. Pass dtype='bfloat16'."
         )
+    if settings.get("hidden_size_per_layer_input") and options.get("pipeline_parallel_size", 1) > 1:
+        raise NotImplementedError(
+            "vLLM's later pipeline stages drop this model's per-layer embeddings. Use tensor_parallel_size."
+        )
     length = _short_rope_length(settings)
     if length and not 0 < options["max_model_len"] <= length:
         raise NotImplementedError(

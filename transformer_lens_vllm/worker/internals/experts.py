@@ -13,7 +13,38 @@ from .modules import without_lora
 Choice = tuple[torch.Tensor, torch.Tensor]
 
 
-class Experts:
+def is_fused_experts(module: nn.Module) -> bool:
+    return hasattr(without_lora(module), "moe_config") and hasattr(without_lora(module), "router")
+
+
+def experts_of(module: nn.Module, config: Any) -> "FusedExperts | PlainExperts | None":
+    if is_fused_experts(module):
+        return FusedExperts(module)
+    return PlainExperts(module, config) if type(module).__name__.endswith("Experts") else None
+
+
+class PlainExperts:
+    """Hugging Face's own layer, which the Transformers backend keeps for gpt-oss. It is handed the choice."""
+
+    output_scale = 1.0
+    reads_logits = False
+    takes_choice = True
+
+    def __init__(self, module: Any, config: Any) -> None:
+        self._module = module
+        self.count: int = module.num_experts
+        self.top_k: int = config.model_config.hf_text_config.num_experts_per_tok
+
+    def on_choice(self, is_wanted: Callable[[], bool], visit: Callable[[Choice], Choice]) -> None:
+        def forward(original: Callable[..., Any], x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor) -> Any:
+            if is_wanted():
+                weights, indices = visit((weights, indices))
+            return original(x, indices, weights)
+
+        wrap(self._module, "forward", forward)
+
+
+class FusedExperts:
     def __init__(self, module: nn.Module) -> None:
         self._runner: Any = without_lora(module)
         self.count: int = self._runner.moe_config.num_experts
@@ -24,10 +55,6 @@ class Experts:
         self.reads_logits = type(self._runner).__name__ != "TransformersMoERunner"
         # Some quantised kernels take the logits and choose for themselves.
         self.takes_choice = not self._runner.is_monolithic
-
-    @staticmethod
-    def is_one(module: nn.Module) -> bool:
-        return hasattr(without_lora(module), "moe_config") and hasattr(without_lora(module), "router")
 
     def on_choice(self, is_wanted: Callable[[], bool], visit: Callable[[Choice], Choice]) -> None:
         router = self._runner.router

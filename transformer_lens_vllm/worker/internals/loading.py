@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 
 from ...plan.wrapping import replaced
+from .modules import is_elsewhere
 
 
 @contextmanager
@@ -63,6 +64,10 @@ def _whole_sums(config: Any) -> AbstractContextManager[None]:
 
 def repair(model: nn.Module) -> None:
     """Mend what stock vLLM gets wrong in a loaded model."""
+    from vllm.model_executor.models.transformers.base import Base
+
+    if isinstance(model, Base):
+        _repair_backend(model)
     module: Any
     for module in model.modules():
         # The Transformers backend hands Hugging Face's GPT-2 a shape that it flattens into one long row.
@@ -80,3 +85,21 @@ def repair(model: nn.Module) -> None:
             for layer in module.modules():
                 if hasattr(layer, "_input_quant_key"):
                     layer.requires_unquantized_input = True
+
+
+def _repair_backend(backend: Any) -> None:
+    settings = backend.text_config
+    if settings.model_type.startswith("granite") and backend.pp_group.is_last_rank:
+        backend.logits_processor.scale = 1 / settings.logits_scaling
+    if backend.pp_group.is_first_rank:
+        return
+    # A later pipeline stage passes the stream in as embeddings, and Hugging Face adds positions or a factor again.
+    blocks = next(each for each in backend.model.get_decoder().modules() if isinstance(each, nn.ModuleList))
+    received: list[Any] = []
+
+    def keep(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        received[:] = [kwargs["inputs_embeds"]]
+
+    backend.model.register_forward_pre_hook(keep, with_kwargs=True)
+    first = next(block for block in blocks if not is_elsewhere(block))
+    first.register_forward_pre_hook(lambda block, args: (received.pop(), *args[1:]) if args else None)

@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.network_utils import get_distributed_init_method, get_open_port
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from .experts import Experts
+from .experts import is_fused_experts
 from .loading import careful_loading
 
 # Subclasses come before their bases.
@@ -40,6 +40,6 @@ def empty_model(config: Any) -> nn.Module:
 
 def role_by_class(module: nn.Module) -> str | None:
     """An overlay's role, or "output" for a branch's last layer, or "core" for the attention kernel."""
-    if Experts.is_one(module):
+    if is_fused_experts(module):
         return "experts"
     return next((role for kind, role in _ROLE_OF_CLASS.items() if isinstance(module, kind)), None)

@@ -4,7 +4,7 @@ import torch
 
 from ...plan.overlay import OverlayError
 from ...plan.sites import block_site
-from ..internals.experts import Choice, Experts
+from ..internals.experts import Choice, experts_of
 from ..layout import Block
 from ..rows import changed_rows
 from ..step import Step
@@ -20,10 +20,10 @@ def tap_experts(rig: Rig, block: Block) -> None:
     if placed is None or router is None:
         rig.refuse(sites, "this layer is not a mixture of experts")
         return
-    if not Experts.is_one(placed.module):
+    experts = experts_of(placed.module, rig.config)
+    if experts is None:
         kind = type(placed.module).__name__
         raise OverlayError(f"{weights_site} needs vLLM's layer of experts, and {placed.path!r} is a {kind}.")
-    experts = Experts(placed.module)
     rig.declare(logits_site, router, (experts.count,), torch.float32, writable=experts.reads_logits)
     rig.declare(weights_site, placed, (experts.count,), torch.float32, writable=experts.takes_choice)
     rig.declare(indices_site, placed, (experts.top_k,), torch.int64, writable=experts.takes_choice)

@@ -1,0 +1,198 @@
+"""Every family against Hugging Face, on a tiny random checkpoint."""
+
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from transformer_lens_vllm import edits
+from transformer_lens_vllm.authoring.table import hooks_of
+from transformer_lens_vllm.plan.overlay import known_overlays, load_overlay
+from transformer_lens_vllm.plan.sites import FLAGS, all_sites, is_hook, split_site
+
+from .families import CONFIGS, assert_matches_hugging_face, boot, save_family
+from .support import HAS_GPU, assert_caches_close, assert_close, random_tokens, relative_error, word_tokenizer
+
+QUICK = ("gemma3", "qwen3_moe", "qwen3_5")
+# vLLM 0.32 has no code of its own for these.
+BACKEND_ONLY = ("phi", "olmo2", "olmo3", "gpt_neox", "gpt_neox_sequential")
+# The Transformers backend cannot run these.
+NATIVE_ONLY = ("bloom", "gptj", "gemma4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_wrapped")
+CASES = [
+    *(pytest.param(family, "auto", marks=() if family in QUICK else pytest.mark.slow) for family in CONFIGS),
+    *(
+        pytest.param(family, "transformers", marks=pytest.mark.slow)
+        for family in CONFIGS
+        if family not in BACKEND_ONLY + NATIVE_ONLY
+    ),
+]
+TOKENS = random_tokens(1, 12)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return cache(lambda family: save_family(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.mark.parametrize(("family", "backend"), CASES)
+def test_family(checkpoint, family, backend):
+    folder = checkpoint(family)
+    with boot(folder, model_impl=backend) as bridge:
+        assert_matches_hugging_face(bridge, folder)
+        assert_hooks_are_those_of_the_manual(bridge)
+        assert_stream_adds_up(bridge, folder)
+        assert_edits_act_and_identities_do_not(bridge)
+
+
+def assert_hooks_are_those_of_the_manual(bridge):
+    overlay = load_overlay(bridge.coverage.overlay)
+    present = {split_site(hook)[1] for hook in bridge.coverage}
+    # One checkpoint of these has either neurons or experts, say, and never all that the family can have.
+    assert present <= hooks_of(overlay) if overlay.name in ("gemma4", "qwen3_5") else present == hooks_of(overlay)
+    for hook in filter(is_hook, all_sites(bridge.cfg.n_layers)):
+        if hook not in bridge.hook_dict:
+            with pytest.raises(KeyError, match=f"has no '{hook}': (?!the overlay names)"):
+                bridge.run_with_cache(TOKENS, names_filter=hook)
+
+
+def assert_stream_adds_up(bridge, folder):
+    _, cache = bridge.run_with_cache(TOKENS)
+    conventions = load_overlay(bridge.coverage.overlay).conventions
+    tolerance = 1e-5 if bridge.cfg.dtype == torch.float32 else 0.01
+    for layer, block in enumerate(bridge.blocks):
+        pre, attn, mlp, post = (cache[name, layer].float() for name in ("resid_pre", "attn_out", "mlp_out", "resid_post"))
+        if layer:
+            assert torch.equal(cache["resid_post", layer - 1], cache["resid_pre", layer])
+        if conventions.residual == "post_ln":
+            total = block.ln2(block.ln1(pre + attn) + mlp)
+        else:
+            total = pre + attn + mlp + cache.cache_dict.get(f"blocks.{layer}.hook_per_layer_out", 0)
+        if conventions.scales_stream:
+            total = total * load_file(f"{folder}/model.safetensors")[f"model.layers.{layer}.layer_scalar"].item()
+        assert_close(total, post, tolerance, f"layer {layer}")
+
+
+def assert_edits_act_and_identities_do_not(bridge):
+    for flag in set(FLAGS.values()):
+        setattr(bridge.cfg, flag, True)
+    clean = bridge(TOKENS)
+    copies = [(hook, lambda x, hook: x.clone()) for hook in bridge.coverage if bridge.coverage.sites[hook].writable]
+    assert torch.equal(bridge.run_with_hooks(TOKENS, fwd_hooks=copies), clean)
+    # Each kind of hook once, in the last layer that has it.
+    for hook in {split_site(hook)[1]: hook for hook, _ in copies}.values():
+        axis = 2 if hook.endswith(("scores", "pattern")) else 1
+        edited = bridge.run_with_hooks(TOKENS, fwd_hooks=[(hook, lambda x, hook, axis=axis: x.roll(1, axis))])
+        assert relative_error(edited, clean) > 1e-4, hook
+
+
+def test_every_shipped_overlay_has_a_checkpoint_here():
+    configs = [make().get_text_config() for make in CONFIGS.values()]
+    for overlay in known_overlays():
+        for kind in overlay.model_types:
+            assert any(config.model_type == kind and overlay.applies_to(config) for config in configs), kind
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_wrapper_has_the_bare_models_hooks(checkpoint, family):
+    with boot(checkpoint(family)) as bare, boot(checkpoint(f"{family}_wrapped")) as wrapped:
+        assert "language_model" in wrapped.coverage.sites["blocks.0.hook_resid_pre"].path
+        assert list(wrapped.hook_dict) == list(bare.hook_dict)
+        shapes = [(each.cfg.n_layers, each.cfg.n_heads, each.cfg.d_head, each.W_U.shape) for each in (bare, wrapped)]
+        assert shapes[0] == shapes[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe"])
+def test_half_precision(checkpoint, family):
+    with boot(checkpoint(family), dtype="bfloat16") as bridge:
+        assert_matches_hugging_face(bridge, checkpoint(family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "deepseek_v3"])
+def test_chunked_prefill_gives_the_same_values(checkpoint, family):
+    prompts = [random_tokens(length, seed=length).tolist() for length in (37, 5, 21)]
+    with boot(checkpoint(family)) as whole, boot(checkpoint(family), max_num_batched_tokens=16, max_num_seqs=4) as cut:
+        before = cut.step_counts.eager
+        assert_caches_close(cut.run_with_cache(prompts)[1], whole.run_with_cache(prompts)[1])
+        assert cut.step_counts.eager - before >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two devices")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gemma4_moe", {"tensor_parallel_size": 2}), ("gpt2", {"pipeline_parallel_size": 2, "model_impl": "transformers"})],
+)
+def test_two_ranks(checkpoint, family, options):
+    with boot(checkpoint(family), **options) as bridge:
+        assert_matches_hugging_face(bridge, checkpoint(family))
+
+
+@pytest.mark.slow
+def test_routing_edits_mean_what_they_do_in_transformer_lens(checkpoint):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    def boost(weights, hook):
+        return weights + 0.7 * (torch.arange(8, device=weights.device) == 3)
+
+    def halve_first(weights, hook):
+        return torch.where(weights == weights.max(dim=-1, keepdim=True).values, weights / 2, weights)
+
+    def redirect(indices, hook):
+        return torch.where(indices == 2, 5, indices)
+
+    folder = checkpoint("mixtral")
+    weights, indices = (f"blocks.1.mlp.hook_expert_{leaf}" for leaf in ("weights", "indices"))
+    oracle = TransformerBridge.boot_transformers(folder, device="cpu", tokenizer=word_tokenizer())
+    with boot(folder) as bridge:
+        clean, cache = bridge.run_with_cache(TOKENS)
+        _, expected = oracle.run_with_cache(TOKENS)
+        for name in (weights, indices, "blocks.1.mlp.gate.hook_out"):
+            assert_close(cache[name][0], expected[name].reshape(12, -1), what=name)
+        for hooks in ([(weights, boost)], [(weights, halve_first)], [(indices, redirect)]):
+            edited = bridge.run_with_hooks(TOKENS, fwd_hooks=hooks)
+            assert relative_error(edited, clean) > 0.01
+            assert_close(edited, oracle.run_with_hooks(TOKENS, fwd_hooks=hooks))
+
+        with bridge.hooks(fwd_hooks=[("blocks.1.mlp.hook_router_logits", edits.Add(50 * torch.eye(8)[6]))]):
+            assert (bridge.run_with_cache(TOKENS)[1][indices][..., 0] == 6).all()
+        with pytest.raises(RuntimeError, match="expert outside 0 to 7"):
+            bridge.run_with_hooks(TOKENS, fwd_hooks=[(indices, lambda x, hook: x + 8)])
+        assert torch.equal(bridge(TOKENS), clean)
+
+
+def test_linear_attention_layers_say_why_they_have_no_pattern(checkpoint):
+    with boot(checkpoint("qwen3_5")) as bridge:
+        assert [hook for hook in bridge.coverage if "pattern" in hook] == [f"blocks.{n}.attn.hook_pattern" for n in (1, 3)]
+        with pytest.raises(KeyError, match="linear attention"):
+            bridge.run_with_cache(TOKENS, names_filter="blocks.0.attn.hook_pattern")
+
+
+DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("qwen3_5", {"dtype": "float32"}, "do not run in float32"),
+        ("deepseek_v3", {"dtype": "float16"}, "routed_scaling_factor"),
+        ("phi3_longrope", {"n_ctx": 8192}, "LongRoPE.*n_ctx=4096"),
+        ("llama", {"hf_overrides": DYNAMIC_ROPE}, "dynamic RoPE"),
+        ("gemma4", {"pipeline_parallel_size": 2}, "per-layer embeddings"),
+        ("mixtral", {"enable_eplb": True}, "numbers experts"),
+    ],
+)
+def test_settings_that_would_give_wrong_values_are_refused(tmp_path, family, options, cause):
+    CONFIGS[family]().save_pretrained(tmp_path)
+    with pytest.raises(NotImplementedError, match=cause):
+        boot(tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_longrope_keeps_its_short_factors_by_default(checkpoint):
+    with boot(checkpoint("phi3_longrope"), n_ctx=None) as bridge:
+        assert bridge.cfg.n_ctx == 4096
+        assert_matches_hugging_face(bridge, checkpoint("phi3_longrope"))
