@@ -25,7 +25,13 @@ _YARN = {
     "mscale": 0.707,
     "mscale_all_dim": 0.707,
 }
-_DEEPSEEK_V2 = {"first_k_dense_replace": 1, "num_experts_per_tok": 6, "routed_scaling_factor": 2.0, "n_group": 1, "topk_group": 1}
+_DEEPSEEK_V2 = {
+    "first_k_dense_replace": 1,
+    "num_experts_per_tok": 6,
+    "routed_scaling_factor": 2.0,
+    "n_group": 1,
+    "topk_group": 1,
+}
 _SMALL_VISION = {"hidden_size": 64, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 _QWEN3_5_VISION = {"hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
 

@@ -85,7 +85,9 @@ def test_a_mistake_in_a_file_is_named(tmp_path, text, message):
         load_overlay(write(tmp_path / "mine.toml", text))
 
 
-@given(st.lists(st.dictionaries(st.sampled_from(BLOCK_ROLES), st.from_regex(r"[a-z][a-z_.]*", fullmatch=True)), max_size=4))
+@given(
+    st.lists(st.dictionaries(st.sampled_from(BLOCK_ROLES), st.from_regex(r"[a-z][a-z_.]*", fullmatch=True)), max_size=4)
+)
 def test_the_last_file_in_a_chain_to_name_a_role_decides_it(tmp_path_factory, changes):
     folder, parent, expected = tmp_path_factory.mktemp("chain"), "llama", load_overlay("llama").block
     for number, change in enumerate([*changes, {}]):
@@ -123,7 +125,10 @@ def test_masks_shapes_and_nans_count_and_the_order_of_experts_does_not():
 @given(st.integers(1, 80), st.sampled_from([(64, 8), (32, 32), (16, 1), (3, 1), (9, 3)]), st.sampled_from([64, 96]))
 def test_shrinking_keeps_head_size_and_grouping(n_layers, heads, d_head):
     big = transformers.Qwen2Config(
-        num_hidden_layers=n_layers, num_attention_heads=heads[0], num_key_value_heads=heads[1], hidden_size=heads[0] * d_head
+        num_hidden_layers=n_layers,
+        num_attention_heads=heads[0],
+        num_key_value_heads=heads[1],
+        hidden_size=heads[0] * d_head,
     )
     small = shrink(big)
     assert small.num_hidden_layers == len(small.layer_types) == min(n_layers, 4)
@@ -217,7 +222,9 @@ DRAFTED = ["gpt2", "gpt_neox", "opt_post_ln", "bloom", "granite", "gemma3_wrappe
 def test_a_draft_passes_the_check(starcoder2, tmp_path, family):
     folder = starcoder2 if family == "starcoder2" else save_tiny(CONFIGS[family](), tmp_path / "model")
     assert tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml") == 0
-    assert {"ln1", "attn", "o", "ln2", "mlp_out"} <= tomllib.loads((tmp_path / "draft.toml").read_text())["block"].keys()
+    assert {"ln1", "attn", "o", "ln2", "mlp_out"} <= tomllib.loads((tmp_path / "draft.toml").read_text())[
+        "block"
+    ].keys()
     assert tl_vllm("check-overlay", folder, "--overlay", tmp_path / "draft.toml") == 0
     with pytest.raises(FileExistsError):
         tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml")

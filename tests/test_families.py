@@ -61,7 +61,9 @@ def assert_stream_adds_up(bridge, folder):
     conventions = load_overlay(bridge.coverage.overlay).conventions
     tolerance = 1e-5 if bridge.cfg.dtype == torch.float32 else 0.01
     for layer, block in enumerate(bridge.blocks):
-        pre, attn, mlp, post = (cache[name, layer].float() for name in ("resid_pre", "attn_out", "mlp_out", "resid_post"))
+        pre, attn, mlp, post = (
+            cache[name, layer].float() for name in ("resid_pre", "attn_out", "mlp_out", "resid_post")
+        )
         if layer:
             assert torch.equal(cache["resid_post", layer - 1], cache["resid_pre", layer])
         if conventions.residual == "post_ln":
@@ -124,7 +126,10 @@ def test_chunked_prefill_gives_the_same_values(checkpoint, family):
 @pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("gemma4_moe", {"tensor_parallel_size": 2}), ("gpt2", {"pipeline_parallel_size": 2, "model_impl": "transformers"})],
+    [
+        ("gemma4_moe", {"tensor_parallel_size": 2}),
+        ("gpt2", {"pipeline_parallel_size": 2, "model_impl": "transformers"}),
+    ],
 )
 def test_two_ranks(checkpoint, family, options):
     with boot(checkpoint(family), **options) as bridge:
@@ -166,7 +171,9 @@ def test_routing_edits_mean_what_they_do_in_transformer_lens(checkpoint):
 
 def test_linear_attention_layers_say_why_they_have_no_pattern(checkpoint):
     with boot(checkpoint("qwen3_5")) as bridge:
-        assert [hook for hook in bridge.coverage if "pattern" in hook] == [f"blocks.{n}.attn.hook_pattern" for n in (1, 3)]
+        assert [hook for hook in bridge.coverage if "pattern" in hook] == [
+            f"blocks.{n}.attn.hook_pattern" for n in (1, 3)
+        ]
         with pytest.raises(KeyError, match="linear attention"):
             bridge.run_with_cache(TOKENS, names_filter="blocks.0.attn.hook_pattern")
 

@@ -12,7 +12,9 @@ pytestmark = pytest.mark.gpu
 SHORT_BOOT = {"cudagraph_capture_sizes": [1, 64], "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**29}
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gemma3_wrapped", "qwen3_moe", "qwen3_5", "qwen3_5_wrapped"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "gemma3", "gemma3_wrapped", "qwen3_moe", "qwen3_5", "qwen3_5_wrapped"]
+)
 def test_family_matches_hugging_face(family, tmp_path):
     folder = save_tiny(CONFIGS[family](), tmp_path)
     with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:

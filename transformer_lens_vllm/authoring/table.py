@@ -11,9 +11,7 @@ _ALWAYS = ("hook_embed", "hook_resid_pre", "hook_attn_out", "hook_mlp_out", "hoo
 _GROUPS = {
     "pos": ("hook_pos_embed",),
     "mid": ("hook_resid_mid",),
-    **{
-        norm: tuple(f"{norm}.{leaf}" for leaf in _NORM_LEAVES) for norm in ("ln1", "ln1_post", "ln2", "ln2_post")
-    },
+    **{norm: tuple(f"{norm}.{leaf}" for leaf in _NORM_LEAVES) for norm in ("ln1", "ln1_post", "ln2", "ln2_post")},
     "ln_final": ("ln_final.hook_scale", "ln_final.hook_normalized"),
     "head inputs": ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input"),
     "qkv": ("attn.hook_q", "attn.hook_k", "attn.hook_v"),
@@ -41,7 +39,9 @@ def renewed(page: str) -> str:
     for overlay in overlays:
         when = "".join(f" with `{key}={value}`" for key, value in overlay.when.items())
         groups = ", ".join(_groups_of(overlay))
-        lines.append(f"| `{overlay.name}` | {_quoted(tuple(overlay.model_types))}{when} | {groups} | {overlay.limits} |")
+        lines.append(
+            f"| `{overlay.name}` | {_quoted(tuple(overlay.model_types))}{when} | {groups} | {overlay.limits} |"
+        )
     return "\n".join([page[: page.index(_START)] + _START, "", *lines, "", page[page.index(_END) :]])
 
 

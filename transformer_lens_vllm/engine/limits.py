@@ -1,5 +1,6 @@
 """Settings under which vLLM would compute another function than the checkpoint's, or could not run it."""
 
+from importlib.util import find_spec
 from typing import Any
 
 # Each running request holds a recurrent state as large as the keys and values of some thousand tokens.
@@ -20,6 +21,9 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if is_recurrent(settings):
         defaults |= {"dtype": "bfloat16", "max_num_seqs": _RECURRENT_REQUESTS}
+        if find_spec("flashinfer") is None:
+            # On Hopper vLLM would choose FlashInfer's kernel without looking for it.
+            defaults["gdn_prefill_backend"] = "triton"
     if length := _short_rope_length(settings):
         defaults["max_model_len"] = length
     return defaults
