@@ -6,6 +6,7 @@ so is its layout, which lets each batch go from its capture buffer straight to i
 
 import hashlib
 import json
+import os
 import struct
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,7 +58,7 @@ class _OpenShard:
         self.writes: list[Future[None]] = []
         self._next = {name: len(header) + start for name, start in starts.items()}
         self.partial.write_bytes(header)
-        self.write(self.place(index))
+        self.write(self.place(index), sync=False)
 
     def place(self, tensors: dict[str, torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
         pieces = [(self._next[name], x) for name, x in tensors.items()]
@@ -65,11 +66,15 @@ class _OpenShard:
             self._next[name] += x.nbytes
         return pieces
 
-    def write(self, pieces: list[tuple[int, torch.Tensor]]) -> None:
+    def write(self, pieces: list[tuple[int, torch.Tensor]], sync: bool = True) -> None:
         with self.partial.open("r+b") as file:
             for start, x in pieces:
                 file.seek(start)
                 file.write(raw_bytes(x))
+            if sync:
+                # Or the disk would stand idle until the whole shard is in the page cache.
+                file.flush()
+                os.fdatasync(file.fileno())
 
 
 class ShardWriter:
