@@ -100,6 +100,7 @@ def test_rows_without_text_keep_the_others_numbered(llama, tmp_path):
         ("a.csv", CSV.encode("cp1252"), [], "Line 3 of"),
         ("a.txt", "ab".encode("utf-16-le"), [], "UTF-16"),
         ("a.csv", "", [], "empty"),
+        ("a.csv", "```csv\ntext\nHello\n```\n", [], "Markdown"),
         ("a.csv", "id,text\n", [], "no prompts"),
         ("a.csv", CSV, ["--column", "body"], "no header with a column 'body'"),
         ("a.csv", "id,kind,body\n1,text,Hello\n2,code,x\n", [], "may be data"),

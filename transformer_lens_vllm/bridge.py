@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
@@ -97,7 +97,7 @@ class VLLMBridge(Running):
         self._lens = Lens(
             engine, self.cfg, self._names, raw, WeightStore(engine, raw), Unembedding(engine, False), early_exit
         )
-        vars(self).update(make_views(self, engine.catalogue))
+        vars(self).update(make_views(cast(Any, self), engine.catalogue))
         weakref.finalize(self, engine.close, wait=False).atexit = False
 
     def __repr__(self) -> str:

@@ -124,6 +124,8 @@ def _find_header(top: list[str], column: str, path: Path) -> tuple[int, dict[str
     """The number of lines above the header, and the dialect in which that line names the column."""
     if not "".join(top).strip():
         raise ValueError(f"{path} is empty, or begins with nothing but blank lines.")
+    if top[0].startswith("```"):
+        raise ValueError(f"{path} begins with a Markdown fence. Remove it, and the one at the end.")
     for (number, line), delimiter in product(enumerate(top), _DELIMITERS):
         cells = _filled_cells(line, delimiter)
         if not any(_same(cell, column) for cell in cells):

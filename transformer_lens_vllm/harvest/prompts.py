@@ -107,13 +107,13 @@ class Tokenization:
 
 def length_of(row: Any) -> int:
     """In characters, ids or messages."""
-    return len(row) if isinstance(row, Sized) and getattr(row, "ndim", 1) else 0
+    return len(row) if isinstance(row, Sized) and getattr(row, "ndim", 1) > 0 else 0
 
 
 def _kind(number: int, row: Any) -> str:
     if isinstance(row, str):
         return "text"
-    if isinstance(row, list | tuple | range) or getattr(row, "ndim", 0):
+    if isinstance(row, list | tuple | range) or getattr(row, "ndim", 0) > 0:
         return "chat" if len(row) and isinstance(row[0], dict) else "ids"
     remedy = "Pass one column, such as dataset['text']" if isinstance(row, Mapping) else "Pass an iterable of those"
     raise RowError(number, f"is a {type(row).__name__}, not text, a list of token ids or a chat. {remedy}.")
