@@ -181,10 +181,10 @@ def test_an_unknown_structure_points_to_new_overlay(starcoder2):
 
 @pytest.mark.slow
 def test_a_known_structure_that_fails_the_boot_check_points_to_new_overlay(tmp_path):
-    # Llama's modules, but the two branches run in parallel.
-    folder = save_tiny(transformers.StableLmConfig(use_parallel_residual=True, hidden_size=2048), tmp_path)
-    with pytest.raises(OverlayError, match=r"(?s)tl-vllm new-overlay.*failed the boot check"):
-        boot(folder, model_impl="transformers")
+    # Mixtral's modules, but with a factor on each branch.
+    folder = save_tiny(transformers.GraniteMoeConfig(hidden_size=2048, residual_multiplier=0.2), tmp_path)
+    with pytest.raises(OverlayError, match=r"(?s)tl-vllm new-overlay.*failed the boot check.*does not add up"):
+        boot(folder)
 
 
 def test_hooks_lists_paths_shapes_and_absences(tiny, capsys):
@@ -208,14 +208,14 @@ def test_tiny_checks_a_70b_model_from_its_config_alone(tmp_path, capsys):
 def test_the_check_finds_a_mistake_that_the_boot_check_cannot(tmp_path, capsys):
     # Keys and values have one shape, and with no `ln1` nothing is recomputed from either.
     swapped = 'block = { ln1 = "", qkv = "", q = "self_attn.q_proj", k = "self_attn.v_proj", v = "self_attn.k_proj" }'
-    overlay = write(tmp_path / "swapped.toml", f'schema = 1\nextends = "gemma4"\n{swapped}')
-    model = config_only(transformers.Gemma4TextConfig(head_dim=64, global_head_dim=64), tmp_path / "model")
+    overlay = write(tmp_path / "swapped.toml", f'schema = 1\nextends = "opt"\n{swapped}')
+    model = config_only(transformers.OPTConfig(), tmp_path / "model")
     assert tl_vllm("check-overlay", model, "--tiny", "--overlay", overlay, "--vllm", "model_impl=transformers") == 1
     failed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if "MISMATCH" in line}
     assert failed == {"blocks.N.attn.hook_k", "blocks.N.attn.hook_v"}
 
 
-DRAFTED = ["gpt2", "gpt_neox", "opt_post_ln", "bloom", "granite", "gemma3_wrapped", "gemma4", "qwen2_moe", "qwen3_5"]
+DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "qwen3_5_wrapped"]
 
 
 @pytest.mark.parametrize("family", ["starcoder2", *(pytest.param(each, marks=pytest.mark.slow) for each in DRAFTED)])

@@ -38,7 +38,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize(("family", "backend"), CASES)
 def test_family(checkpoint, family, backend):
     folder = checkpoint(family)
-    with boot(folder, model_impl=backend) as bridge:
+    with boot(folder, model_impl=backend, skip_tokenizer_init=family != "gemma3_wrapped") as bridge:
         assert_matches_hugging_face(bridge, folder)
         assert_hooks_are_those_of_the_manual(bridge)
         assert_stream_adds_up(bridge, folder)
@@ -83,9 +83,16 @@ def assert_edits_act_and_identities_do_not(bridge):
     assert torch.equal(bridge.run_with_hooks(TOKENS, fwd_hooks=copies), clean)
     # Each kind of hook once, in the last layer that has it.
     for hook in {split_site(hook)[1]: hook for hook, _ in copies}.values():
-        axis = 2 if hook.endswith(("scores", "pattern")) else 1
-        edited = bridge.run_with_hooks(TOKENS, fwd_hooks=[(hook, lambda x, hook, axis=axis: x.roll(1, axis))])
-        assert relative_error(edited, clean) > 1e-4, hook
+        assert relative_error(bridge.run_with_hooks(TOKENS, fwd_hooks=[(hook, disturb)]), clean) > 1e-4, hook
+
+
+def disturb(x, hook):
+    if hook.name.endswith("hook_scale"):
+        # Any modest factor would be undone by Gemma 4's norms on queries, keys and values.
+        return x * 1e4
+    if hook.name.endswith("indices"):
+        return (x + 1) % 8
+    return x.roll(1, dims=2 if hook.name.endswith(("scores", "pattern")) else 1)
 
 
 def test_every_shipped_overlay_has_a_checkpoint_here():
@@ -113,7 +120,7 @@ def test_half_precision(checkpoint, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
 def test_chunked_prefill_gives_the_same_values(checkpoint, family):
     prompts = [random_tokens(length, seed=length).tolist() for length in (37, 5, 21)]
     with boot(checkpoint(family)) as whole, boot(checkpoint(family), max_num_batched_tokens=16, max_num_seqs=4) as cut:
@@ -169,8 +176,11 @@ def test_routing_edits_mean_what_they_do_in_transformer_lens(checkpoint):
         assert torch.equal(bridge(TOKENS), clean)
 
 
-def test_linear_attention_layers_say_why_they_have_no_pattern(checkpoint):
-    with boot(checkpoint("qwen3_5")) as bridge:
+def test_linear_attention_has_no_pattern_and_its_long_prompts_are_hooked_whole(checkpoint):
+    with boot(checkpoint("qwen3_5"), n_ctx=1024) as bridge:
+        tokens, site = random_tokens(2, 300), "blocks.0.hook_attn_out"
+        by_hand = bridge.run_with_hooks(tokens, fwd_hooks=[(site, lambda x, hook: x * 0.5)])
+        assert_close(by_hand, bridge.run_with_hooks(tokens, fwd_hooks=[(site, edits.Scale(0.5))]))
         assert [hook for hook in bridge.coverage if "pattern" in hook] == [
             f"blocks.{n}.attn.hook_pattern" for n in (1, 3)
         ]

@@ -71,17 +71,15 @@ def _check_overlay(arguments: argparse.Namespace) -> int:
         load_overlay(arguments.overlay)
     from ..bridge import VLLMBridge
     from .check import CONTEXT, compare
-    from .tiny import copy_processor, hub_options, load_config, save_tiny
+    from .tiny import hub_options, load_config, options_for_copy, save_tiny
 
     options, checkpoint = _options(arguments), _checkpoint(arguments.model)
     config = load_config(checkpoint, options)
     with ExitStack() as stack:
         if arguments.tiny:
             folder = stack.enter_context(TemporaryDirectory())
-            if config.get_text_config() is not config:
-                copy_processor(checkpoint, folder, options)
+            options = options_for_copy(checkpoint, folder, options)
             checkpoint = save_tiny(config, folder, options.get("trust_remote_code", False))
-            options = {key: value for key, value in options.items() if key not in ("revision", "hf_overrides")}
             config = load_config(checkpoint, options)
         options.setdefault("max_model_len", min(CONTEXT, getattr(config, "max_position_embeddings", CONTEXT)))
         bridge = stack.enter_context(VLLMBridge.from_pretrained(checkpoint, overlay=arguments.overlay, **options))
@@ -106,8 +104,13 @@ def _check_overlay(arguments: argparse.Namespace) -> int:
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """These commands use token ids only."""
-    return {"skip_tokenizer_init": True, **boot_options(arguments)}
+    """These commands use token ids only, but the Transformers backend reads a multimodal wrapper's tokenizer."""
+    from .tiny import load_config
+
+    options = boot_options(arguments)
+    config = load_config(_checkpoint(arguments.model), options)
+    needs_tokenizer = options.get("model_impl") == "transformers" and config.get_text_config() is not config
+    return {"skip_tokenizer_init": not needs_tokenizer, **options}
 
 
 def _checkpoint(model: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..plan.overlay import BLOCK_ROLES, SCHEMA_VERSION
 from ..plan.sites import EMBED, POS_EMBED
 from ..worker.internals.skeleton import empty_model, role_by_class
 from .reference import BlockReading, final_norm, hook_values, norm_kind
-from .tiny import load_config, random_model, shrink
+from .tiny import load_config, options_for_copy, random_model, shrink
 from .trace import Trace, same, trace
 
 _PROBE = torch.arange(8, 19)[None]
@@ -25,12 +26,15 @@ _FUSED = {"qkv": ("q", "k", "v"), "mlp_gate_in": ("mlp_gate", "mlp_in")}
 
 def draft_overlay(checkpoint: str, options: dict[str, Any]) -> str:
     """The text of an overlay. No weights are read."""
-    config = load_config(checkpoint, options)
+    config = shrink(load_config(checkpoint, options))
     settings = config.get_text_config()
     remote = options.get("trust_remote_code", False)
-    seen = trace(random_model(shrink(config), attn_implementation="eager", trust_remote_code=remote), _PROBE)
+    reference = random_model(config, attn_implementation="eager", trust_remote_code=remote)
+    seen = trace(reference, _PROBE)
     readings = [BlockReading(events) for events in seen.blocks]
-    model = _vllm_model(checkpoint, options)
+    with TemporaryDirectory() as folder:
+        reference.save_pretrained(folder)
+        model = _vllm_model(folder, options_for_copy(checkpoint, folder, options))
     stacks = [
         (path, module)
         for path, module in model.named_modules()

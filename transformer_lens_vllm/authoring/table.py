@@ -55,7 +55,7 @@ def _groups_of(overlay: Overlay) -> list[str]:
         "head inputs": heads and norms_first and "ln1" in roles,
         "qkv": heads,
         "rot": heads and conventions.rotary,
-        "pattern": heads,
+        "pattern": "o" in roles,
         "z": "o" in roles,
         "mlp_in": norms_first and "ln2" in roles,
         "neurons": "mlp_out" in roles,

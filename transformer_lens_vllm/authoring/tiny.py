@@ -1,6 +1,5 @@
 """A small checkpoint with random weights and the structure of a large one."""
 
-from contextlib import suppress
 from math import gcd
 from pathlib import Path
 from typing import Any
@@ -37,10 +36,11 @@ def hub_options(vllm_options: dict[str, Any]) -> dict[str, Any]:
     return {"trust_remote_code": False, **given}
 
 
-def copy_processor(checkpoint: str, folder: str, vllm_options: dict[str, Any]) -> None:
-    """The Transformers backend reads a wrapper's processor even for text. vLLM's own code does without one."""
-    with suppress(OSError, ValueError):
+def options_for_copy(checkpoint: str, folder: str, vllm_options: dict[str, Any]) -> dict[str, Any]:
+    """The options for a shrunken copy in `folder`, whose config has the overrides in it already."""
+    if not vllm_options["skip_tokenizer_init"]:
         transformers.AutoProcessor.from_pretrained(checkpoint, **hub_options(vllm_options)).save_pretrained(folder)
+    return {key: value for key, value in vllm_options.items() if key not in ("revision", "hf_overrides")}
 
 
 def load_config(checkpoint: str, vllm_options: dict[str, Any]) -> PretrainedConfig:
@@ -86,6 +86,9 @@ def random_model(config: PretrainedConfig, **options: Any) -> Any:
                 tensor.normal_(std=spread)
             elif tensor.is_floating_point():
                 tensor.add_(0.2 * torch.randn_like(tensor))
+        # With a faint embedding, attention would make all tokens alike, and they would all choose the same experts.
+        embedding = model.get_input_embeddings()
+        embedding.weight.normal_(std=1 / float(getattr(embedding, "embed_scale", 1)))
     return model.eval()
 
 

@@ -20,7 +20,8 @@ def is_recurrent(settings: dict[str, Any]) -> bool:
 def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if is_recurrent(settings):
-        defaults |= {"dtype": "bfloat16", "max_num_seqs": _RECURRENT_REQUESTS}
+        # To cache recurrent states vLLM cuts prompts at block ends, and a Python hook must see its batch whole.
+        defaults |= {"dtype": "bfloat16", "max_num_seqs": _RECURRENT_REQUESTS, "enable_prefix_caching": False}
         if find_spec("flashinfer") is None:
             # On Hopper vLLM would choose FlashInfer's kernel without looking for it.
             defaults["gdn_prefill_backend"] = "triton"

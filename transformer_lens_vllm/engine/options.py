@@ -57,7 +57,7 @@ def engine_options(model: str, given: dict[str, Any]) -> dict[str, Any]:
         raise OSError(f"{model!r} has no config.json.")
     quantised = "quantization_config" in checkpoint or given.get("quantization")
     ranks = given.get("tensor_parallel_size", 1) * given.get("pipeline_parallel_size", 1)
-    defaults = {
+    defaults: dict[str, Any] = {
         # TransformerLens' default.
         "dtype": "auto" if quantised else "float32",
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",

@@ -14,7 +14,9 @@ from .weights import WeightStore
 class _Owner(Protocol):
     cfg: Any
     hook_dict: dict[str, Any]
-    _weights: WeightStore
+
+    @property
+    def _weights(self) -> WeightStore: ...
 
 
 class View(nn.Module):

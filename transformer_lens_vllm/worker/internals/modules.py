@@ -27,7 +27,7 @@ def stream_arguments(block: nn.Module) -> tuple[tuple[str, int], tuple[str, int]
 class AttentionCore:
     """vLLM's attention layer, which takes finished queries, keys and values. Head counts are this rank's."""
 
-    module: nn.Module
+    module: Any
     n_heads: int
     n_kv_heads: int
     d_head: int
@@ -36,24 +36,49 @@ class AttentionCore:
     soft_cap: float | None
     quantised_cache: bool
 
+    def split_heads(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The layer's arguments as queries, keys and values, each `[token, head, d_head]`."""
+        return [x.view(len(x), -1, self.d_head) for x in inputs[:3]]
+
     @property
     def alibi_slopes(self) -> torch.Tensor | None:
         return getattr(self.module.impl, "alibi_slopes", None)
 
     def kv_owner(self, config: Any) -> nn.Module | None:
         """The earlier layer's core whose cached keys and values this one reads."""
-        name = self.module.kv_sharing_target_layer_name
-        return name and config.compilation_config.static_forward_context[name]
+        name = getattr(self.module, "kv_sharing_target_layer_name", None)
+        return config.compilation_config.static_forward_context[name] if name else None
 
     @property
     def sinks(self) -> torch.Tensor | None:
         return getattr(self.module.impl, "sinks", None)
 
 
+class LatentCore(AttentionCore):
+    """Multi-head latent attention. It takes one compressed vector in place of every head's key and value."""
+
+    def can_expand(self) -> bool:
+        expansion = self.module.kv_b_proj
+        is_plain = expansion is without_lora(expansion) and not is_quantised(expansion)
+        return is_plain and expansion.weight.numel() > 0 and not self.module.use_sparse
+
+    def split_heads(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        queries, latent, rotated = inputs[:3]
+        n_tokens = len(latent)
+        heads = (latent @ matrix_of(self.module.kv_b_proj)).view(n_tokens, self.n_heads, -1)
+        keys, values = heads.split([self.module.qk_nope_head_dim, self.module.v_head_dim], dim=-1)
+        shared = rotated.reshape(n_tokens, 1, -1).expand(-1, self.n_heads, -1)
+        return [queries.reshape(n_tokens, self.n_heads, -1), torch.cat([keys, shared], dim=-1), values]
+
+
 def attention_core(attn: nn.Module) -> AttentionCore | None:
-    core = next((module for module in attn.modules() if isinstance(module, Attention)), None)
+    core: Any = next((module for module in attn.modules() if isinstance(module, Attention | MLAAttention)), None)
     if core is None:
         return None
+    quantised_cache = core.kv_cache_dtype not in ("auto", "float16", "bfloat16")
+    if isinstance(core, MLAAttention):
+        d_head = core.qk_nope_head_dim + core.qk_rope_head_dim
+        return LatentCore(core, core.num_heads, core.num_heads, d_head, core.scale, None, None, quantised_cache)
     return AttentionCore(
         core,
         core.num_heads,
@@ -62,17 +87,17 @@ def attention_core(attn: nn.Module) -> AttentionCore | None:
         core.impl.scale,
         core.sliding_window,
         getattr(core.impl, "logits_soft_cap", None) or None,
-        core.kv_cache_dtype not in ("auto", "float16", "bfloat16"),
+        quantised_cache,
     )
 
 
 def logit_transform(model: nn.Module) -> tuple[float, float | None]:
     """The factor on the logits, and the soft cap that comes before it."""
-    processor = next(module for module in model.modules() if isinstance(module, LogitsProcessor))
+    processor: Any = next(module for module in model.modules() if isinstance(module, LogitsProcessor))
     return float(processor.scale), processor.soft_cap
 
 
-def without_lora(module: nn.Module) -> nn.Module:
+def without_lora(module: nn.Module) -> Any:
     return getattr(module, "base_layer", module)
 
 
@@ -102,16 +127,11 @@ def total_kv_heads(attn: nn.Module, core: AttentionCore, config: Any) -> int:
     return next(filter(None, counts), None) or config.model_config.get_total_num_kv_heads()
 
 
-def latent_head_size(attn: nn.Module) -> int | None:
-    """The size of a head's output if this is multi-head latent attention."""
-    return next((module.v_head_dim for module in attn.modules() if isinstance(module, MLAAttention)), None)
-
-
 def matrix_of(linear: nn.Module) -> torch.Tensor:
     """This rank's weight as `[in, out]`."""
-    linear = without_lora(linear)
+    layer = without_lora(linear)
     # Hugging Face's Conv1D, which the Transformers backend may keep, is stored that way already.
-    return linear.weight.detach() if hasattr(linear, "nf") else linear.weight.detach().T
+    return layer.weight.detach() if hasattr(layer, "nf") else layer.weight.detach().T
 
 
 def bias_of(module: nn.Module) -> torch.Tensor | None:

@@ -1,8 +1,7 @@
-"""vLLM's module tree for a config, with no weights and no engine."""
+"""vLLM's module tree for a config, with no engine and with weights that are never filled."""
 
 from typing import Any
 
-import torch
 from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
@@ -34,7 +33,7 @@ def empty_model(config: Any) -> nn.Module:
         address = get_distributed_init_method("127.0.0.1", get_open_port())
         parallel_state.init_distributed_environment(1, 0, address, 0, backend="gloo")
         parallel_state.initialize_model_parallel(backend="gloo")
-        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+        with set_default_torch_dtype(config.model_config.dtype):
             return initialize_model(config)
 
 

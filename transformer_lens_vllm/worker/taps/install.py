@@ -1,19 +1,19 @@
 """Put every tap that a layout allows on the model, and say why the others are missing."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ...plan.sites import BLOCK_SITES, block_site
-from ..internals.modules import attention_core, bias_of, input_width, latent_head_size, matrix_of, vocabulary_shard
+from ..internals.modules import LatentCore, attention_core, bias_of, input_width, matrix_of, vocabulary_shard
 from ..layout import Block, Layout, Placed
 from ..projections import head_projections
 from .experts import tap_experts
 from .heads import HEAD_INPUTS, tap_output, tap_projections
 from .mlp import tap_neurons
 from .norms import NORM_LEAVES, Norm, tap_norm
-from .patterns import tap_core
+from .patterns import Patterns, tap_rotated
 from .rig import Rig
 from .stream import tap_stream
 
@@ -39,7 +39,7 @@ def _tap_block_norms(rig: Rig, block: Block) -> dict[str, Norm]:
     mlp_in = block_site(block.layer, "hook_mlp_in")
     if not (before_branches and "ln2" in block.roles):
         rig.refuse([mlp_in], "this model's MLP does not read the stream through a norm of its own")
-    norms = {}
+    norms: dict[str, Norm] = {}
     for role in ("ln1", "ln1_post", "ln2", "ln2_post"):
         name = block_site(block.layer, role)
         if role not in block.roles:
@@ -55,23 +55,27 @@ def _tap_attention(rig: Rig, block: Block, ln1: Norm | None) -> None:
     attn = block.roles["attn"]
     core = attention_core(attn.module)
     projections = head_projections(block, core, rig.conventions, rig.config) if core else {}
-    o, latent_size = block.roles.get("o"), latent_head_size(attn.module)
-    if core and projections and o:
-        n_heads = projections["q"].total
-        tap_projections(rig, block, projections, core.d_head, ln1)
-        tap_core(rig, block.layer, attn, core, n_heads, projections["k"].total if "k" in projections else None)
-        tap_output(rig, block.layer, o, core.d_head, n_heads)
-        reason = "this layer does not project keys and values of its own, but reuses others"
-    elif o and (core or latent_size):
-        n_heads = rig.config.model_config.hf_text_config.num_attention_heads
-        tap_output(rig, block.layer, o, input_width(o.module) // n_heads, n_heads)
-        reason = "latent attention has no projection to each head's queries, keys and values"
-        if not latent_size and rig.overlay.block.get("qkv") != [""]:
-            reason = "the overlay names no `qkv` or `q` projection"
-    elif core:
+    o = block.roles.get("o")
+    if core is None:
+        reason = "this layer has linear attention or another mixer that forms no pattern, so it has no ordinary heads"
+    elif o is None:
         reason = "the overlay names no `o` projection"
     else:
-        reason = "this layer has linear attention or another mixer that forms no pattern, so it has no ordinary heads"
+        n_heads = core.n_heads * rig.config.parallel_config.tensor_parallel_size
+        if not isinstance(core, LatentCore) or core.can_expand():
+            Patterns(rig, block.layer, attn, core, n_heads)
+        else:
+            sites = [block_site(block.layer, f"attn.hook_{leaf}") for leaf in ("attn_scores", "pattern")]
+            rig.refuse(sites, "this latent attention is sparse, or its keys come from quantised or adapted weights")
+        if projections:
+            tap_projections(rig, block, projections, core.d_head, ln1)
+            tap_rotated(rig, block.layer, attn, core, n_heads, projections["k"].total if "k" in projections else None)
+            reason = "this layer does not project keys and values of its own, but reuses others"
+        elif hasattr(rig.config.model_config.hf_text_config, "kv_lora_rank"):
+            reason = "latent attention has no one projection to each head's queries, keys and values"
+        else:
+            reason = "the overlay names no `qkv` or `q` projection"
+        tap_output(rig, block.layer, o, core.d_head if projections else input_width(o.module) // n_heads, n_heads)
     sites = [block_site(block.layer, role) for role in BLOCK_SITES if role in HEAD_INPUTS or role.startswith("attn.")]
     rig.refuse([site for site in sites if site not in rig.sites], reason)
 
@@ -91,7 +95,7 @@ def _add_vocabulary_weights(rig: Rig, roles: dict[str, Placed]) -> None:
     if positions := roles.get("pos_embed"):
         # OPT keeps unused rows before position 0.
         offset = getattr(positions.module, "offset", 0)
-        total = positions.module.num_embeddings - offset
+        total = cast(int, positions.module.num_embeddings) - offset
         rig.weights.add("pos_embed.W_pos", positions, lambda: table(positions)[offset:], total=total)
     if unembed := roles.get("unembed"):
         rig.weights.add("unembed.W_U", unembed, lambda: table(unembed).T, axis=1, total=d_vocab)

@@ -10,9 +10,8 @@ from ..step import Part, Span, Step
 from .rig import Rig
 
 
-def tap_core(rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int, n_kv_heads: int | None) -> None:
+def tap_rotated(rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int, n_kv_heads: int | None) -> None:
     """`n_kv_heads` is None in a layer that has no keys of its own."""
-    _Patterns(rig, layer, attn, core, n_heads)
     sites = [block_site(layer, f"attn.hook_rot_{letter}") for letter in "qk"]
     if not rig.conventions.rotary:
         rig.refuse(sites, "this model has no rotary position embedding")
@@ -23,17 +22,13 @@ def tap_core(rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: i
         rig.declare(site, attn, (total, core.d_head))
 
     def visit_rotated(step: Step, inputs: list[torch.Tensor]) -> None:
-        for site, x, total in zip(sites, inputs, totals, strict=False):
-            step.rewrite(site, _by_head(x, step, core), total)
+        for site, x, total in zip(sites, core.split_heads(inputs), totals, strict=False):
+            step.rewrite(site, x, total)
 
     rig.tap(core.module, sites, before=visit_rotated)
 
 
-def _by_head(x: torch.Tensor, step: Step, core: AttentionCore) -> torch.Tensor:
-    return x.view(step.n_tokens, -1, core.d_head)
-
-
-class _Patterns:
+class Patterns:
     """Rows are `[token, head, key]`. A prompt's keys start at its column, as in the user's padded batch."""
 
     def __init__(self, rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int) -> None:
@@ -58,9 +53,9 @@ class _Patterns:
 
     def _recompute(self, step: Step, inputs: list[torch.Tensor]) -> list[tuple[Part, torch.Tensor, torch.Tensor]]:
         rewrites = []
-        inputs = [inputs[0], *step.scratch.pop(self, inputs[1:3])]
+        heads = self._core.split_heads([inputs[0], *step.scratch.pop(self, inputs[1:3])])
         for part in step.parts_wanting(self._sites):
-            q, k, v = (part.rows.copy_from(_by_head(x, step, self._core)) for x in inputs)
+            q, k, v = map(part.rows.copy_from, heads)
             memories = [self._remember(part, span, k, v) for span in part.spans]
             plan = part.job.plan
             masked = torch.finfo(torch.float32).min if plan.finite_mask else -torch.inf
@@ -84,7 +79,7 @@ class _Patterns:
     def _write_back(
         self, step: Step, output: torch.Tensor, rewrites: list[tuple[Part, torch.Tensor, torch.Tensor]]
     ) -> None:
-        heads = _by_head(output, step, self._core)
+        heads = output.view(step.n_tokens, self._core.n_heads, -1)
         for part, changed, z in rewrites or ():
             kernels = heads[part.rows.index]
             if step.audit is not None:
