@@ -12,7 +12,16 @@ from packaging.version import Version
 
 from transformer_lens_vllm import VLLMBridge, edits
 
-from .support import assert_caches_close, assert_close, random_tokens, random_vector, relative_error
+from .support import (
+    TINY_CONFIGS,
+    assert_caches_close,
+    assert_close,
+    boot_oracle,
+    random_tokens,
+    random_vector,
+    relative_error,
+    save_tiny_model,
+)
 from .test_generate import GREEDY, assert_logits_processors_keep_to_their_prompts, assert_rows_equal_one_pass
 from .test_hooks import assert_failing_hooks_lose_nothing
 
@@ -128,8 +137,13 @@ def test_each_request_is_steered_on_generated_positions_inside_graphs(bridge, ll
     plain = bridge.generate(prompts, names_filter=POST, **options)[1]
     assert [relative_error(cache[POST][row], plain[POST][row]) > 0.01 for row in range(6)] == [True] * 5 + [False]
     absolute = hooks_for(lambda row: slice(len(prompts[row]), None))
+
+    def in_place(edit):
+        """TransformerLens 4.5 loses a tensor that is returned at hook_resid_mid."""
+        return lambda x, hook: x.copy_(edit(x, hook))
+
     assert_rows_equal_one_pass(
-        llama_oracle, tokens, cache, lambda row: [(s, own[row]) for s, own in absolute if own[row]]
+        llama_oracle, tokens, cache, lambda row: [(site, in_place(own[row])) for site, own in absolute if own[row]]
     )
 
 
@@ -164,17 +178,25 @@ def test_python_hooks_and_logits_processors(bridge, llama_oracle):
     assert_logits_processors_keep_to_their_prompts(bridge)
 
 
-def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tiny, llama_oracle):
-    tokens, hooks = random_tokens(3, 20), [(PRE, edits.Add(V, 0.3, norm_match=True)), (POST, edits.ProjectOut(V))]
+@pytest.mark.parametrize("d_head", [32, 128])
+def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_head):
+    """FlashAttention chooses its mask and its tiles by the head size and by the longest prompt that it expects."""
+    config = TINY_CONFIGS["llama"]()
+    config.head_dim = d_head
+    folder = save_tiny_model(config, tmp_path)
+    llama_oracle = boot_oracle(folder)
+    tokens, hooks = random_tokens(2, 230), [(PRE, edits.Add(V, 0.3, norm_match=True)), (POST, edits.ProjectOut(V))]
     with llama_oracle.hooks(fwd_hooks=hooks):
         expected = llama_oracle.run_with_cache(tokens)[1]
-    with VLLMBridge.from_pretrained(tiny("llama"), dtype="bfloat16") as bridge, bridge.hooks(fwd_hooks=hooks):
+    with VLLMBridge.from_pretrained(folder, dtype="bfloat16") as bridge, bridge.hooks(fwd_hooks=hooks):
         with Steps(bridge) as steps:
             cache = bridge.run_with_cache(tokens, names_filter=in_graphs, device="cpu")[1]
         assert (steps.replays, steps.eager) == (1, 0)
         # Several times bfloat16's rounding of 0.004, over four layers.
         assert_caches_close(cache, bridge.run_with_cache(tokens)[1], 0.03)
         assert_caches_close(cache, expected, 0.03)
+        grown, cache = bridge.generate(tokens, 8, return_cache=True, names_filter=in_graphs, **GREEDY)
+        assert_caches_close(cache, bridge.run_with_cache(grown)[1], 0.03)
 
 
 def test_boot_after_cuda_was_used_and_close_gives_the_memory_back(tiny):

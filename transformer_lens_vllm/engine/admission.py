@@ -10,6 +10,9 @@ from collections import Counter
 from .internals import Core, Load
 from .job import Job, Request
 
+# Each new request costs the host some time. In instalments, the device works on one while the host makes the next.
+_REQUESTS_AT_ONCE = 256
+
 
 class Admission:
     def __init__(self, core: Core) -> None:
@@ -49,7 +52,7 @@ class Admission:
             return len(waiting) if fits else 0
         count = 0
         # Two steps' worth keeps the engine full, and lets the first step start before the last request is made.
-        while count < len(waiting) and backlog < 2 * self._capacity.step_tokens:
+        while count < min(len(waiting), _REQUESTS_AT_ONCE) and backlog < 2 * self._capacity.step_tokens:
             if self._requests + count >= 2 * self._capacity.requests:
                 break
             if lockstep_is_running and not self._has_room(waiting[: count + 1]):

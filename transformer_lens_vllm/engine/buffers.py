@@ -97,8 +97,8 @@ class PagePool:
                 (self._idle or self._returned).pop().close()
 
     def _take(self, size: int) -> Pages | None:
-        place = next((place for place, pages in enumerate(self._idle) if pages.size == size), None)
-        return None if place is None else self._idle.pop(place)
+        places = [place for place, pages in enumerate(self._idle) if pages.size == size]
+        return self._idle.pop(places[-1]) if places else None
 
     def _lend(self, pages: Pages) -> tuple[Pages, np.ndarray]:
         owner = np.frombuffer(pages.mapping, dtype=np.uint8)

@@ -12,7 +12,6 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.model_executor.offloader import base as offloader
 from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.abstract import Executor
@@ -83,12 +82,11 @@ class Core:
                 super().__init__(*args, **kwargs)
 
         self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
-        self._core = self._engine.engine_core.engine_core
+        self._client = self._engine.engine_core
+        self._core = self._client.engine_core
         self._scheduler = self._core.scheduler
         self._limit_prefix_hits()
-        # It would split a hooked batch over several steps.
-        if hasattr(self._scheduler, "pp_microbatch_cap"):
-            self._pipeline_cap = self._scheduler.pp_microbatch_cap
+        self._pipeline_cap = getattr(self._scheduler, "pp_microbatch_cap", None)
         if self.config.parallel_config.distributed_executor_backend != "uni":
             wrap(self._executor, "collective_rpc", _without_timeout)
 
@@ -110,27 +108,30 @@ class Core:
     def ask_workers(self, method: str, *args: Any) -> list[Any]:
         return self._executor.collective_rpc(method, args=args)
 
-    def add(self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None) -> str:
+    def add(self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None) -> None:
         params = SamplingParams(
             **request.sampling,
             # We stop requests ourselves, because a cache needs one more step after the stop token.
             ignore_eos=True,
             detokenize=False,
             skip_clone=True,
-            output_kind=RequestOutputKind.DELTA,
             skip_reading_prefix_cache=first_needed == 0,
             extra_args={KEY: (job, prompt, first_needed)},
         )
         # `min_tokens` masks these.
         params.all_stop_token_ids.update(request.stop_tokens)
         prompt_input = {"type": "token", "prompt_token_ids": request.tokens, "cache_salt": salt}
-        return self._engine.add_request(name, prompt_input, params, lora_request=request.adapter)
+        checked = self._engine.input_processor.process_inputs(
+            name, prompt_input, params, supported_tasks=("generate",), lora_request=request.adapter
+        )
+        # Straight to the core. vLLM's output processor makes text and result objects, which would slow every step.
+        self._client.add_request(checked)
 
     def load_adapter(self, adapter: Any) -> None:
         self._engine.add_lora(adapter)
 
     def abort(self, request_ids: list[str]) -> None:
-        self._engine.abort_request(request_ids, internal=True)
+        self._client.abort_requests(request_ids)
 
     def step(self, one_at_a_time: bool) -> list[Any]:
         """With `one_at_a_time`, no step is scheduled before the last one's tokens are known, and none is split."""
@@ -139,7 +140,7 @@ class Core:
             scheduler.pp_microbatch_cap = None if one_at_a_time else self._pipeline_cap
         question = "should_schedule" if hasattr(scheduler, "should_schedule") else "has_requests"
         with replaced(scheduler, question, lambda: False) if one_at_a_time and self.is_busy() else nullcontext():
-            return self._engine.step()
+            return self._client.get_output().outputs
 
     def is_busy(self) -> bool:
         """Whether a step has been sent to the workers and has not come back."""
@@ -160,7 +161,8 @@ class Core:
         return Load(requests, scheduler.max_num_scheduled_tokens, scheduler.kv_cache_config.num_blocks - 1)
 
     def block_sizes(self) -> list[int]:
-        return [group.kv_cache_spec.block_size for group in self._scheduler.kv_cache_config.kv_cache_groups]
+        groups = self._scheduler.kv_cache_config.kv_cache_groups
+        return [getattr(group, "kv_cache_spec", group).block_size for group in groups]
 
     def shut_down(self, keep_default_group: bool) -> None:
         with _sparing_default_group(keep_default_group):
@@ -176,7 +178,7 @@ class Core:
                     # Finalisers keep the executor alive, and it would keep the model.
                     vars(self._executor).pop("driver_worker", None)
                 self.config.compilation_config.static_forward_context.clear()
-                self._engine = self._executor = self._core = self._scheduler = None
+                self._engine = self._executor = self._client = self._core = self._scheduler = None
                 parallel_state.cleanup_dist_env_and_memory()
 
 

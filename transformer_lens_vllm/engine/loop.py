@@ -62,7 +62,7 @@ class Loop:
             if self._core.is_busy() or any(run.living for run in self._runs.values()):
                 careful = any(run.living and run.job.one_step_at_a_time for run in self._runs.values())
                 for output in self._core.step(careful):
-                    self._take_output(output.request_id, output.outputs[0].token_ids, output.finished)
+                    self._take_output(output.request_id, output.new_token_ids, output.finished)
                 self._drop_failed()
         self._collect_parcels()
         for run in [run for run in self._runs.values() if self._is_over(run)]:
@@ -123,9 +123,9 @@ class Loop:
     def _enter(self, run: _Run) -> None:
         job_id, prompt = run.job.plan.id, run.n_entered
         request = run.job.requests[prompt]
-        run.living[prompt] = self._core.add(
-            f"{job_id}.{prompt}", request, job_id, prompt, run.first_needed[prompt], run.salts[prompt]
-        )
+        name = f"{job_id}.{prompt}"
+        self._core.add(name, request, job_id, prompt, run.first_needed[prompt], run.salts[prompt])
+        run.living[prompt] = name
         run.n_entered += 1
         self.admission.enter(request)
 

@@ -10,7 +10,7 @@ import torch
 from vllm.config import CUDAGraphMode
 
 from ...plan.job import KEY
-from ...plan.wrapping import wrap
+from ...plan.wrapping import replaced, wrap
 
 
 @dataclass
@@ -117,6 +117,25 @@ def ieee_float32() -> Iterator[None]:
         os.environ.pop(name, None)
 
 
+@contextmanager
+def graphs_fit_for_prompts(runner: Any) -> Iterator[None]:
+    """Early V2 runners record mixed graphs as if each request had one token, and FlashAttention then drops its mask."""
+    manager = getattr(runner, "cudagraph_manager", None)
+    if manager is None or manager.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL:
+        yield
+        return
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    prepare = cudagraph_utils.prepare_inputs_to_capture
+
+    def prepare_for_one_long_prompt(num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
+        kwargs["max_query_len"] = kwargs.get("max_query_len") or num_tokens
+        return prepare(num_reqs, num_tokens, *args, **kwargs)
+
+    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare_for_one_long_prompt):
+        yield
+
+
 def allocate_pipeline_input(runner: Any) -> None:
     """The CPU build skips the profiling run that would allocate a later stage's input buffer."""
     if hasattr(runner, "_prepare_inputs") and runner.intermediate_tensors is None:
@@ -127,7 +146,10 @@ def allocate_pipeline_input(runner: Any) -> None:
 
 def kv_bytes(worker: Any, n_tokens: int) -> int:
     """Roughly what this rank's layers need to keep that many tokens."""
-    specs = worker.get_kv_cache_spec().values()
+    if hasattr(worker, "get_kv_cache_spec"):
+        specs = list(worker.get_kv_cache_spec().values())
+    else:
+        specs = [layer.spec for layer in worker.get_kv_cache_layer_configs().values()]
     return sum(spec.page_size_bytes * (n_tokens // spec.block_size + 4) for spec in specs)
 
 

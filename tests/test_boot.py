@@ -1,0 +1,152 @@
+"""Booting: what is refused, and what the boot check catches."""
+
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from transformer_lens_vllm import VLLMBridge
+from transformer_lens_vllm.engine import options, requirements
+
+from .support import assert_close
+
+REFUSED = {
+    "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
+    "data_parallel_size": 2,
+    "kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"},
+    "compilation_config": {"mode": 3},
+    "distributed_executor_backend": "external_launcher",
+    "worker_cls": "my.Worker",
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_we_cannot_serve_is_refused_by_name(tiny, name):
+    with pytest.raises(NotImplementedError, match=name):
+        VLLMBridge.from_pretrained(tiny("llama"), **{name: REFUSED[name]})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"tensor_paralel_size": 2}, TypeError, "tensor_parallel_size"),
+        ({"fold_ln": True}, TypeError, "enable_compatibility_mode"),
+        ({"device": "cuda:3"}, ValueError, "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_a_wrong_keyword_says_what_is_right(tiny, keywords, error, message):
+    with pytest.raises(error, match=message):
+        VLLMBridge.from_pretrained(tiny("llama"), **keywords)
+
+
+# Family, a line of its overlay, and what the error must name.
+WRONG_OVERLAYS = {
+    "missing path": (
+        "llama",
+        'block.attn = "self_atn"',
+        r"Rank 0.*hook_attn_out.*model\.layers\.0\.self_atn.*self_attn",
+    ),
+    "wrong module": (
+        "llama",
+        'block.attn = "input_layernorm"',
+        r"hook_resid_mid.*rank 0.*does not add up.*input_layernorm",
+    ),
+    "wrong width": ("gpt2", 'block.mlp = "mlp.c_fc"', r"hook_mlp_out at '.*mlp\.c_fc' on rank 0.*shape \(512,\)"),
+    "swapped norms": ("gpt_neox", 'block.ln1 = "post_attention_layernorm"', r"rank 0"),
+    "wrong convention": ("gpt_neox", 'conventions.qkv_layout = "chunks"', r"hook_v.*rank 0"),
+    "wrong norm": ("gpt2", 'conventions.norm = "rms"', r"ln1\.hook_normalized.*not a norm of kind 'rms'"),
+    "idle module": ("gpt2", 'model.pos_embed = "lm_head"', r"hook_pos_embed at 'lm_head' on rank 0: it never fired"),
+}
+
+
+@pytest.mark.parametrize(("family", "line", "message"), WRONG_OVERLAYS.values(), ids=WRONG_OVERLAYS)
+def test_a_wrong_overlay_fails_at_boot(tiny, tmp_path, family, line, message):
+    overlay = tmp_path / "wrong.toml"
+    overlay.write_text(f'schema = 1\nextends = "{family}"\n{line}\n')
+    with pytest.raises(ValueError, match=re.compile(message, re.DOTALL)):
+        VLLMBridge.from_pretrained(tiny(family), overlay=overlay)
+
+
+def test_coverage_and_repr(llama):
+    assert llama.coverage["blocks.3.attn.hook_z"] == (0,)
+    assert "hook_pos_embed" not in llama.coverage
+    assert re.search(r"blocks\.N\.hook_resid_pre +N = 0-3", str(llama.coverage))
+    assert "4 layers, d_model=128, float32" in repr(llama)
+
+
+def test_two_bridges_live_side_by_side_and_close_in_any_order(tiny, llama, llama_oracle):
+    first, second = (VLLMBridge.from_pretrained(tiny(family)) for family in ("gpt2", "gpt_neox"))
+    expected = second("w5 w6")
+    _, cache = first.run_with_cache("w5 w6")
+    first.close()
+    assert_close(second("w5 w6"), expected, 1e-6)
+    second.close()
+    second.close()
+    assert_close(llama("w5 w6"), llama_oracle("w5 w6"))
+    assert cache["resid_post", 3].isfinite().all() and "closed" in repr(first)
+    with pytest.raises(RuntimeError, match="closed"):
+        first("w5")
+
+
+def test_a_tokenizer_object_or_none(tiny, llama):
+    with VLLMBridge.from_pretrained(tiny("llama"), tokenizer=llama.tokenizer, n_ctx=64) as bridge:
+        assert bridge.cfg.n_ctx == 64
+        assert_close(bridge("w5"), llama("w5"), 1e-5)
+    with VLLMBridge.from_pretrained(tiny("llama"), skip_tokenizer_init=True) as bridge:
+        assert_close(bridge([0, 5]), llama("w5"), 1e-5)
+        with pytest.raises(ValueError, match="token ids only"):
+            bridge("w5")
+
+
+def test_an_untested_vllm_is_warned_of(monkeypatch):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        requirements.import_vllm()
+    monkeypatch.setattr(requirements, "SUPPORTED", requirements.SpecifierSet("<0.1"))
+    with pytest.warns(UserWarning, match="boot check"):
+        requirements.import_vllm()
+
+
+def test_without_vllm_the_error_gives_the_readmes_commands():
+    script = "import sys; sys.modules['vllm'] = None\nfrom transformer_lens_vllm import VLLMBridge"
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    commands = re.findall(r"(?:GPU|one): +(.*)", error)
+    assert len(commands) == 2
+    assert all(command in (Path(__file__).parents[1] / "README.md").read_text() for command in commands)
+
+
+FAULTY_WORKERS = """
+from transformer_lens_vllm.worker import entry
+from transformer_lens_vllm.worker.{platform} import Worker as Sound
+
+class WithoutHooks(Sound):
+    def load_model(self, *args, **kwargs):
+        (super(entry.LensWorker, self) if self.rank == 1 else super()).load_model(*args, **kwargs)
+
+class OtherVersion(Sound):
+    def load_model(self, *args, **kwargs):
+        if self.rank == 1:
+            entry.__version__ = "0.0.1"
+        super().load_model(*args, **kwargs)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("worker", "message"), [("WithoutHooks", "Rank 1.*never ran"), ("OtherVersion", r"Rank 1 runs.*0\.0\.1")]
+)
+def test_a_rank_without_our_worker_or_with_another_version_fails_the_boot(tiny, tmp_path, monkeypatch, worker, message):
+    if options.device_type() == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs the CPU build, or two GPUs")
+    (tmp_path / "faulty.py").write_text(FAULTY_WORKERS.format(platform=options.device_type()))
+    monkeypatch.syspath_prepend(tmp_path)
+    sound = options.engine_options
+    monkeypatch.setattr(options, "engine_options", lambda *args: {**sound(*args), "worker_cls": f"faulty.{worker}"})
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        VLLMBridge.from_pretrained(tiny("llama"), tensor_parallel_size=2)
+    assert not [child for child in psutil.Process().children() if "Worker" in child.name()]

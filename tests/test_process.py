@@ -1,0 +1,170 @@
+"""The bridge as a guest in the user's process."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from transformer_lens_vllm import VLLMBridge
+
+from .support import HAS_GPU, assert_close, random_tokens
+
+PRE = "blocks.1.hook_resid_pre"
+MIB = 2**20
+
+
+def memory_in_use():
+    gc.collect()
+    return psutil.Process().memory_info().rss + (torch.cuda.memory_allocated() if HAS_GPU else 0)
+
+
+def run_script(folder, source):
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+def test_memory_comes_back_after_close_and_after_a_failed_boot(tiny, tmp_path, llama):
+    wrong = tmp_path / "wrong.toml"
+    wrong.write_text('schema = 1\nextends = "llama"\nblock.attn = "input_layernorm"\n')
+    options, closed = {"kv_cache_memory_bytes": 600 * MIB}, []
+    children, threads, start = psutil.Process().children(), threading.active_count(), memory_in_use()
+    for family in ("gpt2", "llama", "gpt_neox"):
+        # The bridge and the error both stay referenced, as in a notebook.
+        closed.append(VLLMBridge.from_pretrained(tiny(family), **options))
+        closed[-1]("w5")
+        assert memory_in_use() - start > 500 * MIB
+        closed[-1].close()
+        with pytest.raises(ValueError, match="boot check") as failure:
+            VLLMBridge.from_pretrained(tiny("llama"), overlay=wrong, **options)
+        closed.append(failure)
+        assert memory_in_use() - start < 300 * MIB
+    assert psutil.Process().children() == children
+    assert threading.active_count() <= threads + 1
+
+
+def test_a_dropped_bridge_shuts_its_engine_down(tiny):
+    before = set(threading.enumerate())
+    VLLMBridge.from_pretrained(tiny("gpt2"))("w5")
+    (engine,) = [thread for thread in set(threading.enumerate()) - before if thread.name == "tl-vllm-engine"]
+    gc.collect()
+    engine.join(60)
+    assert not engine.is_alive()
+
+
+def interrupt_after(seconds):
+    threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+def test_two_hundred_calls_some_interrupted(llama):
+    tokens = random_tokens(8, 60)
+    first = llama.run_with_cache(tokens, device="cpu")[1]
+    kept = {name: value.clone() for name, value in first.items()}
+    for call in range(200):
+        if call == 40:
+            settled = memory_in_use()
+        if call % 10:
+            cache = llama.run_with_cache(tokens.roll(call), device="cpu", return_type=None)[1]
+            continue
+        # In turn: in the middle of the engine's work, and inside a hook that would never return.
+        stuck = [(PRE, lambda x, hook: time.sleep(600))] if call % 20 else []
+        with pytest.raises(KeyboardInterrupt):
+            interrupt_after(0.002 * call + 0.01)
+            while True:
+                llama.generate(tokens, 400, stop_at_eos=False, return_cache=True, names_filter=PRE, fwd_hooks=stuck)
+    # Each cache is 20 MiB, so keeping one in ten would show.
+    assert memory_in_use() - settled < 150 * MIB
+    assert all(torch.equal(first[name], kept[name]) for name in kept)
+    assert_close(cache[PRE], llama.run_with_cache(tokens.roll(199))[1][PRE], 1e-5)
+
+
+@pytest.mark.slow
+def test_plain_vllm_and_hugging_face_behave_as_if_we_were_not_there(tiny, tmp_path):
+    done = run_script(
+        tmp_path,
+        f"""
+        import gc, os, random
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        import torch, transformers
+        transformers.logging.disable_progress_bar()
+        model = transformers.AutoModelForCausalLM.from_pretrained({tiny("llama")!r})
+        ids = torch.tensor([[0, 5, 6]])
+        expected = model(ids).logits
+        import transformer_lens
+        torch.manual_seed(3), random.seed(3)
+        draws = torch.rand(1).item(), random.random()
+        environment, threads, bases = dict(os.environ), torch.get_num_threads(), type(model.model).__mro__
+
+        from transformer_lens_vllm import VLLMBridge
+        torch.manual_seed(3), random.seed(3)
+        bridge = VLLMBridge.from_pretrained({tiny("llama")!r}, model_impl="transformers")
+        reply = bridge.generate(ids, 4, do_sample=False, stop_at_eos=False)[0, 3:].tolist()
+        assert (torch.rand(1).item(), random.random()) == draws
+        assert (dict(os.environ), torch.get_num_threads(), type(model.model).__mro__) == (environment, threads, bases)
+        assert torch.equal(model(ids).logits, expected)
+        assert torch.equal(transformers.AutoModelForCausalLM.from_pretrained({tiny("llama")!r})(ids).logits, expected)
+        print("so far, silence", flush=True)
+
+        from vllm import LLM, SamplingParams
+        def plain():
+            memory = {{"kv_cache_memory_bytes": 2**26, "gpu_memory_utilization": 0.01}}
+            return LLM({tiny("llama")!r}, dtype="float32", enforce_eager=True, **memory)
+        def continuation(llm):
+            params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+            return list(llm.generate({{"prompt_token_ids": ids[0].tolist()}}, params)[0].outputs[0].token_ids)
+        beside = plain()
+        assert continuation(beside) == reply
+        assert beside.apply_model(lambda model: "forward" in vars(model.model.layers[0])) == [False]
+        beside.llm_engine.engine_core.shutdown()
+        del beside
+        gc.collect()
+        assert bridge.generate(ids, 4, do_sample=False, stop_at_eos=False)[0, 3:].tolist() == reply
+        after = plain()
+        bridge.close()
+        assert continuation(after) == reply
+        """,
+    )
+    assert done.stdout.startswith("so far, silence")
+
+
+@pytest.mark.slow
+def test_a_script_with_no_main_guard_and_a_worker_process_runs_once_and_quietly(tiny, tmp_path):
+    done = run_script(
+        tmp_path,
+        f"""
+        from transformer_lens_vllm import VLLMBridge
+        print("started")
+        bridge = VLLMBridge.from_pretrained({tiny("gpt2")!r}, distributed_executor_backend="mp")
+        print(bridge.run_with_hooks("w5", fwd_hooks=[("hook_embed", lambda x, hook: 2 * x)]).shape)
+        """,
+    )
+    assert done.stdout.splitlines() == ["started", "torch.Size([1, 2, 320])"]
+
+
+@pytest.mark.slow
+def test_a_notebook_with_a_hook_defined_in_a_cell(tiny):
+    import nbclient
+    import nbformat
+
+    cells = [
+        f"from transformer_lens_vllm import VLLMBridge\nbridge = VLLMBridge.from_pretrained({tiny('gpt2')!r})",
+        "seen = []\ndef hook(x, hook):\n    seen.append(x.shape[1])\n    print('in the hook')",
+        "bridge.run_with_hooks('w5 w6', fwd_hooks=[('hook_embed', hook)]);",
+        "await bridge.agenerate('w5', 2, stop_at_eos=False, fwd_hooks=[('hook_embed', hook)])",
+        "assert seen == [3, 2, 1]",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    nbclient.execute(notebook, timeout=300, cwd=Path(__file__).parents[1])
+    assert notebook.cells[2].outputs[0].text == "in the hook\n"

@@ -1,0 +1,99 @@
+"""The pure logic, on inputs that nobody thought of."""
+
+import multiprocessing
+import threading
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from transformer_lens_vllm import edits
+from transformer_lens_vllm.engine.salts import cache_salts
+from transformer_lens_vllm.lens.batch import Padding, padding_of_mask
+from transformer_lens_vllm.plan import wire
+from transformer_lens_vllm.plan.job import Edit, JobPlan, Positions
+from transformer_lens_vllm.worker.rows import Rows
+
+small = st.integers(0, 40)
+ends = st.none() | st.integers(-12, 12)
+
+
+@given(st.lists(small), st.sets(small))
+def test_chunks_of_any_size_fill_each_place_once(picks, cuts):
+    positions, edges, filled = Positions.of(picks), sorted({0, 41, *cuts}), {}
+    for start, stop in pairwise(edges):
+        for position, place in zip(*positions.within(start, stop), strict=True):
+            assert place not in filled
+            filled[place] = position
+    assert filled == dict(enumerate(picks))
+
+
+@given(st.lists(small), small)
+def test_membership_changes_only_at_boundaries(picks, position):
+    if (position in picks) != (position + 1 in picks):
+        assert position + 1 in Positions.of(picks).boundaries()
+
+
+@given(st.integers(1, 10), ends, ends, st.none() | st.integers(1, 3))
+def test_an_edits_slice_selects_what_python_would(length, start, stop, step):
+    edit = edits.Scale(2.0, positions=slice(start, stop, step))
+    assert list(edit.resolve(length, length).within(0, length)[0]) == list(range(length))[start:stop:step]
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.sampled_from(["left", "right"]))
+def test_padding_and_its_mask_describe_each_other(lengths, side):
+    padding = Padding.on_side(lengths, side)
+    rows = [[row + 1] * length for row, length in enumerate(lengths)]
+    grid = padding.pad(rows, 0)
+    assert torch.equal(grid != 0, padding.mask())
+    assert padding_of_mask(padding.mask()) == padding
+    assert [grid.flatten()[first].item() for first in padding.first_rows()] == [row[0] for row in rows]
+
+
+@given(st.lists(st.integers(0, 12), min_size=1))
+def test_runs_and_indices_pick_the_same_rows(picks):
+    rows, x = Rows(np.array(picks), torch.device("cpu")), torch.arange(13)
+    assert rows.copy_from(x).tolist() == picks
+    assert [first + step for _, first, length in rows.runs for step in range(length)] == picks
+
+
+an_edit = st.tuples(st.sampled_from(["a", "b"]), st.sampled_from(["add", "set"]), st.integers(0, 1), st.integers(0, 2))
+
+
+@given(
+    st.lists(an_edit, max_size=3),
+    st.lists(an_edit, max_size=3),
+    st.sampled_from([None, 1]),
+    st.sampled_from([None, 1, 2]),
+)
+def test_salts_are_equal_only_for_equal_histories(first, second, first_depth, second_depth):
+    def salt(described, depth):
+        writes = {}
+        for site, kind, value, position in described:
+            writes.setdefault(site, []).append(Edit(kind, value, Positions.of([position])))
+        plan = JobPlan(prompt_lengths=[3], writes=writes, depth=depth)
+        return cache_salts(plan, [torch.zeros(1, 1, 2), torch.ones(1, 1, 2)], 0), (writes, depth)
+
+    (salts, history), (other_salts, other_history) = salt(first, first_depth), salt(second, second_depth)
+    assert (salts == other_salts) == (history == other_history)
+    assert (salts == [None]) == (not first and first_depth is None)
+
+
+@given(st.lists(st.integers(0, 5), max_size=3), st.sampled_from([torch.bfloat16, torch.float32, torch.int64]))
+def test_tensors_cross_the_wire_in_pages_bit_for_bit(shape, dtype):
+    tensor = (
+        (100 * torch.randn(shape[::-1])).to(dtype).permute(*range(len(shape))[::-1])
+        if shape
+        else torch.ones((), dtype=dtype)
+    )
+    ours, theirs = multiprocessing.Pipe()
+    sender = threading.Thread(target=wire.send, args=(ours, {"rows": [tensor, None]}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wire, "PAGE_BYTES", 7)
+        sender.start()
+        received, nothing = wire.receive(theirs)["rows"]
+        sender.join()
+    assert nothing is None and received.dtype == dtype and torch.equal(received, tensor)

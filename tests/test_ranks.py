@@ -1,0 +1,158 @@
+"""Tensor and pipeline parallelism against a single rank. Each layout boots once."""
+
+import asyncio
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from transformer_lens_vllm import VLLMBridge, edits
+
+from .support import HAS_GPU, assert_caches_close, assert_close, random_tokens, random_vector
+from .test_generate import GREEDY, assert_logits_processors_keep_to_their_prompts
+from .test_hooks import assert_failing_hooks_lose_nothing
+from .test_parity import perturb
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 4, reason="needs the CPU build, or four GPUs"),
+]
+
+# Family, tensor ranks, pipeline stages, backend.
+LAYOUTS = {
+    "tp2": ("llama_one_kv_head", 2, 1, "auto"),
+    "pp2": ("gpt2", 1, 2, "auto"),
+    "tp2-pp2": ("llama", 2, 2, "transformers"),
+}
+PRE, Z, POST = "blocks.1.hook_resid_pre", "blocks.2.attn.hook_z", "blocks.3.hook_resid_post"
+TEXTS = ["w5 w6 w7 w8 w9 w10", "w11", "w12 w13 w14"]
+V = random_vector(128)
+
+
+def workers():
+    return [child for child in psutil.Process().children() if "Worker" in child.name() + "".join(child.cmdline())]
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def both(request, tiny):
+    """The parallel bridge, and a single rank's."""
+    family, tensor, pipeline, backend = LAYOUTS[request.param]
+    in_shared_memory = set(Path("/dev/shm").iterdir())
+    options = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, "model_impl": backend}
+    with (
+        VLLMBridge.from_pretrained(tiny(family), **options) as parallel,
+        VLLMBridge.from_pretrained(tiny(family)) as single,
+    ):
+        assert len(workers()) == tensor * pipeline
+        for bridge in (parallel, single):
+            for setter in (bridge.set_use_attn_result, bridge.set_use_hook_mlp_in, bridge.set_use_split_qkv_input):
+                setter(True)
+        yield parallel, single
+    assert not workers()
+    assert set(Path("/dev/shm").iterdir()) <= in_shared_memory
+
+
+def assert_same_run(both, **options):
+    (logits, cache), (expected_logits, expected) = (bridge.run_with_cache(TEXTS, **options) for bridge in both)
+    assert list(cache) == list(expected)
+    assert_close(logits, expected_logits, what=str(options))
+    assert_caches_close(cache, expected)
+
+
+def test_coverage_knows_each_hooks_ranks(both):
+    parallel, single = both
+    layout = parallel._engine.config.parallel_config
+    tensor, n_ranks = layout.tensor_parallel_size, layout.world_size
+    assert list(parallel.coverage) == list(single.coverage)
+    assert parallel.coverage["hook_embed"] == parallel.coverage[PRE] == tuple(range(tensor))
+    assert parallel.coverage[POST] == parallel.coverage[Z] == tuple(range(n_ranks - tensor, n_ranks))
+    (row,) = [line for line in str(parallel.coverage).splitlines() if line.startswith("blocks.N.attn.hook_z")]
+    assert row.count("N = ") == n_ranks
+    assert ("2-3" in row) == (layout.pipeline_parallel_size == 2)
+
+
+def test_every_hook_and_weight_comes_back_whole(both):
+    assert_same_run(both, names_filter=lambda name: True)
+    assert_same_run(both, pos_slice=-1, padding_side="left")
+    weights, expected = (bridge.tl_parameters() for bridge in both)
+    assert weights.keys() == expected.keys()
+    assert all(torch.equal(weights[name], expected[name]) for name in expected)
+    assert_close(*(bridge(TEXTS, stop_at_layer=1) for bridge in both))
+
+
+def test_every_hook_takes_python_hooks_and_edits_on_every_stage(both):
+    roles = {name.split(".", 2)[-1] if name.startswith("blocks") else name for name in both[1].coverage}
+    for role in sorted(roles - {"hook_attn_in"}):
+        at_role = lambda name, role=role: name == role or name.split(".", 2)[-1] == role  # noqa: E731
+        for hook in (perturb, edits.Scale(0.9, positions=-1)):
+            assert_same_run(both, names_filter=POST, fwd_hooks=[(at_role, hook)])
+
+
+def test_zeroing_each_head_in_turn_runs_the_hook_once(both):
+    for site, head in [*((Z, head) for head in range(4)), ("blocks.0.attn.hook_v", -1)]:
+        calls = []
+
+        def zero(x, hook, head=head, calls=calls):
+            calls.append(x.shape)
+            x[:, :, head] = 0
+
+        assert_same_run(both, names_filter=[site, POST], fwd_hooks=[(site, zero)])
+        assert len(calls) == 2 and calls[0] == calls[1]
+
+
+def test_generation_with_edits_hooks_and_logits_processors(both):
+    steer = (PRE, edits.PerPrompt([edits.Add(V, positions="generated"), None, edits.ProjectOut(V)]))
+    for hooks in ([steer], [steer, (Z, lambda z, hook: z.flip(2))]):
+        options = {"fwd_hooks": hooks, "return_cache": True, "return_type": "tokens", **GREEDY}
+        (tokens, cache), (expected_tokens, expected) = (bridge.generate(TEXTS, 5, **options) for bridge in both)
+        assert torch.equal(tokens, expected_tokens)
+        assert_caches_close(cache, expected)
+    assert_logits_processors_keep_to_their_prompts(both[0])
+
+    async def stream(bridge):
+        return [step.activations[POST] async for step in bridge.astream("w5", POST, max_new_tokens=4, **GREEDY)]
+
+    assert_close(*(torch.stack(asyncio.run(stream(bridge))) for bridge in both))
+
+
+def test_captures_are_right_when_shared_memory_is_too_small(both, monkeypatch):
+    monkeypatch.setattr("transformer_lens_vllm.engine.buffers.shared_bytes_free", lambda: 0)
+    tokens = random_tokens(30, 100)
+    assert_caches_close(*(bridge.run_with_cache(tokens, return_type=None)[1] for bridge in both))
+
+
+def test_a_failing_hook_gives_its_error_and_a_hook_may_read_weights(both):
+    parallel, single = both
+    for site in (PRE, Z):
+        assert_failing_hooks_lose_nothing(parallel, site)
+    for bridge in both:
+        bridge.enable_compatibility_mode()
+    seen = []
+    parallel.run_with_hooks("w5", fwd_hooks=[(PRE, lambda x, hook: seen.append(parallel.W_O))])
+    assert_close(seen[0], single.W_O)
+    assert_same_run(both)
+
+
+def test_ctrl_c_reaches_the_workers_too_and_the_next_call_works(both):
+    def interrupt(x, hook):
+        for pid in [*(worker.pid for worker in workers()), os.getpid()]:
+            os.kill(pid, signal.SIGINT)
+        time.sleep(30)
+
+    with pytest.raises(KeyboardInterrupt):
+        both[0].generate(TEXTS, 20, fwd_hooks=[(Z, interrupt)])
+    assert_same_run(both, names_filter=POST)
+
+
+@pytest.mark.timeout(120)
+def test_a_killed_worker_gives_an_error(both):
+    """The last test of a layout."""
+    parallel, victim = both[0], workers()[-1]
+    with pytest.raises(RuntimeError, match=r"died.*new bridge"):
+        parallel.generate(TEXTS, 20, fwd_hooks=[(PRE, lambda x, hook: victim.kill())], **GREEDY)
+    with pytest.raises(RuntimeError, match="died"):
+        parallel("w5")
