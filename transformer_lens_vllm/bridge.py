@@ -56,13 +56,12 @@ class VLLMBridge(Running):
         device: Device = None,
         tokenizer: Any = None,
         n_ctx: int | None = None,
-        early_exit: bool = True,
         **vllm_options: Any,
     ) -> Self:
         """Boot an engine, and check that every hook is where the overlay says.
 
-        `dtype` is float32 by default, as in TransformerLens; "bfloat16" is what makes a GPU fast. Without `early_exit`
-        every call runs every layer. Other keywords go to vLLM.
+        `dtype` is float32 by default, as in TransformerLens; "bfloat16" is what makes a GPU fast.
+        Other keywords go to vLLM.
 
         >>> bridge = VLLMBridge.from_pretrained("meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4)
         """
@@ -82,21 +81,19 @@ class VLLMBridge(Running):
             vllm_options["skip_tokenizer_init"] = True
         engine = Engine(name, overlay, {**vllm_options, "dtype": dtype})
         try:
-            return cls(engine, name, tokenizer, early_exit)
+            return cls(engine, name, tokenizer)
         except BaseException:
             engine.close()
             raise
 
-    def __init__(self, engine: Engine, name: str, tokenizer: Any, early_exit: bool) -> None:
+    def __init__(self, engine: Engine, name: str, tokenizer: Any) -> None:
         """Use `from_pretrained`."""
         self._engine = engine
         self.cfg, self._architecture = make_cfg(engine, name)
         self.tokenizer = load_tokenizer(engine, self.cfg, tokenizer)
         self._init_hooks(Names(engine.catalogue, self.cfg))
         raw = Processing()
-        self._lens = Lens(
-            engine, self.cfg, self._names, raw, WeightStore(engine, raw), Unembedding(engine, False), early_exit
-        )
+        self._lens = Lens(engine, self.cfg, self._names, raw, WeightStore(engine, raw), Unembedding(engine, False))
         vars(self).update(make_views(cast(Any, self), engine.catalogue))
         weakref.finalize(self, engine.close, wait=False).atexit = False
 
@@ -136,6 +133,15 @@ class VLLMBridge(Running):
     def step_counts(self) -> StepCounts:
         """How many steps since boot replayed a CUDA graph, ran eagerly or left early, and how many tokens ran."""
         return self._engine.step_counts()
+
+    @property
+    def early_exit(self) -> bool:
+        """Whether a call that needs only lower layers may skip the upper ones. It can be set at any time."""
+        return self._lens.early_exit
+
+    @early_exit.setter
+    def early_exit(self, allowed: bool) -> None:
+        self._lens.early_exit = allowed
 
     @property
     def compatibility_mode(self) -> bool:
@@ -241,6 +247,14 @@ class VLLMBridge(Running):
         stream = Stream(self, names_filter, pool, batch_tokens, "cpu")
         tokenization = Tokenization(self, prepend_bos, max_length, too_long, pack)
         return write_harvest(stream, tokenization, texts, Path(out_dir).expanduser(), shard_tokens, verbose)
+
+    def to(self, device: str | torch.device) -> Self:
+        """Accepts the device that the engine is on, which cannot move."""
+        if isinstance(device, torch.dtype) or self._lens.device(device) != self._engine.device:
+            raise NotImplementedError(
+                f"The engine stays on {self.cfg.device} in {self.cfg.dtype}. Boot another bridge."
+            )
+        return self
 
     def eval(self) -> Self:
         """The engine is always in evaluation mode."""

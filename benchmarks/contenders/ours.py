@@ -2,7 +2,7 @@
 
 import tempfile
 
-from transformer_lens_vllm import VLLMBridge, edits
+from transformer_lens_vllm import VLLMBridge, edits, patching
 
 from ..work import Row, Shape, Work
 
@@ -15,7 +15,7 @@ class Contender:
     def prepare(self, row: Row) -> Work | None:
         bridge, vectors = self.bridge, row.vectors(self.shape)
         names = [f"blocks.{layer}.hook_resid_post" for layer in row.layers(self.shape)]
-        bridge._lens.early_exit = row.extra in ("early exit", "harvest")
+        bridge.early_exit = row.extra in ("early exit", "harvest")
         if row.extra == "patch":
             return Work(self._patch, None)
         if row.extra == "harvest":
@@ -37,21 +37,16 @@ class Contender:
         return Work(run, lambda cache: [cache[name] for name in names])
 
     def _patch(self, tokens):
-        from transformer_lens_vllm import patching
-
         clean = self.bridge.run_with_cache(tokens.flip(1), names_filter=lambda name: name.endswith("resid_pre"))[1]
         return patching.get_act_patch_resid_pre(self.bridge, tokens, clean, lambda x: x[0, -1, 5] - x[0, -1, 6])
 
     def _harvest(self, names: list[str]) -> Work:
         def run(tokens):
             folder = tempfile.TemporaryDirectory()
-            self.bridge.harvest(tokens, folder.name, names_filter=names)
-            return folder
+            return folder, self.bridge.harvest(tokens.tolist(), folder.name, names_filter=names, verbose=False)
 
-        def activations(folder):
-            from transformer_lens_vllm.harvest import Harvest
-
-            harvest = Harvest(folder.name)
-            return [[harvest[prompt][name] for prompt in range(len(harvest))] for name in names]
+        def activations(result):
+            harvest = result[1]
+            return [[harvest.prompt(prompt)[name] for prompt in range(harvest.n_prompts)] for name in names]
 
         return Work(run, activations)

@@ -38,7 +38,7 @@ class Lens:
     processing: Processing
     weights: WeightStore
     unembedding: Unembedding
-    early_exit: bool
+    early_exit: bool = True
     recorders: list[Recorder] = field(default_factory=list)
 
     def device(self, device: Device) -> torch.device:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformer_lens.utilities import lm_cross_entropy_loss
 
+from ..edits import Edit, PerPrompt
 from ..engine.buffers import require_memory
 from ..engine.job import Request
 from ..plan.sites import FINAL, LOGITS, block_site, split_site
@@ -150,7 +151,9 @@ class Forward(Call):
     def _check_combination(self, positions: Any) -> None:
         wants_loss, narrowed = self._return_type in ("loss", "both"), positions is not None or self._logit_tokens
         options = self._options
+        edits_logits = any(isinstance(hook.function, Edit | PerPrompt) for hook in self._logit_hooks)
         problems = [
+            (edits_logits and not self.batch.padding.is_full, f"An edit on {LOGITS} needs prompts of one length."),
             (self._return_type not in _RETURN_TYPES, f"return_type must be one of {_RETURN_TYPES}."),
             (self._loss_per_token and not wants_loss, "loss_per_token needs return_type='loss' or 'both'."),
             (wants_loss and self._stop is not None, "stop_at_layer returns the residual stream, so there is no loss."),

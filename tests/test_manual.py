@@ -1,0 +1,80 @@
+"""The manual's samples, and the package as users install it."""
+
+import gc
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from transformer_lens_vllm import VLLMBridge
+
+ROOT = Path(__file__).parents[1]
+
+
+def samples(page):
+    """Blocks marked `py`, and not `python`, need several GPUs."""
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+def test_the_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__sample__"}
+    try:
+        exec(compile(samples(page), page.name, "exec"), namespace)
+    finally:
+        for value in namespace.values():
+            if isinstance(value, VLLMBridge):
+                value.close()
+        namespace.clear()
+        gc.collect()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_runs_the_readmes_example(source, tmp_path):
+    uv, site = Path(sys.executable).with_name("uv"), tmp_path / "site"
+    if source == "wheel":
+        subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"transformer-lens-vllm @ git+file://{ROOT}"
+    else:
+        pytest.skip("this is not a git clone")
+    # The dependencies are this environment's.
+    subprocess.run(
+        [uv, "pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", site, package],
+        check=True,
+    )
+    assert (site / "transformer_lens_vllm" / "py.typed").exists()
+    script = samples(ROOT / "README.md") + "import transformer_lens_vllm\nprint(transformer_lens_vllm.__file__)"
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.startswith("I went to") and str(site) in done.stdout
+
+
+def test_help_imports_nothing_heavy():
+    script = """
+import sys
+from transformer_lens_vllm.cli import main
+try:
+    main(["--help"])
+except SystemExit:
+    print(sorted({"torch", "vllm", "transformers", "numpy"} & sys.modules.keys()))
+"""
+    output = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
+    assert "harvest" in output and output.endswith("[]\n")
