@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,27 +24,35 @@ def resident_bytes(field: str) -> int:
     return int(match[1]) * 1024 if match else 0
 
 
-def measure(row: Row, shape: Shape, work: Work, n_prompts: int) -> dict[str, float]:
+def measure(row: Row, shape: Shape, work: Work) -> dict[str, float]:
     """The first call apart, then the median of the repeats. Every call has prompts that no engine has seen."""
+    row = replace(
+        row,
+        n_prompts=min(work.n_prompts or row.n_prompts, row.n_prompts),
+        new_tokens=work.new_tokens or row.new_tokens,
+        repeats=work.repeats or row.repeats,
+    )
     gc.collect()
     with suppress(OSError):
         # Resets the peak.
         Path("/proc/self/clear_refs").write_text("5")
     idle, times = resident_bytes("VmRSS"), []
-    for _ in range(1 + (work.repeats or row.repeats)):
-        tokens = torch.randint(1, D_VOCAB, (n_prompts, row.length))
+    for _ in range(work.warm_up + row.repeats):
+        tokens = torch.randint(1, D_VOCAB, (row.n_prompts, row.length))
         started = time.perf_counter()
         result = work.run(tokens)
         times.append(time.perf_counter() - started)
         if len(times) <= 2:
-            check(row, shape, work, result, n_prompts)
+            check(row, shape, work, result)
         del result
-    seconds = statistics.median(times[1:])
+    seconds = statistics.median(times[-row.repeats :])
     return {
-        "prompts": n_prompts,
+        "prompts": row.n_prompts,
+        "new_tokens": row.new_tokens,
+        "repeats": row.repeats,
         "seconds": seconds,
         "first_seconds": times[0],
-        "tokens_per_second": n_prompts * (row.new_tokens or row.length) / seconds,
+        "tokens_per_second": row.n_prompts * (row.new_tokens or row.length) / seconds,
         "peak_host_bytes": resident_bytes("VmHWM") - idle,
     }
 
@@ -60,7 +69,7 @@ def main(name: str, model: str, shape_name: str, results_file: str, *row_names: 
         try:
             with torch.no_grad():
                 if work := contender.prepare(row):
-                    results[row_name] = measure(row, shape, work, min(work.n_prompts or row.n_prompts, row.n_prompts))
+                    results[row_name] = measure(row, shape, work)
         except Exception as error:
             traceback.print_exc()
             results[row_name] = {"error": f"{type(error).__name__}: {error}"[:200]}

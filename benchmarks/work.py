@@ -9,6 +9,9 @@ import torch
 
 D_VOCAB = 128256
 MAX_MODEL_LEN = 1024
+METRIC_TOKENS = (5, 6)
+# For vLLM's `SamplingParams`.
+GREEDY = {"temperature": 0.0, "ignore_eos": True, "detokenize": False}
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,11 @@ class Row:
     extra: str = ""
     repeats: int = 3
 
+    @property
+    def is_large(self) -> bool:
+        """The harvest and the row that shows that speed lasts. Peers skip both."""
+        return self.n_prompts * self.length > 128 * 512
+
     def layers(self, shape: Shape) -> list[int]:
         if self.all_layers:
             return list(range(shape.n_layers))
@@ -91,6 +99,9 @@ class Row:
     def vectors(self, shape: Shape) -> torch.Tensor:
         """Far longer than the stream, so that their effect is plain to see."""
         return 100 * torch.randn(self.n_prompts, shape.d_model, generator=torch.Generator().manual_seed(0))
+
+    def direction(self, shape: Shape) -> torch.Tensor:
+        return torch.nn.functional.normalize(self.vectors(shape)[0], dim=0)
 
 
 ROWS = {
@@ -115,14 +126,36 @@ class Work:
     run: Callable[[torch.Tensor], Any]
     # Not timed. From `run`'s result to `[layer][prompt]` tensors of `[tokens, d_model]`; None for stock vLLM.
     activations: Callable[[Any], Sequence[Sequence[torch.Tensor]]] | None
-    # A slow contender may take fewer prompts, or fewer repeats, than the row has.
+    # A slow contender may take fewer prompts, new tokens or repeats than the row has.
     n_prompts: int | None = None
+    new_tokens: int | None = None
     repeats: int | None = None
+    # False where one call takes seconds and the earlier rows have warmed everything that it uses.
+    warm_up: bool = True
 
 
-def check(row: Row, shape: Shape, work: Work, result: Any, n_prompts: int) -> None:
+# The `Work` settings of a row that is slow, and of one that is too slow to run twice.
+TWICE = {"repeats": 1}
+ONCE = {"repeats": 1, "warm_up": False}
+
+
+def logit_difference(logits: torch.Tensor) -> torch.Tensor:
+    """The patching row's metric, at the last position of one prompt."""
+    return logits[0, -1, METRIC_TOKENS[0]] - logits[0, -1, METRIC_TOKENS[1]]
+
+
+def with_clean_token(tokens: torch.Tensor, position: int) -> list[int]:
+    """The patching row's clean prompt is its corrupted one reversed. To patch layer 0 is to swap the token."""
+    ids = tokens[0].tolist()
+    ids[position] = ids[-1 - position]
+    return ids
+
+
+def check(row: Row, shape: Shape, work: Work, result: Any) -> None:
     if row.extra == "patch":
-        assert result.shape == (shape.n_layers, row.length) and result.isfinite().all() and result.std() > 0
+        assert result.shape == (shape.n_layers, row.length) and result.isfinite().all()
+        # A patch at the last position reaches the logits from any layer; one at the first barely does from the top.
+        assert (result[:, -1] != result[-1, 0]).float().mean() > 0.5, "the patches changed nothing"
         return
     if work.activations is None:
         return
@@ -131,7 +164,8 @@ def check(row: Row, shape: Shape, work: Work, result: Any, n_prompts: int) -> No
     # The last sampled token has a row only in some tools.
     lengths = {row.length + row.new_tokens, row.length + max(row.new_tokens - 1, 0)}
     for prompts in layers:
-        assert len(prompts) == n_prompts, f"{len(prompts)} prompts came back"
+        assert len(prompts) < 2 or not torch.equal(prompts[0], prompts[-1]), "two prompts share one buffer"
+        assert len(prompts) == row.n_prompts, f"{len(prompts)} prompts came back"
         for number, x in enumerate(prompts):
             assert x.device.type == "cpu" and len(x) in lengths and x.shape[1:] == (shape.d_model,), x.shape
             ends = x[[0, -1]].float()
