@@ -215,7 +215,7 @@ def test_the_check_finds_a_mistake_that_the_boot_check_cannot(tmp_path, capsys):
     assert failed == {"blocks.N.attn.hook_k", "blocks.N.attn.hook_v"}
 
 
-DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "qwen3_5_wrapped"]
+DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "deepseek_v3", "qwen3_5_wrapped"]
 
 
 @pytest.mark.parametrize("family", ["starcoder2", *(pytest.param(each, marks=pytest.mark.slow) for each in DRAFTED)])

@@ -127,21 +127,20 @@ def _place_roles(modules: dict[str, nn.Module], theirs: dict[str, str]) -> dict[
     found = {"experts": experts}
     for role, path in theirs.items():
         found[role] = path if path in modules else _by_last_name(path, modules)
-    for whole in _FUSED:
-        found[whole] = found.get(whole) or by_class.get(whole)
-    if experts and _parent(found["mlp_gate_in"]) != _parent(experts):
+    if experts and _parent(found.get("mlp_out")).startswith(f"{_parent(experts)}."):
         # Those are a shared expert's layers.
         found |= dict.fromkeys(("mlp_gate_in", "mlp_gate", "mlp_in", "mlp_out"))
     if not experts:
         found["router"] = None
     outputs = [path for path, module in modules.items() if role_by_class(module) == "output"]
     attn = _parent(found.get("o") or by_class.get("core") or _first(outputs)).partition(".")[0]
-    mlp = _parent(found.get("mlp_out") or experts or found["mlp_gate_in"] or found.get("mlp_in"))
+    mlp = _parent(found.get("mlp_out") or experts or found.get("mlp_in") or by_class.get("mlp_gate_in"))
     for role, parent in (("o", attn), ("mlp_out", mlp)):
         if role in theirs and not found.get(role) and ("core" in by_class if role == "o" else not experts):
             found[role] = _first(path for path in outputs if _parent(path) == parent)
-    if _parent(found["mlp_gate_in"]) != mlp:
-        found["mlp_gate_in"] = None
+    for whole, parent in (("qkv", attn), ("mlp_gate_in", mlp)):
+        fused = (path for path, module in modules.items() if role_by_class(module) == whole and _parent(path) == parent)
+        found[whole] = found.get(whole) or _first(fused)
     return {role: path for role, path in (found | {"attn": attn, "mlp": mlp}).items() if path}
 
 
