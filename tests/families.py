@@ -33,6 +33,7 @@ _DEEPSEEK_V2 = {
     "topk_group": 1,
 }
 _SMALL_VISION = {"hidden_size": 64, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+_GEMMA4_VISION = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 _QWEN3_5_VISION = {"hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
 
 
@@ -62,6 +63,9 @@ CONFIGS = {
         num_kv_shared_layers=18,
         use_double_wide_mlp=True,
         final_logit_softcapping=30.0,
+    ),
+    "gemma4_wrapped": lambda: hf.Gemma4Config(
+        text_config=CONFIGS["gemma4"]().to_dict(), vision_config=dict(_GEMMA4_VISION), audio_config=None
     ),
     "gemma4_moe": lambda: hf.Gemma4TextConfig(
         head_dim=64,

@@ -24,7 +24,7 @@ CASES = [
     *(
         pytest.param(family, "transformers", marks=pytest.mark.slow)
         for family in CONFIGS
-        if family not in BACKEND_ONLY + NATIVE_ONLY
+        if family not in (*BACKEND_ONLY, *NATIVE_ONLY, "gemma4_wrapped")
     ),
 ]
 TOKENS = random_tokens(1, 12)
@@ -59,6 +59,7 @@ def assert_hooks_are_those_of_the_manual(bridge):
 def assert_stream_adds_up(bridge, folder):
     _, cache = bridge.run_with_cache(TOKENS)
     conventions = load_overlay(bridge.coverage.overlay).conventions
+    weights = load_file(f"{folder}/model.safetensors")
     tolerance = 1e-5 if bridge.cfg.dtype == torch.float32 else 0.01
     for layer, block in enumerate(bridge.blocks):
         pre, attn, mlp, post = (
@@ -71,7 +72,7 @@ def assert_stream_adds_up(bridge, folder):
         else:
             total = pre + attn + mlp + cache.cache_dict.get(f"blocks.{layer}.hook_per_layer_out", 0)
         if conventions.scales_stream:
-            total = total * load_file(f"{folder}/model.safetensors")[f"model.layers.{layer}.layer_scalar"].item()
+            total = total * next(x.item() for name, x in weights.items() if name.endswith(f".{layer}.layer_scalar"))
         assert_close(total, post, tolerance, f"layer {layer}")
 
 
@@ -199,6 +200,7 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
         ("phi3_longrope", {"n_ctx": 8192}, "LongRoPE.*n_ctx=4096"),
         ("llama", {"hf_overrides": DYNAMIC_ROPE}, "dynamic RoPE"),
         ("gemma4", {"pipeline_parallel_size": 2}, "per-layer embeddings"),
+        ("opt", {"pipeline_parallel_size": 2, "model_impl": "transformers"}, "first pipeline stage"),
         ("mixtral", {"enable_eplb": True}, "numbers experts"),
     ],
 )

@@ -41,7 +41,12 @@ def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> No
         raise NotImplementedError(
             "In float16 vLLM divides this model's residual stream by `routed_scaling_factor`. Pass dtype='bfloat16'."
         )
-    if settings.get("hidden_size_per_layer_input") and options.get("pipeline_parallel_size", 1) > 1:
+    in_pipeline = options.get("pipeline_parallel_size", 1) > 1
+    if in_pipeline and settings.get("model_type") == "opt" and options.get("model_impl") == "transformers":
+        raise NotImplementedError(
+            "The Transformers backend runs OPT's last layers on the first pipeline stage too. Leave out `model_impl`."
+        )
+    if in_pipeline and settings.get("hidden_size_per_layer_input"):
         raise NotImplementedError(
             "vLLM's later pipeline stages drop this model's per-layer embeddings. Use tensor_parallel_size."
         )
