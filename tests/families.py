@@ -132,4 +132,5 @@ def boot(folder, **options):
 def assert_matches_hugging_face(bridge, folder):
     rows = compare(bridge, folder)
     assert {row.name for row in rows} > {*bridge.coverage, "logits", "logits after an edit"}
-    assert [row for row in rows if not row.passed] == []
+    failed = [row for row in rows if not row.passed]
+    assert not failed, failed

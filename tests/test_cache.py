@@ -151,18 +151,18 @@ def test_stop_at_layer(llama, llama_oracle, layer):
 
 def test_early_exit_skips_upper_layers_and_its_blocks_serve_no_deeper_request(llama, llama_oracle):
     # More tokens than a CUDA graph holds.
-    tokens, low = random_tokens(3, 200, seed=3), "blocks.0.hook_resid_post"
+    tokens, low = random_tokens(6, 200, seed=3), "blocks.0.hook_resid_post"
     expected_logits, expected = llama_oracle.run_with_cache(tokens)
     before = llama.step_counts.early_exits
     assert_close(llama.run_with_cache(tokens, names_filter=low, return_type=None)[1][low], expected[low])
     assert llama.step_counts.early_exits > before
-    for name, n_expected in [(low, 3 * 8), ("blocks.2.hook_mlp_out", 600), (POST, 600)]:
+    for name, n_expected in [(low, 6 * 8), ("blocks.2.hook_mlp_out", 1200), (POST, 1200)]:
         (_, cache), n_run = tokens_run(
             llama, lambda name=name: llama.run_with_cache(tokens, names_filter=name, pos_slice=-1, return_type=None)
         )
         assert n_run == n_expected
         assert_close(cache[name], expected[name][:, -1:])
-    assert_close(llama(tokens, positions=[-1] * 3), expected_logits[:, -1:])
+    assert_close(llama(tokens, positions=[-1] * 6), expected_logits[:, -1:])
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", pytest.param(SMOLLM, marks=pytest.mark.slow)])

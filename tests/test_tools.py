@@ -74,6 +74,15 @@ def test_a_whole_grid_of_transformer_lens_patching(llama, llama_oracle):
     assert_same((llama, llama_oracle), grid)
 
 
+def test_direct_path_patching(llama, llama_oracle):
+    def paths(model):
+        clean, corrupted = (model.run_with_cache(text)[1] for text in ("w5 w6 w7", "w5 w8 w7"))
+        tokens, metric = model.to_tokens("w5 w8 w7"), lambda logits: logits[0, -1, 9]
+        return patching.get_act_patch_direct_path(model, tokens, clean, corrupted, metric, 1, 2, "v", verbose=False)
+
+    assert_same((llama, llama_oracle), paths)
+
+
 def test_head_detector(models):
     text = "one two three one two three"
     assert_same(models, lambda model: head_detector.detect_head(model, text, "induction_head"))

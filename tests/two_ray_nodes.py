@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import socket
 import struct
 import subprocess
@@ -34,6 +35,7 @@ def start_node(address, *role):
 def main(model):
     bring_loopback_up()
     os.environ.update(VLLM_HOST_IP=HEAD, GLOO_SOCKET_IFNAME="lo", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     start_node(HEAD, "--head", "--port=6379", "--include-dashboard=false")
     start_node(OTHER, f"--address={HEAD}:6379")
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 
@@ -94,7 +94,7 @@ class VLLMBridge(Running):
         self._init_hooks(Names(engine.catalogue, self.cfg))
         raw = Processing()
         self._lens = Lens(engine, self.cfg, self._names, raw, WeightStore(engine, raw), Unembedding(engine, False))
-        vars(self).update(make_views(cast(Any, self), engine.catalogue))
+        vars(self).update(make_views(self, engine.catalogue))
         weakref.finalize(self, engine.close, wait=False).atexit = False
 
     def __repr__(self) -> str:

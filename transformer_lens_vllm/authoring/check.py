@@ -53,9 +53,7 @@ def compare(bridge: VLLMBridge, checkpoint: str, **loading: Any) -> list[Row]:
         if key not in exact:
             rows.append(Row(name, None, FLOAT32_LIMIT))
             continue
-        # A scale averages its input's rounding errors away but not a kernel's bias, so the vector sets its limit.
-        like = key.replace("hook_scale", "hook_normalized")
-        own_error = relative_error(like, rounded[like], exact[like], by_median) if like in rounded else 0.0
+        own_error = relative_error(key, rounded[key], exact[key], by_median) if key in rounded else 0.0
         limit = max(FLOAT32_LIMIT, HALF_PRECISION_FACTOR * own_error)
         rows.append(Row(name, relative_error(key, value, exact[key], by_median), limit))
     return rows

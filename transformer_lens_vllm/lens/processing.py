@@ -78,7 +78,8 @@ class Processing:
             centred.append(next(filter(seen.__contains__, (result, projected)), block_site(layer, "hook_attn_out")))
             centred.append(block_site(layer, "hook_mlp_out"))
             if any(f"{attn}.{leaf}" in seen for leaf in _SEES_VALUE_BIAS):
-                shifts = [(f"{attn}.hook_v", bias_shift(f"{attn}.b_V")), (projected, bias_shift(f"{attn}.b_O"))]
+                biases = {f"{attn}.hook_v": f"{attn}.b_V", projected: f"{attn}.b_O"}
+                shifts = [(site, bias_shift(bias)) for site, bias in biases.items() if site in catalogue.sites]
                 edits += [(site, Add(shift)) for site, shift in shifts if shift.any()]
         if self.center_writing_weights:
             edits += [(site, centre) for site in centred]

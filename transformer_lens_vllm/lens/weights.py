@@ -99,7 +99,7 @@ class WeightStore:
         module, _, leaf = name.rpartition(".")
         if processing.fold_value_biases and leaf == "b_V":
             return torch.zeros_like(tensor)
-        if processing.fold_value_biases and leaf == "b_O":
+        if processing.fold_value_biases and leaf == "b_O" and f"{module}.b_V" in self:
             value_bias, matrix = self._folded(f"{module}.b_V"), self._raw(f"{module}.W_O")
             value_bias = value_bias.repeat_interleave(len(matrix) // len(value_bias), dim=0)
             tensor = tensor + torch.einsum("hd,hdm->m", value_bias, matrix)

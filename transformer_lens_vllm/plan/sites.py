@@ -57,6 +57,7 @@ _AFTER_BLOCKS = (*_norm("ln_final")[:-1], FINAL, LOGITS)
 # TransformerLens 4's names for the same points.
 _BLOCK_ALIASES = {
     "hook_resid_pre": "hook_in",
+    **{role: f"attn.{role}" for role in ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input")},
     "attn.hook_q": "attn.q.hook_out",
     "attn.hook_k": "attn.k.hook_out",
     "attn.hook_v": "attn.v.hook_out",

@@ -3,9 +3,10 @@
 from functools import partial
 
 import torch
+from torch.nn.functional import normalize
 
 from ...plan.sites import block_site
-from ..internals.modules import bias_of, is_quantised, matrix_of
+from ..internals.modules import AttentionCore, bias_of, is_quantised, matrix_of
 from ..layout import Block, Placed
 from ..projections import Projection
 from ..rows import changed_rows
@@ -31,6 +32,25 @@ def tap_projections(rig: Rig, block: Block, projections: dict[str, Projection], 
         name, placed, total = block_site(block.layer, "attn"), projection.placed, projection.total
         rig.weights.add(f"{name}.W_{letter.upper()}", placed, partial(_by_head, projection), total=total)
         rig.weights.add(f"{name}.b_{letter.upper()}", placed, projection.bias, total=total)
+
+
+def audit_values(rig: Rig, layer: int, values: Projection, core: AttentionCore) -> None:
+    """Check the order of a fused projection's outputs: what we take for the values must be what attention gets."""
+    site = block_site(layer, "attn.hook_v")
+
+    def keep(step: Step, output: torch.Tensor, _: None) -> None:
+        if step.audit is not None:
+            step.scratch[site] = values.select(output).clone()
+
+    def compare(step: Step, inputs: list[torch.Tensor]) -> None:
+        if step.audit is not None:
+            # By direction, because some models normalise each head's value on the way.
+            ours, models = step.scratch.pop(site), core.split_heads(inputs)[2]
+            directions = (normalize(x.float(), dim=-1, eps=1e-30).to(x.dtype) for x in (ours, models))
+            step.compare(site, "these are not the values that attention gets; see `qkv_layout`", *directions)
+
+    rig.tap(values.placed.module, [site], after=keep)
+    rig.tap(core.module, [site], before=compare)
 
 
 def _by_head(projection: Projection) -> torch.Tensor:
@@ -60,6 +80,8 @@ def _tap_head_inputs(rig: Rig, layer: int, projections: dict[str, Projection], l
     def project(letter: str, step: Step, output: torch.Tensor, _: None) -> None:
         site, projection = own_sites[letter], projections[letter]
         if site not in step.scratch:
+            if step.audit is not None:
+                step.audit.mismatches.append((site, f"it runs after {projection.placed.path!r}, which should read it"))
             return
         copies, stream = step.scratch.pop(site)
         heads = projection.select(output)

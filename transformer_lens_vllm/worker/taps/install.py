@@ -10,7 +10,7 @@ from ..internals.modules import LatentCore, attention_core, bias_of, input_width
 from ..layout import Block, Layout, Placed
 from ..projections import head_projections
 from .experts import tap_experts
-from .heads import HEAD_INPUTS, tap_output, tap_projections
+from .heads import HEAD_INPUTS, audit_values, tap_output, tap_projections
 from .mlp import tap_neurons
 from .norms import NORM_LEAVES, Norm, tap_norm
 from .patterns import Patterns, tap_rotated
@@ -69,6 +69,8 @@ def _tap_attention(rig: Rig, block: Block, ln1: Norm | None) -> None:
             rig.refuse(sites, "this latent attention is sparse, or its keys come from quantised or adapted weights")
         if projections:
             tap_projections(rig, block, projections, core.d_head, ln1)
+            if "v" in projections:
+                audit_values(rig, block.layer, projections["v"], core)
             tap_rotated(rig, block.layer, attn, core, n_heads, projections["k"].total if "k" in projections else None)
             reason = "this layer does not project keys and values of its own, but reuses others"
         elif hasattr(rig.config.model_config.hf_text_config, "kv_lora_rank"):
