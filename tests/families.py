@@ -129,8 +129,8 @@ def boot(folder, **options):
     return VLLMBridge.from_pretrained(folder, **{"skip_tokenizer_init": True, "n_ctx": CONTEXT, **options})
 
 
-def assert_matches_hugging_face(bridge, folder):
+def assert_matches_hugging_face(bridge, folder, but_scales=False):
     rows = compare(bridge, folder)
     assert {row.name for row in rows} > {*bridge.coverage, "logits", "logits after an edit"}
-    failed = [row for row in rows if not row.passed]
+    failed = [row for row in rows if not row.passed and not (but_scales and row.name.endswith("hook_scale"))]
     assert not failed, failed

@@ -4,7 +4,7 @@ import tempfile
 
 from transformer_lens_vllm import VLLMBridge, edits, patching
 
-from ..work import Row, Shape, Work
+from ..work import Row, Shape, Work, logit_difference
 
 
 class Contender:
@@ -38,7 +38,7 @@ class Contender:
 
     def _patch(self, tokens):
         clean = self.bridge.run_with_cache(tokens.flip(1), names_filter=lambda name: name.endswith("resid_pre"))[1]
-        return patching.get_act_patch_resid_pre(self.bridge, tokens, clean, lambda x: x[0, -1, 5] - x[0, -1, 6])
+        return patching.get_act_patch_resid_pre(self.bridge, tokens, clean, logit_difference)
 
     def _harvest(self, names: list[str]) -> Work:
         def run(tokens):

@@ -2,7 +2,7 @@
 
 from vllm import LLM, SamplingParams
 
-from ..work import Row, Shape, Work
+from ..work import GREEDY, Row, Shape, Work
 
 
 class Contender:
@@ -13,7 +13,7 @@ class Contender:
         if row.extra in ("patch", "harvest"):
             return None
         n_new = max(row.new_tokens, 1)
-        params = SamplingParams(max_tokens=n_new, temperature=0, ignore_eos=True, detokenize=False)
+        params = SamplingParams(max_tokens=n_new, **GREEDY)
 
         def run(tokens):
             outputs = self.llm.generate([{"prompt_token_ids": ids} for ids in tokens.tolist()], params, use_tqdm=False)

@@ -70,6 +70,7 @@ class Core:
         self.config = config
         self._executor: Any = None
         self._engine: Any = None
+        self._reply_queues: list[Any] = []
 
     def start(self) -> None:
         core = self
@@ -89,6 +90,8 @@ class Core:
         self._pipeline_cap = getattr(self._scheduler, "pp_microbatch_cap", None)
         if self.config.parallel_config.distributed_executor_backend != "uni":
             wrap(self._executor, "collective_rpc", _without_timeout)
+            queues = getattr(self._executor, "response_mqs", ())
+            self._reply_queues = [each.buffer.shared_memory for each in queues if each.buffer is not None]
 
     def _limit_prefix_hits(self) -> None:
         """Let each request reuse cached blocks only up to the first position that it needs."""
@@ -175,11 +178,22 @@ class Core:
                         self._executor.shutdown()
             finally:
                 if self._executor is not None:
-                    # Finalisers keep the executor alive, and it would keep the model.
-                    vars(self._executor).pop("driver_worker", None)
+                    _empty(self._executor)
+                for memory in self._reply_queues:
+                    # A worker that was killed could not remove its own.
+                    with suppress(FileNotFoundError):
+                        memory.unlink()
                 self.config.compilation_config.static_forward_context.clear()
                 self._engine = self._executor = self._client = self._core = self._scheduler = None
                 parallel_state.cleanup_dist_env_and_memory()
+
+
+def _empty(executor: Any) -> None:
+    """Its own finaliser keeps an executor alive, and with it the model, semaphores and shared memory."""
+    if finaliser := getattr(executor, "_finalizer", None):
+        finaliser.detach()
+    vars(executor).clear()
+    executor.shutting_down, executor.driver_worker = True, None
 
 
 def _without_timeout(original: Callable[..., Any], method: Any, timeout: Any = None, *args: Any, **kwargs: Any) -> Any:

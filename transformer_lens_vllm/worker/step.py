@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..plan.job import SAMPLER, Callback, Edit, apply_edit
+from ..plan.job import SAMPLER, Callback, Edit, Positions, apply_edit
 from .jobs import OpenJob
 from .rows import Rows, upload
 from .shards import Shards
@@ -81,10 +81,16 @@ class Part:
         return self._rows[key, in_step]
 
 
-def _pick(wishes: Iterable[tuple[Span, Any, int]]) -> tuple[np.ndarray, np.ndarray]:
+def _pick(wishes: Iterable[tuple[Span, Positions, int]]) -> tuple[np.ndarray, np.ndarray]:
     tokens: list[int] = []
     places: list[int] = []
     for span, positions, first_place in wishes:
+        if span.length == 1 and positions.picks is None:
+            # Decoding, where this runs for every request at every step.
+            if positions.start <= span.start < positions.stop:
+                tokens.append(span.offset)
+                places.append(first_place + span.start - positions.start)
+            continue
         inside, own_places = positions.within(span.start, span.start + span.length)
         tokens += _shifted(inside, span.offset - span.start)
         places += _shifted(own_places, first_place)
