@@ -53,7 +53,9 @@ class Edit:
         length = by_position.shape[1]
         picks = list(self.resolve(length, length).within(0, length)[0])
         chosen = by_position[:, picks]
-        target = chosen[(slice(None), slice(None), *self.part)]
+        target = chosen
+        for index in self.part:
+            target = target.select(2, index)
         value = self.arranged(tuple(target.shape[2:]), key_axis).to(target.device)
         target.copy_(apply_edit(self.kind, target, value, self.scale))
         by_position[:, picks] = chosen

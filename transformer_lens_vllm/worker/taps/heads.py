@@ -46,8 +46,8 @@ def audit_values(rig: Rig, layer: int, values: Projection, core: AttentionCore) 
         if step.audit is not None:
             # By direction, because some models normalise each head's value on the way.
             ours, models = step.scratch.pop(site), core.split_heads(inputs)[2]
-            directions = (normalize(x.float(), dim=-1, eps=1e-30).to(x.dtype) for x in (ours, models))
-            step.compare(site, "these are not the values that attention gets; see `qkv_layout`", *directions)
+            ours, models = (normalize(x.float(), dim=-1, eps=1e-30).to(x.dtype) for x in (ours, models))
+            step.compare(site, "these are not the values that attention gets; see `qkv_layout`", ours, models)
 
     rig.tap(values.placed.module, [site], after=keep)
     rig.tap(core.module, [site], before=compare)
