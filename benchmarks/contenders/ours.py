@@ -34,7 +34,7 @@ class Contender:
                 return bridge.generate(tokens, row.new_tokens, return_cache=True, **greedy, **capture)[1]
             return bridge.run_with_cache(tokens, return_type=None, **capture)[1]
 
-        return Work(run, lambda cache: [cache[name] for name in names])
+        return Work(run, lambda cache: [cache[name] for name in names], warm_up=not row.is_large)
 
     def _patch(self, tokens):
         clean = self.bridge.run_with_cache(tokens.flip(1), names_filter=lambda name: name.endswith("resid_pre"))[1]
@@ -49,4 +49,4 @@ class Contender:
             harvest = result[1]
             return [[harvest.prompt(prompt)[name] for prompt in range(harvest.n_prompts)] for name in names]
 
-        return Work(run, activations)
+        return Work(run, activations, warm_up=False)

@@ -19,4 +19,4 @@ class Contender:
             outputs = self.llm.generate([{"prompt_token_ids": ids} for ids in tokens.tolist()], params, use_tqdm=False)
             assert all(len(output.outputs[0].token_ids) == n_new for output in outputs)
 
-        return Work(run, None)
+        return Work(run, None, warm_up=not row.is_large)

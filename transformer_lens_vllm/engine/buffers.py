@@ -119,22 +119,26 @@ def _size_class(size: int) -> int:
 
 
 def _pinned(sizes: list[int]) -> list[Pages]:
-    made: list[Pages] = []
-    try:
-        for size in sizes:
-            made.append(Pages.private(size))
-            made[-1].pin()
-    except BaseException:
-        _close_all(made)
-        raise
-    return made
+    def make(size: int) -> Pages:
+        pages = Pages.private(size)
+        pages.pin()
+        return pages
+
+    # The driver locks some pages while the next are faulted in.
+    return _make_all(make, sizes, n_threads=3)
 
 
 def _shared(sizes: list[int]) -> list[Pages]:
     if sum(sizes) > shared_bytes_free():
         raise OSError("Too little shared memory is free.")
-    with ThreadPoolExecutor(8) as threads:
-        futures = [threads.submit(Pages.shared, size) for size in sizes]
+    return _make_all(Pages.shared, sizes, n_threads=8)
+
+
+def _make_all(make: Callable[[int], Pages], sizes: list[int], n_threads: int) -> list[Pages]:
+    if len(sizes) < 2:
+        return list(map(make, sizes))
+    with ThreadPoolExecutor(n_threads) as threads:
+        futures = [threads.submit(make, size) for size in sizes]
     if error := next(filter(None, (future.exception() for future in futures)), None):
         _close_all([future.result() for future in futures if not future.exception()])
         raise error

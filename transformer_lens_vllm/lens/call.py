@@ -107,13 +107,13 @@ class Call(ABC):
         hooks = [Attached(self._actual(hook.site), hook.point, hook.function) for hook in hooks]
         written = {hook.site for hook in hooks}
         read = {site for reading in self._readings for site in reading.capture.sites}
-        for site, edit in lens.processing.edits(
-            lens.engine.catalogue, written | read, written, lens.weights.bias_shift
-        ):
+        built_in = lens.processing.edits(lens.engine.catalogue, written | read, written, lens.weights.bias_shift)
+        for site, edit in built_in:
             self.writes.add_edit(site, edit)
         for hook in hooks:
             self.writes.add_hook(hook)
-        self._give_adapters(requests, lora, written | read)
+        from_weights = [site for site in written | read if split_site(site)[1] in _FROM_WEIGHTS]
+        self._give_adapters(requests, lora, from_weights + [site for site, _ in built_in if site.endswith("hook_v")])
         plan = JobPlan(
             prompt_lengths=padding.lengths,
             writes=self.writes.at,
@@ -156,7 +156,7 @@ class Call(ABC):
         depths = [depth_of(site, self.lens.cfg.n_layers) for site in (read | watched) - {SAMPLER}]
         return None if None in depths else max(filter(None, depths), default=0)
 
-    def _give_adapters(self, requests: list[Request], lora: Lora, sites: set[str]) -> None:
+    def _give_adapters(self, requests: list[Request], lora: Lora, from_weights: list[str]) -> None:
         if lora is None:
             return
         sources = list(lora) if isinstance(lora, list | tuple) else [lora] * self.batch.n_prompts
@@ -164,10 +164,9 @@ class Call(ABC):
             raise ValueError(
                 f"`lora` has {len(sources)} entries for {self.batch.n_prompts} prompts. Use None for the base model."
             )
-        derived = sorted(site for site in sites if split_site(site)[1] in _FROM_WEIGHTS)
-        if derived and any(sources):
+        if from_weights and any(sources):
             raise NotImplementedError(
-                f"{derived[0]} is computed from the base weights, so it cannot be used with `lora`."
+                f"{min(from_weights)} is here computed from the base weights, so it cannot be used with `lora`."
             )
         adapters = {source: self.lens.engine.adapters.get(source) for source in set(sources) if source is not None}
         for row, request in enumerate(requests):

@@ -20,7 +20,7 @@ class OpenJob:
         tensors: list[torch.Tensor],
         sink: Sink | None,
         local_sites: Container[str],
-        table_sites: Container[str],
+        table_sites: frozenset[str],
         device: torch.device,
     ) -> None:
         self.plan = plan
@@ -37,17 +37,15 @@ class OpenJob:
         # Prompt -> layer -> its keys and values so far, for attention patterns.
         self.history: dict[int, dict[int, tuple[torch.Tensor, torch.Tensor]]] = {}
 
-        edits = [
-            (site, write)
-            for site, writes in plan.writes.items()
-            if site in self.sites
-            for write in writes
-            if isinstance(write, Edit)
-        ]
+        # A step's lane decides its padding and its collectives, so every rank must choose the same. The choice
+        # therefore looks at the whole plan, and not only at this rank's sites.
+        edits = [(site, each) for site, writes in plan.writes.items() for each in writes if isinstance(each, Edit)]
         self.table_edits = [(site, edit) for site, edit in edits if site in table_sites and not edit.part]
         self.eager_edits = [edit for site, edit in edits if site not in table_sites or edit.part]
-        self.eager_captures = {n for site, ns in self.captures_of.items() if site not in table_sites for n in ns}
-        self.always_eager = plan.audit or plan.has_python_hooks() or any(map(has_key_axis, self.sites))
+        self.eager_captures = [
+            number for number, capture in enumerate(plan.captures) if not table_sites.issuperset(capture.sites)
+        ]
+        self.always_eager = plan.audit or plan.has_python_hooks() or any(map(has_key_axis, plan.sites()))
 
         self._tensors = tensors
         self._uploaded: dict[int, torch.Tensor] = {}

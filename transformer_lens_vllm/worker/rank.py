@@ -10,7 +10,7 @@ from vllm.distributed import get_pp_group
 
 from ..plan.job import JobPlan
 from ..plan.report import JobReport, RankReport, StepCounts
-from ..plan.sites import FINAL, LOGITS, all_sites
+from ..plan.sites import EMBED, FINAL, LOGITS, POS_EMBED, STREAM_SITES, all_sites, split_site
 from ..plan.unembed import unembed
 from ..plan.version import __version__
 from ..plan.wire import PAGE_BYTES
@@ -38,11 +38,14 @@ class Rank:
         self._pp_rank = get_pp_group().rank_in_group
         self._logit_transform = logit_transform(model) if "unembed" in layout.roles else (1.0, None)
         self._courier = Courier(device) if device.type == "cuda" else None
+        self._table_sites = _table_sites(config, layout)
         if self._courier and (max_rows := graph_rows(config)):
             from .tables import TapTables
 
             sites = [site for site in all_sites(layout.blocks[-1].layer + 1) if site in self._rig.table_sites]
-            self._rig.tables = TapTables(sites, self._rig.d_model, self._rig.dtype, max_rows, device)
+            self._rig.tables = TapTables(
+                sites, len(self._table_sites), self._rig.d_model, self._rig.dtype, max_rows, device
+            )
         self._last_layer = layout.blocks[-1].layer
         self._jobs: dict[int, OpenJob] = {}
         self._requests: dict[str, tuple[int, int]] = {}
@@ -73,7 +76,7 @@ class Rank:
 
     def open(self, plan: JobPlan, tensors: list[torch.Tensor], buffers: list[dict[str, torch.Tensor]] | None) -> None:
         sink = Sink(plan.id, buffers, self._courier, self._outbox) if self._shards.rank == 0 else None
-        self._jobs[plan.id] = OpenJob(plan, tensors, sink, self._rig.sites, self._rig.table_sites, self.device)
+        self._jobs[plan.id] = OpenJob(plan, tensors, sink, self._rig.sites, self._table_sites, self.device)
 
     def flush(self, job: int) -> None:
         if sink := self._jobs[job].sink:
@@ -173,3 +176,13 @@ class Rank:
             assert matrix is not None
             ours = unembed(hidden, matrix, bias, *self._logit_transform)
             step.compare(LOGITS, "`unembed` does not give the model's logits", ours, logits[:, : ours.shape[1]])
+
+
+def _table_sites(config: Any, layout: Layout) -> frozenset[str]:
+    """The sites that the graph lane serves, on whichever pipeline stage they are."""
+    # Behind a projection the final state has another width, and only the last stage can see whether there is one.
+    in_pipeline = config.parallel_config.pipeline_parallel_size > 1
+    projected = "unembed_projection" in (layout.overlay.model if in_pipeline else layout.roles)
+    roles = (*STREAM_SITES, EMBED, POS_EMBED, *(() if projected else (FINAL,)))
+    sites = all_sites(config.model_config.get_total_num_hidden_layers())
+    return frozenset(site for site in sites if split_site(site)[1] in roles)

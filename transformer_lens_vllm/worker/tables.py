@@ -43,9 +43,12 @@ class TapTables:
     An entry is (kind, vector, scale's bits, next entry).
     """
 
-    def __init__(self, sites: list[str], width: int, dtype: torch.dtype, max_rows: int, device: torch.device) -> None:
+    def __init__(
+        self, sites: list[str], n_model_sites: int, width: int, dtype: torch.dtype, max_rows: int, device: torch.device
+    ) -> None:
+        """`sites` are this rank's. The arena is sized by the whole model's, so that it is the same on every rank."""
         self.columns = {site: column for column, site in enumerate(sites)}
-        n_slots = min(max_rows * len(sites), _MAX_ARENA_BYTES // (width * dtype.itemsize))
+        n_slots = min(max_rows * n_model_sites, _MAX_ARENA_BYTES // (width * dtype.itemsize))
         self._cells = torch.zeros(max_rows, len(sites), 2, dtype=torch.int32, device=device)
         self._entries = torch.zeros(_MAX_ENTRIES, 4, dtype=torch.int32, device=device)
         self._vectors = torch.zeros(_MAX_VECTORS, width, dtype=torch.float32, device=device)
@@ -74,7 +77,8 @@ class TapTables:
             for part in step.parts
         ]
         if signature != self._signature:
-            self._signature, self._orders, self._armed_order = signature, self._build(step.parts), None
+            self._signature, self._armed_order = signature, None
+            self._orders = self._build(step.parts) if self._fit(step.parts) else None
         return self._orders is not None
 
     def arm(self, step: Step) -> None:
@@ -116,7 +120,19 @@ class TapTables:
             staged = self._arena[: self._orders.n_slots + 1].clone()
             courier.scatter(staged, np.concatenate(slots), np.concatenate(addresses))
 
-    def _build(self, parts: list[Part]) -> _Orders | None:
+    def _fit(self, parts: list[Part]) -> bool:
+        """Counted over the whole plan, so that every rank finds the same."""
+        n_entries = n_vectors = n_slots = 0
+        for part in parts:
+            for _, edit in part.job.table_edits:
+                n_tokens = len(part.edited_tokens(edit)[0])
+                n_entries += n_tokens
+                n_vectors += n_tokens if part.job.varies_by_position(edit) else min(n_tokens, 1)
+            for number, capture in enumerate(part.job.plan.captures):
+                n_slots += len(capture.sites) * len(part.captured_tokens(number)[0])
+        return n_entries < _MAX_ENTRIES and n_vectors <= _MAX_VECTORS and n_slots < len(self._arena)
+
+    def _build(self, parts: list[Part]) -> _Orders:
         cells = np.zeros((sum(part.n_tokens for part in parts), len(self.columns), 2), dtype=np.int32)
         orders = _Orders(cells, np.zeros((1, 4), dtype=np.int32), [], 0, [])
         first = 0
@@ -125,16 +141,14 @@ class TapTables:
             self._chain_edits(orders, part, own_cells[..., 0])
             self._assign_slots(orders, number, part, own_cells[..., 1])
             first += part.n_tokens
-        n_vectors = sum(map(len, orders.vectors))
-        fits = len(orders.entries) <= _MAX_ENTRIES and n_vectors <= _MAX_VECTORS and orders.n_slots < len(self._arena)
-        return orders if fits else None
+        return orders
 
     def _chain_edits(self, orders: _Orders, part: Part, heads: np.ndarray) -> None:
         entries, n_entries, n_vectors = [orders.entries], len(orders.entries), sum(map(len, orders.vectors))
         # Last edit first, so that each can point to the one that follows it.
         for site, edit in reversed(part.job.table_edits):
             tokens, places = part.edited_tokens(edit)
-            if not len(tokens):
+            if not len(tokens) or site not in self.columns:
                 continue
             values = part.job.values(edit)
             values = values[upload(places, self._device)] if part.job.varies_by_position(edit) else values[:1]
