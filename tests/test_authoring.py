@@ -206,13 +206,13 @@ def test_tiny_checks_a_70b_model_from_its_config_alone(tmp_path, capsys):
 
 
 def test_the_check_finds_a_mistake_that_the_boot_check_cannot(tmp_path, capsys):
-    # Keys and values have one shape, and with no `ln1` nothing is recomputed from either.
-    swapped = 'block = { ln1 = "", qkv = "", q = "self_attn.q_proj", k = "self_attn.v_proj", v = "self_attn.k_proj" }'
+    # Queries and keys have one shape, and with no `ln1` nothing is recomputed from either.
+    swapped = 'block = { ln1 = "", qkv = "", q = "self_attn.k_proj", k = "self_attn.q_proj", v = "self_attn.v_proj" }'
     overlay = write(tmp_path / "swapped.toml", f'schema = 1\nextends = "opt"\n{swapped}')
     model = config_only(transformers.OPTConfig(), tmp_path / "model")
     assert tl_vllm("check-overlay", model, "--tiny", "--overlay", overlay, "--vllm", "model_impl=transformers") == 1
     failed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if "MISMATCH" in line}
-    assert failed == {"blocks.N.attn.hook_k", "blocks.N.attn.hook_v"}
+    assert failed == {"blocks.N.attn.hook_q", "blocks.N.attn.hook_k"}
 
 
 DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "deepseek_v3", "qwen3_5_wrapped"]
