@@ -11,7 +11,7 @@ from transformer_lens_vllm.patching import sweep
 from .support import D_VOCAB, SMOLLM, assert_close, boot_oracle, random_tokens, random_vector
 
 CLEAN, CORRUPTED = random_tokens(2, 3, seed=1), random_tokens(2, 3, seed=2)
-GRIDS = [name for name in patching.__all__ if name.startswith("get_act_patch")]
+GRIDS = [name for name in patching.__all__ if name.startswith("get_act_patch") and "direct_path" not in name]
 
 
 def each_prompt(logits):

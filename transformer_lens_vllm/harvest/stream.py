@@ -13,13 +13,13 @@ from ..lens.call import Device, Lens
 from ..lens.forward import Forward
 from ..lens.hooks import Attached
 from ..lens.names import NamesFilter
+from ..lens.pipeline import in_order
 from ..lens.readings import Selection
 from ..plan.job import Capture, Positions
 from ..plan.sites import FINAL, LOGITS, has_key_axis
 from ..plan.wire import dtype_named
 from .batches import ActivationBatch
 from .manifest import Hook
-from .pipeline import in_order
 from .prompts import Prompt, grouped, require_count
 
 Pool = Literal["last", "mean"] | None

@@ -14,7 +14,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens import patching as reference
-from transformer_lens.patching import PatchingResult, make_df_from_ranges
+from transformer_lens.patching import (
+    PatchingResult,
+    get_act_patch_direct_path,
+    get_act_patch_direct_path_all_sources,
+    make_df_from_ranges,
+)
 
 from .sweep import Sweep, can_batch
 
@@ -36,6 +41,8 @@ __all__ = [
     "get_act_patch_attn_head_v_by_pos",
     "get_act_patch_attn_out",
     "get_act_patch_block_every",
+    "get_act_patch_direct_path",
+    "get_act_patch_direct_path_all_sources",
     "get_act_patch_mlp_out",
     "get_act_patch_resid_mid",
     "get_act_patch_resid_pre",

@@ -14,10 +14,10 @@ from transformer_lens.utilities import get_act_name
 from ..edits import Edit
 from ..engine.buffers import require_memory
 from ..engine.job import Request
-from ..harvest.pipeline import in_order
 from ..lens.batch import Batch, Padding
 from ..lens.call import Call, Lens
 from ..lens.hooks import Attached
+from ..lens.pipeline import in_order
 from ..lens.readings import Selection
 from ..lens.writes import Writes
 from ..plan import job as plan

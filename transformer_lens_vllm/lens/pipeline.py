@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any
 
-from ..lens.call import Call
+from .call import Call
 
 # One runs, one waits behind it, and one covers the time that the caller takes to come back.
 _IN_FLIGHT = 3
