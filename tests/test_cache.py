@@ -232,6 +232,12 @@ def test_bad_input_says_what_to_do_and_loses_nothing(llama, llama_oracle, argume
     assert_close(llama("w5 w6"), llama_oracle("w5 w6"))
 
 
+def test_a_caches_tensors_can_be_saved_and_loaded(llama, tmp_path):
+    cache = llama.run_with_cache(TEXTS, names_filter=POST, device="cpu")[1]
+    torch.save(cache.cache_dict, tmp_path / "cache.pt")
+    assert torch.equal(torch.load(tmp_path / "cache.pt")[POST], cache[POST])
+
+
 def test_a_long_call_shows_a_progress_bar(llama, capsys, monkeypatch):
     monkeypatch.setattr("transformer_lens_vllm.engine.job._SECONDS_BEFORE_PROGRESS_BAR", 0.0)
     llama(TEXTS)

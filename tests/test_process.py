@@ -55,6 +55,18 @@ def test_memory_comes_back_after_close_and_after_a_failed_boot(tiny, tmp_path, l
     assert threading.active_count() <= threads + 1
 
 
+@pytest.mark.slow
+def test_a_real_models_weights_come_back_too(tiny):
+    # What earlier tests left in the heap would hide both the growth and the fall.
+    VLLMBridge.from_pretrained(tiny("gpt2")).close()
+    start = memory_in_use()
+    for _ in range(2):
+        with VLLMBridge.from_pretrained("gpt2") as bridge:
+            bridge("Hello")
+            assert memory_in_use() - start > 450 * MIB
+        assert memory_in_use() - start < 250 * MIB
+
+
 def test_a_dropped_bridge_shuts_its_engine_down(tiny):
     before = set(threading.enumerate())
     VLLMBridge.from_pretrained(tiny("gpt2"))("w5")

@@ -18,6 +18,7 @@ import torch
 
 from ..plan.job import KEY, BootSettings
 from ..plan.overlay import Overlay, OverlayError, known_overlays, load_overlay
+from ..plan.pages import return_free_heap
 from ..plan.report import RankReport, StepCounts
 from . import internals, options
 from .adapters import Adapters
@@ -255,6 +256,7 @@ class Engine:
         if self._allocator is not None:
             self._allocator.close()
         gc.collect()
+        return_free_heap()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 

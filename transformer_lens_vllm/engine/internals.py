@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from vllm import SamplingParams, envs, forward_context
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.models import registry
 from vllm.model_executor.offloader import base as offloader
 from vllm.platforms import current_platform
@@ -27,6 +29,8 @@ def fresh_globals() -> dict[tuple[object, str], object]:
     groups = [name for name, kind in parallel_state.__annotations__.items() if "GroupCoordinator | None" in str(kind)]
     return {
         **{(parallel_state, name): None for name in groups if name != "_groups"},
+        # Its values refer to its weak keys, so it would keep a closed model alive.
+        (layerwise, "LAYERWISE_INFO"): WeakKeyDictionary(),
         (workspace, "_manager"): None,
         (forward_context, "_forward_context"): None,
         (offloader, "_instance"): offloader.NoopOffloader(),

@@ -1,5 +1,6 @@
 """From the names that users write to sites."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -81,6 +82,10 @@ class Activations(dict[str, Any]):
     def __init__(self, entries: Any = (), aliases: dict[str, str] | None = None) -> None:
         super().__init__(entries)
         self.aliases = aliases or {}
+
+    def __reduce__(self) -> Any:
+        # Saved as a type that `torch.load` accepts by default, and that needs none of this package.
+        return OrderedDict, (), None, None, iter(self.items())
 
     def __missing__(self, name: str) -> Any:
         site = self.aliases.get(name, name)

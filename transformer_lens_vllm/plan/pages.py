@@ -44,6 +44,12 @@ def shared_bytes_free() -> int:
     return folder.f_bavail * folder.f_frsize
 
 
+def return_free_heap() -> None:
+    """glibc keeps freed tensors in the arena of the thread that made them, where no later engine would find them."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 class Pages:
     """One mapping. It is unmapped when it is closed and the last tensor on it is gone."""
 
