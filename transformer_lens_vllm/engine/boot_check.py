@@ -1,58 +1,72 @@
-"""The boot check: two probe requests that prove the hooks to be where, and what, the overlay says."""
+"""The boot check: probe requests that prove the hooks to be where, and what, the overlay says."""
 
 from collections.abc import Callable
 
 import torch
 
-from ..plan.job import Capture, JobPlan, Positions
+from ..plan.job import Callback, Capture, JobPlan, Positions
 from ..plan.overlay import OverlayError
 from ..plan.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, has_key_axis, split_site
 from .coverage import Catalogue, Coverage
 from .job import Job, Output, Request
 
 _PROBE_TOKENS = 7
+# More than one tile of any attention kernel.
+_LONG_PROBE_TOKENS = 200
 _MOST_FINDINGS = 6
+
+
+# Site, rank, what is wrong.
+_Finding = tuple[str, int | None, str]
 
 
 def check_boot(catalogue: Catalogue, run: Callable[[Job], None], d_vocab: int, room: int) -> Coverage:
     """`room` is the most tokens that a request, and a step, can hold."""
-    tokens = [(d_vocab // 3 + 7 * step) % d_vocab for step in range(min(_PROBE_TOKENS, room - 1))]
-    eager = _probe(catalogue, tokens, n_decoded=0, audit=True)
+    tokens = [(d_vocab // 3 + 7 * step) % d_vocab for step in range(min(_LONG_PROBE_TOKENS, room - 1))]
+    stream = [site for site in catalogue.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
+    eager = _probe(stream, tokens[:_PROBE_TOKENS], audit=True)
     try:
         run(eager)
     except RuntimeError:
         # A wrong width also fails the capture, and the audit says it better.
         _raise_for(catalogue, _audit_findings(catalogue, eager))
         raise
-    values = eager.outputs[0].buffers
-    _raise_for(catalogue, _audit_findings(catalogue, eager) or _stream_findings(catalogue, values))
+    _raise_for(catalogue, _audit_findings(catalogue, eager) or _stream_findings(catalogue, eager.outputs[0].buffers))
 
     # The same sites again as most calls reach them: in CUDA graphs where there are any, and through a decode step.
-    usual = _probe(catalogue, tokens, n_decoded=1, audit=False)
+    usual = _probe(stream, tokens[:_PROBE_TOKENS], n_decoded=1)
     run(usual)
-    usual_values = usual.outputs[0].buffers
-    findings = _stream_findings(catalogue, usual_values)
-    # Rounding grows from layer to layer, so only the first is held against the eager lane.
-    for site in (site for site in values if split_site(site)[0] == 0):
-        ours, theirs = usual_values[site][: len(tokens)].double(), values[site].double()
-        if not (ours - theirs).norm() <= 0.1 * theirs.norm():
-            findings.append((site, None, "it differs between CUDA graphs and eager steps; pass enforce_eager=True"))
-    _raise_for(catalogue, findings)
+    _raise_for(catalogue, _stream_findings(catalogue, usual.outputs[0].buffers))
+    if catalogue.reports[0].device != "cpu":
+        # Rounding grows from layer to layer, so only the first is compared.
+        first_block = [site for site in stream if split_site(site)[0] == 0]
+        for prompt in (tokens[:_PROBE_TOKENS], tokens):
+            _raise_for(catalogue, _graph_findings(first_block, prompt, run))
     fired = {site: tuple(r for r, audit in eager.audits.items() if site in audit.fired) for site in catalogue.sites}
     return Coverage(catalogue, fired)
 
 
-def _probe(catalogue: Catalogue, tokens: list[int], n_decoded: int, audit: bool) -> Job:
-    stream = [site for site in catalogue.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
+def _probe(sites: list[str], tokens: list[int], n_decoded: int = 0, audit: bool = False) -> Job:
     length = len(tokens) + n_decoded
-    capture = Capture(stream, [Positions(0, length)], [0])
+    capture = Capture(sites, [Positions(0, length)], [0])
     plan = JobPlan(prompt_lengths=[len(tokens)], captures=[capture], columns=[0], width=length, audit=audit)
     request = Request(tokens, {"max_tokens": n_decoded + 1, "temperature": 0.0})
     return Job(plan, [request], [Output(length, torch.device("cpu"))])
 
 
-# Site, rank, what is wrong.
-_Finding = tuple[str, int | None, str]
+def _graph_findings(sites: list[str], tokens: list[int], run: Callable[[Job], None]) -> list[_Finding]:
+    """An attention kernel that was recorded for other batches may drop its mask, or all tiles but the first."""
+    in_graphs, idle = _probe(sites, tokens), _probe(sites, tokens)
+    # A Python hook makes its step eager.
+    idle.plan.writes[sites[0]] = [Callback(0)]
+    eager = Job(idle.plan, idle.requests, idle.outputs, callbacks=[lambda spans, rows: None])
+    for probe in (in_graphs, eager):
+        run(probe)
+    ours, theirs = ({site: x.double() for site, x in job.outputs[0].buffers.items()} for job in (in_graphs, eager))
+    problem = "it differs between CUDA graphs and eager steps; pass enforce_eager=True"
+    return [
+        (site, None, problem) for site in sites if not (ours[site] - theirs[site]).norm() <= 0.1 * theirs[site].norm()
+    ]
 
 
 def _audit_findings(catalogue: Catalogue, probe: Job) -> list[_Finding]:
