@@ -143,7 +143,10 @@ def test_each_request_is_steered_on_generated_positions_inside_graphs(bridge, ll
         return lambda x, hook: x.copy_(edit(x, hook))
 
     assert_rows_equal_one_pass(
-        llama_oracle, tokens, cache, lambda row: [(site, in_place(own[row])) for site, own in absolute if own[row]]
+        llama_oracle,
+        tokens,
+        cache,
+        lambda row: [(site, in_place(own[row]) if "mid" in site else own[row]) for site, own in absolute if own[row]],
     )
 
 

@@ -63,3 +63,9 @@ def test_what_an_adapter_would_make_wrong_is_refused(bridge, tiny, tmp_path):
             bridge.run_with_cache("w5", lora=tmp_path / folder)
         bridge.set_use_attn_result(False)
     assert_close(bridge("w5"), expected, TOLERANCE)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_are_refused(tiny):
+    with pytest.raises(NotImplementedError, match="enforce_eager"):
+        VLLMBridge.from_pretrained(tiny("llama"), dtype=DTYPE, enable_lora=True, enforce_eager=False)

@@ -27,6 +27,12 @@ def memory_in_use():
     return psutil.Process().memory_info().rss + (torch.cuda.memory_allocated() if HAS_GPU else 0)
 
 
+def memory_at_rest(tiny):
+    """Closing a bridge also frees what earlier tests left in the heap, which would hide the growth and the fall."""
+    VLLMBridge.from_pretrained(tiny("gpt2")).close()
+    return memory_in_use()
+
+
 def run_script(folder, source):
     script = folder / "script.py"
     script.write_text(textwrap.dedent(source))
@@ -40,7 +46,7 @@ def test_memory_comes_back_after_close_and_after_a_failed_boot(tiny, tmp_path, l
     wrong = tmp_path / "wrong.toml"
     wrong.write_text('schema = 1\nextends = "llama"\nblock.attn = "input_layernorm"\n')
     options, closed = {"kv_cache_memory_bytes": 600 * MIB}, []
-    children, threads, start = psutil.Process().children(), threading.active_count(), memory_in_use()
+    start, children, threads = memory_at_rest(tiny), psutil.Process().children(), threading.active_count()
     for family in ("gpt2", "llama", "gpt_neox"):
         # The bridge and the error both stay referenced, as in a notebook.
         closed.append(VLLMBridge.from_pretrained(tiny(family), **options))
@@ -57,9 +63,7 @@ def test_memory_comes_back_after_close_and_after_a_failed_boot(tiny, tmp_path, l
 
 @pytest.mark.slow
 def test_a_real_models_weights_come_back_too(tiny):
-    # What earlier tests left in the heap would hide both the growth and the fall.
-    VLLMBridge.from_pretrained(tiny("gpt2")).close()
-    start = memory_in_use()
+    start = memory_at_rest(tiny)
     for _ in range(2):
         with VLLMBridge.from_pretrained("gpt2") as bridge:
             bridge("Hello")

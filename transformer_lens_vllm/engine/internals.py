@@ -1,7 +1,7 @@
 """Every reach into vLLM's private parts on the client side. Check this file against each new vLLM release."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -172,7 +172,7 @@ class Core:
         return [getattr(group, "kv_cache_spec", group).block_size for group in groups]
 
     def shut_down(self, keep_default_group: bool) -> None:
-        with _sparing_default_group(keep_default_group):
+        with _sparing_default_group(keep_default_group), _sparing_cublas_workspaces():
             try:
                 if self._engine is not None:
                     self._engine.engine_core.shutdown()
@@ -190,6 +190,12 @@ class Core:
                 self.config.compilation_config.static_forward_context.clear()
                 self._engine = self._executor = self._client = self._core = self._scheduler = None
                 parallel_state.cleanup_dist_env_and_memory()
+
+
+def _sparing_cublas_workspaces() -> AbstractContextManager[None]:
+    """vLLM frees those of the whole process, and the CUDA graphs of other bridges still write to theirs."""
+    name = "_cuda_clearCublasWorkspaces"
+    return replaced(torch._C, name, lambda: None) if hasattr(torch._C, name) else nullcontext()
 
 
 def _empty(executor: Any) -> None:

@@ -73,6 +73,11 @@ def engine_options(model: str, given: dict[str, Any]) -> dict[str, Any]:
     if isinstance(options["dtype"], torch.dtype):
         options["dtype"] = dtype_name(options["dtype"])
     limits.refuse_wrong_values(settings, options)
+    if options.get("enable_lora") and device_type() == "cuda" and not options.setdefault("enforce_eager", True):
+        raise NotImplementedError(
+            "With `enable_lora`, CUDA graphs give wrong values when several prompts decode together. "
+            "Leave `enforce_eager` unset."
+        )
     if "gpu_memory_utilization" not in options:
         # With the KV cache's size given, this share only decides whether vLLM agrees to start.
         options["gpu_memory_utilization"] = 0.01
