@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import psutil
 import torch
+from tqdm import tqdm
 from vllm.distributed import get_pp_group
 from vllm.utils.network_utils import get_ip
 
@@ -34,6 +35,9 @@ class LensWorker:
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         config, settings = self.vllm_config, self._lens_settings()
+        if not settings.in_process:
+            # tqdm's own lock is a file in /dev/shm, which a killed worker would leave behind.
+            tqdm.set_lock(threading.RLock())
         with careful_loading(config):
             super().load_model(*args, **kwargs)  # type: ignore[misc]
         stage = get_pp_group()
