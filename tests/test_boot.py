@@ -12,8 +12,10 @@ import torch
 
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.engine import options, requirements
+from transformer_lens_vllm.engine.boot_check import graph_findings
+from transformer_lens_vllm.plan.job import Edit, Positions
 
-from .support import assert_close
+from .support import assert_close, random_tokens
 
 REFUSED = {
     "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
@@ -70,6 +72,20 @@ def test_a_wrong_overlay_fails_at_boot(tiny, tmp_path, family, line, message):
     overlay.write_text(f'schema = 1\nextends = "{family}"\n{line}\n')
     with pytest.raises(ValueError, match=re.compile(message, re.DOTALL)):
         VLLMBridge.from_pretrained(tiny(family), overlay=overlay)
+
+
+@pytest.mark.parametrize("damaged", [None, Positions(3, 5), Positions(7, 8)], ids=["sound", "prompt", "decoded"])
+def test_the_boot_check_sees_a_batch_whose_attention_differs_from_eager_steps(llama, damaged):
+    engine = llama._engine
+
+    def run(job):
+        if damaged and len(job.requests) > 1:
+            job.plan.writes["blocks.0.hook_attn_out"] = [Edit("scale", 0, damaged, prompts=(1,))]
+            job.tensors.append(torch.zeros(1, 1, 1))
+        engine.run(job)
+
+    findings = graph_findings(engine.catalogue, random_tokens(200).tolist(), run)
+    assert [site for site, *_ in findings] == (["blocks.0.hook_attn_out"] if damaged else [])
 
 
 def test_coverage_and_repr(llama):

@@ -181,7 +181,7 @@ def test_python_hooks_and_logits_processors(bridge, llama_oracle):
     assert_logits_processors_keep_to_their_prompts(bridge)
 
 
-@pytest.mark.parametrize("d_head", [32, 128])
+@pytest.mark.parametrize("d_head", [64, 128, 256])
 def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_head):
     """FlashAttention chooses its mask and its tiles by the head size and by the longest prompt that it expects."""
     config = TINY_CONFIGS["llama"]()
@@ -198,8 +198,16 @@ def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_
         # Several times bfloat16's rounding of 0.004, over four layers.
         assert_caches_close(cache, bridge.run_with_cache(tokens)[1], 0.03)
         assert_caches_close(cache, expected, 0.03)
-        grown, cache = bridge.generate(tokens, 8, return_cache=True, names_filter=in_graphs, **GREEDY)
-        assert_caches_close(cache, bridge.run_with_cache(grown)[1], 0.03)
+        # One token for each request, in a graph that is exactly full and in two that are padded.
+        for n_prompts, length in [(2, 230), (5, 70), (40, 1)]:
+            prompts = random_tokens(n_prompts, length, seed=length)
+            with Steps(bridge) as steps:
+                grown, cache = bridge.generate(prompts, 8, return_cache=True, names_filter=in_graphs, **GREEDY)
+            assert steps.eager == 0
+            eager = bridge.run_with_cache(grown)[1]
+            assert_caches_close(
+                {name: cache[name][:, -9:] for name in cache}, {n: eager[n][:, -9:] for n in cache}, 0.03
+            )
 
 
 def test_boot_after_cuda_was_used_and_close_gives_the_memory_back(tiny):

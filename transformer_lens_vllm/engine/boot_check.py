@@ -1,6 +1,7 @@
 """The boot check: probe requests that prove the hooks to be where, and what, the overlay says."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 
@@ -24,7 +25,7 @@ def check_boot(catalogue: Catalogue, run: Callable[[Job], None], d_vocab: int, r
     """`room` is the most tokens that a request, and a step, can hold."""
     tokens = [(d_vocab // 3 + 7 * step) % d_vocab for step in range(min(_LONG_PROBE_TOKENS, room - 1))]
     stream = [site for site in catalogue.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
-    eager = _probe(stream, tokens[:_PROBE_TOKENS], audit=True)
+    eager = _probe(stream, [tokens[:_PROBE_TOKENS]], audit=True)
     try:
         run(eager)
     except RuntimeError:
@@ -34,39 +35,58 @@ def check_boot(catalogue: Catalogue, run: Callable[[Job], None], d_vocab: int, r
     _raise_for(catalogue, _audit_findings(catalogue, eager) or _stream_findings(catalogue, eager.outputs[0].buffers))
 
     # The same sites again as most calls reach them: in CUDA graphs where there are any, and through a decode step.
-    usual = _probe(stream, tokens[:_PROBE_TOKENS], n_decoded=1)
+    usual = _probe(stream, [tokens[:_PROBE_TOKENS]], n_decoded=1)
     run(usual)
     _raise_for(catalogue, _stream_findings(catalogue, usual.outputs[0].buffers))
     if catalogue.reports[0].device != "cpu":
-        # Rounding grows from layer to layer, so only the first is compared.
-        first_block = [site for site in stream if split_site(site)[0] == 0]
-        for prompt in (tokens[:_PROBE_TOKENS], tokens):
-            _raise_for(catalogue, _graph_findings(first_block, prompt, run))
+        _raise_for(catalogue, graph_findings(catalogue, tokens, run))
     fired = {site: tuple(r for r, audit in eager.audits.items() if site in audit.fired) for site in catalogue.sites}
     return Coverage(catalogue, fired)
 
 
-def _probe(sites: list[str], tokens: list[int], n_decoded: int = 0, audit: bool = False) -> Job:
-    length = len(tokens) + n_decoded
-    capture = Capture(sites, [Positions(0, length)], [0])
-    plan = JobPlan(prompt_lengths=[len(tokens)], captures=[capture], columns=[0], width=length, audit=audit)
-    request = Request(tokens, {"max_tokens": n_decoded + 1, "temperature": 0.0})
-    return Job(plan, [request], [Output(length, torch.device("cpu"))])
+def graph_findings(catalogue: Catalogue, tokens: list[int], run: Callable[[Job], None]) -> list[_Finding]:
+    """An attention kernel that was recorded for another batch may drop its mask, some tiles or some requests."""
+    # Only the first attention is compared: rounding grows from layer to layer, and can flip a choice of experts.
+    pre = block_site(0, "hook_resid_pre")
+    site = next(each for role in STREAM_SITES[1:] if (each := block_site(0, role)) in catalogue.sites)
+    short = tokens[:_PROBE_TOKENS]
+    for prompts in ([short], [tokens, short[::-1], short[-1:]]):
+        together = _probe([pre, site], prompts, n_decoded=1)
+        run(together)
+        for number, prompt in enumerate(prompts):
+            alone = _probe([pre, site], [prompt], n_decoded=1, eager_at=pre)
+            run(alone)
+            ours, theirs = _rows_of(together, number), _rows_of(alone, 0)
+            # The decoded row is judged apart, so that the prompt cannot hide it. A near tie may pick another token.
+            for rows in (slice(0, -1), slice(-1, None)):
+                error, size = (ours[site][rows] - theirs[site][rows]).norm(), theirs[site][rows].norm()
+                if ours[pre][rows].allclose(theirs[pre][rows], rtol=0.05) and not error <= 0.1 * size:
+                    return [(site, None, "it differs between CUDA graphs and eager steps; pass enforce_eager=True")]
+    return []
 
 
-def _graph_findings(sites: list[str], tokens: list[int], run: Callable[[Job], None]) -> list[_Finding]:
-    """An attention kernel that was recorded for other batches may drop its mask, or all tiles but the first."""
-    in_graphs, idle = _probe(sites, tokens), _probe(sites, tokens)
-    # A Python hook makes its step eager.
-    idle.plan.writes[sites[0]] = [Callback(0)]
-    eager = Job(idle.plan, idle.requests, idle.outputs, callbacks=[lambda spans, rows: None])
-    for probe in (in_graphs, eager):
-        run(probe)
-    ours, theirs = ({site: x.double() for site, x in job.outputs[0].buffers.items()} for job in (in_graphs, eager))
-    problem = "it differs between CUDA graphs and eager steps; pass enforce_eager=True"
-    return [
-        (site, None, problem) for site in sites if not (ours[site] - theirs[site]).norm() <= 0.1 * theirs[site].norm()
-    ]
+def _probe(
+    sites: list[str], prompts: list[list[int]], n_decoded: int = 0, audit: bool = False, eager_at: str | None = None
+) -> Job:
+    """`eager_at` gets a Python hook that does nothing but make each step eager."""
+    lengths = [len(prompt) + n_decoded for prompt in prompts]
+    *first_rows, n_rows = accumulate(lengths, initial=0)
+    plan = JobPlan(
+        prompt_lengths=list(map(len, prompts)),
+        writes={eager_at: [Callback(0)]} if eager_at else {},
+        captures=[Capture(sites, [Positions(0, length) for length in lengths], first_rows)],
+        columns=[0] * len(prompts),
+        width=max(lengths),
+        audit=audit,
+    )
+    requests = [Request(prompt, {"max_tokens": n_decoded + 1, "temperature": 0.0}) for prompt in prompts]
+    return Job(plan, requests, [Output(n_rows, torch.device("cpu"))], callbacks=[lambda spans, rows: None])
+
+
+def _rows_of(probe: Job, prompt: int) -> dict[str, torch.Tensor]:
+    (capture,) = probe.plan.captures
+    first, length = capture.first_rows[prompt], len(capture.positions[prompt])
+    return {site: x[first : first + length].double() for site, x in probe.outputs[0].buffers.items()}
 
 
 def _audit_findings(catalogue: Catalogue, probe: Job) -> list[_Finding]:

@@ -14,8 +14,9 @@ from vllm.utils.network_utils import get_ip
 from ..plan.job import KEY, BootSettings
 from ..plan.overlay import OverlayError
 from ..plan.version import __version__
+from .internals.graphs import careful_recording
 from .internals.loading import careful_loading, repair
-from .internals.runner import allocate_pipeline_input, follow_steps, graphs_fit_for_prompts, ieee_float32, kv_bytes
+from .internals.runner import allocate_pipeline_input, follow_steps, ieee_float32, kv_bytes
 from .layout import choose_layout
 from .rank import Rank
 from .server import RankServer
@@ -70,7 +71,7 @@ class LensWorker:
         return super().determine_available_memory()  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
-        with ieee_float32(), graphs_fit_for_prompts(self.model_runner):
+        with ieee_float32(), careful_recording(self.model_runner):
             return super().compile_or_warm_up_model()  # type: ignore[misc]
 
     def lens_hello(self) -> tuple[int, str, str | None, str]:

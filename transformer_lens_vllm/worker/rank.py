@@ -14,8 +14,9 @@ from ..plan.sites import EMBED, FINAL, LOGITS, POS_EMBED, STREAM_SITES, all_site
 from ..plan.unembed import unembed
 from ..plan.version import __version__
 from ..plan.wire import PAGE_BYTES
+from .internals.graphs import graph_rows
 from .internals.modules import logit_transform
-from .internals.runner import Schedule, graph_rows
+from .internals.runner import Schedule
 from .jobs import OpenJob
 from .layout import Layout
 from .shards import Shards

@@ -10,7 +10,8 @@ import torch
 from vllm.config import CUDAGraphMode
 
 from ...plan.job import KEY
-from ...plan.wrapping import replaced, wrap
+from ...plan.wrapping import wrap
+from .graphs import decode_graph
 
 
 @dataclass
@@ -85,6 +86,8 @@ def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
             choice = replace(
                 choice, cg_mode=CUDAGraphMode.NONE, uniform_token_count=None, max_query_len=None, **unpadded
             )
+        elif num_reqs == num_tokens:
+            choice = decode_graph(manager, choice)
         listener.dispatched(choice.cg_mode != CUDAGraphMode.NONE)
         return choice
 
@@ -117,25 +120,6 @@ def ieee_float32() -> Iterator[None]:
         os.environ.pop(name, None)
 
 
-@contextmanager
-def graphs_fit_for_prompts(runner: Any) -> Iterator[None]:
-    """Early V2 runners record mixed graphs as if each request had one token, and FlashAttention then drops its mask."""
-    manager = getattr(runner, "cudagraph_manager", None)
-    if manager is None or manager.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL:
-        yield
-        return
-    from vllm.v1.worker.gpu import cudagraph_utils
-
-    prepare = cudagraph_utils.prepare_inputs_to_capture
-
-    def prepare_for_one_long_prompt(num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
-        kwargs["max_query_len"] = kwargs.get("max_query_len") or num_tokens
-        return prepare(num_reqs, num_tokens, *args, **kwargs)
-
-    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare_for_one_long_prompt):
-        yield
-
-
 def allocate_pipeline_input(runner: Any) -> None:
     """The CPU build skips the profiling run that would allocate a later stage's input buffer."""
     if hasattr(runner, "_prepare_inputs") and runner.intermediate_tensors is None:
@@ -151,11 +135,3 @@ def kv_bytes(worker: Any, n_tokens: int) -> int:
     else:
         specs = [layer.spec for layer in worker.get_kv_cache_layer_configs().values()]
     return sum(spec.page_size_bytes * (n_tokens // spec.block_size + 4) for spec in specs)
-
-
-def graph_rows(config: Any) -> int:
-    """The most tokens that a CUDA graph may hold; 0 where none are captured."""
-    compilation = config.compilation_config
-    if config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:
-        return 0
-    return max(compilation.cudagraph_capture_sizes or [0])

@@ -1,0 +1,73 @@
+"""The recording of CUDA graphs. A graph fixes choices that its attention kernel made for the dummy batch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vllm.config import CUDAGraphMode
+
+from ...plan.wrapping import replaced, wrap
+
+_NO_WINDOW = (-1, -1)
+
+
+def graph_rows(config: Any) -> int:
+    """The most tokens that a CUDA graph may hold; 0 where none are captured."""
+    compilation = config.compilation_config
+    if config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:
+        return 0
+    return max(compilation.cudagraph_capture_sizes or [0])
+
+
+@contextmanager
+def careful_recording(runner: Any) -> Iterator[None]:
+    """Have the runner record graphs that are right for every step that may replay them."""
+    for groups in runner.attn_groups:
+        for builder in (builder for group in groups for builder in group.metadata_builders):
+            if hasattr(builder, "aot_sliding_window"):
+                wrap(builder, "build_for_cudagraph_capture", partial(_schedule_inside_graph, builder))
+    manager = getattr(runner, "cudagraph_manager", None)
+    if manager is None or manager.cudagraph_mode != CUDAGraphMode.FULL:
+        yield
+        return
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    add_decode_graphs(manager)
+    prepare = partial(_prepare_for_one_long_prompt, cudagraph_utils.prepare_inputs_to_capture)
+    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare):
+        yield
+
+
+def add_decode_graphs(manager: Any) -> None:
+    """vLLM records whole graphs for prompts or for decoding, never both, and the former's tiles are too large."""
+    planned = manager._capture_descs.get(CUDAGraphMode.FULL, [])
+    planned += [replace(graph, max_query_len=1) for graph in planned if graph.num_reqs == graph.num_tokens > 1]
+    # Largest first, so that the others fit in its memory.
+    planned.sort(key=lambda graph: -graph.num_tokens)
+
+
+def decode_graph(manager: Any, choice: Any) -> Any:
+    """The graph to replay in place of vLLM's choice, in a step that has one token of each request."""
+    twin = replace(choice, max_query_len=1)
+    return twin if twin in manager.graphs else choice
+
+
+def _schedule_inside_graph(builder: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """FlashAttention 3 lays out its schedule by its mask, and drops a mask that would hide nothing in this step.
+
+    vLLM makes the schedule anew before each replay. Where the recorded kernel has a mask, the two may then disagree.
+    """
+    metadata = original(*args, **kwargs)
+    if metadata.max_query_len > 1 or builder.aot_sliding_window != _NO_WINDOW:
+        metadata.scheduler_metadata = None
+    return metadata
+
+
+def _prepare_for_one_long_prompt(
+    original: Callable[..., Any], num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any
+) -> Any:
+    """Early V2 runners record mixed graphs as if each request had one token, and FlashAttention then drops its mask."""
+    kwargs["max_query_len"] = kwargs.get("max_query_len") or num_tokens
+    return original(num_reqs, num_tokens, *args, **kwargs)
