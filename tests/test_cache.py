@@ -1,5 +1,7 @@
 """run_with_cache: inputs, slices, outputs, and rows that must land in the right place."""
 
+import copy
+
 import pytest
 import torch
 from transformer_lens import ActivationCache
@@ -221,6 +223,8 @@ BAD_CALLS = {
     "gradients": ({"incl_bwd": True}, NotImplementedError, "backward"),
     "start_at_layer": ({"start_at_layer": 1}, NotImplementedError, "edits.Set"),
     "beyond the stop": ({"names_filter": POST, "stop_at_layer": 2}, ValueError, "stop_at_layer"),
+    "fractional stop": ({"stop_at_layer": 2.5}, TypeError, "whole number"),
+    "no logit tokens": ({"logit_tokens": []}, ValueError, "at least one"),
     "bos for ids": ({"input": [5, 6], "prepend_bos": True}, ValueError, "as given"),
 }
 
@@ -236,6 +240,17 @@ def test_a_caches_tensors_can_be_saved_and_loaded(llama, tmp_path):
     cache = llama.run_with_cache(TEXTS, names_filter=POST, device="cpu")[1]
     torch.save(cache.cache_dict, tmp_path / "cache.pt")
     assert torch.equal(torch.load(tmp_path / "cache.pt")[POST], cache[POST])
+    with pytest.raises(TypeError, match="cache_dict"):
+        torch.save(cache, tmp_path / "whole.pt")
+
+
+def test_a_cache_can_be_copied_and_a_bridge_cannot(llama):
+    cache = llama.run_with_cache(TEXTS, names_filter=POST)[1]
+    twin = copy.deepcopy(cache)
+    assert twin.model is llama and torch.equal(twin[POST], cache[POST])
+    assert twin[POST].data_ptr() != cache[POST].data_ptr()
+    with pytest.raises(TypeError, match="from_pretrained"):
+        copy.deepcopy(llama)
 
 
 def test_a_long_call_shows_a_progress_bar(llama, capsys, monkeypatch):

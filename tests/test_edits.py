@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from transformer_lens_vllm import edits
+from transformer_lens_vllm.authoring.tiny import save_tiny
 
+from .families import CONFIGS, boot
 from .support import assert_close, random_tokens, random_vector
 
 PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
@@ -130,6 +132,7 @@ BAD_EDITS = {
     "entries": (lambda: edits.PerPrompt([None]), ValueError, "1 entries for 2 prompts"),
     "no direction": (lambda: edits.ProjectOut(torch.zeros(128)), ValueError, "zero"),
     "misspelt": (lambda: edits.Add(V, positions="generate"), TypeError, "'generated'"),
+    "mask": (lambda: edits.Add(V, positions=list(torch.tensor([True, False]))), TypeError, "indices"),
     "many scales": (lambda: edits.Add(V, scale=[1, 2]), TypeError, "PerPrompt"),
 }
 
@@ -138,6 +141,16 @@ BAD_EDITS = {
 def test_a_bad_edit_is_refused(llama, make, error, message):
     with pytest.raises(error, match=message):
         llama(["w5 w6 w7 w8", "w9"], fwd_hooks=[(PRE, make())])
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "float32"), ("mistral", "bfloat16"), ("gemma2", "float32")])
+def test_a_run_that_an_edit_made_nan_leaves_none_for_later_calls(family, dtype, tmp_path):
+    few_blocks = {"block_size": 32, "num_gpu_blocks_override": 9, "max_model_len": 64}
+    with boot(save_tiny(CONFIGS[family](), tmp_path), dtype=dtype, **few_blocks) as bridge:
+        tokens, poison = random_tokens(4, 3), [("blocks.0.hook_resid_pre", edits.Scale(torch.nan))]
+        expected = bridge(tokens)
+        assert bridge(random_tokens(8, 64), fwd_hooks=poison).isnan().all()
+        assert_close(bridge(tokens), expected, 1e-4 if dtype == "float32" else 0.03)
 
 
 def test_an_edit_that_selects_nothing_is_warned_of(llama):

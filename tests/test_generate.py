@@ -1,5 +1,9 @@
 """Generation with capture, hooks, edits and logits processors."""
 
+import sys
+import threading
+
+import numpy as np
 import pytest
 import torch
 from vllm import SamplingParams
@@ -168,6 +172,32 @@ def test_sampling_arguments(llama, llama_oracle):
     assert llama.generate("w5", sampling_params=params) == ["w5 w9 w9 w9"] * 2
 
 
+def test_numpy_and_tensor_scalars_mean_what_pythons_numbers_do(llama):
+    plain = {"max_new_tokens": 6, "top_k": 40, "temperature": 0.5, "n": 2, "seed": 3, "eos_token_id": 9}
+    expected = llama.generate("w5", **plain)
+    for scalar in (lambda number: np.array(number)[()], torch.tensor):
+        assert llama.generate("w5", **{name: scalar(number) for name, number in plain.items()}) == expected
+
+
+@pytest.mark.parametrize("seed", [-1, 2**63 - 1, 2**70])
+def test_any_seed_repeats(llama, seed):
+    first, second = (llama.generate("w5", 8, seed=seed, n=2, stop_at_eos=False) for _ in range(2))
+    assert first == second and first[0] != first[1]
+
+
+@pytest.mark.parametrize("temperature", [0.002, 8.0])
+def test_a_temperature_outside_vllms_range_is_applied_as_given(llama, temperature):
+    def two_tokens(token_ids, logits):
+        logits[:] = -torch.inf
+        logits[7], logits[8] = 2 * temperature, 0.0
+        return logits
+
+    options = {"temperature": temperature, "n": 40, "seed": 0, "logits_processors": [two_tokens]}
+    sampled = llama.generate([5], 10, **options)[:, 1:]
+    # Three standard deviations of 400 draws. At vLLM's own limits, 0.01 and 2, the shares would be 0.60 and 1.00.
+    assert (sampled == 7).float().mean().item() == pytest.approx(torch.tensor(2.0).sigmoid().item(), abs=0.05)
+
+
 class ForcePhraseInsteadOf:
     """The first time that a reply would say `token`, it says `phrase`."""
 
@@ -205,7 +235,34 @@ def test_logits_processors_keep_to_their_prompts(llama):
     assert_logits_processors_keep_to_their_prompts(llama)
 
 
+class Holding:
+    """A processor that forces token 9 with an infinity."""
+
+    def __init__(self, *things):
+        self.things = things
+
+    def __call__(self, token_ids, logits):
+        logits[9] = torch.inf
+        return logits
+
+
+def test_a_processor_may_hold_the_bridge_and_force_a_token_with_infinity(llama):
+    processors = [Holding(llama, llama.tokenizer)]
+    assert llama.generate(["w5", "w6"], 2, logits_processors=processors) == ["w5 w9 w9", "w6 w9 w9"]
+
+
 BAD_CALLS = {
+    "fractional seed": ({"seed": 2.5}, TypeError, "seed.*whole number"),
+    "fractional length": ({"max_new_tokens": 2.5}, TypeError, "max_new_tokens.*whole number"),
+    "infinite penalty": ({"freq_penalty": torch.inf}, ValueError, "freq_penalty.*finite"),
+    "ids as stop strings": ({"stop_strings": [1]}, ValueError, "eos_token_id"),
+    "eos outside": ({"eos_token_id": 999}, ValueError, "eos_token_id.*at most 319"),
+    "stop outside": ({"sampling_params": SamplingParams(stop_token_ids=[999], min_tokens=1)}, ValueError, "at most"),
+    "bias as text": ({"sampling_params": SamplingParams(logit_bias={3: "a"})}, TypeError, "logit_bias"),
+    "long list": ({"sampling_params": SamplingParams(allowed_token_ids=[1] * 1025)}, ValueError, "logits_processors"),
+    "nothing possible": ({"logits_processors": [lambda ids, logits: logits - torch.inf]}, ValueError, "one token"),
+    "cannot be copied": ({"logits_processors": [Holding(threading.Lock())]}, TypeError, "Wrap it in a function"),
+    "criterion exits": ({"stopping_criteria": lambda ids, scores: sys.exit("gone")}, SystemExit, "gone"),
     "too long": ({"max_new_tokens": 600}, ValueError, "context limit"),
     "both kinds": ({"sampling_params": SamplingParams(), "top_k": 3}, ValueError, "top_k.*not both"),
     "logprobs": ({"sampling_params": SamplingParams(logprobs=1)}, NotImplementedError, "logprobs"),

@@ -182,9 +182,9 @@ def test_other_settings_or_input_are_refused(llama, tmp_path):
         (TEXTS, {"names_filter": None}, "which hooks"),
         (TEXTS, {"names_filter": "blocks.0.attn.hook_pattern"}, "run_with_cache"),
         (TEXTS, {"pool": "max"}, "`pool` must"),
-        (TEXTS, {"pack": 513}, "context limit of 512"),
+        (TEXTS, {"pack": 513}, "pack.*at most 512"),
         (TEXTS, {"pack": 16, "too_long": "skip"}, "Leave out"),
-        (TEXTS, {"shard_tokens": 0}, "whole number"),
+        (TEXTS, {"shard_tokens": 0}, "shard_tokens.*at least 1"),
     ],
 )
 def test_bad_arguments_are_refused(llama, tmp_path, texts, keywords, message):

@@ -7,7 +7,7 @@ import torch
 
 from transformer_lens_vllm import VLLMBridge, edits
 
-from .support import assert_close, random_tokens, random_vector
+from .support import assert_caches_close, assert_close, random_tokens, random_vector
 
 PRE, Z, POST = "blocks.1.hook_resid_pre", "blocks.2.attn.hook_z", "blocks.3.hook_resid_post"
 VECTOR = random_vector(128)
@@ -149,8 +149,27 @@ def test_a_hook_may_read_weights_and_run_another_bridge(llama, tiny):
 
         logits, cache = llama.run_with_cache(tokens, fwd_hooks=[(Z, look)])
         assert_close(seen["other"], other(tokens))
+        judged = llama.generate(tokens, 5, stopping_criteria=lambda ids, _: other(ids).shape[1] == 7, stop_at_eos=False)
+        assert judged.shape == (1, 7)
     assert_close(seen["attn_out"], cache["attn_out", 2])
     assert_close(logits, llama(tokens))
+
+
+def test_caching_hooks_fill_their_dict_until_they_are_removed(llama, llama_oracle):
+    tokens = random_tokens(2, 5)
+    kept, hooks, backward = llama.get_caching_hooks()
+    llama.run_with_hooks(tokens, fwd_hooks=hooks, bwd_hooks=backward)
+    assert list(kept) == list(llama.run_with_cache(tokens)[1])
+    assert_close(kept[POST], llama_oracle.run_with_cache(tokens)[1][POST])
+    kept = llama.add_caching_hooks([PRE, Z], remove_batch_dim=True)
+    assert list(llama.list_hooks()) == [PRE, Z]
+    assert llama.mod_dict[Z].fwd_hooks and llama.mod_dict["blocks.2.attn"] is llama.blocks[2].attn
+    llama(tokens[:1])
+    llama.remove_all_hook_fns()
+    llama(tokens[1:])
+    assert_caches_close(kept, llama_oracle.run_with_cache(tokens[:1], remove_batch_dim=True)[1])
+    with pytest.raises(NotImplementedError, match="record"):
+        llama.get_caching_hooks(pos_slice=-1)
 
 
 def test_an_edit_of_padding_alone_is_warned_of(llama):
@@ -174,6 +193,8 @@ def test_gradients_and_weight_changes_are_refused(llama):
         llama.run_with_hooks("w5", bwd_hooks=[(PRE, steer)])
     with pytest.raises(NotImplementedError, match="backward"):
         llama.add_hook(PRE, steer, dir="bwd")
+    with pytest.raises(NotImplementedError, match="backward"):
+        llama.requires_grad_(False).eval().requires_grad_()
     with pytest.raises(AttributeError, match="cannot be replaced"):
         llama.blocks[0].attn.W_O = torch.zeros(1)
     llama.blocks[0].attn.W_O[1] = 0

@@ -83,6 +83,11 @@ def test_direct_path_patching(llama, llama_oracle):
     assert_same((llama, llama_oracle), paths)
 
 
+@pytest.mark.parametrize("mode", "QKV")
+def test_composition_scores(llama, llama_oracle, mode):
+    assert_same((llama, llama_oracle), lambda model: model.all_composition_scores(mode).scores)
+
+
 def test_head_detector(models):
     text = "one two three one two three"
     assert_same(models, lambda model: head_detector.detect_head(model, text, "induction_head"))

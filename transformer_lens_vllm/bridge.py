@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -22,6 +22,7 @@ from .harvest.stream import Pool, Stream
 from .harvest.writer import write_harvest
 from .lens.call import Device, Lens
 from .lens.config import load_tokenizer, make_cfg, official_name
+from .lens.hooks import refuse_backward
 from .lens.logits import Unembedding
 from .lens.names import Names, NamesFilter
 from .lens.processing import Processing
@@ -65,7 +66,7 @@ class VLLMBridge(Running):
 
         >>> bridge = VLLMBridge.from_pretrained("meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4)
         """
-        name = str(model_name) if Path(model_name).exists() else official_name(str(model_name))
+        name = official_name(model_name)
         if device is not None and torch.device(device) not in (
             torch.device(device_type()),
             torch.device(device_type(), 0),
@@ -94,7 +95,11 @@ class VLLMBridge(Running):
         self._init_hooks(Names(engine.catalogue, self.cfg))
         raw = Processing()
         self._lens = Lens(engine, self.cfg, self._names, raw, WeightStore(engine, raw), Unembedding(engine, False))
-        vars(self).update(make_views(self, engine.catalogue))
+        views = make_views(self, engine.catalogue)
+        self.__dict__.update(views)
+        self.mod_dict = {
+            path: module for name, view in views.items() for path, module in view.named_modules(prefix=name)
+        } | self.hook_dict
         weakref.finalize(self, engine.close, wait=False).atexit = False
 
     def __repr__(self) -> str:
@@ -116,6 +121,15 @@ class VLLMBridge(Running):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy of a cache, or of anything else that holds a bridge, holds the same one."""
+        if not memo:
+            raise TypeError("A bridge cannot be copied. Boot another with from_pretrained.")
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A bridge is a running engine, and cannot be saved. Of a cache, save `cache.cache_dict`.")
 
     def close(self) -> None:
         """Shut the engine down and give its memory back. Caches that it returned stay valid."""
@@ -256,6 +270,17 @@ class VLLMBridge(Running):
             )
         return self
 
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: int | torch.device | None = None) -> Self:
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+
     def eval(self) -> Self:
         """The engine is always in evaluation mode."""
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            raise refuse_backward("requires_grad_(True)")
         return self

@@ -19,6 +19,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .plan.job import UNBOUNDED, EditKind, Positions, apply_edit
+from .plan.numbers import whole
 from .plan.sites import has_key_axis
 
 __all__ = ["Add", "PerPrompt", "ProjectOut", "Scale", "Set"]
@@ -180,7 +181,9 @@ def _checked(positions: Any) -> int | list[int] | slice | str | None:
         return slice(
             *(end if end is None else operator.index(end) for end in (positions.start, positions.stop, positions.step))
         )
-    indices = positions if isinstance(positions, list | tuple | range) else [positions]
-    if not all(type(index) is int for index in indices):
-        raise TypeError(f"`positions` takes indices, a slice, 'prompt' or 'generated', not {positions!r}.")
-    return positions if isinstance(positions, int) else list(indices)
+    try:
+        if isinstance(positions, list | tuple | range):
+            return [whole("positions", index) for index in positions]
+        return whole("positions", positions)
+    except TypeError:
+        raise TypeError(f"`positions` takes indices, a slice, 'prompt' or 'generated', not {positions!r}.") from None

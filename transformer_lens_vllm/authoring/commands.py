@@ -1,17 +1,16 @@
 """The subcommands for overlays. Each imports torch and vLLM only once it runs."""
 
 import argparse
-import re
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..arguments import add_model_arguments, boot_options
+from ..plan.messages import aligned
 from ..plan.overlay import load_overlay
-from ..plan.sites import has_key_axis, split_site
+from ..plan.sites import any_layer, has_key_axis, split_site
 
 
 def register(commands: Any) -> None:
@@ -37,10 +36,10 @@ def _list_hooks(arguments: argparse.Namespace) -> int:
         site = coverage.sites[hook]
         axes = ("batch", *site.shape, "pos", "pos") if has_key_axis(hook) else ("batch", "pos", *site.shape)
         rows.append((hook, site.path, f"[{', '.join(map(str, axes))}]", "" if site.writable else "read-only"))
-    print(f"Overlay: {coverage.overlay}\n\n{_table(rows)}\n\nAbsent:")
+    print(f"Overlay: {coverage.overlay}\n\n{aligned(rows)}\n\nAbsent:")
     layers: dict[tuple[str, str], list[int | None]] = {}
     for hook, reason in coverage.absent.items():
-        layers.setdefault((_any_layer(hook), reason), []).append(split_site(hook)[0])
+        layers.setdefault((any_layer(hook), reason), []).append(split_site(hook)[0])
     for (hook, reason), numbers in layers.items():
         some = "" if None in numbers or len(numbers) == bridge.cfg.n_layers else f" for N in {numbers}"
         print(f"{hook}{some}: {reason}")
@@ -87,8 +86,8 @@ def _check_overlay(arguments: argparse.Namespace) -> int:
 
     # Of each hook's layers, the first that fails or else the one nearest to its limit.
     shown = {}
-    for name in dict.fromkeys(_any_layer(row.name) for row in rows):
-        own = [row for row in rows if _any_layer(row.name) == name]
+    for name in dict.fromkeys(any_layer(row.name) for row in rows):
+        own = [row for row in rows if any_layer(row.name) == name]
         failing = [row for row in own if not row.passed]
         shown[name] = failing[0] if failing else max(own, key=lambda row: (row.error or 0) / row.limit)
     table = [("hook", "layer", "relative error", "limit", "")]
@@ -98,7 +97,7 @@ def _check_overlay(arguments: argparse.Namespace) -> int:
         table.append((name, "" if layer is None else str(layer), error, f"{row.limit:.1e}", verdict))
     n_passed = sum(row.passed for row in rows)
     print(
-        f"{_table(table)}\n\nOverlay {bridge.coverage.overlay!r}: {n_passed} of {len(rows)} values match Hugging Face."
+        f"{aligned(table)}\n\nOverlay {bridge.coverage.overlay!r}: {n_passed} of {len(rows)} values match Hugging Face."
     )
     return 0 if n_passed == len(rows) else 1
 
@@ -116,13 +115,4 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 def _checkpoint(model: str) -> str:
     from ..bridge import official_name
 
-    return model if Path(model).exists() else official_name(model)
-
-
-def _any_layer(hook: str) -> str:
-    return re.sub(r"^blocks\.\d+\.", "blocks.N.", hook)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return official_name(model)

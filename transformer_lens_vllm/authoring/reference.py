@@ -45,7 +45,6 @@ class BlockReading:
     def __init__(self, events: list[Event]) -> None:
         self._events = events
         self._norms = _of_kind(events, "norm")
-        self._linears = _of_kind(events, "linear")
         self._pre = _rows(events[-1].inputs[0])
         self.values: Values = {"hook_resid_pre": self._pre, "hook_resid_post": _rows(events[-1].outputs[0])}
         self.roles: dict[str, Event] = {}

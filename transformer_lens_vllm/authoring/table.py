@@ -4,16 +4,16 @@ import sys
 from pathlib import Path
 
 from ..plan.overlay import Overlay, known_overlays
+from ..plan.sites import HEAD_INPUTS, NORM_LEAVES
 
 _START, _END = "<!-- Generated from the overlays: start -->", "<!-- Generated from the overlays: end -->"
-_NORM_LEAVES = ("hook_scale", "hook_normalized", "hook_out")
 _ALWAYS = ("hook_embed", "hook_resid_pre", "hook_attn_out", "hook_mlp_out", "hook_resid_post", "unembed.hook_in")
 _GROUPS = {
     "pos": ("hook_pos_embed",),
     "mid": ("hook_resid_mid",),
-    **{norm: tuple(f"{norm}.{leaf}" for leaf in _NORM_LEAVES) for norm in ("ln1", "ln1_post", "ln2", "ln2_post")},
+    **{norm: tuple(f"{norm}.{leaf}" for leaf in NORM_LEAVES) for norm in ("ln1", "ln1_post", "ln2", "ln2_post")},
     "ln_final": ("ln_final.hook_scale", "ln_final.hook_normalized"),
-    "head inputs": ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input"),
+    "head inputs": HEAD_INPUTS,
     "qkv": ("attn.hook_q", "attn.hook_k", "attn.hook_v"),
     "rot": ("attn.hook_rot_q", "attn.hook_rot_k"),
     "pattern": ("attn.hook_attn_scores", "attn.hook_pattern"),

@@ -1,12 +1,12 @@
 """What the ranks can serve, put together, and which hook fired on which."""
 
-import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
+from ..plan.messages import aligned
 from ..plan.overlay import OverlayError
 from ..plan.report import RankReport, SiteInfo
-from ..plan.sites import all_sites, is_hook, split_site
+from ..plan.sites import all_sites, any_layer, is_hook, split_site
 
 
 class Catalogue:
@@ -52,13 +52,11 @@ class Coverage(Mapping[str, tuple[int, ...]]):
     def __repr__(self) -> str:
         layers: dict[str, list[list[int | None]]] = {}
         for site, ranks in self._fired.items():
-            cells = layers.setdefault(re.sub(r"^blocks\.\d+\.", "blocks.N.", site), [[] for _ in self._reports])
+            cells = layers.setdefault(any_layer(site), [[] for _ in self._reports])
             for rank in ranks:
                 cells[rank].append(split_site(site)[0])
         header = ["hook", *(f"rank {r.rank} (pp {r.pp_rank}, tp {r.tp_rank})" for r in self._reports)]
-        rows = [header, *([name, *map(_describe, cells)] for name, cells in layers.items())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return aligned([header, *([name, *map(_describe, cells)] for name, cells in layers.items())])
 
 
 def _describe(layers: list[int | None]) -> str:

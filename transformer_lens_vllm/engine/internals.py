@@ -23,6 +23,9 @@ from ..plan.job import KEY
 from ..plan.wrapping import replaced, wrap
 from .job import Request
 
+# Below this, vLLM decodes greedily.
+_LEAST_TEMPERATURE = 1e-5
+
 
 def fresh_globals() -> dict[tuple[object, str], object]:
     """The module globals in which vLLM keeps one engine's state, each with its value before any engine."""
@@ -91,6 +94,8 @@ class Core:
         self._core = self._client.engine_core
         self._scheduler = self._core.scheduler
         self._limit_prefix_hits()
+        if current_platform.is_cpu() and not getattr(self.config, "use_v2_model_runner", True):
+            self._clear_new_blocks()
         self._pipeline_cap = getattr(self._scheduler, "pp_microbatch_cap", None)
         if self.config.parallel_config.distributed_executor_backend != "uni":
             wrap(self._executor, "collective_rpc", _without_timeout)
@@ -112,12 +117,20 @@ class Core:
 
         wrap(manager, "get_computed_blocks", get_computed_blocks)
 
+    def _clear_new_blocks(self) -> None:
+        """The CPU's kernel multiplies a block's unused places by zero, so one request's NaN would reach the next."""
+        if not self._scheduler.needs_kv_cache_zeroing:
+            self._scheduler.needs_kv_cache_zeroing = True
+            for manager in self._scheduler.kv_cache_manager.coordinator.single_type_managers:
+                manager._record_new_block_ids = True
+
     def ask_workers(self, method: str, *args: Any) -> list[Any]:
         return self._executor.collective_rpc(method, args=args)
 
     def add(self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None) -> None:
+        temperature = request.sampling["temperature"]
         params = SamplingParams(
-            **request.sampling,
+            **{**request.sampling, "temperature": float(temperature >= _LEAST_TEMPERATURE)},
             # We stop requests ourselves, because a cache needs one more step after the stop token.
             ignore_eos=True,
             detokenize=False,
@@ -125,6 +138,8 @@ class Core:
             skip_reading_prefix_cache=first_needed == 0,
             extra_args={KEY: (job, prompt, first_needed)},
         )
+        # The constructor raises a low temperature and refuses one over 2. The sampler, like TransformerLens, takes any.
+        params.temperature *= temperature
         # `min_tokens` masks these.
         params.all_stop_token_ids.update(request.stop_tokens)
         prompt_input = {"type": "token", "prompt_token_ids": request.tokens, "cache_salt": salt}

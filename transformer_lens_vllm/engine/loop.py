@@ -56,14 +56,17 @@ class Loop:
 
     def turn(self) -> None:
         """Admit, run one step, and finish whatever is over."""
+        outputs = []
         with self._isolated():
             self._drop_failed()
             self._admit()
             if self._core.is_busy() or any(run.living for run in self._runs.values()):
                 careful = any(run.living and run.job.one_step_at_a_time for run in self._runs.values())
-                for output in self._core.step(careful):
-                    self._take_output(output.request_id, output.new_token_ids, output.finished)
-                self._drop_failed()
+                outputs = self._core.step(careful)
+        # Outside the isolation, because a stopping criterion may call another bridge.
+        for output in outputs:
+            self._take_output(output.request_id, output.new_token_ids, output.finished)
+        self._drop_failed()
         self._collect_parcels()
         for run in [run for run in self._runs.values() if self._is_over(run)]:
             self._finish(run)
@@ -136,7 +139,7 @@ class Loop:
         if job.on_token is not None and job.error is None:
             try:
                 stopped = any(job.on_token(prompt, token) for token in tokens)
-            except Exception as error:
+            except BaseException as error:
                 job.fail(error)
         if finished and not tokens:
             job.fail(RuntimeError(f"vLLM ended the request of prompt {prompt} without running it."))

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
+from ..plan.numbers import whole
+
 TooLong = Literal["refuse", "truncate", "split", "skip"]
 _T = TypeVar("_T")
 # How much is tokenized at once: enough for the tokenizer's threads, and little to hold.
@@ -36,12 +38,6 @@ class RowError(ValueError):
         return f"Row {self.row} (counting from 0) {self.problem}"
 
 
-def require_count(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
-    if value is not None and (type(value) is not int or value < least or (most is not None and value > most)):
-        limit = "up" if most is None else f"to the context limit of {most}"
-        raise ValueError(f"`{name}` must be a whole number from {least} {limit}, not {value!r}.")
-
-
 def require_rows(texts: Any) -> None:
     if isinstance(texts, str | bytes | PathLike | Mapping) or not isinstance(texts, Iterable):
         raise TypeError(
@@ -49,7 +45,7 @@ def require_rows(texts: Any) -> None:
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tokenization:
     bridge: Any
     prepend_bos: bool | None
@@ -60,8 +56,10 @@ class Tokenization:
     def __post_init__(self) -> None:
         if self.too_long not in get_args(TooLong):
             raise ValueError(f"`too_long` must be one of {get_args(TooLong)}, not {self.too_long!r}.")
-        require_count("max_length", self.max_length, 2, self.bridge.cfg.n_ctx)
-        require_count("pack", self.pack, 2, self.bridge.cfg.n_ctx)
+        self.max_length, self.pack = (
+            None if length is None else whole(name, length, 2, self.bridge.cfg.n_ctx)
+            for name, length in (("max_length", self.max_length), ("pack", self.pack))
+        )
         if self.pack and (self.max_length or self.too_long != "refuse"):
             raise ValueError("`pack` already cuts long rows. Leave out `max_length` and `too_long`.")
 

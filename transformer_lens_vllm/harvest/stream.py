@@ -16,11 +16,12 @@ from ..lens.names import NamesFilter
 from ..lens.pipeline import in_order
 from ..lens.readings import Selection
 from ..plan.job import Capture, Positions
+from ..plan.numbers import whole
 from ..plan.sites import FINAL, LOGITS, has_key_axis
 from ..plan.wire import dtype_named
 from .batches import ActivationBatch
 from .manifest import Hook
-from .prompts import Prompt, grouped, require_count
+from .prompts import Prompt, grouped
 
 Pool = Literal["last", "mean"] | None
 _BATCH_BYTES = 256 * 2**20
@@ -36,7 +37,6 @@ class Stream:
             raise ValueError("Say which hooks to keep, such as names_filter='blocks.0.hook_resid_post'.")
         if pool not in (None, "last", "mean"):
             raise ValueError(f"`pool` must be 'last', 'mean' or None, not {pool!r}.")
-        require_count("batch_tokens", batch_tokens)
         self.bridge = bridge
         self.lens: Lens = bridge._lens
         self.pool = pool
@@ -48,7 +48,8 @@ class Stream:
         if any(isinstance(hook.function, PerPrompt) for hook in self.attached):
             raise ValueError("PerPrompt needs a batch that you chose. Detach it, or use run_with_cache.")
         step = self.lens.engine.step_tokens
-        self.batch_tokens = batch_tokens or (step if pool == "last" else min(step, _BATCH_BYTES // self.entry_bytes))
+        fitting = step if pool == "last" else min(step, _BATCH_BYTES // self.entry_bytes)
+        self.batch_tokens = fitting if batch_tokens is None else whole("batch_tokens", batch_tokens, 1)
 
     def batches(self, prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
         most_prompts = self.lens.engine.config.scheduler_config.max_num_seqs

@@ -15,9 +15,10 @@ from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from ..plan.messages import readable_bytes
+from ..plan.numbers import whole
 from ..plan.version import __version__
 from .manifest import LOCK, MANIFEST, Manifest, check_folder
-from .prompts import Prompt, Tokenization, grouped, require_count
+from .prompts import Prompt, Tokenization, grouped
 from .provenance import Survey, settings_of, survey
 from .reader import Harvest
 from .shards import ShardWriter, digest_of, index_of
@@ -37,10 +38,10 @@ def write_harvest(
     shard_tokens: int | None,
     verbose: bool,
 ) -> Harvest:
-    require_count("shard_tokens", shard_tokens)
     if shard_tokens is None:
         fitting = _SHARD_TOKENS if stream.pool else min(_SHARD_TOKENS, _SHARD_BYTES // stream.entry_bytes)
         shard_tokens = max(fitting, stream.batch_tokens)
+    shard_tokens = whole("shard_tokens", shard_tokens, 1)
     stream.batch_tokens = min(stream.batch_tokens, shard_tokens)
     settings = settings_of(stream, tokenization)
     check_folder(folder)

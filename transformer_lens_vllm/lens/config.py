@@ -1,6 +1,7 @@
 """`cfg` and the tokenizer, as TransformerLens would make them for the same checkpoint."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
@@ -13,9 +14,9 @@ from ..engine.engine import Engine
 from ..plan.sites import POS_EMBED, block_site
 
 
-def official_name(name: str) -> str:
-    """Expand TransformerLens' short names, such as "pythia-70m"."""
-    return resolve_model_alias(name) or name
+def official_name(name: str | Path) -> str:
+    """Expand TransformerLens' short names, such as "pythia-70m", unless a folder has that name."""
+    return str(name) if Path(name).exists() else resolve_model_alias(str(name)) or str(name)
 
 
 def make_cfg(engine: Engine, name: str) -> tuple[Any, Any]:

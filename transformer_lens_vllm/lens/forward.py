@@ -10,6 +10,7 @@ from transformer_lens.utilities import lm_cross_entropy_loss
 from ..edits import Edit, PerPrompt
 from ..engine.buffers import require_memory
 from ..engine.job import Request
+from ..plan.numbers import token_ids, whole
 from ..plan.sites import FINAL, LOGITS, block_site, split_site
 from .batch import Batch
 from .call import Call, Device, Lens, Lora
@@ -51,8 +52,8 @@ class Forward(Call):
         self._return_type = return_type
         self._loss_per_token = loss_per_token
         self._options = cache
-        self._stop = _checked_stop(stop_at_layer, lens.cfg.n_layers)
-        self._logit_tokens = None if logit_tokens is None else _checked_tokens(logit_tokens, lens.cfg.d_vocab)
+        self._stop = None if stop_at_layer is None else _checked_stop(stop_at_layer, lens.cfg.n_layers)
+        self._logit_tokens = None if logit_tokens is None else token_ids("logit_tokens", logit_tokens, lens.cfg.d_vocab)
         hooks = self._before_stop(hooks)
         self._logit_hooks = [hook for hook in hooks if hook.site == LOGITS]
         self._check_combination(positions)
@@ -107,11 +108,11 @@ class Forward(Call):
         for hook in self._logit_hooks:
             uncapped = run_hook(hook, uncapped)
         logits = unembedding.apply_output_logits_transform(uncapped)
-        whole = uncapped if self._logit_tokens is None else None
+        complete = uncapped if self._logit_tokens is None else None
         if self._return_type in ("logits", None):
-            return logits if self._return_type else None, whole
+            return logits if self._return_type else None, complete
         loss = lm_cross_entropy_loss(logits, self._real_tokens(real), real, self._loss_per_token)
-        return loss if self._return_type == "loss" else (logits, loss), whole
+        return loss if self._return_type == "loss" else (logits, loss), complete
 
     def _real_tokens(self, real: torch.Tensor) -> torch.Tensor:
         # A masked place may hold any id.
@@ -154,6 +155,7 @@ class Forward(Call):
         edits_logits = any(isinstance(hook.function, Edit | PerPrompt) for hook in self._logit_hooks)
         problems = [
             (edits_logits and not self.batch.padding.is_full, f"An edit on {LOGITS} needs prompts of one length."),
+            (self._logit_tokens == [], "logit_tokens is empty. Name at least one token, or leave it out."),
             (self._return_type not in _RETURN_TYPES, f"return_type must be one of {_RETURN_TYPES}."),
             (self._loss_per_token and not wants_loss, "loss_per_token needs return_type='loss' or 'both'."),
             (wants_loss and self._stop is not None, "stop_at_layer returns the residual stream, so there is no loss."),
@@ -194,18 +196,6 @@ def _own_places(recorder: Recorder, reading: Reading) -> list[slice]:
     return [slice(column, column + length) for column, length in zip(padding.columns, padding.lengths, strict=True)]
 
 
-def _checked_stop(stop_at_layer: int | None, n_layers: int) -> int | None:
-    if stop_at_layer is not None and not -n_layers <= stop_at_layer <= n_layers:
-        raise ValueError(f"stop_at_layer={stop_at_layer} is outside {-n_layers} to {n_layers}.")
-    return stop_at_layer if stop_at_layer is None or stop_at_layer >= 0 else n_layers + stop_at_layer
-
-
-def _checked_tokens(tokens: Any, d_vocab: int) -> list[int]:
-    ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-    if (
-        not isinstance(ids, list | tuple)
-        or not ids
-        or not all(type(each) is int and 0 <= each < d_vocab for each in ids)
-    ):
-        raise ValueError(f"logit_tokens must be a list of token ids from 0 to {d_vocab - 1}, not {tokens!r}.")
-    return list(ids)
+def _checked_stop(stop_at_layer: int, n_layers: int) -> int:
+    stop = whole("stop_at_layer", stop_at_layer, -n_layers, n_layers)
+    return stop if stop >= 0 else n_layers + stop

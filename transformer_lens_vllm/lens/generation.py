@@ -11,6 +11,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..engine.job import Request, Spans
 from ..plan.job import SAMPLER
+from ..plan.numbers import token_ids
 from ..plan.sites import FINAL, LOGITS, has_key_axis
 from .batch import Batch, Padding
 from .call import Call, Device, Lens, Lora
@@ -18,7 +19,7 @@ from .hooks import Attached
 from .names import NamesFilter
 from .readings import Reading, Selection, pick
 from .recorder import Recorder
-from .replies import LogitsProcessors, Reply, processors_by_prompt
+from .replies import LogitsProcessors, Reply, processors_by_row
 from .sampling import Sampling
 
 _RETURN_TYPES = ("input", "str", "tokens", "tensor")
@@ -71,10 +72,10 @@ class Generation(Call):
         eos = self._eos_tokens(eos_token_id) if sampling.stop_at_eos else []
         self._filler = eos[0] if len(eos) == 1 else getattr(self._tokenizer, "eos_token_id", None) or 0
         stop_tokens = sampling.stop_tokens | frozenset(eos)
-        processors = processors_by_prompt(logits_processors, batch.n_prompts)
+        processors = processors_by_row(logits_processors, batch, model.tokenizer)
         criteria = [stopping_criteria] if callable(stopping_criteria) else list(stopping_criteria or ())
         self._replies = [
-            Reply(prompt, n_new, sampling, stop_tokens, processors[row // sampling.n], criteria, model._decode)
+            Reply(prompt, n_new, sampling, stop_tokens, processors[row], criteria, model._decode)
             for row, prompt in enumerate(batch.rows)
         ]
         if any(reply.needs_logits for reply in self._replies):
@@ -188,18 +189,17 @@ class Generation(Call):
         return kind == "str" or (kind == "input" and self.batch.kind != "ids")
 
     def _eos_tokens(self, given: Any) -> list[int]:
-        candidates = [
-            given,
-            getattr(self.lens.cfg, "eos_token_id", None),
-            getattr(self._tokenizer, "eos_token_id", None),
-        ]
+        d_vocab = self.lens.cfg.d_vocab
+        if given is not None:
+            return token_ids("eos_token_id", given, d_vocab)
+        candidates = [getattr(source, "eos_token_id", None) for source in (self.lens.cfg, self._tokenizer)]
         if self.batch.kind == "chat":
             # A chat model ends its turn with a token that only its generation config may name.
-            candidates.insert(1, self.lens.engine.config.model_config.try_get_generation_config().get("eos_token_id"))
+            candidates.insert(0, self.lens.engine.config.model_config.try_get_generation_config().get("eos_token_id"))
         chosen = next((each for each in candidates if each is not None), None)
         if chosen is None:
             raise ValueError("This model names no end-of-sequence token. Pass eos_token_id, or stop_at_eos=False.")
-        return torch.as_tensor(chosen).flatten().tolist()
+        return [token for token in torch.as_tensor(chosen).flatten().tolist() if token < d_vocab]
 
 
 def _recorded_places(recorder: Recorder, reached: Padding) -> list[list[int]]:

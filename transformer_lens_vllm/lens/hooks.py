@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from transformer_lens.hook_points import HookPoint
+import torch
+from transformer_lens.hook_points import HookIntrospectionMixin, HookPoint
 
-from .names import Names
+from .names import Activations, Names, NamesFilter
 
 HookFunction = Callable[..., Any]
 HookTarget = str | Callable[[str], bool]
@@ -27,7 +28,7 @@ def refuse_backward(argument: str) -> NotImplementedError:
     )
 
 
-class Hooks:
+class Hooks(HookIntrospectionMixin):
     """The bridge's hook methods."""
 
     cfg: Any
@@ -67,11 +68,56 @@ class Hooks:
         including_permanent: bool = False,
         level: int | None = None,
     ) -> None:
+        self.remove_all_hook_fns(direction, including_permanent, level)
+        if clear_contexts:
+            self.clear_contexts()
+
+    def remove_all_hook_fns(
+        self,
+        direction: Literal["fwd", "bwd", "both"] = "both",
+        including_permanent: bool = False,
+        level: int | None = None,
+    ) -> None:
         for point in self.hook_dict.values():
             if point.fwd_hooks or point.bwd_hooks:
                 point.remove_hooks(direction, including_permanent=including_permanent, level=level)
-        if clear_contexts:
-            self.clear_contexts()
+
+    def get_caching_hooks(
+        self,
+        names_filter: NamesFilter = None,
+        incl_bwd: bool = False,
+        device: str | torch.device | None = None,
+        remove_batch_dim: bool = False,
+        cache: dict[str, torch.Tensor] | None = None,
+        pos_slice: Any = None,
+    ) -> tuple[dict[str, torch.Tensor], HookList, HookList]:
+        """A dict, Python hooks that fill it at each pass, and no backward hooks. `run_with_cache` is faster."""
+        if incl_bwd:
+            raise refuse_backward("incl_bwd")
+        if pos_slice is not None:
+            raise NotImplementedError("A hook cannot tell where each prompt ends. Pass pos_slice to `bridge.record`.")
+        kept = Activations(aliases=self._names.aliases) if cache is None else cache
+
+        def keep(activation: torch.Tensor, hook: HookPoint) -> None:
+            if remove_batch_dim and len(activation) > 1:
+                raise ValueError(f"remove_batch_dim needs one prompt, not {len(activation)}.")
+            kept[hook.name] = (activation[0] if remove_batch_dim else activation).to(device)
+
+        return kept, [(name, keep) for name in self._names.select(names_filter)], []
+
+    def add_caching_hooks(
+        self,
+        names_filter: NamesFilter = None,
+        incl_bwd: bool = False,
+        device: str | torch.device | None = None,
+        remove_batch_dim: bool = False,
+        cache: dict[str, torch.Tensor] | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """Attach the hooks of `get_caching_hooks` until `reset_hooks`, and return their dict."""
+        kept, hooks, _ = self.get_caching_hooks(names_filter, incl_bwd, device, remove_batch_dim, cache)
+        for name, hook in hooks:
+            self.add_hook(name, hook)
+        return kept
 
     def clear_contexts(self) -> None:
         for point in self.hook_dict.values():

@@ -1,12 +1,14 @@
 """The bridge's weight attributes."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
+from transformer_lens.model_bridge.composition_scores import CompositionScores
+from transformer_lens.utilities import composition_scores
 
 from .text import Text
 from .views import output_value_circuit, query_key_circuit
@@ -77,6 +79,15 @@ class Parameters(Text):
     @property
     def all_head_labels(self) -> list[str]:
         return [f"L{layer}H{head}" for layer in range(self.cfg.n_layers) for head in range(self.cfg.n_heads)]
+
+    def all_composition_scores(self, mode: Literal["Q", "K", "V"]) -> CompositionScores:
+        """How much each head's output feeds each later head's queries, keys or values: `[layer, head, layer, head]`."""
+        if mode not in ("Q", "K", "V"):
+            raise ValueError(f"mode must be 'Q', 'K' or 'V', not {mode!r}.")
+        reader = self.OV if mode == "V" else self.QK if mode == "Q" else self.QK.T
+        scores = composition_scores(self.OV, reader, broadcast_dims=True)
+        later_only = scores.permute(1, 3, 0, 2).triu(1).permute(2, 0, 3, 1).contiguous()
+        return CompositionScores(later_only, list(range(self.cfg.n_layers)), self.all_head_labels)
 
     def tl_parameters(self) -> dict[str, Tensor]:
         """Every weight by name. This copies the whole model."""

@@ -6,23 +6,38 @@ from typing import Any
 
 import torch
 
+from .batch import Batch
 from .sampling import Sampling
 
 LogitsProcessor = Callable[[list[int], torch.Tensor], torch.Tensor]
 LogitsProcessors = Sequence[LogitsProcessor] | Sequence[Sequence[LogitsProcessor] | None] | None
+# Answers return to the sampler in the model's dtype, which may be float16.
+_LARGEST_LOGIT = 6e4
 
 
-def processors_by_prompt(given: LogitsProcessors, n_prompts: int) -> list[Sequence[LogitsProcessor]]:
+def processors_by_row(given: LogitsProcessors, batch: Batch, tokenizer: Any) -> list[list[LogitsProcessor]]:
+    """Copies, so that what one remembers of its row stays apart from the others'. The tokenizer is too slow to copy."""
     entries: list[Any] = [given] if callable(given) else list(given or ())
     if all(map(callable, entries)):
-        return [entries] * n_prompts
-    if len(entries) != n_prompts or not all(
+        entries = [entries] * batch.n_prompts
+    if len(entries) != batch.n_prompts or not all(
         each is None or (isinstance(each, list | tuple) and all(map(callable, each))) for each in entries
     ):
         raise ValueError(
-            f"logits_processors is a list of functions, or one such list (or None) for each of {n_prompts} prompts."
+            "logits_processors is a list of functions, or one such list (or None) for each of "
+            f"{batch.n_prompts} prompts."
         )
-    return [each or () for each in entries]
+    try:
+        return [
+            copy.deepcopy(list(each), {id(tokenizer): tokenizer}) if each else []
+            for each in entries
+            for _ in range(batch.n_samples)
+        ]
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            f"Each prompt gets its own copy of a logits processor, and this one cannot be copied ({error}). "
+            "Wrap it in a function, which all prompts then share."
+        ) from None
 
 
 class Reply:
@@ -42,8 +57,7 @@ class Reply:
         self._limit = limit
         self._sampling = sampling
         self._stop_tokens = stop_tokens
-        # Copies, so that what one remembers of its prompt stays apart from the others'.
-        self._processors = copy.deepcopy(list(processors))
+        self._processors = processors
         self._criteria = criteria
         self._decode = decode
         self._scores: torch.Tensor | None = None
@@ -68,7 +82,7 @@ class Reply:
                 raise ValueError(f"{processor!r} must return logits of shape {tuple(logits.shape)}.")
             logits = result.detach()
         self._scores = logits
-        return logits
+        return _fit_to_sample(logits) if self._processors else logits
 
     def _meets_a_stop(self) -> bool:
         if len(self.tokens) <= self._sampling.options.get("min_tokens", 0):
@@ -84,3 +98,11 @@ class Reply:
             return False
         ids = torch.tensor([self.prompt + self.tokens], device=self._scores.device)
         return any(bool(criterion(ids, self._scores[None])) for criterion in self._criteria)
+
+
+def _fit_to_sample(logits: torch.Tensor) -> torch.Tensor:
+    """Given an infinity or a NaN, vLLM's sampler picks token 0 and says nothing."""
+    top = logits.max().item()
+    if not top > -torch.inf:
+        raise ValueError("After the logits processors, the logits hold NaN or are all -inf. Leave one token possible.")
+    return (logits - top).nan_to_num(0.0, neginf=-torch.inf) if top > _LARGEST_LOGIT else logits

@@ -32,12 +32,12 @@ _UNSUPPORTED = {
 }
 
 
-def _refuse_unsupported(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The other arguments."""
-    for name, remedy in _UNSUPPORTED.items():
-        if arguments.get(name) is not None:
-            raise NotImplementedError(f"`{name}` is not supported: {remedy}.")
-    return {name: value for name, value in arguments.items() if name not in _UNSUPPORTED}
+def _refuse_others(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name not in _UNSUPPORTED:
+            raise TypeError(f"Unexpected argument `{name}`.")
+        if value is not None:
+            raise NotImplementedError(f"`{name}` is not supported: {_UNSUPPORTED[name]}.")
 
 
 def _blocking(build: Callable[Concatenate[Any, _P], Call]) -> Callable[Concatenate[Any, _P], Any]:
@@ -89,8 +89,7 @@ class Running(Parameters, Hooks):
 
         >>> logits = bridge(["The capital of France is", "Hello"], positions=[-1, -1], logit_tokens=[6342, 11])
         """
-        if unknown := _refuse_unsupported(unsupported):
-            raise TypeError(f"Unexpected argument `{next(iter(unknown))}`.")
+        _refuse_others(unsupported)
         batch = self._batch(input, prepend_bos, padding_side, attention_mask)
         return Forward(
             *(self._lens, self, batch, self._snapshot(fwd_hooks), _cache),
@@ -174,8 +173,7 @@ class Running(Parameters, Hooks):
 
         >>> text, cache = bridge.generate("Once", max_new_tokens=8, return_cache=True, names_filter="hook_embed")
         """
-        if unknown := _refuse_unsupported(unsupported):
-            raise TypeError(f"Unexpected argument `{next(iter(unknown))}`.")
+        _refuse_others(unsupported)
         if not use_past_kv_cache:
             raise NotImplementedError("vLLM always uses its KV cache. Leave out use_past_kv_cache=False.")
         arguments = SamplingArguments(
@@ -184,8 +182,9 @@ class Running(Parameters, Hooks):
         )
         outputs = GenerationOutputs(return_type, output_logits, return_cache, return_input_tokens, names_filter, device)
         batch = self._batch(input, prepend_bos, padding_side, attention_mask, default_side="left")
+        sampling = Sampling.of(arguments, sampling_params, self.cfg.d_vocab)
         return Generation(
-            *(self._lens, self, batch, self._snapshot(fwd_hooks), Sampling.of(arguments, sampling_params), outputs),
+            *(self._lens, self, batch, self._snapshot(fwd_hooks), sampling, outputs),
             eos_token_id=eos_token_id,
             stopping_criteria=stopping_criteria,
             logits_processors=logits_processors,

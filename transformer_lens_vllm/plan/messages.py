@@ -1,6 +1,6 @@
-"""Pieces of error messages that several layers share."""
+"""Pieces of messages that several layers share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -16,3 +16,9 @@ def readable_bytes(size: float) -> str:
             return f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table in plain text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -18,7 +18,6 @@ class RankReport(Struct, kw_only=True):
     rank: int
     pp_rank: int
     tp_rank: int
-    version: str
     device: str
     overlay: Overlay
     sites: dict[str, SiteInfo]

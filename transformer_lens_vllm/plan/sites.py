@@ -6,6 +6,8 @@ EMBED = "hook_embed"
 POS_EMBED = "hook_pos_embed"
 FINAL = "unembed.hook_in"
 LOGITS = "unembed.hook_out"
+NORM_LEAVES = ("hook_scale", "hook_normalized", "hook_out")
+HEAD_INPUTS = ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input")
 
 
 def _norm(name: str) -> tuple[str, ...]:
@@ -16,10 +18,7 @@ def _norm(name: str) -> tuple[str, ...]:
 # In the order of HookedTransformer's cache.
 BLOCK_SITES = (
     "hook_resid_pre",
-    "hook_attn_in",
-    "hook_q_input",
-    "hook_k_input",
-    "hook_v_input",
+    *HEAD_INPUTS,
     *_norm("ln1"),
     "attn.hook_q",
     "attn.hook_k",
@@ -57,7 +56,7 @@ _AFTER_BLOCKS = (*_norm("ln_final")[:-1], FINAL, LOGITS)
 # TransformerLens 4's names for the same points.
 _BLOCK_ALIASES = {
     "hook_resid_pre": "hook_in",
-    **{role: f"attn.{role}" for role in ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input")},
+    **{role: f"attn.{role}" for role in HEAD_INPUTS},
     "attn.hook_q": "attn.q.hook_out",
     "attn.hook_k": "attn.k.hook_out",
     "attn.hook_v": "attn.v.hook_out",
@@ -94,6 +93,11 @@ def split_site(site: str) -> tuple[int | None, str]:
     """The layer, or None outside the blocks, and the rest of the name."""
     match = _IN_BLOCK.fullmatch(site)
     return (int(match[1]), match[2]) if match else (None, site)
+
+
+def any_layer(site: str) -> str:
+    layer, role = split_site(site)
+    return site if layer is None else f"blocks.N.{role}"
 
 
 def all_sites(n_layers: int) -> list[str]:

@@ -5,10 +5,12 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from ..plan.wrapping import replaced
 from .entry import LensWorker
+from .internals.runner import allocate_pipeline_input, clear_windowed_blocks_too
 
 
 class Worker(LensWorker, CPUWorker):
@@ -17,3 +19,9 @@ class Worker(LensWorker, CPUWorker):
         unbound = os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind"
         with replaced(torch.ops._C, "init_cpu_memory_env", lambda nodes: None) if unbound else nullcontext():
             super().__init__(*args, **kwargs)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        clear_windowed_blocks_too(self.model_runner)
+        if not get_pp_group().is_first_rank:
+            allocate_pipeline_input(self.model_runner)

@@ -16,7 +16,7 @@ from ..plan.overlay import OverlayError
 from ..plan.version import __version__
 from .internals.graphs import careful_recording
 from .internals.loading import careful_loading, repair
-from .internals.runner import allocate_pipeline_input, follow_steps, ieee_float32, kv_bytes
+from .internals.runner import follow_steps, ieee_float32, kv_bytes
 from .layout import choose_layout
 from .rank import Rank
 from .server import RankServer
@@ -41,13 +41,10 @@ class LensWorker:
             tqdm.set_lock(threading.RLock())
         with careful_loading(config):
             super().load_model(*args, **kwargs)  # type: ignore[misc]
-        stage = get_pp_group()
-        if self.device.type == "cpu" and not stage.is_first_rank:
-            allocate_pipeline_input(self.model_runner)
         if not settings.in_process and threading.current_thread() is threading.main_thread():
             # Ctrl-C reaches the whole process group, and is meant for the user's call alone.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-        model = self.model_runner.get_model()
+        model, stage = self.model_runner.get_model(), get_pp_group()
         repair(model)
         try:
             layout = choose_layout(model, settings.overlays, stage.is_first_rank, stage.is_last_rank)

@@ -12,7 +12,6 @@ from ..plan.job import JobPlan
 from ..plan.report import JobReport, RankReport, StepCounts
 from ..plan.sites import EMBED, FINAL, LOGITS, POS_EMBED, STREAM_SITES, all_sites, split_site
 from ..plan.unembed import unembed
-from ..plan.version import __version__
 from ..plan.wire import PAGE_BYTES
 from .internals.graphs import graph_rows
 from .internals.modules import logit_transform
@@ -63,7 +62,6 @@ class Rank:
             rank=self._number,
             pp_rank=self._pp_rank,
             tp_rank=self._shards.rank,
-            version=__version__,
             device=str(self.device),
             overlay=rig.overlay,
             sites=rig.sites,

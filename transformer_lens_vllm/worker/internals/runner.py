@@ -128,6 +128,20 @@ def allocate_pipeline_input(runner: Any) -> None:
         )
 
 
+def clear_windowed_blocks_too(runner: Any) -> None:
+    """Told to clear new KV blocks, the CPU build passes over layers that have a sliding window."""
+    layers = runner.compilation_config.static_forward_context
+
+    def clear(original: Callable[..., None], block_ids: list[int]) -> None:
+        original(block_ids)
+        for layer in layers.values():
+            if getattr(layer, "sliding_window", None):
+                layer.kv_cache[block_ids] = 0
+
+    if hasattr(runner, "_zero_block_ids"):
+        wrap(runner, "_zero_block_ids", clear)
+
+
 def kv_bytes(worker: Any, n_tokens: int) -> int:
     """Roughly what this rank's layers need to keep that many tokens."""
     if hasattr(worker, "get_kv_cache_spec"):

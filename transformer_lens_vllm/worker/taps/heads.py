@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.nn.functional import normalize
 
-from ...plan.sites import block_site
+from ...plan.sites import HEAD_INPUTS, block_site
 from ..internals.modules import AttentionCore, bias_of, is_quantised, matrix_of
 from ..layout import Block, Placed
 from ..projections import Projection
@@ -14,7 +14,6 @@ from ..step import Step
 from .norms import Norm, norm_input
 from .rig import Rig
 
-HEAD_INPUTS = ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input")
 _NEEDS_WEIGHTS = "it is computed from weights, and this model's are quantised"
 
 

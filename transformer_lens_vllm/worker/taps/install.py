@@ -5,14 +5,14 @@ from typing import Any, cast
 
 import torch
 
-from ...plan.sites import BLOCK_SITES, block_site
+from ...plan.sites import BLOCK_SITES, HEAD_INPUTS, NORM_LEAVES, block_site
 from ..internals.modules import LatentCore, attention_core, bias_of, input_width, matrix_of, vocabulary_shard
 from ..layout import Block, Layout, Placed
 from ..projections import head_projections
 from .experts import tap_experts
-from .heads import HEAD_INPUTS, audit_values, tap_output, tap_projections
+from .heads import audit_values, tap_output, tap_projections
 from .mlp import tap_neurons
-from .norms import NORM_LEAVES, Norm, tap_norm
+from .norms import Norm, tap_norm
 from .patterns import Patterns, tap_rotated
 from .rig import Rig
 from .stream import tap_stream

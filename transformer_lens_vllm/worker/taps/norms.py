@@ -3,14 +3,13 @@
 import torch
 
 from ...plan.overlay import OverlayError
+from ...plan.sites import NORM_LEAVES
 from ..internals.modules import bias_of, norm_epsilon
 from ..layout import Placed
 from ..rows import changed_rows
 from ..step import Step
 from .rig import Rig
 from .stream import STREAM
-
-NORM_LEAVES = ("hook_scale", "hook_normalized", "hook_out")
 
 
 def norm_input(inputs: list[torch.Tensor]) -> torch.Tensor:
