@@ -24,6 +24,7 @@ REFUSED = {
     "compilation_config": {"mode": 3},
     "distributed_executor_backend": "external_launcher",
     "worker_cls": "my.Worker",
+    "model": "another",
 }
 
 
@@ -38,6 +39,8 @@ def test_what_we_cannot_serve_is_refused_by_name(tiny, name):
     [
         ({"tensor_paralel_size": 2}, TypeError, "tensor_parallel_size"),
         ({"fold_ln": True}, TypeError, "enable_compatibility_mode"),
+        ({"tensor_parallel_size": 0}, ValueError, "at least 1"),
+        ({"n_ctx": 1}, ValueError, "at least 2"),
         ({"device": "cuda:3"}, ValueError, "CUDA_VISIBLE_DEVICES"),
     ],
 )

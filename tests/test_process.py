@@ -80,6 +80,21 @@ def test_a_dropped_bridge_shuts_its_engine_down(tiny):
     assert not engine.is_alive()
 
 
+@pytest.mark.slow
+def test_a_script_may_end_while_a_dropped_bridge_shuts_down(tiny, tmp_path):
+    done = run_script(
+        tmp_path,
+        f"""
+        import gc, time
+        from transformer_lens_vllm import VLLMBridge
+        VLLMBridge.from_pretrained({tiny("llama")!r})("w5")
+        gc.collect()
+        time.sleep(0.02)
+        """,
+    )
+    assert "terminate called" not in done.stderr
+
+
 def interrupt_after(seconds):
     threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
 

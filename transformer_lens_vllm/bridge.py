@@ -30,6 +30,7 @@ from .lens.recorder import Recorder
 from .lens.running import Running
 from .lens.views import make_views
 from .lens.weights import WeightStore
+from .plan.numbers import whole
 from .plan.report import StepCounts
 from .plan.wire import dtype_name
 
@@ -74,7 +75,7 @@ class VLLMBridge(Running):
             raise ValueError(
                 f"This vLLM runs on {device_type()!r}, not {device!r}. Choose GPUs with CUDA_VISIBLE_DEVICES."
             )
-        if n_ctx is not None and vllm_options.setdefault("max_model_len", n_ctx) != n_ctx:
+        if n_ctx is not None and vllm_options.setdefault("max_model_len", whole("n_ctx", n_ctx, 2)) != n_ctx:
             raise ValueError("n_ctx and max_model_len are the same setting. Pass one.")
         if isinstance(tokenizer, str | Path):
             vllm_options["tokenizer"], tokenizer = str(tokenizer), None

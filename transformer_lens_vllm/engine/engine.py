@@ -244,7 +244,6 @@ class Engine:
             loop.cancel_all(self._stopped)
 
     def _shut_down(self, core: internals.Core | None) -> None:
-        atexit.unregister(self.close)
         for rank in self._loop.ranks if self._loop else ():
             rank.disconnect()
         self._loop = None
@@ -259,6 +258,8 @@ class Engine:
         return_free_heap()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
+        # Last, because Python must wait for this thread: to exit while it is inside torch aborts the process.
+        atexit.unregister(self.close)
 
 
 def _release_frames(error: BaseException | None) -> None:

@@ -218,7 +218,8 @@ def _empty(executor: Any) -> None:
     if finaliser := getattr(executor, "_finalizer", None):
         finaliser.detach()
     vars(executor).clear()
-    executor.shutting_down, executor.driver_worker = True, None
+    # What its own shutdown, and the thread that watches for dead workers, may still read.
+    vars(executor).update(shutting_down=True, driver_worker=None, failure_callback=None)
 
 
 def _without_timeout(original: Callable[..., Any], method: Any, timeout: Any = None, *args: Any, **kwargs: Any) -> Any:

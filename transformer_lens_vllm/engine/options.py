@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from math import prod
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from ..plan.messages import nearest
+from ..plan.numbers import whole
 from ..plan.wire import dtype_name
 from . import limits
 
@@ -28,6 +30,7 @@ _REFUSED: dict[str, tuple[object, str]] = {
     "kv_sharing_fast_prefill": (False, "it skips upper layers for most of the prompt"),
     "long_prefill_token_threshold": (0, "it would split the prompts of a hooked batch"),
     "logits_processors": (None, "pass `logits_processors` to `generate` instead"),
+    "model": (None, "the model is the first argument"),
     "worker_cls": ("auto", "the hooks are installed by our own worker class; `worker_extension_cls` is free"),
     "scheduler_cls": (None, "hooked batches rely on vLLM's own scheduler"),
     "nnodes": (1, "for several machines use distributed_executor_backend='ray'"),
@@ -56,11 +59,10 @@ def engine_options(model: str, given: dict[str, Any]) -> dict[str, Any]:
     if not checkpoint:
         raise OSError(f"{model!r} has no config.json.")
     quantised = "quantization_config" in checkpoint or given.get("quantization")
-    ranks = given.get("tensor_parallel_size", 1) * given.get("pipeline_parallel_size", 1)
     defaults: dict[str, Any] = {
         # TransformerLens' default.
         "dtype": "auto" if quantised else "float32",
-        "distributed_executor_backend": "mp" if ranks > 1 else "uni",
+        "distributed_executor_backend": "mp" if _n_ranks(given) > 1 else "uni",
         "generation_config": "vllm",
         "language_model_only": True,
         "enable_batch_sharded_sampling": False,
@@ -102,11 +104,14 @@ def boot_environment(options: dict[str, Any]) -> dict[str, str]:
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     if device_type() == "cpu":
         # vLLM's own binding wants a NUMA node for each rank.
-        ranks = options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
-        threads = max(len(os.sched_getaffinity(0)) // ranks, 1)
+        threads = max(len(os.sched_getaffinity(0)) // _n_ranks(options), 1)
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
     fixed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     return {name: value for name, value in defaults.items() if name not in os.environ} | fixed
+
+
+def _n_ranks(options: dict[str, Any]) -> int:
+    return prod(whole(name, options.get(name, 1), 1) for name in ("tensor_parallel_size", "pipeline_parallel_size"))
 
 
 def _check(name: str, value: Any, known: set[str]) -> None:
