@@ -1,5 +1,7 @@
 """Every reach into vLLM's private parts on the client side. Check this file against each new vLLM release."""
 
+import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -187,7 +189,7 @@ class Core:
         return [getattr(group, "kv_cache_spec", group).block_size for group in groups]
 
     def shut_down(self, keep_default_group: bool) -> None:
-        with _sparing_default_group(keep_default_group), _sparing_cublas_workspaces():
+        with _sparing_default_group(keep_default_group), _sparing_cublas_workspaces(), _without_collections():
             try:
                 if self._engine is not None:
                     self._engine.engine_core.shutdown()
@@ -211,6 +213,16 @@ def _sparing_cublas_workspaces() -> AbstractContextManager[None]:
     """vLLM frees those of the whole process, and the CUDA graphs of other bridges still write to theirs."""
     name = "_cuda_clearCublasWorkspaces"
     return replaced(torch._C, name, lambda: None) if hasattr(torch._C, name) else nullcontext()
+
+
+def _without_collections() -> AbstractContextManager[None]:
+    """vLLM collects garbage three times as it shuts down, for up to a second each. The engine does so once, after."""
+    collect, thread = gc.collect, threading.current_thread()
+
+    def collect_on_other_threads(generation: int = 2) -> int:
+        return 0 if threading.current_thread() is thread else collect(generation)
+
+    return replaced(gc, "collect", collect_on_other_threads)
 
 
 def _empty(executor: Any) -> None:

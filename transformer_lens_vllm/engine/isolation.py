@@ -92,6 +92,10 @@ def undisturbed_process(environment: dict[str, str], quiet: bool) -> Iterator[No
         logger.setLevel(logging.ERROR)
     # Spawned workers import the main module again, which would run a script that has no `__main__` guard twice.
     sys.modules["__main__"] = types.ModuleType("__main__")
+    if torch.cuda.is_initialized():
+        gc.collect()
+    # vLLM collects garbage several times as it boots, and need not walk the user's objects each time.
+    gc.freeze()
     try:
         with warnings.catch_warnings():
             if quiet:
@@ -108,7 +112,6 @@ def undisturbed_process(environment: dict[str, str], quiet: bool) -> Iterator[No
         torch.set_num_threads = set_num_threads
         set_num_threads(threads)
         torch.set_float32_matmul_precision(precision)
-        # vLLM freezes the heap, after which none of the user's earlier objects could be collected.
         gc.unfreeze()
         if quiet:
             logger.setLevel(level)
