@@ -2,8 +2,6 @@
 
 import argparse
 import re
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -228,8 +226,3 @@ def test_a_draft_passes_the_check(starcoder2, tmp_path, family):
     assert tl_vllm("check-overlay", folder, "--overlay", tmp_path / "draft.toml") == 0
     with pytest.raises(FileExistsError):
         tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml")
-
-
-def test_the_commands_load_without_torch():
-    script = "import sys, transformer_lens_vllm.authoring.commands; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script], cwd=DOCS.parent).returncode == 0

@@ -1,3 +1,5 @@
+"""Streaming activations, harvesting them to disk, and reading them back."""
+
 import errno
 import gc
 import itertools

@@ -3,10 +3,7 @@
 import csv
 import gzip
 import json
-import subprocess
-import sys
 from itertools import chain
-from pathlib import Path
 
 import datasets
 import pyarrow
@@ -120,12 +117,6 @@ def test_the_command_names_the_cause_before_it_loads_a_model(tmp_path, capsys, n
     assert main(["harvest", str(tmp_path), str(source), str(tmp_path / "out"), "--hook", "hook_embed", *options]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.slow
-def test_the_command_line_imports_nothing_heavy():
-    code = "import sys, transformer_lens_vllm.harvest.command; print({'torch', 'pyarrow', 'numpy'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True) == "set()\n"
 
 
 bodies = st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=20), max_size=8)

@@ -74,7 +74,7 @@ from transformer_lens_vllm.cli import main
 try:
     main(["--help"])
 except SystemExit:
-    print(sorted({"torch", "vllm", "transformers", "numpy"} & sys.modules.keys()))
+    print(sorted({"torch", "vllm", "transformers", "numpy", "pyarrow"} & sys.modules.keys()))
 """
     output = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
-    assert "harvest" in output and output.endswith("[]\n")
+    assert "harvest" in output and "new-overlay" in output and output.endswith("[]\n")

@@ -1,3 +1,5 @@
+"""Batched patching grids against TransformerLens' own."""
+
 import inspect
 
 import pandas as pd
