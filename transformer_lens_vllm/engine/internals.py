@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,6 +28,8 @@ from .job import Request
 
 # Below this, vLLM decodes greedily.
 _LEAST_TEMPERATURE = 1e-5
+# Longer than vLLM takes to go from asking a worker to end to killing it.
+_KILL_SECONDS = 15
 
 
 def fresh_globals() -> dict[tuple[object, str], object]:
@@ -199,6 +202,7 @@ class Core:
                         self._executor.shutdown()
             finally:
                 if self._executor is not None:
+                    _reap_workers(self._executor)
                     _empty(self._executor)
                 for memory in self._reply_queues:
                     # A worker that was killed could not remove its own.
@@ -223,6 +227,13 @@ def _without_collections() -> AbstractContextManager[None]:
         return 0 if threading.current_thread() is thread else collect(generation)
 
     return replaced(gc, "collect", collect_on_other_threads)
+
+
+def _reap_workers(executor: Any) -> None:
+    """vLLM kills a worker that is stuck waiting for a dead one, but does not wait for it to end."""
+    for worker in getattr(executor, "workers", ()):
+        if isinstance(process := getattr(worker, "proc", None), BaseProcess):
+            process.join(_KILL_SECONDS)
 
 
 def _empty(executor: Any) -> None:
