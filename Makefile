@@ -23,7 +23,8 @@ demo: $(READY)
 	$(BIN)/python demos/logit_lens.py
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not alone" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m alone
 
 test-quick: $(READY)
 	$(BIN)/pytest -m "not slow"

@@ -19,6 +19,7 @@ from .test_parity import perturb
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.alone,
     pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 4, reason="needs the CPU build, or four GPUs"),
 ]
 
