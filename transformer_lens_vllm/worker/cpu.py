@@ -10,7 +10,6 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from ..plan.wrapping import replaced
 from .entry import LensWorker
-from .internals.communicator import unlink_exchange_memory
 from .internals.runner import allocate_pipeline_input, clear_windowed_blocks_too
 
 
@@ -20,10 +19,6 @@ class Worker(LensWorker, CPUWorker):
         unbound = os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind"
         with replaced(torch.ops._C, "init_cpu_memory_env", lambda nodes: None) if unbound else nullcontext():
             super().__init__(*args, **kwargs)
-
-    def init_device(self) -> None:
-        super().init_device()
-        unlink_exchange_memory()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)

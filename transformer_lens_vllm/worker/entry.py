@@ -14,6 +14,7 @@ from vllm.utils.network_utils import get_ip
 from ..plan.job import KEY, BootSettings
 from ..plan.overlay import OverlayError
 from ..plan.version import __version__
+from .internals.communicator import unlink_exchange_memory
 from .internals.graphs import careful_recording
 from .internals.loading import careful_loading, repair
 from .internals.runner import follow_steps, ieee_float32, kv_bytes
@@ -39,6 +40,7 @@ class LensWorker:
         if not settings.in_process:
             # tqdm's own lock is a file in /dev/shm, which a killed worker would leave behind.
             tqdm.set_lock(threading.RLock())
+            unlink_exchange_memory()
         with careful_loading(config):
             super().load_model(*args, **kwargs)  # type: ignore[misc]
         if not settings.in_process and threading.current_thread() is threading.main_thread():

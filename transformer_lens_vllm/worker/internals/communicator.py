@@ -1,13 +1,18 @@
-"""The shared memory through which CPU ranks exchange tensors."""
+"""The shared memory through which vLLM's ranks talk to each other."""
 
 from pathlib import Path
 
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import parallel_state
 
 
 def unlink_exchange_memory() -> None:
     """Every peer has mapped it by now, and a worker that is killed could not remove it later."""
-    for group in (get_tp_group(), get_pp_group()):
-        exchange = getattr(group.device_communicator, "dist_module", None)
-        if name := getattr(exchange, "group_name", None):
+    for group in filter(None, (reference() for reference in parallel_state._groups.values())):
+        messages = getattr(group.mq_broadcaster, "buffer", None)
+        if messages is not None and messages.is_creator:
+            messages.shared_memory.unlink()
+            # Or vLLM would unlink it again.
+            messages.is_creator = False
+        cpu_tensors = getattr(group.device_communicator, "dist_module", None)
+        if name := getattr(cpu_tensors, "group_name", None):
             Path("/dev/shm", f"{name}_{group.rank_in_group}").unlink(missing_ok=True)
