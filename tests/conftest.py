@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -11,6 +12,9 @@ from .support import HAS_GPU, TINY_CONFIGS, boot_oracle, save_tiny_model
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A run that a shell started in the background ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not hasattr(torch.accelerator, "empty_host_cache"):
     # vLLM 0.35 calls this as it shuts down, and torch has it from 2.12 on.
