@@ -93,6 +93,7 @@ def undisturbed_process(environment: dict[str, str], quiet: bool) -> Iterator[No
     # Spawned workers import the main module again, which would run a script that has no `__main__` guard twice.
     sys.modules["__main__"] = types.ModuleType("__main__")
     if torch.cuda.is_initialized():
+        # Once frozen, garbage would hold on to GPU memory that the model needs.
         gc.collect()
     # vLLM collects garbage several times as it boots, and need not walk the user's objects each time.
     gc.freeze()

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from vllm.distributed import parallel_state
 
+from ...plan.pages import SHARED_FOLDER
+
 
 def unlink_exchange_memory() -> None:
     """Every peer has mapped it by now, and a worker that is killed could not remove it later."""
@@ -15,4 +17,4 @@ def unlink_exchange_memory() -> None:
             messages.is_creator = False
         cpu_tensors = getattr(group.device_communicator, "dist_module", None)
         if name := getattr(cpu_tensors, "group_name", None):
-            Path("/dev/shm", f"{name}_{group.rank_in_group}").unlink(missing_ok=True)
+            Path(SHARED_FOLDER, f"{name}_{group.rank_in_group}").unlink(missing_ok=True)
