@@ -50,37 +50,45 @@ def graph_findings(catalogue: Catalogue, tokens: list[int], run: Callable[[Job],
     pre = block_site(0, "hook_resid_pre")
     site = next(each for role in STREAM_SITES[1:] if (each := block_site(0, role)) in catalogue.sites)
     short = tokens[:_PROBE_TOKENS]
-    for prompts in ([short], [tokens, short[::-1], short[-1:]]):
-        together = _probe([pre, site], prompts, n_decoded=1)
+    post = block_site(0, "hook_resid_post")
+    for prompts, hook_at in (([short], None), ([short], post), ([tokens, short[::-1], short[-1:]], None)):
+        together = _probe([pre, site], prompts, n_decoded=1, hook_at=hook_at)
         run(together)
         for number, prompt in enumerate(prompts):
-            alone = _probe([pre, site], [prompt], n_decoded=1, eager_at=pre)
+            alone = _probe([pre, site], [prompt], n_decoded=1, eager=True)
             run(alone)
             ours, theirs = _rows_of(together, number), _rows_of(alone, 0)
             # The decoded row is judged apart, so that the prompt cannot hide it. A near tie may pick another token.
-            for rows in (slice(0, -1), slice(-1, None)):
+            same_token = ours[pre][-1].allclose(theirs[pre][-1], rtol=0.05)
+            for rows in (slice(0, -1), slice(-1, None))[: 1 + same_token]:
                 error, size = (ours[site][rows] - theirs[site][rows]).norm(), theirs[site][rows].norm()
-                if ours[pre][rows].allclose(theirs[pre][rows], rtol=0.05) and not error <= 0.1 * size:
+                if not error <= 0.1 * size:
                     return [(site, None, "it differs between CUDA graphs and eager steps; pass enforce_eager=True")]
     return []
 
 
 def _probe(
-    sites: list[str], prompts: list[list[int]], n_decoded: int = 0, audit: bool = False, eager_at: str | None = None
+    sites: list[str],
+    prompts: list[list[int]],
+    n_decoded: int = 0,
+    audit: bool = False,
+    eager: bool = False,
+    hook_at: str | None = None,
 ) -> Job:
-    """`eager_at` gets a Python hook that does nothing but make each step eager."""
+    """`hook_at` gets a Python hook that answers with what it was given, so that each graph is replayed twice."""
     lengths = [len(prompt) + n_decoded for prompt in prompts]
     *first_rows, n_rows = accumulate(lengths, initial=0)
     plan = JobPlan(
         prompt_lengths=list(map(len, prompts)),
-        writes={eager_at: [Callback(0)]} if eager_at else {},
+        writes={hook_at: [Callback(0)]} if hook_at else {},
         captures=[Capture(sites, [Positions(0, length) for length in lengths], first_rows)],
         columns=[0] * len(prompts),
         width=max(lengths),
         audit=audit,
+        eager=eager,
     )
     requests = [Request(prompt, {"max_tokens": n_decoded + 1, "temperature": 0.0}) for prompt in prompts]
-    return Job(plan, requests, [Output(n_rows, torch.device("cpu"))], callbacks=[lambda spans, rows: None])
+    return Job(plan, requests, [Output(n_rows, torch.device("cpu"))], callbacks=[lambda spans, rows: rows])
 
 
 def _rows_of(probe: Job, prompt: int) -> dict[str, torch.Tensor]:

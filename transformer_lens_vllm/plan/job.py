@@ -99,6 +99,8 @@ class JobPlan(Struct, kw_only=True):
     depth: int | None = None
     # The boot check: visit every site, and compare what we recompute with what the model computed.
     audit: bool = False
+    # The boot check's reference: take no CUDA graph.
+    eager: bool = False
 
     def sites(self) -> set[str]:
         return {*self.writes, *(site for capture in self.captures for site in capture.sites)} - {SAMPLER}

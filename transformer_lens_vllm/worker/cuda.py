@@ -1,9 +1,14 @@
 """The worker class on NVIDIA GPUs."""
 
+from typing import Any
+
 from vllm.v1.worker.gpu_worker import Worker as GPUWorker
 
 from .entry import LensWorker
+from .internals.twins import faster_twins
 
 
 class Worker(LensWorker, GPUWorker):
-    pass
+    def compile_or_warm_up_model(self) -> Any:
+        with faster_twins(self.model_runner.get_model()):
+            return super().compile_or_warm_up_model()

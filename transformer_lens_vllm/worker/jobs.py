@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from ..plan.job import Edit, JobPlan
+from ..plan.job import SAMPLER, Callback, Edit, JobPlan
 from ..plan.report import AuditReport
 from ..plan.sites import has_key_axis
 from .rows import upload
@@ -39,13 +39,21 @@ class OpenJob:
 
         # A step's lane decides its padding and its collectives, so every rank must choose the same. The choice
         # therefore looks at the whole plan, and not only at this rank's sites.
-        edits = [(site, each) for site, writes in plan.writes.items() for each in writes if isinstance(each, Edit)]
-        self.table_edits = [(site, edit) for site, edit in edits if site in table_sites and not edit.part]
-        self.eager_edits = [edit for site, edit in edits if site not in table_sites or edit.part]
+        self.table_writes: list[tuple[str, Edit | Callback]] = []
+        self.eager_edits: list[Edit] = []
+        self.always_eager = plan.eager or plan.audit or any(map(has_key_axis, plan.sites()))
+        for site, write in ((site, write) for site, writes in plan.writes.items() for write in writes):
+            if site in table_sites and (isinstance(write, Callback) or not write.part):
+                self.table_writes.append((site, write))
+            elif isinstance(write, Edit):
+                self.eager_edits.append(write)
+            elif site != SAMPLER:
+                self.always_eager = True
+        self.table_edits = [write for _, write in self.table_writes if isinstance(write, Edit)]
+        self.n_table_hooks = len(self.table_writes) - len(self.table_edits)
         self.eager_captures = [
             number for number, capture in enumerate(plan.captures) if not table_sites.issuperset(capture.sites)
         ]
-        self.always_eager = plan.audit or plan.has_python_hooks() or any(map(has_key_axis, plan.sites()))
 
         self._tensors = tensors
         self._uploaded: dict[int, torch.Tensor] = {}
@@ -80,7 +88,7 @@ class OpenJob:
 
     @cached_property
     def _boundaries(self) -> list[int] | None:
-        edits = [edit for _, edit in self.table_edits]
+        edits = self.table_edits
         if any(map(self.varies_by_position, edits)):
             return None
         captured = {positions for capture in self.plan.captures for positions in capture.positions}

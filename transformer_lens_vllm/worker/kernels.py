@@ -8,8 +8,11 @@ import triton.language as tl
 
 from ..plan.job import EditKind
 
-EDIT_CODES = {kind: code for code, kind in enumerate(get_args(EditKind))}
-_ADD, _ADD_MATCHED, _SET, _SCALE = (tl.constexpr(EDIT_CODES[kind]) for kind in ("add", "add_matched", "set", "scale"))
+# "show" changes nothing, and writes the row to its vector for a Python hook to see.
+EDIT_CODES = {kind: code for code, kind in enumerate((*get_args(EditKind), "show"))}
+_ADD, _ADD_MATCHED, _SET, _SCALE, _SHOW = (
+    tl.constexpr(EDIT_CODES[kind]) for kind in ("add", "add_matched", "set", "scale", "show")
+)
 # The link to the host is full with this many programs, and more would only take cores from the model.
 _SCATTER_PROGRAMS = 16
 
@@ -21,7 +24,8 @@ def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # t
     entry = tl.load(cell)
     while entry != 0:
         kind = tl.load(entries + entry * 4)
-        vector = tl.load(vectors + tl.load(entries + entry * 4 + 1) * WIDTH + columns, inside, other=0.0)
+        vector_row = vectors + tl.load(entries + entry * 4 + 1) * WIDTH + columns
+        vector = tl.load(vector_row, inside, other=0.0)
         scale = tl.load(entries + entry * 4 + 2).to(tl.float32, bitcast=True)
         wide = x.to(tl.float32)
         if kind == _ADD:
@@ -32,6 +36,8 @@ def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # t
             wide = vector
         elif kind == _SCALE:
             wide = wide * vector
+        elif kind == _SHOW:
+            tl.store(vector_row, wide, inside)
         else:
             wide = wide - tl.sum(wide * vector) * vector
         x = wide.to(x.dtype)

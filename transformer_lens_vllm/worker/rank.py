@@ -1,7 +1,7 @@
 """One rank: it follows the runner's steps, and answers the client."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -106,7 +106,7 @@ class Rank:
 
     # What the runner calls, through `follow_steps`.
 
-    def begin_step(self, schedule: Schedule) -> None:
+    def begin_step(self, schedule: Schedule, repeatable: bool) -> None:
         for request_id in schedule.finished:
             job_id, prompt = self._requests.pop(request_id, (-1, -1))
             if job := self._jobs.get(job_id):
@@ -125,7 +125,7 @@ class Rank:
         parts = [Part(self._jobs[job_id], spans[job_id], self.device) for job_id in sorted(spans)]
         self._step = Step(parts, schedule.lengths, self._shards, self.ask_user)
         tables = self._rig.tables
-        self._rig.step = None if tables is not None and tables.accept(self._step) else self._step
+        self._rig.step = None if tables is not None and tables.accept(self._step, repeatable) else self._step
 
     def rows_ordered(self, request_ids: Sequence[str]) -> None:
         assert self._step is not None
@@ -140,6 +140,14 @@ class Rank:
         if self._step is not None and self._step.parts:
             self._counts.graph_replays += replays_graph
             self._counts.eager += not replays_graph
+            if self._step.n_table_hooks and not replays_graph:
+                self._rig.step = self._step
+
+    def run_graph(self, replay: Callable[[], None]) -> None:
+        if self._step is not None and self._step.n_table_hooks and self._rig.tables is not None:
+            self._rig.tables.replay_around_hooks(self._step, replay)
+        else:
+            replay()
 
     def end_forward(self) -> None:
         step, was_eager = self._step, self._rig.step is not None

@@ -110,6 +110,7 @@ class Step:
         self.request_ids: Sequence[str] = ()
         self.audit = next((part.job.audit for part in parts if part.job.audit), None)
         self.sites = parts[0].job.sites if len(parts) == 1 else frozenset().union(*(p.job.sites for p in parts))
+        self.n_table_hooks = sum(part.job.n_table_hooks for part in parts)
         depths = [part.job.plan.depth for part in parts]
         all_ours = sum(part.n_tokens for part in parts) == self.n_tokens
         # The block at which this step may end, if every request agrees.
@@ -168,9 +169,13 @@ class Step:
                 assert isinstance(write, Callback)
                 places = {request_id: place for place, request_id in enumerate(self.request_ids)}
                 rows = Rows(np.array([places[span.request_id] for span in part.spans]), logits.device)
-                answer = self._call_back(part, write, rows.copy_from(logits))
+                answer = self.call_back(part, write, rows.copy_from(logits))
                 if answer is not None:
                     logits[rows.index] = answer
+
+    def call_back(self, part: Part, callback: Callback, rows: torch.Tensor) -> torch.Tensor | None:
+        spans = [(span.prompt, span.start, span.length) for span in part.spans]
+        return self.shards.ask_once(rows, partial(self._ask_user, part.job.plan.id, callback.hook, spans, rows))
 
     def compare(self, site: str, claim: str, ours: torch.Tensor, models: torch.Tensor, slack: float = 1.0) -> None:
         """In the boot check, hold a value that we recomputed against the model's own."""
@@ -188,7 +193,7 @@ class Step:
         for write in part.job.plan.writes.get(site, ()):
             if isinstance(write, Callback):
                 rows = part.as_rows("all", np.arange(part.n_tokens), in_step)
-                answer = self._call_back(part, write, x[rows.index])
+                answer = self.call_back(part, write, x[rows.index])
                 where: tuple[Any, ...] = (rows.index,)
             else:
                 tokens, places = part.edited_tokens(write)
@@ -202,10 +207,6 @@ class Step:
                 x, owned = x if owned else x.clone(), True
                 x[where] = answer
         return x
-
-    def _call_back(self, part: Part, callback: Callback, rows: torch.Tensor) -> torch.Tensor | None:
-        spans = [(span.prompt, span.start, span.length) for span in part.spans]
-        return self.shards.ask_once(rows, partial(self._ask_user, part.job.plan.id, callback.hook, spans, rows))
 
     def _capture(self, part: Part, site: str, x: torch.Tensor, in_step: bool) -> None:
         sink = part.job.sink

@@ -1,18 +1,24 @@
 """The graph lane: device tables that tell the recorded tap kernels what to do with each row."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
+from ..plan.job import Callback
 from . import kernels
 from .rows import Rows, upload
 from .sink import Courier
 from .step import Part, Step
+from .taps.rig import guarded
 
 _MAX_ENTRIES = 2**17
 _MAX_VECTORS = 1024
 _MAX_ARENA_BYTES = 256 * 2**20
+# Each Python hook may cost one more replay. Beyond these, one eager step is faster.
+_MAX_HOOKS = 3
+_MAX_HOOKED_TOKENS = 256
 
 
 @dataclass
@@ -27,14 +33,26 @@ class _Delivery:
 
 
 @dataclass
+class _Question:
+    """A Python hook's place in the chains: one entry and one vector for each token of its part."""
+
+    part: int
+    site: str
+    callback: Callback
+    entries: slice
+    vectors: slice
+
+
+@dataclass
 class _Orders:
     """A step's tables, with rows numbered part by part: they are built before the runner has chosen its order."""
 
     cells: np.ndarray
     entries: np.ndarray
-    vectors: list[torch.Tensor]
-    n_slots: int
-    deliveries: list[_Delivery]
+    vectors: list[torch.Tensor] = field(default_factory=list)
+    n_slots: int = 0
+    deliveries: list[_Delivery] = field(default_factory=list)
+    questions: list[_Question] = field(default_factory=list)
 
 
 class TapTables:
@@ -68,9 +86,11 @@ class TapTables:
             tables = (self._cells, self._entries, self._vectors, self._arena)
             kernels.tap(hidden, residual, self.columns[sites[0]], len(sites), branch, scale, tables)
 
-    def accept(self, step: Step) -> bool:
+    def accept(self, step: Step, repeatable: bool) -> bool:
         """Prepare this step's orders, or say that it must take the eager lane."""
         if step.n_tokens > len(self._cells) or any(part.needs_eager() for part in step.parts):
+            return False
+        if step.n_table_hooks > (_MAX_HOOKS if repeatable and step.n_tokens <= _MAX_HOOKED_TOKENS else 0):
             return False
         signature = [
             (part.job.plan.id, [(s.prompt, s.length, part.job.phase(s.start, s.length)) for s in part.spans])
@@ -100,6 +120,19 @@ class TapTables:
             self._cells[:n_rows] = upload(cells, self._device)
         self._armed_rows = busy_rows
 
+    def replay_around_hooks(self, step: Step, replay: Callable[[], None]) -> None:
+        """A graph cannot wait for Python. So it shows a hook its rows, and runs again with any answer set there."""
+        assert self._orders is not None
+        is_stale = True
+        for question in self._orders.questions:
+            if is_stale:
+                replay()
+            is_stale = guarded(step, frozenset([question.site]), self._ask, question)
+        if is_stale:
+            replay()
+        for question in self._orders.questions:
+            self._entries[question.entries, 0] = kernels.EDIT_CODES["show"]
+
     def drain(self, step: Step, courier: Courier) -> None:
         """Send what the taps left in the arena to the jobs' buffers."""
         assert self._orders is not None
@@ -120,11 +153,22 @@ class TapTables:
             staged = self._arena[: self._orders.n_slots + 1].clone()
             courier.scatter(staged, np.concatenate(slots), np.concatenate(addresses))
 
+    def _ask(self, step: Step, question: _Question) -> bool:
+        """Whether the hook changed its rows."""
+        rows = self._vectors[question.vectors].to(self._arena.dtype, copy=True)
+        answer = step.call_back(step.parts[question.part], question.callback, rows)
+        if answer is not None:
+            self._vectors[question.vectors] = answer
+            self._entries[question.entries, 0] = kernels.EDIT_CODES["set"]
+        return answer is not None
+
     def _fit(self, parts: list[Part]) -> bool:
         """Counted over the whole plan, so that every rank finds the same."""
         n_entries = n_vectors = n_slots = 0
         for part in parts:
-            for _, edit in part.job.table_edits:
+            n_entries += part.job.n_table_hooks * part.n_tokens
+            n_vectors += part.job.n_table_hooks * part.n_tokens
+            for edit in part.job.table_edits:
                 n_tokens = len(part.edited_tokens(edit)[0])
                 n_entries += n_tokens
                 n_vectors += n_tokens if part.job.varies_by_position(edit) else min(n_tokens, 1)
@@ -134,28 +178,36 @@ class TapTables:
 
     def _build(self, parts: list[Part]) -> _Orders:
         cells = np.zeros((sum(part.n_tokens for part in parts), len(self.columns), 2), dtype=np.int32)
-        orders = _Orders(cells, np.zeros((1, 4), dtype=np.int32), [], 0, [])
+        orders = _Orders(cells, np.zeros((1, 4), dtype=np.int32))
         first = 0
         for number, part in enumerate(parts):
             own_cells = cells[first : first + part.n_tokens]
-            self._chain_edits(orders, part, own_cells[..., 0])
+            self._chain_writes(orders, number, part, own_cells[..., 0])
             self._assign_slots(orders, number, part, own_cells[..., 1])
             first += part.n_tokens
+        orders.questions.sort(key=lambda question: self.columns[question.site])
         return orders
 
-    def _chain_edits(self, orders: _Orders, part: Part, heads: np.ndarray) -> None:
+    def _chain_writes(self, orders: _Orders, number: int, part: Part, heads: np.ndarray) -> None:
         entries, n_entries, n_vectors = [orders.entries], len(orders.entries), sum(map(len, orders.vectors))
-        # Last edit first, so that each can point to the one that follows it.
-        for site, edit in reversed(part.job.table_edits):
-            tokens, places = part.edited_tokens(edit)
-            if not len(tokens) or site not in self.columns:
+        # Last write first, so that each can point to the one that follows it.
+        for site, write in reversed(part.job.table_writes):
+            if site not in self.columns:
                 continue
-            values = part.job.values(edit)
-            values = values[upload(places, self._device)] if part.job.varies_by_position(edit) else values[:1]
+            if isinstance(write, Callback):
+                tokens, values, kind, scale = np.arange(part.n_tokens), self._vectors[: part.n_tokens], "show", 1.0
+                own = (slice(first, first + part.n_tokens) for first in (n_entries, n_vectors))
+                orders.questions.insert(0, _Question(number, site, write, *own))
+            else:
+                (tokens, places), kind, scale = part.edited_tokens(write), write.kind, write.scale
+                if not len(tokens):
+                    continue
+                values = part.job.values(write)
+                values = values[upload(places, self._device)] if part.job.varies_by_position(write) else values[:1]
             new = np.empty((len(tokens), 4), dtype=np.int32)
-            new[:, 0] = kernels.EDIT_CODES[edit.kind]
+            new[:, 0] = kernels.EDIT_CODES[kind]
             new[:, 1] = n_vectors + np.arange(len(values))
-            new[:, 2] = np.float32(edit.scale).view(np.int32)
+            new[:, 2] = np.float32(scale).view(np.int32)
             new[:, 3] = heads[tokens, self.columns[site]]
             heads[tokens, self.columns[site]] = n_entries + np.arange(len(tokens))
             entries.append(new)

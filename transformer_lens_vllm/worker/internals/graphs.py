@@ -21,6 +21,12 @@ def graph_rows(config: Any) -> int:
     return max(compilation.cudagraph_capture_sizes or [0])
 
 
+def has_whole_graphs(runner: Any) -> bool:
+    """Whether this is runner V2, and it records the whole forward pass for prompts too."""
+    manager = getattr(runner, "cudagraph_manager", None)
+    return manager is not None and manager.cudagraph_mode == CUDAGraphMode.FULL
+
+
 @contextmanager
 def careful_recording(runner: Any) -> Iterator[None]:
     """Have the runner record graphs that are right for every step that may replay them."""
@@ -28,13 +34,12 @@ def careful_recording(runner: Any) -> Iterator[None]:
         for builder in (builder for group in groups for builder in group.metadata_builders):
             if hasattr(builder, "aot_sliding_window"):
                 wrap(builder, "build_for_cudagraph_capture", partial(_schedule_inside_graph, builder))
-    manager = getattr(runner, "cudagraph_manager", None)
-    if manager is None or manager.cudagraph_mode != CUDAGraphMode.FULL:
+    if not has_whole_graphs(runner):
         yield
         return
     from vllm.v1.worker.gpu import cudagraph_utils
 
-    add_decode_graphs(manager)
+    add_decode_graphs(runner.cudagraph_manager)
     prepare = partial(_prepare_for_one_long_prompt, cudagraph_utils.prepare_inputs_to_capture)
     with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare):
         yield

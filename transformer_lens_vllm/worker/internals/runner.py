@@ -11,7 +11,7 @@ from vllm.config import CUDAGraphMode
 
 from ...plan.job import KEY
 from ...plan.wrapping import wrap
-from .graphs import decode_graph
+from .graphs import decode_graph, has_whole_graphs
 
 
 @dataclass
@@ -26,10 +26,11 @@ class Schedule:
 
 
 class StepListener(Protocol):
-    def begin_step(self, schedule: Schedule) -> None: ...
+    def begin_step(self, schedule: Schedule, repeatable: bool) -> None: ...
     def rows_ordered(self, request_ids: Sequence[str]) -> None: ...
     def needs_eager(self) -> bool: ...
     def dispatched(self, replays_graph: bool) -> None: ...
+    def run_graph(self, replay: Callable[[], None]) -> None: ...
     def end_forward(self) -> None: ...
     def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None: ...
 
@@ -37,11 +38,13 @@ class StepListener(Protocol):
 def follow_steps(runner: Any, listener: StepListener) -> None:
     """Tell `listener` about each step of a model runner, V1 or V2."""
     is_v1 = hasattr(runner, "_prepare_inputs")
+    stateless = not is_v1 and _is_stateless(runner)
     precision = ieee_float32 if runner.model_config.dtype == torch.float32 else nullcontext
 
     def execute_model(original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         dummy = kwargs.get("dummy_run", False)
-        listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output))
+        repeatable = stateless and has_whole_graphs(runner)
+        listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output), repeatable)
         if not is_v1:
             _follow_v2_dispatch(runner, listener)
         with precision():
@@ -91,7 +94,20 @@ def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
         listener.dispatched(choice.cg_mode != CUDAGraphMode.NONE)
         return choice
 
+    def run_fullgraph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outputs = []
+        listener.run_graph(lambda: outputs.append(original(*args, **kwargs)))
+        return outputs[-1]
+
     wrap(manager, "dispatch", dispatch)
+    wrap(manager, "run_fullgraph", run_fullgraph)
+
+
+def _is_stateless(runner: Any) -> bool:
+    """Whether a forward pass may run twice: it advances no state, and overwrites no input that it is handed."""
+    model = runner.model_config
+    recurrent = model.is_hybrid or model.is_attention_free or model.has_inner_state
+    return runner.parallel_config.world_size == 1 and not recurrent and not runner.uses_inputs_embeds
 
 
 def _read_schedule(output: Any) -> Schedule:
