@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,10 +54,9 @@ def stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def run_group(names: list[str], folder: Path, options: argparse.Namespace) -> dict[str, dict]:
+def run_group(names: list[str], folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, dict]]:
     """Boot side by side, which saves minutes, and measure one at a time while the others are idle."""
     processes = {name: start(name, folder, options.shape, options.rows) for name in names}
-    results = {}
     try:
         deadline = time.monotonic() + BOOT_SECONDS
         for name, process in processes.items():
@@ -69,13 +69,13 @@ def run_group(names: list[str], folder: Path, options: argparse.Namespace) -> di
                 process.communicate(b"\n", timeout=options.seconds_each)
             stop(process)
             file, log = folder / f"{name}.json", (folder / f"{name}.log").read_text()
-            results[name] = json.loads(file.read_text()) if file.exists() else {}
-            if not results[name] or any("error" in result for result in results[name].values()):
+            by_row = json.loads(file.read_text()) if file.exists() else {}
+            if not by_row or any("error" in result for result in by_row.values()):
                 print(f"--- {name}\n{log[-2500:]}", file=sys.stderr, flush=True)
+            yield name, by_row
     finally:
         for process in processes.values():
             stop(process)
-    return results
 
 
 def report(results: dict[str, dict], rows: list[str]) -> None:
@@ -106,13 +106,15 @@ def main() -> int:
     options = parser.parse_args()
 
     names, results = list(dict.fromkeys(["stock", *options.contenders])), {}
+    about = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu", "shape": options.shape}
     with tempfile.TemporaryDirectory() as folder:
         SHAPES[options.shape].save(Path(folder) / "model")
         for first in range(0, len(names), options.at_once):
-            results |= run_group(names[first : first + options.at_once], Path(folder), options)
-            if options.out:
-                card = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-                options.out.write_text(json.dumps({"card": card, "shape": options.shape, "results": results}, indent=1))
+            for name, by_row in run_group(names[first : first + options.at_once], Path(folder), options):
+                results[name] = by_row
+                # After each contender, so that a run that is cut short keeps what it measured.
+                if options.out:
+                    options.out.write_text(json.dumps({**about, "results": results}, indent=1))
     report(results, options.rows)
     return int(any(not by_row or any("error" in result for result in by_row.values()) for by_row in results.values()))
 

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import os
 import re
 import statistics
 import sys
@@ -78,3 +79,5 @@ def main(name: str, model: str, shape_name: str, results_file: str, *row_names: 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # An engine takes seconds to shut down, and the parent ends its processes anyway.
+    os._exit(0)

@@ -3,6 +3,7 @@
 The rest of the suite runs on the GPU too, where there is one.
 """
 
+import asyncio
 import gc
 
 import pytest
@@ -33,7 +34,8 @@ ENGINES = {
     "default": {},
     "transformers": {"model_impl": "transformers"},
     "other-process": {"distributed_executor_backend": "mp"},
-    "runner-v1": {},
+    # With its warm-up, this runner first spends minutes compiling samplers.
+    "runner-v1": {"kernel_config": {"enable_jit_warmup": False}},
 }
 
 
@@ -148,6 +150,28 @@ def test_each_request_is_steered_on_generated_positions_inside_graphs(bridge, ll
         cache,
         lambda row: [(site, in_place(own[row]) if "mid" in site else own[row]) for site, own in absolute if own[row]],
     )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_long_replies_whose_orders_change_on_the_way(bridge, llama_oracle, device):
+    """Steps that are alike share their orders and their copy to the host. Each prompt's change at another step."""
+    prompts = [random_tokens(length, seed=length).tolist() for length in (3, 11, 6)]
+    hooks = [
+        (PRE, edits.Add(V, 0.3, slice(15, 19))),
+        ("blocks.2.hook_mlp_out", edits.Scale(0.2, [24, 26])),
+        ("blocks.2.attn.hook_z", edits.Scale(0.5, 30)),
+    ]
+    options = {"fwd_hooks": hooks, "names_filter": in_graphs, "device": device, **GREEDY}
+    with Steps(bridge) as steps:
+        tokens, cache = bridge.generate(prompts, 100, return_cache=True, **options)
+    assert (steps.replays, steps.eager) == (98, 3)
+    assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row: hooks)
+
+    async def streamed():
+        return [each async for each in bridge.astream(prompts[1], max_new_tokens=40, **options)]
+
+    rows = torch.stack([each.activations[POST] for each in asyncio.run(streamed())])
+    assert_close(rows, cache[POST][1, 11:51])
 
 
 def test_an_early_stop_under_async_scheduling_leaves_no_surplus_row(bridge, llama_oracle):

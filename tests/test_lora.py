@@ -32,7 +32,7 @@ def test_base_and_adapters_in_one_batch(bridge, tiny, tmp_path):
     folders = [None, tmp_path / "a", None, tmp_path / "b", tmp_path / "c"]
     base = AutoModelForCausalLM.from_pretrained(tiny("llama"))
     models = [make_adapter(tiny("llama"), folder, seed) if folder else base for seed, folder in enumerate(folders)]
-    tokens = random_tokens(1, 70)
+    tokens, replays = random_tokens(1, 70), bridge.step_counts.graph_replays
     logits, cache = bridge.run_with_cache(tokens.repeat(5, 1), names_filter=MID, lora=folders)
     grown, grown_cache = bridge.generate(
         tokens.repeat(5, 1), 4, stop_at_eos=False, lora=folders, return_cache=True, names_filter=MID
@@ -45,6 +45,7 @@ def test_base_and_adapters_in_one_batch(bridge, tiny, tmp_path):
         assert_close(cache[MID][row], expected.hidden_states[2][0, :70], TOLERANCE)
         assert_close(grown_cache[MID][row], expected.hidden_states[2][0], TOLERANCE)
     assert (logits[0] - logits[1]).norm() > 0.1 * logits[0].norm()
+    assert (bridge.step_counts.graph_replays > replays) == HAS_GPU
 
 
 def test_what_an_adapter_would_make_wrong_is_refused(bridge, tiny, tmp_path):
@@ -63,9 +64,3 @@ def test_what_an_adapter_would_make_wrong_is_refused(bridge, tiny, tmp_path):
             bridge.run_with_cache("w5", lora=tmp_path / folder)
         bridge.set_use_attn_result(False)
     assert_close(bridge("w5"), expected, TOLERANCE)
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_are_refused(tiny):
-    with pytest.raises(NotImplementedError, match="enforce_eager"):
-        VLLMBridge.from_pretrained(tiny("llama"), dtype=DTYPE, enable_lora=True, enforce_eager=False)

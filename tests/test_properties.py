@@ -14,7 +14,8 @@ from transformer_lens_vllm import edits
 from transformer_lens_vllm.engine.salts import cache_salts
 from transformer_lens_vllm.lens.batch import Padding, padding_of_mask
 from transformer_lens_vllm.plan import wire
-from transformer_lens_vllm.plan.job import Edit, JobPlan, Positions
+from transformer_lens_vllm.plan.job import Capture, Edit, JobPlan, Positions
+from transformer_lens_vllm.worker.jobs import OpenJob
 from transformer_lens_vllm.worker.rows import Rows
 
 small = st.integers(0, 40)
@@ -35,6 +36,20 @@ def test_chunks_of_any_size_fill_each_place_once(picks, cuts):
 def test_membership_changes_only_at_boundaries(picks, position):
     if (position in picks) != (position + 1 in picks):
         assert position + 1 in Positions.of(picks).boundaries()
+
+
+@given(st.lists((st.lists(small) | st.builds(range, small, small)).map(Positions.of), min_size=4, max_size=4), small)
+def test_steps_that_share_orders_edit_alike_and_capture_to_consecutive_rows(positions, start):
+    shared, own, *captured = positions
+    writes = {"graph site": [Edit("add", 0, shared)], "eager site": [Edit("add", 0, own, prompts=(1,))]}
+    plan = JobPlan(prompt_lengths=[1, 1], writes=writes, captures=[Capture(["graph site"], captured, [0, 0])])
+    job = OpenJob(plan, [torch.zeros(1, 1, 1)], None, writes, frozenset(["graph site"]), torch.device("cpu"))
+    for prompt, relevant in enumerate([[shared, captured[0]], [shared, own, captured[1]]]):
+        n_steps = job.steps_alike(prompt, start)
+        for each in relevant:
+            places = [list(each.within(start + step, start + step + 1)[1]) for step in range(min(n_steps, 50))]
+            assert places == [[place + step for place in places[0]] for step in range(len(places))]
+        assert n_steps > 50 or any(start + n_steps in each.boundaries() for each in relevant)
 
 
 @given(st.integers(1, 10), ends, ends, st.none() | st.integers(1, 3))

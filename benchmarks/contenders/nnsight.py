@@ -17,7 +17,13 @@ PROJECTED_TOKENS = 16
 
 class Contender:
     def __init__(self, model: str, shape: Shape) -> None:
-        self.model = VLLM(model, dispatch=True, taps=["model.layers.*.output"], **shape.engine_options())
+        options = {
+            # On vLLM 0.30 its taps never fire in a whole decode graph, and it returns nothing.
+            "compilation_config": {"cudagraph_mode": "PIECEWISE"},
+            # Minutes of compiling samplers that greedy decoding never uses.
+            "kernel_config": {"enable_jit_warmup": False},
+        }
+        self.model = VLLM(model, dispatch=True, taps=["model.layers.*.output"], **shape.engine_options(), **options)
         self.shape = shape
         self._generate(torch.ones(1, 16, dtype=torch.long), 2)
 

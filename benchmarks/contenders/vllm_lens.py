@@ -6,8 +6,9 @@ from vllm_lens import Hook, SteeringVector
 
 from ..work import GREEDY, METRIC_TOKENS, ONCE, TWICE, Row, Shape, Work, with_clean_token
 
-# Its hooks run once for each request, layer and step, so 128 steps of the projected row would take a minute.
-PROJECTED_TOKENS = 8
+# A decode step costs the same at any of these lengths. Its hooks run once for each request, layer and step, so 128
+# steps of the projected row would take a minute.
+NEW_TOKENS, PROJECTED_TOKENS = 32, 8
 _uploaded = {}
 
 
@@ -32,7 +33,7 @@ class Contender:
             return Work(self._patch, None, **ONCE)
         layers, vectors = row.layers(self.shape), row.vectors(self.shape).bfloat16()
         vector, unit = vectors[0].clone(), row.direction(self.shape).bfloat16()
-        n_new = PROJECTED_TOKENS if row.extra == "project" else row.new_tokens
+        n_new = PROJECTED_TOKENS if row.extra == "project" else min(row.new_tokens, NEW_TOKENS)
 
         def project(ctx, stream):
             direction = on_device("unit", unit, stream)

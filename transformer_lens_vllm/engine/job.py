@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,21 +77,21 @@ class Job:
         self.shared: Any = None
         self.runs_hooks_in_caller = False
         self._callbacks = callbacks or []
-        self._failure: Future[BaseException] = Future()
+        self.error: BaseException | None = None
+        self._failure: Future[None] = Future()
+        self._fail_lock = threading.Lock()
         self._mailbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # Nothing may cancel `done`: it alone says that the ranks have let go of the buffers.
         self.done.set_running_or_notify_cancel()
         mailbox = self._mailbox
         self.done.add_done_callback(lambda _: mailbox.put(None))
 
-    @property
-    def error(self) -> BaseException | None:
-        return self._failure.result() if self._failure.done() else None
-
     def fail(self, error: BaseException) -> None:
         """Have the engine drop the job's requests. The first error is the one that the caller gets."""
-        with suppress(InvalidStateError):
-            self._failure.set_result(error)
+        with self._fail_lock:
+            if self.error is None:
+                self.error = error
+                self._failure.set_result(None)
 
     def cancel(self) -> None:
         self.fail(RuntimeError("The call was cancelled."))

@@ -40,6 +40,7 @@ class Loop:
         self._isolated = isolated
         self._runs: dict[int, _Run] = {}
         self._waiting: deque[_Run] = deque()
+        self._by_request: dict[str, tuple[_Run, int]] = {}
         self._loaded_adapters: set[int] = set()
         self._salt_epoch = 0
 
@@ -83,6 +84,7 @@ class Loop:
 
     def abandon_all(self, error: BaseException) -> None:
         self.cancel_all(error)
+        self._by_request.clear()
         while self._runs:
             self._runs.popitem()[1].job.done.set_result(None)
 
@@ -128,17 +130,17 @@ class Loop:
         request = run.job.requests[prompt]
         name = f"{job_id}.{prompt}"
         self._core.add(name, request, job_id, prompt, run.first_needed[prompt], run.salts[prompt])
-        run.living[prompt] = name
+        run.living[prompt], self._by_request[name] = name, (run, prompt)
         run.n_entered += 1
         self.admission.enter(request)
 
     def _take_output(self, name: str, tokens: list[int], finished: bool) -> None:
-        job_id, prompt = map(int, name.split("."))
-        run = self._runs[job_id]
+        run, prompt = self._by_request[name]
         job, stopped = run.job, False
         if job.on_token is not None and job.error is None:
             try:
-                stopped = any(job.on_token(prompt, token) for token in tokens)
+                for token in tokens:
+                    stopped = stopped or job.on_token(prompt, token)
             except BaseException as error:
                 job.fail(error)
         if finished and not tokens:
@@ -149,7 +151,8 @@ class Loop:
 
     def _end(self, run: _Run, prompts: list[int], abort: bool) -> None:
         request_ids = [run.living.pop(prompt) for prompt in prompts]
-        for prompt in prompts:
+        for prompt, name in zip(prompts, request_ids, strict=True):
+            del self._by_request[name]
             self.admission.leave(run.job.requests[prompt])
         if abort:
             self._core.abort(request_ids)

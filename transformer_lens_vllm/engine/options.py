@@ -69,17 +69,12 @@ def engine_options(model: str, given: dict[str, Any]) -> dict[str, Any]:
         "use_tqdm_on_load": False,
         "disable_log_stats": True,
     }
-    lora_on_gpu = given.get("enable_lora") and device_type() == "cuda"
-    if lora_on_gpu:
-        defaults["enforce_eager"] = True
     settings = limits.text_settings(checkpoint, given.get("hf_overrides"))
     options = {name: value for name, value in (defaults | limits.model_defaults(settings)).items() if name in known}
     options |= {name: value for name, value in given.items() if value is not None}
     if isinstance(options["dtype"], torch.dtype):
         options["dtype"] = dtype_name(options["dtype"])
     limits.refuse_wrong_values(settings, options)
-    if lora_on_gpu and not options["enforce_eager"]:
-        raise NotImplementedError("LoRA has not been shown to be right in CUDA graphs. Leave `enforce_eager` unset.")
     if "gpu_memory_utilization" not in options:
         # With the KV cache's size given, this share only decides whether vLLM agrees to start.
         options["gpu_memory_utilization"] = 0.01

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from ..plan.job import SAMPLER, Callback, Edit, JobPlan
+from ..plan.job import SAMPLER, UNBOUNDED, Callback, Edit, JobPlan
 from ..plan.report import AuditReport
 from ..plan.sites import has_key_axis
 from .rows import upload
@@ -36,6 +36,8 @@ class OpenJob:
                 self.captures_of.setdefault(site, []).append(number)
         # Prompt -> layer -> its keys and values so far, for attention patterns.
         self.history: dict[int, dict[int, tuple[torch.Tensor, torch.Tensor]]] = {}
+        # For each prompt, the first position that has never run.
+        self.reached = [0] * len(plan.prompt_lengths)
 
         # A step's lane decides its padding and its collectives, so every rank must choose the same. The choice
         # therefore looks at the whole plan, and not only at this rank's sites.
@@ -59,18 +61,23 @@ class OpenJob:
         self._uploaded: dict[int, torch.Tensor] = {}
         self._device = device
         self._needed = plan.first_needed()
-        self._reached = [0] * len(plan.prompt_lengths)
 
     def fail(self, error: str) -> None:
         """Remember the first error. The job goes on, because the other ranks expect this one in their collectives."""
         self.error = self.error or error
 
+    def release(self) -> None:
+        """The last step still refers to a closed job, and must not keep its memory alive."""
+        if self.sink:
+            self.sink.buffers = None
+        self.history, self._tensors, self._uploaded = {}, [], {}
+
     def advance(self, prompt: int, start: int, length: int) -> int:
         """Note that these positions run now, and return how many of them ran before."""
-        reached = self._reached[prompt]
+        reached = self.reached[prompt]
         if start > max(reached, self._needed[prompt]):
             self.fail(f"vLLM skipped positions before {start} of prompt {prompt}, which this call captures.")
-        self._reached[prompt] = max(reached, start + length)
+        self.reached[prompt] = max(reached, start + length)
         return min(max(reached - start, 0), length)
 
     def values(self, edit: Edit) -> torch.Tensor:
@@ -82,16 +89,23 @@ class OpenJob:
     def varies_by_position(self, edit: Edit) -> bool:
         return self._tensors[edit.value].shape[1] > 1
 
-    def phase(self, start: int, length: int) -> int:
-        """A number that two spans of one prompt and one length share only if the same happens to their rows."""
-        return start if length > 1 or self._boundaries is None else bisect_right(self._boundaries, start)
+    def steps_alike(self, prompt: int, position: int) -> int:
+        """For how many positions, from this one on, the same happens to a prompt's row."""
+        edges = self._boundaries[prompt]
+        return edges[bisect_right(edges, position)] - position
 
     @cached_property
-    def _boundaries(self) -> list[int] | None:
-        edits = self.table_edits
-        if any(map(self.varies_by_position, edits)):
-            return None
-        captured = {positions for capture in self.plan.captures for positions in capture.positions}
-        return sorted(
-            {edge for positions in captured | {e.positions for e in edits} for edge in positions.boundaries()}
-        )
+    def edits_vary_by_position(self) -> bool:
+        return any(map(self.varies_by_position, self.table_edits))
+
+    @cached_property
+    def _boundaries(self) -> list[list[int]]:
+        shared: set[int] = {UNBOUNDED}
+        own: list[set[int]] = [set() for _ in self.reached]
+        for edit in (*self.table_edits, *self.eager_edits):
+            for edges in [shared] if edit.prompts is None else (own[prompt] for prompt in edit.prompts):
+                edges.update(edit.positions.boundaries())
+        for capture in self.plan.captures:
+            for edges, positions in zip(own, capture.positions, strict=True):
+                edges.update(positions.boundaries())
+        return [sorted(shared | edges) for edges in own]

@@ -13,13 +13,14 @@ from ..plan.report import JobReport, RankReport, StepCounts
 from ..plan.sites import EMBED, FINAL, LOGITS, POS_EMBED, STREAM_SITES, all_sites, split_site
 from ..plan.unembed import unembed
 from ..plan.wire import PAGE_BYTES
+from .courier import Courier
 from .internals.graphs import graph_rows
 from .internals.modules import logit_transform
 from .internals.runner import Schedule
 from .jobs import OpenJob
 from .layout import Layout
 from .shards import Shards
-from .sink import Courier, Parcel, Sink
+from .sink import Parcel, Sink
 from .step import AskUser, Part, Span, Step
 from .taps.install import install_taps
 from .taps.rig import guarded
@@ -44,7 +45,7 @@ class Rank:
 
             sites = [site for site in all_sites(layout.blocks[-1].layer + 1) if site in self._rig.table_sites]
             self._rig.tables = TapTables(
-                sites, len(self._table_sites), self._rig.d_model, self._rig.dtype, max_rows, device
+                sites, len(self._table_sites), self._rig.d_model, self._rig.dtype, max_rows, self._courier
             )
         self._last_layer = layout.blocks[-1].layer
         self._jobs: dict[int, OpenJob] = {}
@@ -84,10 +85,7 @@ class Rank:
     def close(self, job: int) -> JobReport:
         self.flush(job)
         closed = self._jobs.pop(job)
-        if closed.sink:
-            # The last step still refers to the job, and must not keep the user's memory alive.
-            closed.sink.buffers = None
-        closed.history.clear()
+        closed.release()
         return JobReport(closed.error, closed.audit)
 
     def drain(self) -> list[Parcel]:
@@ -112,18 +110,11 @@ class Rank:
             if job := self._jobs.get(job_id):
                 job.history.pop(prompt, None)
         self._requests.update(schedule.new)
-        spans: dict[int, list[Span]] = {}
-        for request_id, length in schedule.lengths.items():
-            if request_id in self._requests:
-                job_id, prompt = self._requests[request_id]
-                start = schedule.starts[request_id]
-                spans.setdefault(job_id, []).append(Span(request_id, prompt, start, length))
-                self._counts.recomputed_tokens += self._jobs[job_id].advance(prompt, start, length)
         if not schedule.lengths:
             self._step = None
             return
-        parts = [Part(self._jobs[job_id], spans[job_id], self.device) for job_id in sorted(spans)]
-        self._step = Step(parts, schedule.lengths, self._shards, self.ask_user)
+        if self._step is None or not self._step.move_on(schedule.lengths, schedule.starts):
+            self._step = Step(self._parts_of(schedule), schedule.lengths, self._shards, self.ask_user)
         tables = self._rig.tables
         self._rig.step = None if tables is not None and tables.accept(self._step, repeatable) else self._step
 
@@ -161,11 +152,10 @@ class Rank:
         sinks = [part.job.sink for part in step.parts if part.job.sink and part.job.captures_of]
         if self._courier is None or not sinks:
             return
-        if not was_eager and self._rig.tables is not None:
-            self._rig.tables.drain(step, self._courier)
-        written = self._courier.checkpoint()
-        for sink in sinks:
-            sink.end_step(written)
+        tables = self._rig.tables
+        if written := self._courier.checkpoint() if was_eager or tables is None else tables.drain():
+            for sink in sinks:
+                sink.end_step(written)
 
     def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
         step = self._step
@@ -174,6 +164,16 @@ class Rank:
         if step.audit is not None:
             guarded(step, frozenset([LOGITS]), self._audit_logits, hidden, logits)
         step.process_logits(logits)
+
+    def _parts_of(self, schedule: Schedule) -> list[Part]:
+        spans: dict[int, list[Span]] = {}
+        for request_id, length in schedule.lengths.items():
+            if request_id in self._requests:
+                job_id, prompt = self._requests[request_id]
+                start = schedule.starts[request_id]
+                spans.setdefault(job_id, []).append(Span(request_id, prompt, start, length))
+                self._counts.recomputed_tokens += self._jobs[job_id].advance(prompt, start, length)
+        return [Part(self._jobs[job_id], spans[job_id], self.device) for job_id in sorted(spans)]
 
     def _audit_logits(self, step: Step, hidden: torch.Tensor, logits: torch.Tensor) -> None:
         """The client computes logits itself, so check that its recipe gives vLLM's."""

@@ -51,6 +51,25 @@ class Part:
         lengths = [span.length for span in self.spans]
         self.rows = Rows(np.arange(self.n_tokens) + shifts.repeat(lengths), self._device)
 
+    def is_followed_by(self, starts: dict[str, int]) -> bool:
+        """Whether each of these one-token spans goes on at its next position, which has never run."""
+        reached = self.job.reached
+        return all(starts[span.request_id] == reached[span.prompt] == span.start + 1 for span in self.spans)
+
+    def move_on(self) -> None:
+        reached = self.job.reached
+        for span in self.spans:
+            span.start += 1
+            reached[span.prompt] += 1
+        self._picked.clear()
+        self._rows.clear()
+
+    def steps_alike(self) -> int:
+        """For how many steps, this one included, the same would happen to each row if the part kept moving on."""
+        if self.n_tokens > len(self.spans) or self.job.edits_vary_by_position:
+            return 1
+        return min(self.job.steps_alike(span.prompt, span.start) for span in self.spans)
+
     def edited_tokens(self, edit: Edit) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that an edit touches, and the place of each among the edit's positions."""
         key = (edit.positions, edit.prompts)
@@ -108,6 +127,7 @@ class Step:
         self.parts = parts
         self.n_tokens = sum(lengths.values())
         self.request_ids: Sequence[str] = ()
+        self.has_moved_on = False
         self.audit = next((part.job.audit for part in parts if part.job.audit), None)
         self.sites = parts[0].job.sites if len(parts) == 1 else frozenset().union(*(p.job.sites for p in parts))
         self.n_table_hooks = sum(part.job.n_table_hooks for part in parts)
@@ -121,8 +141,20 @@ class Step:
         self._lengths = lengths
         self._ask_user = ask_user
 
+    def move_on(self, lengths: dict[str, int], starts: dict[str, int]) -> bool:
+        """Become the next step, if that has the next token of each of the same requests. It is far cheaper so."""
+        is_decoding = self.n_tokens == len(lengths) and lengths == self._lengths
+        if not is_decoding or not all(part.is_followed_by(starts) for part in self.parts):
+            return False
+        for part in self.parts:
+            part.move_on()
+        self.has_moved_on = True
+        return True
+
     def place(self, request_ids: Sequence[str]) -> None:
         """Take the runner's order of requests."""
+        if request_ids == self.request_ids:
+            return
         self.request_ids = list(request_ids)
         first_rows, row = {}, 0
         for request_id in request_ids:

@@ -34,14 +34,17 @@ def careful_recording(runner: Any) -> Iterator[None]:
         for builder in (builder for group in groups for builder in group.metadata_builders):
             if hasattr(builder, "aot_sliding_window"):
                 wrap(builder, "build_for_cudagraph_capture", partial(_schedule_inside_graph, builder))
-    if not has_whole_graphs(runner):
+    if getattr(runner, "cudagraph_manager", None) is None:
         yield
         return
     from vllm.v1.worker.gpu import cudagraph_utils
 
-    add_decode_graphs(runner.cudagraph_manager)
-    prepare = partial(_prepare_for_one_long_prompt, cudagraph_utils.prepare_inputs_to_capture)
-    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare):
+    prepare = cudagraph_utils.prepare_inputs_to_capture
+    if has_whole_graphs(runner):
+        add_decode_graphs(runner.cudagraph_manager)
+        prepare = partial(_prepare_for_one_long_prompt, prepare)
+    bar = partial(cudagraph_utils.tqdm, disable=not runner.vllm_config.load_config.use_tqdm_on_load)
+    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare), replaced(cudagraph_utils, "tqdm", bar):
         yield
 
 
