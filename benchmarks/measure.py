@@ -33,7 +33,6 @@ def measure(row: Row, shape: Shape, work: Work) -> dict[str, float]:
         new_tokens=work.new_tokens or row.new_tokens,
         repeats=work.repeats or row.repeats,
     )
-    gc.collect()
     with suppress(OSError):
         # Resets the peak.
         Path("/proc/self/clear_refs").write_text("5")
@@ -61,16 +60,19 @@ def measure(row: Row, shape: Shape, work: Work) -> dict[str, float]:
 def main(name: str, model: str, shape_name: str, results_file: str, *row_names: str) -> None:
     shape = SHAPES[shape_name]
     contender = importlib.import_module(f"{__package__}.contenders.{name}").Contender(model, shape)
+    gc.collect()
     print(READY, flush=True)
     sys.stdin.readline()
     torch.seed()
-    results = {}
+    results, measured = {}, {}
     for row_name in row_names:
         row = ROWS[row_name]
         try:
             with torch.no_grad():
                 if work := contender.prepare(row):
-                    results[row_name] = measure(row, shape, work)
+                    # Stock vLLM captures and edits nothing, so several rows are the same work to it.
+                    key = (row.n_prompts, row.length, row.new_tokens) if name == "stock" else row_name
+                    results[row_name] = measured[key] = measured.get(key) or measure(row, shape, work)
         except Exception as error:
             traceback.print_exc()
             results[row_name] = {"error": f"{type(error).__name__}: {error}"[:200]}

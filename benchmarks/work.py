@@ -20,7 +20,7 @@ class Shape:
     d_model: int
     d_mlp: int
     n_heads: int
-    # Room for 128 prompts of 512 tokens at once.
+    # Room for two full steps.
     kv_cache_bytes: int
 
     def engine_options(self) -> dict[str, Any]:
@@ -59,8 +59,8 @@ class Shape:
 
 SHAPES = {
     # Llama-3.1-8B's and Llama-3.2-1B's, and one that only shows that the benchmark runs.
-    "8b": Shape(32, 4096, 14336, 32, 9 * 2**30),
-    "1b": Shape(16, 2048, 8192, 32, 3 * 2**30),
+    "8b": Shape(32, 4096, 14336, 32, 5 * 2**30),
+    "1b": Shape(16, 2048, 8192, 32, 3 * 2**29),
     "tiny": Shape(2, 128, 256, 4, 2**27),
 }
 

@@ -43,15 +43,18 @@ def in_graphs(name):
     return "resid" in name or name.endswith(("attn_out", "mlp_out", "hook_embed", "unembed.hook_in"))
 
 
-@pytest.fixture(scope="module", params=ENGINES)
-def bridge(request, tiny):
+def boot(folder, engine, **options):
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "runner-v1":
+        if engine == "runner-v1":
             if Version(vllm.__version__).release >= (0, 35):
                 pytest.skip("this vLLM has Model Runner V2 alone")
             patch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
-        booted = VLLMBridge.from_pretrained(tiny("llama"), **ENGINES[request.param])
-    with booted:
+        return VLLMBridge.from_pretrained(folder, **ENGINES[engine], **options)
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def bridge(request, tiny):
+    with boot(tiny("llama"), request.param) as booted:
         yield booted
 
 
@@ -247,8 +250,10 @@ def test_twin_kernels_equal_vllms(dtype, n_queries, n_keys, d_head, d_rotary):
     assert_close(ours, theirs, 2 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("d_head", [64, 128, 256])
-def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_head):
+@pytest.mark.parametrize(
+    ("d_head", "engine"), [(64, "default"), (128, "default"), (256, "default"), (64, "runner-v1"), (128, "runner-v1")]
+)
+def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_head, engine):
     """FlashAttention chooses its mask and its tiles by the head size and by the longest prompt that it expects."""
     config = TINY_CONFIGS["llama"]()
     config.head_dim = d_head
@@ -257,7 +262,7 @@ def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_
     tokens, hooks = random_tokens(2, 230), [(PRE, edits.Add(V, 0.3, norm_match=True)), (POST, edits.ProjectOut(V))]
     with llama_oracle.hooks(fwd_hooks=hooks):
         expected = llama_oracle.run_with_cache(tokens)[1]
-    with VLLMBridge.from_pretrained(folder, dtype="bfloat16") as bridge, bridge.hooks(fwd_hooks=hooks):
+    with boot(folder, engine, dtype="bfloat16") as bridge, bridge.hooks(fwd_hooks=hooks):
         with Steps(bridge) as steps:
             cache = bridge.run_with_cache(tokens, names_filter=in_graphs, device="cpu")[1]
         assert (steps.replays, steps.eager) == (1, 0)

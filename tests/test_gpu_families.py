@@ -1,6 +1,8 @@
 """The families on a GPU, with CUDA graphs. Each test makes its own checkpoint, so that they can run side by side."""
 
 import pytest
+import vllm
+from packaging.version import Version
 
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
@@ -17,6 +19,10 @@ SHORT_BOOT = {"cudagraph_capture_sizes": [1, 64], "max_num_batched_tokens": 256,
 )
 def test_family_matches_hugging_face(family, tmp_path):
     folder = save_tiny(CONFIGS[family](), tmp_path)
+    if "qwen3_5" in family and Version(vllm.__version__).release < (0, 32):
+        with pytest.raises(NotImplementedError, match=r"another request's state.*0\.32"):
+            boot(folder, dtype="bfloat16")
+        return
     with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
         assert_matches_hugging_face(bridge, folder)
         assert bridge.step_counts.graph_replays > 0

@@ -16,7 +16,7 @@ from ..plan.messages import readable_bytes
 from ..plan.pages import Pages, SharedTensor, shared_bytes_free, tensor_on
 from ..plan.report import SiteInfo
 from ..plan.sites import has_key_axis
-from ..plan.wire import dtype_named
+from ..plan.wire import dtype_named, raw_bytes
 from .job import Job
 
 # A larger tensor has pages of its own, so that keeping it keeps nothing else.
@@ -53,6 +53,13 @@ def require_memory(size: int, device: torch.device, what: str, remedy: str, reus
         raise MemoryError(
             f"{what} needs {readable_bytes(size)} on {device}, where {readable_bytes(free)} are free. {remedy}."
         )
+
+
+def plain_copy(x: torch.Tensor) -> torch.Tensor:
+    """On this thread alone. torch's threads would each wait for the core on which a worker is polling."""
+    copy = torch.empty_like(x)
+    raw_bytes(copy)[:] = raw_bytes(x)
+    return copy
 
 
 class PagePool:

@@ -23,7 +23,7 @@ from ..plan.report import RankReport, StepCounts
 from . import internals, options
 from .adapters import Adapters
 from .boot_check import check_boot
-from .buffers import OWN_PAGES_BYTES, Allocator
+from .buffers import OWN_PAGES_BYTES, Allocator, plain_copy
 from .coverage import Catalogue
 from .isolation import THREAD_NAME, Isolation, undisturbed_process
 from .job import Job, engines_in_user_code
@@ -99,8 +99,13 @@ class Engine:
         results = []
         for output in job.outputs:
             # Shared pages hold a file descriptor, too scarce a thing to spend on each small cache.
-            copies = {site for site, x in output.buffers.items() if job.shared and x.nbytes < OWN_PAGES_BYTES}
-            results.append({site: x.to(output.device, copy=site in copies) for site, x in output.buffers.items()})
+            unshares = job.shared and output.device.type == "cpu"
+            results.append(
+                {
+                    site: plain_copy(x) if unshares and x.nbytes < OWN_PAGES_BYTES else x.to(output.device)
+                    for site, x in output.buffers.items()
+                }
+            )
             output.buffers = {}
         return results
 

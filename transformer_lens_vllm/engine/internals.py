@@ -1,6 +1,7 @@
 """Every reach into vLLM's private parts on the client side. Check this file against each new vLLM release."""
 
 import gc
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -94,7 +95,8 @@ class Core:
                 core._executor = self
                 super().__init__(*args, **kwargs)
 
-        self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
+        with _with_any_stdout():
+            self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
         self._client = self._engine.engine_core
         self._core = self._client.engine_core
         self._scheduler = self._core.scheduler
@@ -211,6 +213,15 @@ class Core:
                 self.config.compilation_config.static_forward_context.clear()
                 self._engine = self._executor = self._client = self._core = self._scheduler = None
                 parallel_state.cleanup_dist_env_and_memory()
+
+
+def _with_any_stdout() -> AbstractContextManager[None]:
+    """To silence a library, vLLM 0.30 asks for stdout's descriptor, which some notebooks' stdout lacks."""
+    try:
+        sys.stdout.fileno()
+    except (AttributeError, OSError):
+        return replaced(parallel_state, "suppress_stdout", nullcontext)
+    return nullcontext()
 
 
 def _sparing_cublas_workspaces() -> AbstractContextManager[None]:

@@ -3,6 +3,9 @@
 from importlib.util import find_spec
 from typing import Any
 
+import vllm
+from packaging.version import Version
+
 # Each running request holds a recurrent state as large as the keys and values of some thousand tokens.
 _RECURRENT_REQUESTS = 64
 
@@ -36,6 +39,11 @@ def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> No
         dtype = settings.get("dtype") or settings.get("torch_dtype")
     if is_recurrent(settings) and options["dtype"] in ("float32", "float"):
         raise NotImplementedError("vLLM's linear-attention kernels do not run in float32. Pass dtype='bfloat16'.")
+    if is_recurrent(settings) and Version(vllm.__version__).release < (0, 32):
+        raise NotImplementedError(
+            "This vLLM starts a prompt's linear attention from another request's state if its first step has one "
+            "token. Install vLLM 0.32 or later."
+        )
     scales_experts = settings.get("routed_scaling_factor") not in (None, 1)
     if dtype in ("float16", "half") and scales_experts and "kv_lora_rank" in settings:
         raise NotImplementedError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import torch
-from transformer_lens.hook_points import HookIntrospectionMixin, HookPoint
+from transformer_lens.hook_points import HookIntrospectionMixin, HookPoint, LensHandle
 
 from .names import Activations, Names, NamesFilter
 
@@ -28,6 +28,18 @@ def refuse_backward(argument: str) -> NotImplementedError:
     )
 
 
+class _NotedPoint(HookPoint):
+    """Notes that it was given a hook, so that a call need not look through a thousand points for the few that were."""
+
+    def __init__(self, name: str, used: dict[str, HookPoint]) -> None:
+        super().__init__()
+        self.name, self._used = name, used
+
+    def add_hook(self, *args: Any, **kwargs: Any) -> LensHandle:
+        self._used[str(self.name)] = self
+        return super().add_hook(*args, **kwargs)
+
+
 class Hooks(HookIntrospectionMixin):
     """The bridge's hook methods."""
 
@@ -35,10 +47,10 @@ class Hooks(HookIntrospectionMixin):
 
     def _init_hooks(self, names: Names) -> None:
         self._names = names
-        self.hook_dict: dict[str, HookPoint] = {}
-        for name in (name for of_site in names.of_site.values() for name in of_site):
-            self.hook_dict[name] = HookPoint()
-            self.hook_dict[name].name = name
+        self._used_points: dict[str, HookPoint] = {}
+        self.hook_dict: dict[str, HookPoint] = {
+            name: _NotedPoint(name, self._used_points) for of_site in names.of_site.values() for name in of_site
+        }
 
     def hook_points(self) -> list[HookPoint]:
         return list(self.hook_dict.values())
@@ -181,7 +193,7 @@ class Hooks(HookIntrospectionMixin):
     def _snapshot(self, extra: HookList = ()) -> list[Attached]:
         """The attached hooks, in the order in which they run at each site, and then a call's own."""
         ranked = []
-        for name, point in self.hook_dict.items():
+        for name, point in self._used_points.copy().items():
             if point.bwd_hooks:
                 raise refuse_backward(f"the backward hook on {name}")
             # Handles are numbered as they are made. One that stands before an older one was prepended.

@@ -35,6 +35,8 @@ def careful_recording(runner: Any) -> Iterator[None]:
             if hasattr(builder, "aot_sliding_window"):
                 wrap(builder, "build_for_cudagraph_capture", partial(_schedule_inside_graph, builder))
     if getattr(runner, "cudagraph_manager", None) is None:
+        if graph_rows(runner.vllm_config):
+            wrap(runner, "_dummy_run", partial(_rehearse_within_context, runner.max_model_len))
         yield
         return
     from vllm.v1.worker.gpu import cudagraph_utils
@@ -71,6 +73,15 @@ def _schedule_inside_graph(builder: Any, original: Callable[..., Any], *args: An
     if metadata.max_query_len > 1 or builder.aot_sliding_window != _NO_WINDOW:
         metadata.scheduler_metadata = None
     return metadata
+
+
+def _rehearse_within_context(
+    n_ctx: int, original: Callable[..., Any], num_tokens: int, *args: Any, **kwargs: Any
+) -> Any:
+    """Runner V1 gives each dummy request as many keys as the graph has tokens, and reads past its table of blocks."""
+    if num_tokens > n_ctx and not kwargs.get("uniform_decode"):
+        kwargs["profile_seq_lens"] = n_ctx
+    return original(num_tokens, *args, **kwargs)
 
 
 def _prepare_for_one_long_prompt(
