@@ -1,4 +1,4 @@
-"""The manual's table and chart, from one shape's results: `python -m benchmarks.report CHART.png PART.json ...`."""
+"""The manual's tables and chart, from one shape's results: `python -m benchmarks.report CHART.png PART.json ...`."""
 
 import json
 import sys
@@ -15,31 +15,46 @@ LABELS = {
     "vllm_lens": "vllm-lens",
     "nnsight": "nnsight",
     "interp_engine": "interp-engine",
+    "disk": "The disk alone",
 }
+# Contender -> row -> figure.
+Figures = dict[str, dict[str, float]]
 
 
-def shares_of(parts: list[dict]) -> dict[str, dict[str, float]]:
-    """Contender -> row -> its speed over that of stock vLLM in the same part."""
-    shares: dict[str, dict[str, float]] = {}
+def figures_of(parts: list[dict]) -> tuple[Figures, Figures]:
+    """Speeds over stock vLLM's in the same part, and seconds for rows that stock vLLM cannot do. Later parts win."""
+    shares: Figures = {name: {} for name in LABELS}
+    seconds: Figures = {name: {} for name in LABELS}
     for results in parts:
         for name in LABELS.keys() & results.keys():
             for row, result in results[name].items():
-                stock = results["stock"].get(row, {})
-                if "tokens_per_second" in result and "tokens_per_second" in stock:
-                    shares.setdefault(name, {})[row] = result["tokens_per_second"] / stock["tokens_per_second"]
-    return {name: shares[name] for name in LABELS if name in shares}
+                if "error" in result:
+                    continue
+                if row not in results["stock"]:
+                    seconds[name][row] = result["seconds"]
+                elif stock := results["stock"][row].get("tokens_per_second"):
+                    shares[name][row] = result["tokens_per_second"] / stock
+    return shares, seconds
 
 
-def print_table(shares: dict[str, dict[str, float]], stock: dict[str, dict], rows: list[str]) -> None:
-    print(f"| Work | Stock, tokens/s | {' | '.join(LABELS[name] for name in shares)} |\n{'|---' * (len(shares) + 2)}|")
-    for row in rows:
-        cells = [f"{by_row[row]:.2f}" if row in by_row else "" for by_row in shares.values()]
-        print(f"| {ROWS[row].title} | {stock[row]['tokens_per_second']:,.0f} | {' | '.join(cells)} |")
+def rows_in(figures: Figures) -> list[str]:
+    return [row for row in ROWS if any(row in by_row for by_row in figures.values())]
 
 
-def draw(shares: dict[str, dict[str, float]], rows: list[str], file: str) -> None:
-    names = [name for name in shares if name != "ours_mp"]
-    figure = Figure(figsize=(8, 1 + len(rows) * (0.2 + 0.1 * len(names))), layout="constrained")
+def print_table(figures: Figures, stock: dict[str, dict] | None = None) -> None:
+    names = [name for name in figures if figures[name]]
+    heads = ["Work", *(["Stock, tokens/s"] if stock else []), *(LABELS[name] for name in names)]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for row in rows_in(figures):
+        speed = [f"{stock[row]['tokens_per_second']:,.0f}"] if stock else []
+        cells = [f"{figures[name][row]:.2f}" if row in figures[name] else "" for name in names]
+        print(f"| {' | '.join([ROWS[row].title, *speed, *cells])} |")
+    print()
+
+
+def draw(shares: Figures, file: str) -> None:
+    names, rows = [name for name in shares if shares[name] and name != "ours_mp"], rows_in(shares)
+    figure = Figure(figsize=(8, 1 + len(rows) * (0.1 + 0.08 * len(names))), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(names)
     for place, name in enumerate(names):
         offsets = [number + (place + 0.5) * height - 0.4 for number in range(len(rows))]
@@ -54,10 +69,10 @@ def draw(shares: dict[str, dict[str, float]], rows: list[str], file: str) -> Non
 
 def main(chart: str, *files: str) -> None:
     parts = [json.loads(Path(file).read_text())["results"] for file in files]
-    shares = shares_of(parts)
-    rows = [row for row in ROWS if row in shares["ours"]]
-    print_table(shares, {row: result for results in reversed(parts) for row, result in results["stock"].items()}, rows)
-    draw(shares, rows, chart)
+    shares, seconds = figures_of(parts)
+    print_table(shares, {row: result for results in parts for row, result in results["stock"].items()})
+    print_table(seconds)
+    draw(shares, chart)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from .. import elementwise
 
 @contextmanager
 def faster_twins(model: nn.Module) -> Iterator[None]:
-    """They win back most of what `torch.compile` would. Eager steps keep vLLM's kernels, which launch faster."""
+    """They win part of what `torch.compile` would. Eager steps keep vLLM's kernels, which launch faster."""
     twins: dict[object, Callable[..., Any]] = {
         SiluAndMul.forward_cuda: _silu_and_mul,
         RotaryEmbedding.forward_cuda: _rotate,
