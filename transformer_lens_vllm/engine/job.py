@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,7 +79,8 @@ class Job:
         self._callbacks = callbacks or []
         self.error: BaseException | None = None
         self._failure: Future[None] = Future()
-        self._fail_lock = threading.Lock()
+        # Reentrant, because a garbage collection may cancel the job at any moment.
+        self._fail_lock = threading.RLock()
         self._mailbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # Nothing may cancel `done`: it alone says that the ranks have let go of the buffers.
         self.done.set_running_or_notify_cancel()
@@ -91,7 +92,8 @@ class Job:
         with self._fail_lock:
             if self.error is None:
                 self.error = error
-                self._failure.set_result(None)
+        with suppress(InvalidStateError):
+            self._failure.set_result(None)
 
     def cancel(self) -> None:
         self.fail(RuntimeError("The call was cancelled."))
