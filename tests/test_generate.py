@@ -254,6 +254,7 @@ def test_a_processor_may_hold_the_bridge_and_force_a_token_with_infinity(llama):
 BAD_CALLS = {
     "fractional seed": ({"seed": 2.5}, TypeError, "seed.*whole number"),
     "fractional length": ({"max_new_tokens": 2.5}, TypeError, "max_new_tokens.*whole number"),
+    "too many samples": ({"n": 10**12}, ValueError, "n.*at most 16384"),
     "infinite penalty": ({"freq_penalty": torch.inf}, ValueError, "freq_penalty.*finite"),
     "ids as stop strings": ({"stop_strings": [1]}, ValueError, "eos_token_id"),
     "eos outside": ({"eos_token_id": 999}, ValueError, "eos_token_id.*at most 319"),

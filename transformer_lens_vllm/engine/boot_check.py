@@ -59,8 +59,10 @@ def graph_findings(catalogue: Catalogue, tokens: list[int], run: Callable[[Job],
             run(alone)
             ours, theirs = _rows_of(together, number), _rows_of(alone, 0)
             # The decoded row is judged apart, so that the prompt cannot hide it. A near tie may pick another token.
-            same_token = ours[pre][-1].allclose(theirs[pre][-1], rtol=0.05)
-            for rows in (slice(0, -1), slice(-1, None))[: 1 + same_token]:
+            judged = [slice(0, -1)]
+            if ours[pre][-1].allclose(theirs[pre][-1], rtol=0.05):
+                judged.append(slice(-1, None))
+            for rows in judged:
                 error, size = (ours[site][rows] - theirs[site][rows]).norm(), theirs[site][rows].norm()
                 if not error <= 0.1 * size:
                     return [(site, None, "it differs between CUDA graphs and eager steps; pass enforce_eager=True")]

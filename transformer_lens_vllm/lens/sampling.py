@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 
 from ..plan.numbers import finite, token_ids, whole
 
@@ -106,7 +106,9 @@ class Sampling:
             penalties = {"frequency": frequency * (temperature or 1.0), "repetition": repetition}
         else:
             options["repetition_penalty"] = repetition
-        counts = whole("max_new_tokens", given.max_new_tokens, 1), whole("n", given.n, 1), _seed(given.seed)
+        # The limit that SamplingParams has too. Far beyond it, the rows alone would fill the host's memory.
+        n_samples = whole("n", given.n, 1, envs.VLLM_MAX_N_SEQUENCES)
+        counts = whole("max_new_tokens", given.max_new_tokens, 1), n_samples, _seed(given.seed)
         return cls(*counts, given.stop_at_eos, _strings(given.stop_strings), options, penalties=penalties)
 
     def seeds(self, n_rows: int) -> Sequence[int | None]:

@@ -15,7 +15,7 @@ from ..plan.job import KEY, BootSettings
 from ..plan.overlay import OverlayError
 from ..plan.version import __version__
 from .internals.communicator import unlink_exchange_memory
-from .internals.graphs import careful_recording
+from .internals.graphs import careful_recording, quiet_recording
 from .internals.loading import careful_loading, repair
 from .internals.runner import follow_steps, ieee_float32, kv_bytes
 from .layout import choose_layout
@@ -70,7 +70,7 @@ class LensWorker:
         return super().determine_available_memory()  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
-        with ieee_float32(), careful_recording(self.model_runner):
+        with ieee_float32(), careful_recording(self.model_runner), quiet_recording(self.model_runner):
             return super().compile_or_warm_up_model()  # type: ignore[misc]
 
     def lens_hello(self) -> tuple[int, str, str | None, str]:

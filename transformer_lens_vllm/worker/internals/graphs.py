@@ -1,7 +1,7 @@
 """The recording of CUDA graphs. A graph fixes choices that its attention kernel made for the dummy batch."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,9 +45,17 @@ def careful_recording(runner: Any) -> Iterator[None]:
     if has_whole_graphs(runner):
         add_decode_graphs(runner.cudagraph_manager)
         prepare = partial(_prepare_for_one_long_prompt, prepare)
-    bar = partial(cudagraph_utils.tqdm, disable=not runner.vllm_config.load_config.use_tqdm_on_load)
-    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare), replaced(cudagraph_utils, "tqdm", bar):
+    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare):
         yield
+
+
+def quiet_recording(runner: Any) -> AbstractContextManager[None]:
+    """Runner V2 draws a progress bar for its graphs, whatever `use_tqdm_on_load` says."""
+    if getattr(runner, "cudagraph_manager", None) is None or runner.vllm_config.load_config.use_tqdm_on_load:
+        return nullcontext()
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    return replaced(cudagraph_utils, "tqdm", partial(cudagraph_utils.tqdm, disable=True))
 
 
 def add_decode_graphs(manager: Any) -> None:
