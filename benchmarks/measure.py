@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from .work import D_VOCAB, ROWS, SHAPES, Row, Shape, Work, check
+from .work import ROWS, SHAPES, Row, Shape, Work, check
 
 READY = "benchmark: ready"
 
@@ -38,7 +38,7 @@ def measure(row: Row, shape: Shape, work: Work) -> dict[str, float]:
         Path("/proc/self/clear_refs").write_text("5")
     idle, times = resident_bytes("VmRSS"), []
     for _ in range(work.warm_up + row.repeats):
-        tokens = torch.randint(1, D_VOCAB, (row.n_prompts, row.length))
+        tokens = row.fresh_prompts()
         started = time.perf_counter()
         result = work.run(tokens)
         times.append(time.perf_counter() - started)

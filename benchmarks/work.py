@@ -96,6 +96,9 @@ class Row:
             return list(range(shape.n_layers))
         return [shape.n_layers // 2 - (self.extra in ("early exit", "harvest"))]
 
+    def fresh_prompts(self) -> torch.Tensor:
+        return torch.randint(1, D_VOCAB, (self.n_prompts, self.length))
+
     def vectors(self, shape: Shape) -> torch.Tensor:
         """Far longer than the stream, so that their effect is plain to see."""
         return 100 * torch.randn(self.n_prompts, shape.d_model, generator=torch.Generator().manual_seed(0))

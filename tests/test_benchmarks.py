@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks.contenders.ours import Contender
 from benchmarks.measure import measure
+from benchmarks.profile import covered
 from benchmarks.work import ROWS, SHAPES, check
 
 SHAPE = SHAPES["tiny"]
@@ -39,3 +42,8 @@ def test_other_work_than_the_rows_fails_the_check(contender, asked, done, messag
     work = contender.prepare(other)
     with pytest.raises(AssertionError, match=message):
         check(row, SHAPE, work, work.run(torch.arange(1, 25).view(3, 8)))
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)).map(sorted)))
+def test_the_profile_counts_overlapping_work_once(spans):
+    assert covered(spans) == len({tick for start, end in spans for tick in range(start, end)})

@@ -1,0 +1,56 @@
+"""Where this package's time goes on a GPU: `python -m benchmarks.profile SHAPE ROW ...`."""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from .contenders.ours import Contender
+from .measure import measure
+from .work import ROWS, SHAPES
+
+N_KERNELS = 20
+
+
+def covered(spans: list[tuple[float, float]]) -> float:
+    """Copies overlap the kernels, so their times do not add up."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(spans):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+@torch.no_grad()
+def print_profile(contender: Contender, row_name: str) -> None:
+    """The profiler slows the host, so the whole call is timed without it."""
+    row = ROWS[row_name]
+    work = contender.prepare(row)
+    seconds = measure(row, contender.shape, work)["seconds"]
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        work.run(row.fresh_prompts())
+        torch.cuda.synchronize()
+    events = [event for event in recorded.events() if event.device_type == DeviceType.CUDA]
+    busy = covered([(event.time_range.start, event.time_range.end) for event in events])
+    print(f"{row_name}: {seconds * 1e3:.1f} ms, of which the GPU works for {busy / 1e3:.1f}")
+    by_kernel: Counter[str] = Counter()
+    for event in events:
+        by_kernel[event.name] += event.time_range.elapsed_us()
+    for name, microseconds in by_kernel.most_common(N_KERNELS):
+        print(f"{microseconds / 1e3:10.2f} ms  {name[:90]}")
+
+
+def main(shape_name: str, *row_names: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        SHAPES[shape_name].save(Path(folder))
+        contender = Contender(folder, SHAPES[shape_name])
+        for row_name in row_names:
+            print_profile(contender, row_name)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
