@@ -13,7 +13,7 @@ from .contenders.ours import Contender
 from .measure import measure
 from .work import ROWS, SHAPES
 
-N_KERNELS = 20
+N_KERNELS = 40
 
 
 def covered(spans: list[tuple[float, float]]) -> float:
