@@ -1,6 +1,6 @@
 """Where this package's time goes on a GPU: `python -m benchmarks.profile SHAPE ROW ...`."""
 
-import sys
+import argparse
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -44,13 +44,19 @@ def print_profile(contender: Contender, row_name: str) -> None:
         print(f"{microseconds / 1e3:10.2f} ms  {name[:90]}")
 
 
-def main(shape_name: str, *row_names: str) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("rows", nargs="+", choices=ROWS)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("a profile is of GPU time. Run it on a machine with a GPU.")
     with tempfile.TemporaryDirectory() as folder:
-        SHAPES[shape_name].save(Path(folder))
-        contender = Contender(folder, SHAPES[shape_name])
-        for row_name in row_names:
+        SHAPES[options.shape].save(Path(folder))
+        contender = Contender(folder, SHAPES[options.shape])
+        for row_name in options.rows:
             print_profile(contender, row_name)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
