@@ -27,12 +27,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random checkpoint, by its key in TINY_CONFIGS."""
