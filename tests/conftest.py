@@ -4,10 +4,12 @@ from functools import cache
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
+import huggingface_hub
 import pytest
 import torch
 from hypothesis import settings
 
+from .ranks import prepare_ranks
 from .support import HAS_GPU, TINY_CONFIGS, boot_oracle, save_tiny_model
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -25,6 +27,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("download") and huggingface_hub.is_offline_mode():
+            item.add_marker(pytest.mark.skip(reason="needs the Hugging Face Hub, and HF_HUB_OFFLINE is set"))
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """Several ranks can boot, also on a machine with one GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        prepare_ranks(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,21 @@
 """A config for each family, at full size unless said otherwise. `save_tiny` shrinks it as `--tiny` does."""
 
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import transformers as hf
+import vllm
+from packaging.version import Version
 
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.authoring.check import CONTEXT, compare
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
-from .support import word_tokenizer
+from .support import HAS_GPU, word_tokenizer
+
+# From 0.35 on, vLLM needs that package for a router in float32.
+NO_FLOAT32_ROUTER = HAS_GPU and Version(vllm.__version__).release >= (0, 35) and find_spec("cutlass") is None
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -126,11 +135,15 @@ def save_family(family, folder):
 
 
 def boot(folder, **options):
+    config = Path(folder, "config.json").read_text()
+    if NO_FLOAT32_ROUTER and re.search(r'_experts": \d', config) and "gpt_oss" not in config:
+        options.setdefault("dtype", "bfloat16")
     return VLLMBridge.from_pretrained(folder, **{"skip_tokenizer_init": True, "n_ctx": CONTEXT, **options})
 
 
 def assert_matches_hugging_face(bridge, folder, but_scales=False):
     rows = compare(bridge, folder)
     assert {row.name for row in rows} > {*bridge.coverage, "logits", "logits after an edit"}
-    failed = [row for row in rows if not row.passed and not (but_scales and row.name.endswith("hook_scale"))]
+    biased = [row for row in rows if but_scales and row.name.endswith("hook_scale") and row.error < 0.01]
+    failed = [row for row in rows if not row.passed and row not in biased]
     assert not failed, failed

@@ -9,14 +9,18 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import transformers
 
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.engine import options, requirements
-from transformer_lens_vllm.engine.boot_check import graph_findings
+from transformer_lens_vllm.engine.boot_check import decode_findings
 from transformer_lens_vllm.plan.job import Edit, Positions
+from transformer_lens_vllm.plan.report import AuditReport
+from transformer_lens_vllm.worker.step import Step
 
-from .support import assert_close, random_tokens
+from .support import D_VOCAB, HAS_GPU, TINY_CONFIGS, assert_close, random_tokens, save_tiny_model
 
+ATTN_OUT, FIRST_INPUT = "blocks.0.hook_attn_out", "blocks.0.hook_resid_pre"
 REFUSED = {
     "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
     "data_parallel_size": 2,
@@ -66,6 +70,20 @@ WRONG_OVERLAYS = {
     "wrong convention": ("gpt_neox", 'conventions.qkv_layout = "chunks"', r"hook_v.*rank 0"),
     "wrong norm": ("gpt2", 'conventions.norm = "rms"', r"ln1\.hook_normalized.*not a norm of kind 'rms'"),
     "idle module": ("gpt2", 'model.pos_embed = "lm_head"', r"hook_pos_embed at 'lm_head' on rank 0: it never fired"),
+    "no final norm": ("gpt2", 'model.ln_final = ""', r"unembed\.hook_in.*not what the model unembeds"),
+    "fused gate": (
+        "llama",
+        'block.mlp_gate_in = ""\nblock.mlp_in = "mlp.gate_up_proj"',
+        r"mlp\.hook_pre at '.*gate_up_proj'.*shape \(384,\)",
+    ),
+    "unembedding as embedding": ("llama", 'model.embed = "lm_head"', "does not embed the tokens"),
+    "swapped embeddings": (
+        "gpt2",
+        'model.embed = ["transformer.wpe", "model.wpe"]\nmodel.pos_embed = ["transformer.wte", "model.wte"]',
+        "does not embed the tokens",
+    ),
+    "swapped branches": ("gpt_neox", 'block.attn = "mlp"\nblock.mlp = "attention"', "holds the attention"),
+    "norms on the stream": ("llama", 'conventions.residual = "post_ln"', "does not add up"),
 }
 
 
@@ -77,18 +95,65 @@ def test_a_wrong_overlay_fails_at_boot(tiny, tmp_path, family, line, message):
         VLLMBridge.from_pretrained(tiny(family), overlay=overlay)
 
 
-@pytest.mark.parametrize("damaged", [None, Positions(3, 5), Positions(7, 8)], ids=["sound", "prompt", "decoded"])
-def test_the_boot_check_sees_a_batch_whose_attention_differs_from_eager_steps(llama, damaged):
+@pytest.mark.parametrize(
+    ("site", "damaged"),
+    [(None, None), (ATTN_OUT, Positions(3, 5)), (ATTN_OUT, Positions(7, 8)), (FIRST_INPUT, Positions(7, 8))],
+    ids=["sound", "prompt", "decoded", "another token"],
+)
+def test_the_boot_check_sees_decoding_that_differs_from_one_eager_pass(llama, site, damaged):
     engine = llama._engine
 
     def run(job):
-        if damaged and len(job.requests) > 1:
-            job.plan.writes["blocks.0.hook_attn_out"] = [Edit("scale", 0, damaged, prompts=(1,))]
+        if damaged and not job.plan.eager:
+            job.plan.writes[site] = [Edit("scale", 0, damaged)]
             job.tensors.append(torch.zeros(1, 1, 1))
         engine.run(job)
 
-    findings = graph_findings(engine.catalogue, random_tokens(200).tolist(), run)
-    assert [site for site, *_ in findings] == (["blocks.0.hook_attn_out"] if damaged else [])
+    findings = decode_findings(engine.catalogue, random_tokens(200).tolist(), run)
+    assert [finding[0] for finding in findings] == ([site] if damaged else [])
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ('block.mlp_in = "self_attn.q_proj"', "neurons are no activation of it"),
+        ('block.q = "self_attn.k_proj"\nblock.k = "self_attn.q_proj"', "these are the keys"),
+    ],
+)
+def test_an_overlay_that_names_another_layer_of_the_right_width_fails_at_boot(tmp_path, lines, message):
+    config = transformers.OPTConfig(
+        vocab_size=D_VOCAB, hidden_size=128, num_hidden_layers=2, num_attention_heads=4, ffn_dim=128
+    )
+    (overlay := tmp_path / "wrong.toml").write_text(f'schema = 1\nextends = "opt"\n{lines}\n')
+    with pytest.raises(ValueError, match=message):
+        VLLMBridge.from_pretrained(save_tiny_model(config, tmp_path), overlay=overlay, model_impl="transformers")
+
+
+def test_no_comparison_of_the_boot_check_passes_on_infinities():
+    step = Step([], {}, None, None)
+    step.audit = AuditReport()
+    step.compare("site", "claim", torch.ones(3), torch.tensor([1.0, 1.0, torch.inf]))
+    assert len(step.audit.mismatches) == 1
+
+
+def test_a_model_that_cannot_boot_gets_a_short_error_with_the_cause(tiny, tmp_path):
+    transformers.GPTNeoConfig(architectures=["GPTNeoForCausalLM"]).save_pretrained(tmp_path / "neo")
+    cases = [
+        (tmp_path / "neo", {}, ValueError, "GPTNeoForCausalLM.*not supported"),
+        (tmp_path / "missing", {}, FileNotFoundError, "no folder .*missing"),
+        ("./checkpoints/run/7", {}, FileNotFoundError, "no folder"),
+        (f"{tiny('llama')}/model.safetensors", {}, NotADirectoryError, "Pass the folder"),
+        (tiny("llama"), {"gpu_memory_utilization": 7}, ValueError, "gpu_memory_utilization"),
+        (tiny("llama"), {"dtype": "int8"}, ValueError, "dtype"),
+    ]
+    if not HAS_GPU:
+        config = TINY_CONFIGS["llama"]()
+        config.head_dim = 16
+        cases.append((save_tiny_model(config, tmp_path / "narrow"), {}, RuntimeError, "cannot run.*head.*16"))
+    for source, keywords, kind, cause in cases:
+        with pytest.raises(kind, match=cause) as error:
+            VLLMBridge.from_pretrained(source, **keywords)
+        assert len(str(error.value)) < 600 and "new bridge" not in str(error.value)
 
 
 def test_coverage_and_repr(llama):
@@ -156,16 +221,16 @@ class OtherVersion(Sound):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("ranks")
 @pytest.mark.parametrize(
     ("worker", "message"), [("WithoutHooks", "Rank 1.*never ran"), ("OtherVersion", r"Rank 1 runs.*0\.0\.1")]
 )
 def test_a_rank_without_our_worker_or_with_another_version_fails_the_boot(tiny, tmp_path, monkeypatch, worker, message):
-    if options.device_type() == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs the CPU build, or two GPUs")
     (tmp_path / "faulty.py").write_text(FAULTY_WORKERS.format(platform=options.device_type()))
     monkeypatch.syspath_prepend(tmp_path)
     sound = options.engine_options
-    monkeypatch.setattr(options, "engine_options", lambda *args: {**sound(*args), "worker_cls": f"faulty.{worker}"})
+    faulty = {"worker_cls": f"faulty.{worker}"}
+    monkeypatch.setattr(options, "engine_options", lambda *args: (sound(*args)[0] | faulty, None))
     with pytest.raises((ValueError, RuntimeError), match=message):
-        VLLMBridge.from_pretrained(tiny("llama"), tensor_parallel_size=2)
+        VLLMBridge.from_pretrained(tiny("llama"), tensor_parallel_size=2, enforce_eager=True)
     assert not [child for child in psutil.Process().children() if "Worker" in child.name()]

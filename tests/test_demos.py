@@ -20,6 +20,7 @@ def n_plots(notebook):
 
 
 @pytest.mark.slow
+@pytest.mark.download
 @each_notebook
 def test_a_notebook_runs(path, tmp_path):
     saved, fresh = (nbformat.read(path, as_version=4) for _ in range(2))

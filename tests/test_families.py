@@ -4,14 +4,16 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
+from vllm import ModelRegistry
 
 from transformer_lens_vllm import edits
 from transformer_lens_vllm.authoring.table import hooks_of
 from transformer_lens_vllm.plan.overlay import known_overlays, load_overlay
 from transformer_lens_vllm.plan.sites import FLAGS, all_sites, is_hook, split_site
 
-from .families import CONFIGS, assert_matches_hugging_face, boot, save_family
+from .families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot, save_family
 from .support import HAS_GPU, assert_caches_close, assert_close, random_tokens, relative_error, word_tokenizer
 
 QUICK = ("gemma3", "qwen3_moe", "qwen3_5")
@@ -47,6 +49,7 @@ def test_family(checkpoint, family, backend):
         assert_hooks_are_those_of_the_manual(bridge)
         assert_stream_adds_up(bridge, folder)
         assert_edits_act_and_identities_do_not(bridge)
+        assert_processed_weights_give_the_processed_activations(bridge)
 
 
 def assert_hooks_are_those_of_the_manual(bridge):
@@ -91,6 +94,30 @@ def assert_edits_act_and_identities_do_not(bridge):
         assert relative_error(bridge.run_with_hooks(TOKENS, fwd_hooks=[(hook, disturb)]), clean) > 1e-4, hook
 
 
+def assert_processed_weights_give_the_processed_activations(bridge):
+    raw = bridge(TOKENS).log_softmax(dim=-1)
+    bridge.enable_compatibility_mode(disable_warnings=True)
+    logits, cache = bridge.run_with_cache(TOKENS, names_filter=[*bridge.coverage, "unembed.hook_out"])
+    tolerance = 1e-4 if bridge.cfg.dtype == torch.float32 else 0.03
+    assert_close(logits.log_softmax(dim=-1), raw, tolerance)
+    post_ln = load_overlay(bridge.coverage.overlay).conventions.residual == "post_ln"
+    # Input, the weights' module and letter, output.
+    layers = [("unembed.hook_in", bridge.unembed, "U", "unembed.hook_out")]
+    for number, block in enumerate(bridge.blocks):
+        at = f"blocks.{number}."
+        mlp_norm = "ln1" if bridge.cfg.parallel_attn_mlp and not hasattr(block, "ln2") else "ln2"
+        attn_in, mlp_in = ("hook_resid_pre", "hook_resid_mid") if post_ln else ("ln1.hook_out", f"{mlp_norm}.hook_out")
+        gated = at + "mlp.hook_pre_linear" in bridge.coverage
+        layers += [(at + attn_in, block.attn, letter, f"{at}attn.hook_{letter.lower()}") for letter in "QKV"]
+        layers.append((at + "attn.hook_z", block.attn, "O", at + "attn.o.hook_out"))
+        layers.append((at + mlp_in, block.mlp, "gate" if gated else "in", at + "mlp.hook_pre"))
+    for source, module, letter, target in layers:
+        if source in cache.cache_dict and target in cache.cache_dict:
+            x, weight, bias = cache[source].float(), *(getattr(module, f"{kind}_{letter}").float() for kind in "Wb")
+            product = "bphd,hdm->bpm" if letter == "O" else "bpm,hmd->bphd" if letter in "QKV" else "bpm,md->bpd"
+            assert_close(cache[target], torch.einsum(product, x, weight) + bias, tolerance, target)
+
+
 def disturb(x, hook):
     if hook.name.endswith("hook_scale"):
         # Any modest factor would be undone by Gemma 4's norms on queries, keys and values.
@@ -98,6 +125,15 @@ def disturb(x, hook):
     if hook.name.endswith("indices"):
         return (x + 1) % 8
     return x.roll(1, dims=2 if hook.name.endswith(("scores", "pattern")) else 1)
+
+
+@pytest.mark.slow
+def test_our_own_gptj_for_a_vllm_that_has_none(checkpoint, monkeypatch):
+    ours = {"GPTJForCausalLM": "transformer_lens_vllm.worker.internals.gptj:GPTJForCausalLM"}
+    monkeypatch.setitem(ModelRegistry.models, "GPTJForCausalLM", ModelRegistry.models["GPTJForCausalLM"])
+    monkeypatch.setattr("vllm.config.model._REGISTERED_MODEL_CLASS_OVERRIDES", set())
+    with boot(checkpoint("gptj"), model_class_overrides=ours) as bridge:
+        assert_matches_hugging_face(bridge, checkpoint("gptj"))
 
 
 def test_every_shipped_overlay_has_a_checkpoint_here():
@@ -135,7 +171,7 @@ def test_chunked_prefill_gives_the_same_values(checkpoint, family):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two devices")
+@pytest.mark.usefixtures("ranks")
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -149,6 +185,7 @@ def test_two_ranks(checkpoint, family, options):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(NO_FLOAT32_ROUTER, reason="a router in float32 needs the `cutlass` package")
 def test_routing_edits_mean_what_they_do_in_transformer_lens(checkpoint):
     from transformer_lens.model_bridge import TransformerBridge
 
@@ -209,7 +246,9 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
     ],
 )
 def test_settings_that_would_give_wrong_values_are_refused(tmp_path, family, options, cause):
-    CONFIGS[family]().save_pretrained(tmp_path)
+    config = CONFIGS[family]()
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.save_pretrained(tmp_path)
     with pytest.raises(NotImplementedError, match=cause):
         boot(tmp_path, **options)
 

@@ -198,6 +198,42 @@ def test_steered_and_plain_requests_share_no_blocks(bridge, llama_oracle):
         assert_close(bridge(tokens, fwd_hooks=own, positions=[-1]), expected)
 
 
+def test_captures_go_on_unpinned_when_cuda_refuses_the_pages(llama_oracle, tiny, monkeypatch):
+    monkeypatch.setattr("transformer_lens_vllm.plan.pages._PORTABLE_AND_MAPPED", 0xFFFF)
+    with boot(tiny("llama"), "default") as bridge:
+        for names_filter in (in_graphs, None):
+            options = {"return_cache": True, "names_filter": names_filter, "device": "cpu", **GREEDY}
+            tokens, cache = bridge.generate(random_tokens(3, 11), 5, **options)
+            assert not cache[POST].is_pinned()
+            assert_rows_equal_one_pass(llama_oracle, tokens, cache)
+
+
+def test_a_second_bridge_does_not_inherit_the_first_ones_gpu(tiny):
+    last = torch.cuda.device_count() - 1
+    with boot(tiny("llama"), "default", device_ids=[last], enforce_eager=True) as first:
+        assert vllm.platforms.interface.get_assigned_physical_gpu_ids() is None
+        with pytest.raises(ValueError, match="device_ids"):
+            boot(tiny("llama"), "default", device_ids=[last + 1])
+        with boot(tiny("llama"), "default", device_ids=[0], enforce_eager=True) as second:
+            assert (first.cfg.device, second.cfg.device) == (f"cuda:{last}", "cuda:0")
+            assert_close(first("w5"), second("w5"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_hook_that_changes_nothing_changes_no_bit(tiny, dtype):
+    idle = [(name, lambda x, hook: x.clone()) for name in ("blocks.1.attn.hook_z", "blocks.2.attn.hook_pattern")]
+    with boot(tiny("llama"), "default", dtype=dtype, enable_prefix_caching=False) as bridge:
+        for lengths in [(1,), (12,), (5, 70, 33), (300, 300, 200), (500,) * 3]:
+            prompts = [random_tokens(length, seed=row).tolist() for row, length in enumerate(lengths)]
+            options = {"output_logits": True, "max_new_tokens": 5, **GREEDY}
+            clean = bridge(prompts), torch.stack(bridge.generate(prompts, **options).logits)
+            with Steps(bridge) as steps, bridge.hooks(fwd_hooks=idle):
+                assert torch.equal(bridge(prompts), clean[0]), lengths
+                assert torch.equal(torch.stack(bridge.generate(prompts, **options).logits), clean[1]), lengths
+            assert steps.replays == 0
+            assert torch.equal(bridge.run_with_cache(prompts)[0], clean[0]), lengths
+
+
 def test_python_hooks_and_logits_processors(bridge, llama_oracle):
     tokens, hooks = random_tokens(2, 7), [("blocks.2.attn.hook_z", lambda z, hook: z.flip(2) * bridge.W_O.norm() / 20)]
     expected = llama_oracle.run_with_hooks(

@@ -1,6 +1,7 @@
 """The bridge as a guest in the user's process."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -62,6 +64,7 @@ def test_memory_comes_back_after_close_and_after_a_failed_boot(tiny, tmp_path, l
 
 
 @pytest.mark.slow
+@pytest.mark.download
 def test_a_real_models_weights_come_back_too(tiny):
     start = memory_at_rest(tiny)
     for _ in range(2):
@@ -69,6 +72,79 @@ def test_a_real_models_weights_come_back_too(tiny):
             bridge("Hello")
             assert memory_in_use() - start > 450 * MIB
         assert memory_in_use() - start < 250 * MIB
+
+
+def test_memory_comes_back_after_the_engine_died(tiny):
+    def fail(module, args):
+        if type(module).__name__ == "LlamaMLP":
+            raise torch.OutOfMemoryError("no room")
+
+    start = memory_at_rest(tiny)
+    bridge = VLLMBridge.from_pretrained(tiny("llama"), kv_cache_memory_bytes=600 * MIB)
+    with torch.nn.modules.module.register_module_forward_pre_hook(fail), pytest.raises(RuntimeError) as death:
+        bridge.run_with_cache("w5")
+    bridge.close()
+    assert memory_in_use() - start < 300 * MIB
+    assert "died (OutOfMemoryError: no room)" in str(death.value) and "in fail" in str(death.value.__cause__)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_leaves_the_engine_alone(llama, tiny):
+    def in_child(answers):
+        for call in (lambda: llama([[0, 5]]), lambda: llama.step_counts, lambda: VLLMBridge.from_pretrained(folder)):
+            try:
+                call()
+            except RuntimeError as error:
+                answers.put(str(error))
+        llama.close()
+
+    folder, expected, context = tiny("gpt2"), llama("w5"), multiprocessing.get_context("fork")
+    child = context.Process(target=in_child, args=(answers := context.Queue(),), daemon=True)
+    child.start()
+    try:
+        assert all("forked" in answers.get(timeout=30) for _ in range(3))
+        child.join(30)
+        assert child.exitcode == 0
+    finally:
+        child.kill()
+        child.join()
+    assert torch.equal(llama("w5"), expected)
+
+
+def test_threads_that_boot_at_once_leave_the_process_as_it_was(tiny, llama):
+    def boot_after(seconds):
+        time.sleep(seconds)
+        return VLLMBridge.from_pretrained(folder)
+
+    folder, before = tiny("llama"), (sys.modules["__main__"], dict(os.environ), torch.set_num_threads)
+    with ThreadPoolExecutor(2) as threads:
+        bridges = list(threads.map(boot_after, (0, 0.2)))
+    assert (sys.modules["__main__"], dict(os.environ), torch.set_num_threads) == before
+    for bridge in bridges:
+        with bridge:
+            assert_close(bridge("w5 w6"), llama("w5 w6"))
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/own", {"pod/memory.max": 300, "pod/memory.current": 280, "pod/own/memory.max": "max"}),
+        ("4:memory:/hidden", {"memory/memory.limit_in_bytes": 300, "memory/memory.usage_in_bytes": 280}),
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_capture_over_the_containers_limit_is_refused(llama, tmp_path, monkeypatch, membership, files):
+    for name, size in files.items():
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{size * MIB if size != 'max' else size}\n")
+        path.with_name("memory.stat").write_text(f"inactive_file {30 * MIB}\ntotal_inactive_file {30 * MIB}\n")
+    (tmp_path / "membership").write_text(f"3:cpu:/\n{membership}\n")
+    monkeypatch.setattr("transformer_lens_vllm.plan.memory._GROUPS", tmp_path)
+    monkeypatch.setattr("transformer_lens_vllm.plan.memory._MEMBERSHIP", tmp_path / "membership")
+    # On a GPU, idle pinned pages count as free too.
+    with pytest.raises(MemoryError, match="on cpu" if HAS_GPU else r"on cpu, where 50\.0 MiB are free"):
+        llama.run_with_cache(random_tokens(100, 500), device="cpu", return_type=None)
+    assert llama.run_with_cache("w5", device="cpu")[1][PRE].isfinite().all()
 
 
 def test_a_dropped_bridge_shuts_its_engine_down(tiny):
@@ -186,8 +262,7 @@ def test_a_script_with_no_main_guard_and_a_worker_process_runs_once_and_quietly(
 
 @pytest.mark.slow
 def test_a_notebook_with_a_hook_defined_in_a_cell(tiny):
-    import nbclient
-    import nbformat
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
 
     cells = [
         f"from transformer_lens_vllm import VLLMBridge\nbridge = VLLMBridge.from_pretrained({tiny('gpt2')!r})",

@@ -4,57 +4,79 @@ import asyncio
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
 from transformer_lens_vllm import VLLMBridge, edits
 
-from .support import HAS_GPU, assert_caches_close, assert_close, random_tokens, random_vector
+from .ranks import FULL_MEMORY, workers
+from .support import assert_caches_close, assert_close, random_tokens, random_vector
 from .test_generate import GREEDY, assert_logits_processors_keep_to_their_prompts
 from .test_hooks import assert_failing_hooks_lose_nothing
 from .test_parity import perturb
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.alone,
-    pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 4, reason="needs the CPU build, or four GPUs"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
-# Family, tensor ranks, pipeline stages, backend.
+# Family, tensor ranks, pipeline stages, other options.
 LAYOUTS = {
-    "tp2": ("llama_one_kv_head", 2, 1, "auto"),
-    "pp2": ("gpt2", 1, 2, "auto"),
-    "tp2-pp2": ("llama", 2, 2, "transformers"),
+    "tp2": ("llama_one_kv_head", 2, 1, {}),
+    "pp2": ("gpt2", 1, 2, {}),
+    "tp2-pp2": ("llama", 2, 2, {"model_impl": "transformers"}),
+    # The CPU build never schedules asynchronously.
+    "pp2-sync": ("llama", 1, 2, {"async_scheduling": False}),
 }
 PRE, Z, POST = "blocks.1.hook_resid_pre", "blocks.2.attn.hook_z", "blocks.3.hook_resid_post"
 TEXTS = ["w5 w6 w7 w8 w9 w10", "w11", "w12 w13 w14"]
 V = random_vector(128)
 
 
-def workers():
-    return [child for child in psutil.Process().children() if "Worker" in child.name() + "".join(child.cmdline())]
+class Pair:
+    """The bridges of one layout. They boot again only after a test that kills an engine."""
+
+    def __init__(self, tiny, layout):
+        family, tensor, pipeline, options = LAYOUTS[layout]
+        self._boot = partial(VLLMBridge.from_pretrained, tiny(family))
+        self._options = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, **options}
+        self._n_ranks = tensor * pipeline
+        self._bridges = ()
+
+    def open(self):
+        if not self._bridges or "closed" in repr(self._bridges[0]):
+            self.close()
+            self._in_shared_memory = set(Path("/dev/shm").iterdir())
+            self._bridges = self._boot(**self._options), self._boot()
+            assert len(workers()) == self._n_ranks
+            for bridge in self._bridges:
+                for setter in (bridge.set_use_attn_result, bridge.set_use_hook_mlp_in, bridge.set_use_split_qkv_input):
+                    setter(True)
+        return self._bridges
+
+    def close(self):
+        if self._bridges:
+            for bridge in self._bridges:
+                bridge.close()
+            assert not workers()
+            assert set(Path("/dev/shm").iterdir()) <= self._in_shared_memory
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
-def both(request, tiny):
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.gpu] * ("sync" in name)) for name in LAYOUTS]
+)
+def pair(request, tiny, ranks):
+    yield (pair := Pair(tiny, request.param))
+    pair.close()
+
+
+@pytest.fixture
+def both(pair):
     """The parallel bridge, and a single rank's."""
-    family, tensor, pipeline, backend = LAYOUTS[request.param]
-    in_shared_memory = set(Path("/dev/shm").iterdir())
-    options = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline, "model_impl": backend}
-    with (
-        VLLMBridge.from_pretrained(tiny(family), **options) as parallel,
-        VLLMBridge.from_pretrained(tiny(family)) as single,
-    ):
-        assert len(workers()) == tensor * pipeline
-        for bridge in (parallel, single):
-            for setter in (bridge.set_use_attn_result, bridge.set_use_hook_mlp_in, bridge.set_use_split_qkv_input):
-                setter(True)
-        yield parallel, single
-    assert not workers()
-    assert set(Path("/dev/shm").iterdir()) <= in_shared_memory
+    yield (bridges := pair.open())
+    for bridge in bridges:
+        if bridge.compatibility_mode:
+            bridge.enable_compatibility_mode(no_processing=True)
 
 
 def assert_same_run(both, **options):
@@ -149,9 +171,19 @@ def test_ctrl_c_reaches_the_workers_too_and_the_next_call_works(both):
     assert_same_run(both, names_filter=POST)
 
 
-@pytest.mark.timeout(120)
+@pytest.mark.timeout(120, func_only=True)
+def test_a_tap_that_fails_on_one_rank_fails_its_call_alone(both):
+    pattern_and_result = lambda name: name.endswith(("hook_pattern", "hook_result"))  # noqa: E731
+    for rank, worker in enumerate(workers()):
+        worker.send_signal(FULL_MEMORY)
+        with pytest.raises(RuntimeError, match=f"Rank {rank}.*this rank is full"):
+            both[0].run_with_cache(TEXTS, names_filter=pattern_and_result, fwd_hooks=[(pattern_and_result, perturb)])
+        worker.send_signal(FULL_MEMORY)
+        assert_same_run(both, names_filter=pattern_and_result)
+
+
+@pytest.mark.timeout(120, func_only=True)
 def test_a_killed_worker_gives_an_error(both):
-    """The last test of a layout."""
     parallel, victim = both[0], workers()[-1]
     with pytest.raises(RuntimeError, match=r"died.*new bridge"):
         parallel.generate(TEXTS, 20, fwd_hooks=[(PRE, lambda x, hook: victim.kill())], **GREEDY)

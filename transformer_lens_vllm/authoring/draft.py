@@ -57,12 +57,12 @@ def draft_overlay(checkpoint: str, options: dict[str, Any]) -> str:
 
 
 def _vllm_model(checkpoint: str, given: dict[str, Any]) -> nn.Module:
-    options = engine_options.engine_options(checkpoint, given)
-    if options["distributed_executor_backend"] != "uni":
+    engine_options.check_keywords(given)
+    if engine_options.executor(given) != "uni":
         raise ValueError("new-overlay loads no weights and needs one process. Leave out the options for parallelism.")
     isolation = Isolation()
-    with undisturbed_process(engine_options.boot_environment(options), quiet=True), isolation.entered():
-        config = make_config(options, fit_context=False)
+    with undisturbed_process(*engine_options.boot_environment(given)), isolation.entered():
+        config = make_config(engine_options.engine_options(checkpoint, given)[0], fit_context=False)
         isolation.join()
         try:
             return empty_model(config)

@@ -44,15 +44,16 @@ class Admission:
                     f"has {available}. Raise `{setting}` in from_pretrained, pass fewer prompts, or use `edits`."
                 )
 
-    def how_many(self, job: Job, waiting: list[Request], lockstep_is_running: bool) -> int:
-        """How many of a job's waiting requests may enter now."""
+    def how_many(self, job: Job, n_entered: int, lockstep_is_running: bool) -> int:
+        """How many more of a job's requests may enter now."""
+        waiting = job.requests if job.lockstep else job.requests[n_entered : n_entered + _REQUESTS_AT_ONCE]
         backlog = self._core.backlog()
         if job.lockstep:
             fits = backlog + self._load(waiting).step_tokens <= self._capacity.step_tokens and self._has_room(waiting)
             return len(waiting) if fits else 0
         count = 0
         # Two steps' worth keeps the engine full, and lets the first step start before the last request is made.
-        while count < min(len(waiting), _REQUESTS_AT_ONCE) and backlog < 2 * self._capacity.step_tokens:
+        while count < len(waiting) and backlog < 2 * self._capacity.step_tokens:
             if self._requests + count >= 2 * self._capacity.requests:
                 break
             if lockstep_is_running and not self._has_room(waiting[: count + 1]):

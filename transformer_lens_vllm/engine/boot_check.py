@@ -1,6 +1,7 @@
 """The boot check: probe requests that prove the hooks to be where, and what, the overlay says."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -25,7 +26,8 @@ def check_boot(catalogue: Catalogue, run: Callable[[Job], None], d_vocab: int, r
     """`room` is the most tokens that a request, and a step, can hold."""
     tokens = [(d_vocab // 3 + 7 * step) % d_vocab for step in range(min(_LONG_PROBE_TOKENS, room - 1))]
     stream = [site for site in catalogue.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
-    eager = _probe(stream, [tokens[:_PROBE_TOKENS]], audit=True)
+    norms = [site for site in catalogue.sites if split_site(site)[1] in ("ln1.hook_out", "ln2.hook_out")]
+    eager = _probe(stream + norms, [tokens[:_PROBE_TOKENS]], audit=True)
     try:
         run(eager)
     except RuntimeError:
@@ -38,35 +40,50 @@ def check_boot(catalogue: Catalogue, run: Callable[[Job], None], d_vocab: int, r
     usual = _probe(stream, [tokens[:_PROBE_TOKENS]], n_decoded=1)
     run(usual)
     _raise_for(catalogue, _stream_findings(catalogue, usual.outputs[0].buffers))
-    if catalogue.reports[0].device != "cpu":
-        _raise_for(catalogue, graph_findings(catalogue, tokens, run))
+    _raise_for(catalogue, decode_findings(catalogue, tokens, run))
     fired = {site: tuple(r for r, audit in eager.audits.items() if site in audit.fired) for site in catalogue.sites}
     return Coverage(catalogue, fired)
 
 
-def graph_findings(catalogue: Catalogue, tokens: list[int], run: Callable[[Job], None]) -> list[_Finding]:
-    """An attention kernel that was recorded for another batch may drop its mask, some tiles or some requests."""
+def decode_findings(catalogue: Catalogue, tokens: list[int], run: Callable[[Job], None]) -> list[_Finding]:
+    """Hold batches that decode against one eager pass over each prompt and the token that it was given.
+
+    An attention kernel that was recorded for another batch may drop its mask, some tiles or some requests, and a
+    pipeline's first stage may embed another token than its last one sampled.
+    """
     # Only the first attention is compared: rounding grows from layer to layer, and can flip a choice of experts.
-    pre = block_site(0, "hook_resid_pre")
+    pre, post = (block_site(0, f"hook_resid_{end}") for end in ("pre", "post"))
     site = next(each for role in STREAM_SITES[1:] if (each := block_site(0, role)) in catalogue.sites)
     short = tokens[:_PROBE_TOKENS]
-    post = block_site(0, "hook_resid_post")
-    for prompts, hook_at in (([short], None), ([short], post), ([tokens, short[::-1], short[-1:]], None)):
+    trials: list[tuple[list[list[int]], str | None]] = [([short], post)]
+    if catalogue.reports[0].device != "cpu":
+        outside_graphs = [each for each in catalogue.sites if each.endswith("hook_scale")][:1]
+        trials += [([short], hook_at) for hook_at in (None, *outside_graphs)]
+        trials.append(([tokens, short[::-1], short[-1:]], None))
+    for prompts, hook_at in trials:
+        sampled: dict[int, int] = {}
         together = _probe([pre, site], prompts, n_decoded=1, hook_at=hook_at)
+        together.on_token = partial(_keep_first, sampled)
         run(together)
         for number, prompt in enumerate(prompts):
-            alone = _probe([pre, site], [prompt], n_decoded=1, eager=True)
+            alone = _probe([pre, site], [[*prompt, sampled[number]]], eager=True)
             run(alone)
             ours, theirs = _rows_of(together, number), _rows_of(alone, 0)
-            # The decoded row is judged apart, so that the prompt cannot hide it. A near tie may pick another token.
-            judged = [slice(0, -1)]
-            if ours[pre][-1].allclose(theirs[pre][-1], rtol=0.05):
-                judged.append(slice(-1, None))
-            for rows in judged:
-                error, size = (ours[site][rows] - theirs[site][rows]).norm(), theirs[site][rows].norm()
-                if not error <= 0.1 * size:
-                    return [(site, None, "it differs between CUDA graphs and eager steps; pass enforce_eager=True")]
+            if not _is_near(ours[pre][-1], theirs[pre][-1]):
+                return [(pre, None, "a decoding step did not run the token that was sampled")]
+            # The decoded row is judged apart, so that the prompt cannot hide it.
+            if not all(_is_near(ours[site][rows], theirs[site][rows]) for rows in (slice(0, -1), slice(-1, None))):
+                return [(site, None, "it differs between CUDA graphs and eager steps; pass enforce_eager=True")]
     return []
+
+
+def _keep_first(sampled: dict[int, int], prompt: int, token: int) -> bool:
+    sampled.setdefault(prompt, token)
+    return False
+
+
+def _is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return bool(theirs.isfinite().all() and (ours - theirs).norm() <= 0.1 * theirs.norm())
 
 
 def _probe(
@@ -129,6 +146,9 @@ def _stream_findings(catalogue: Catalogue, values: dict[str, torch.Tensor]) -> l
             sums.append((post, [pre, attn, mlp, per_layer]))
         elif conventions.residual == "sequential":
             sums += [(mid, [pre, attn]), (post, [mid, mlp, per_layer])]
+        else:
+            norms = {mid: block_site(layer, "ln1.hook_out"), post: block_site(layer, "ln2.hook_out")}
+            sums += [(total, [norm]) for total, norm in norms.items() if norm in values]
     findings: list[_Finding] = [
         (site, None, f"its values are not finite in {value.dtype}; try dtype='bfloat16' or 'float32'")
         for site, value in values.items()

@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
-import psutil
 import torch
 
+from ..plan.memory import host_bytes_free
 from ..plan.messages import readable_bytes
 from ..plan.pages import Pages, SharedTensor, shared_bytes_free, tensor_on
 from ..plan.report import SiteInfo
@@ -41,14 +42,14 @@ class _Wish:
         return -(-prod(self.shape) * dtype_named(self.dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def require_memory(size: int, device: torch.device, what: str, remedy: str, reusable: int = 0) -> None:
+def require_memory(size: int, device: torch.device, what: str, remedy: str, reusable: Callable[[], int] = int) -> None:
     if size < _UNCHECKED_BYTES:
         return
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
     else:
-        free = psutil.virtual_memory().available + reusable
+        free = host_bytes_free() + reusable()
     if size > free:
         raise MemoryError(
             f"{what} needs {readable_bytes(size)} on {device}, where {readable_bytes(free)} are free. {remedy}."
@@ -70,42 +71,52 @@ class PagePool:
         self._discard = discard
         # Finalisers append from any thread, at any moment, so they take no lock.
         self._returned: deque[Pages] = deque()
-        self._idle: list[Pages] = []
+        self._idle: dict[int, list[Pages]] = {}
         self._lock = threading.Lock()
         self._closed = False
 
     def idle_bytes(self) -> int:
-        return sum(pages.size for pages in (*self._idle, *self._returned.copy()))
+        with self._lock:
+            self._sort_returned()
+            return sum(size * len(many) for size, many in self._idle.items())
 
     def lease(self, sizes: list[int]) -> list[tuple[Pages, np.ndarray]]:
         """Pages for each size. They come back when the array, and every tensor on it, is gone."""
         sizes = [_size_class(size) for size in sizes]
         with self._lock:
-            while self._returned:
-                self._idle.append(self._returned.popleft())
-            found = [self._take(size) for size in sizes]
+            self._sort_returned()
+            found = [self._take(size) if size in self._idle else None for size in sizes]
             missing = [size for size, pages in zip(sizes, found, strict=True) if pages is None]
             # Give up as much as is newly taken, so that idle pages never add to the peak.
-            surplus: list[Pages] = []
-            while self._idle and sum(pages.size for pages in surplus) < sum(missing):
-                surplus.append(self._idle.pop(0))
+            surplus, owed = [], sum(missing)
+            while self._idle and owed > 0:
+                surplus.append(self._take(next(iter(self._idle))))
+                owed -= surplus[-1].size
             self._discard(surplus)
             try:
                 fresh = iter(self._make(missing))
             except BaseException:
-                self._idle += filter(None, found)
+                self._returned += filter(None, found)
                 raise
         return [self._lend(pages or next(fresh)) for pages in found]
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            while self._idle or self._returned:
-                (self._idle or self._returned).pop().close()
+            self._sort_returned()
+            while self._idle:
+                _close_all(self._idle.popitem()[1])
 
-    def _take(self, size: int) -> Pages | None:
-        places = [place for place, pages in enumerate(self._idle) if pages.size == size]
-        return self._idle.pop(places[-1]) if places else None
+    def _sort_returned(self) -> None:
+        while self._returned:
+            pages = self._returned.popleft()
+            self._idle.setdefault(pages.size, []).append(pages)
+
+    def _take(self, size: int) -> Pages:
+        pages = self._idle[size].pop()
+        if not self._idle[size]:
+            del self._idle[size]
+        return pages
 
     def _lend(self, pages: Pages) -> tuple[Pages, np.ndarray]:
         owner = np.frombuffer(pages.mapping, dtype=np.uint8)
@@ -125,10 +136,10 @@ def _size_class(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
-def _pinned(sizes: list[int]) -> list[Pages]:
+def _pinned(device: torch.device, sizes: list[int]) -> list[Pages]:
     def make(size: int) -> Pages:
         pages = Pages.private(size)
-        pages.pin()
+        pages.pin(device)
         return pages
 
     # The driver locks some pages while the next are faulted in.
@@ -169,7 +180,7 @@ class Allocator:
         if forget is not None:
             self._pool = PagePool(_shared, self._unshare)
         elif worker_device is not None and worker_device.type == "cuda":
-            self._pool = PagePool(_pinned, _close_all)
+            self._pool = PagePool(partial(_pinned, worker_device), _close_all)
 
     def allocate(self, job: Job) -> None:
         """Fill in `job.outputs`, and `job.shared` if other processes can write to them."""
@@ -184,7 +195,7 @@ class Allocator:
                 needs[device] = needs.get(device, 0) + sum(wish.size for wish in wishes)
         for device, size in needs.items():
             remedy = _SMALLER_CAPTURE + (", or pass device='cpu'" if device.type == "cuda" else "")
-            require_memory(size, device, "This capture", remedy, self._pool.idle_bytes() if self._pool else 0)
+            require_memory(size, device, "This capture", remedy, self._pool.idle_bytes if self._pool else int)
         self._allocate_plain(job, on_device, self._worker_device)
         if on_device:
             # The engine's stream will write to memory that kernels on the caller's may still be using.
@@ -195,9 +206,8 @@ class Allocator:
         try:
             self._allocate_pooled(job, on_host, self._pool)
         except OSError:
-            if self._forget is None:
-                raise
-            # With too little shared memory, rows travel as they do between hosts.
+            # With too little shared or pinned memory, rows travel as they do between hosts.
+            job.paged = True
             self._allocate_plain(job, on_host, torch.device("cpu"))
 
     def close(self) -> None:

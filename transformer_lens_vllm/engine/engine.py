@@ -6,7 +6,6 @@ import itertools
 import os
 import queue
 import threading
-import traceback
 import warnings
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -25,22 +24,31 @@ from .adapters import Adapters
 from .boot_check import check_boot
 from .buffers import OWN_PAGES_BYTES, Allocator, plain_copy
 from .coverage import Catalogue
+from .errors import boot_error, summary, trace_of
 from .isolation import THREAD_NAME, Isolation, undisturbed_process
 from .job import Job, engines_in_user_code
 from .loop import Loop
 from .ranks import EngineDeadError, connect
 
 _CLOSED = "This bridge is closed."
+_FORKED = (
+    "This process was forked from one that has a bridge, and an engine does not survive a fork. Run the model in the "
+    "parent (for a DataLoader, with num_workers=0), or start the child with 'spawn' and boot a bridge in it."
+)
 _WRITE_AN_OVERLAY = "Draft an overlay with `tl-vllm new-overlay MODEL`, and pass it as `overlay=`."
 
 
 class Engine:
     def __init__(self, model: str, overlay: str | Path | None, keywords: dict[str, Any]) -> None:
         chosen = None if overlay is None else load_overlay(overlay)
-        engine_options = options.engine_options(model, keywords)
-        self.in_process = engine_options["distributed_executor_backend"] == "uni"
+        if Isolation.is_inherited():
+            raise RuntimeError(_FORKED)
+        options.check_keywords(keywords)
+        self.in_process = options.executor(keywords) == "uni"
         if self.in_process and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
             raise RuntimeError("Inside a torch.distributed job, pass distributed_executor_backend='mp'.")
+        self._pid = os.getpid()
+        self._cause_of_death: str | None = None
         self._orders: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._ids = itertools.count(1)
         self._stopped: BaseException | None = None
@@ -49,23 +57,28 @@ class Engine:
         self._allocator: Allocator | None = None
         self._loop: Loop | None = None
         self._guessed_overlay = False
+        self._dtype_notice: str | None = None
         booted: Future[None] = Future()
         self._thread = threading.Thread(
-            target=self._live, args=(engine_options, keywords, chosen, booted), name=THREAD_NAME, daemon=True
+            target=self._live, args=(model, keywords, chosen, booted), name=THREAD_NAME, daemon=True
         )
         atexit.register(self.close)
         try:
-            with undisturbed_process(options.boot_environment(engine_options), "VLLM_LOGGING_LEVEL" not in os.environ):
+            with undisturbed_process(*options.boot_environment(keywords)):
                 self._thread.start()
                 booted.result()
                 self._check()
         except BaseException as error:
             # An interrupted boot cannot be cut short; the thread shuts the engine down when it is through.
             self.close(wait=booted.done())
+            if isinstance(error, EngineDeadError) and self._cause_of_death:
+                raise RuntimeError(f"vLLM cannot run {model} here: {self._cause_of_death}") from error.__cause__
             if isinstance(error, OverlayError) and self._guessed_overlay:
                 kind = self.config.model_config.hf_config.model_type
                 raise OverlayError(f"No overlay is known for {kind!r} models. {_WRITE_AN_OVERLAY}\n{error}") from None
             raise
+        if self._dtype_notice:
+            warnings.warn(self._dtype_notice, stacklevel=3)
         if self._guessed_overlay:
             warnings.warn(
                 f"No overlay is known for this model. {self.catalogue.overlay.name!r} fits its structure and "
@@ -141,6 +154,8 @@ class Engine:
             )
 
     def close(self, wait: bool = True) -> None:
+        if os.getpid() != self._pid:
+            return
         self._stop(EngineDeadError(_CLOSED))
         if wait and self._thread.is_alive():
             self._thread.join()
@@ -153,6 +168,8 @@ class Engine:
             loop.cancel_all(reason)
 
     def _raise_if_stopped(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(_FORKED)
         if self._stopped is not None:
             raise EngineDeadError(str(self._stopped))
 
@@ -163,27 +180,23 @@ class Engine:
 
     # The rest runs on the engine's thread.
 
-    def _live(
-        self, engine_options: dict[str, Any], given: dict[str, Any], chosen: Overlay | None, booted: Future[None]
-    ) -> None:
+    def _live(self, model: str, given: dict[str, Any], chosen: Overlay | None, booted: Future[None]) -> None:
         core = None
         self._isolation.join()
         try:
             with self._isolation.entered():
-                core = self._configure(engine_options, given, chosen)
+                core = self._configure(model, given, chosen)
                 self._boot(core)
         except BaseException as error:
-            _release_frames(error)
-            booted.set_exception(error)
+            booted.set_exception(boot_error(error))
         else:
             booted.set_result(None)
             self._serve()
         finally:
             self._shut_down(core)
 
-    def _configure(
-        self, engine_options: dict[str, Any], given: dict[str, Any], chosen: Overlay | None
-    ) -> internals.Core:
+    def _configure(self, name: str, given: dict[str, Any], chosen: Overlay | None) -> internals.Core:
+        engine_options, self._dtype_notice = options.engine_options(name, given)
         self.config = internals.make_config(engine_options, fit_context=given.get("max_model_len") in (None, -1))
         model = self.config.model_config
         if model.runner_type != "generate" or model.is_encoder_decoder:
@@ -212,7 +225,8 @@ class Engine:
         self.step_tokens = core.capacity().step_tokens
         self.adapters = Adapters(self.config.lora_config)
         on_gpu = options.device_type() == "cuda" and torch.cuda.is_available()
-        self.device = torch.device(reports[0].device if self.in_process else "cuda:0" if on_gpu else "cpu")
+        is_here = self.config.parallel_config.distributed_executor_backend != "ray"
+        self.device = torch.device(reports[0].device if is_here else "cuda:0" if on_gpu else "cpu")
         sharing = [] if self.in_process else [rank for rank in loop.ranks if rank.shares_memory]
 
         def forget(inodes: list[int]) -> None:
@@ -231,9 +245,9 @@ class Engine:
                 self._take_orders(loop, wait=loop.is_idle())
                 loop.turn()
         except BaseException as error:
-            death = EngineDeadError(f"The engine has died ({type(error).__name__}: {error}). Boot a new bridge.")
-            death.__cause__ = error
-            _release_frames(error)
+            self._cause_of_death = next(filter(None, (rank.failure for rank in loop.ranks)), summary(error))
+            death = EngineDeadError(f"The engine has died ({self._cause_of_death}). Boot a new bridge.")
+            death.__cause__ = trace_of(error)
             self._stop(death)
         self._take_orders(loop, wait=False)
         assert self._stopped is not None
@@ -265,10 +279,3 @@ class Engine:
             torch.cuda.empty_cache()
         # Last, because Python must wait for this thread: to exit while it is inside torch aborts the process.
         atexit.unregister(self.close)
-
-
-def _release_frames(error: BaseException | None) -> None:
-    """A notebook keeps its last traceback, whose frames would keep the model in memory."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__

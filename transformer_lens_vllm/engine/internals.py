@@ -12,12 +12,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 from vllm import SamplingParams, envs, forward_context
+from vllm.config import model as model_module
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.models import registry
 from vllm.model_executor.offloader import base as offloader
-from vllm.platforms import current_platform
+from vllm.platforms import current_platform, interface
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.abstract import Executor
@@ -41,6 +42,7 @@ def fresh_globals() -> dict[tuple[object, str], object]:
         # Its values refer to its weak keys, so it would keep a closed model alive.
         (layerwise, "LAYERWISE_INFO"): WeakKeyDictionary(),
         (workspace, "_manager"): None,
+        (interface, "_assigned_physical_gpu_ids"): None,
         (forward_context, "_forward_context"): None,
         (offloader, "_instance"): offloader.NoopOffloader(),
         (type(current_platform), "_global_graph_pool"): None,
@@ -53,9 +55,27 @@ def has_process_groups() -> bool:
     return parallel_state._WORLD is not None
 
 
+def _inspecting_here() -> AbstractContextManager[None]:
+    """vLLM inspects a model's class in a fresh interpreter, in case this process forks later. We never do."""
+    return replaced(registry, "_run_in_subprocess", lambda function: function())
+
+
+def has_own_code(architecture: str) -> bool:
+    """Whether vLLM runs this architecture without the Transformers backend."""
+    return architecture in registry._VLLM_MODELS and architecture not in registry._TRANSFORMERS_SUPPORTED_MODELS
+
+
+def make_model_config(options: dict[str, Any]) -> Any:
+    with _inspecting_here():
+        return EngineArgs(**options).create_model_config()
+
+
+def allows_float16(model_config: Any) -> bool:
+    return model_module._is_valid_dtype(model_config.hf_config.model_type, torch.float16)
+
+
 def make_config(options: dict[str, Any], fit_context: bool) -> Any:
-    # vLLM inspects a model's class in a fresh interpreter, to keep CUDA out of a process that may fork. We never fork.
-    with replaced(registry, "_run_in_subprocess", lambda function: function()):
+    with _inspecting_here():
         config = EngineArgs(**options).create_engine_config(UsageContext.LLM_CLASS)
     # vLLM wants room for one sampled token after the prompt. That position never runs.
     config.model_config.max_model_len += 1
@@ -103,6 +123,8 @@ class Core:
         self._limit_prefix_hits()
         if current_platform.is_cpu() and not getattr(self.config, "use_v2_model_runner", True):
             self._clear_new_blocks()
+        if self.config.parallel_config.pipeline_parallel_size > 1 and getattr(self.config, "use_v2_model_runner", True):
+            self._stagger_decoding()
         self._pipeline_cap = getattr(self._scheduler, "pp_microbatch_cap", None)
         if self.config.parallel_config.distributed_executor_backend != "uni":
             wrap(self._executor, "collective_rpc", _without_timeout)
@@ -130,6 +152,22 @@ class Core:
             self._scheduler.needs_kv_cache_zeroing = True
             for manager in self._scheduler.kv_cache_manager.coordinator.single_type_managers:
                 manager._record_new_block_ids = True
+
+    def _stagger_decoding(self) -> None:
+        """On runner V2 a token reaches the first stage as many steps later as there are stages.
+
+        Only the async scheduler waits for that. The other relies on a full pipeline, which we may hold empty.
+        """
+        scheduler, n_stages = self._scheduler, self.config.parallel_config.pipeline_parallel_size
+
+        def update(original: Callable[..., None], output: Any) -> None:
+            original(output)
+            for request in map(scheduler.requests.get, output.num_scheduled_tokens):
+                if not request.is_prefill_chunk:
+                    request.next_decode_eligible_step = scheduler.current_step + n_stages
+
+        if not self.config.scheduler_config.async_scheduling:
+            wrap(scheduler, "_update_after_schedule", update)
 
     def ask_workers(self, method: str, *args: Any) -> list[Any]:
         return self._executor.collective_rpc(method, args=args)

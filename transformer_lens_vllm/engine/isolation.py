@@ -19,6 +19,8 @@ from . import internals
 from .requirements import restore_environment
 
 THREAD_NAME = "tl-vllm-engine"
+# A boot changes what belongs to the whole process, and then puts back what it found.
+_BOOTING = threading.RLock()
 
 
 class Isolation:
@@ -30,6 +32,12 @@ class Isolation:
 
     def __init__(self) -> None:
         self._other_globals = internals.fresh_globals()
+        self._pid = os.getpid()
+
+    @classmethod
+    def is_inherited(cls) -> bool:
+        """Whether this process was forked from one with an engine, whose threads and locks did not come along."""
+        return any(each._pid != os.getpid() for each in cls._living.copy())
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -78,8 +86,14 @@ class Isolation:
 
 
 @contextmanager
-def undisturbed_process(environment: dict[str, str], quiet: bool) -> Iterator[None]:
-    """Boot with these variables, then put back what a boot changes: variables, seeds, threads and logging."""
+def undisturbed_process(defaults: dict[str, str], fixed: dict[str, str]) -> Iterator[None]:
+    """Boot with these variables, of which the user's override `defaults`. Then put back all that a boot changes."""
+    with _BOOTING, _restoring_process(defaults | dict(os.environ) | fixed, "VLLM_LOGGING_LEVEL" not in os.environ):
+        yield
+
+
+@contextmanager
+def _restoring_process(environment: dict[str, str], quiet: bool) -> Iterator[None]:
     variables, main = dict(os.environ), sys.modules["__main__"]
     seeds = random.getstate(), np.random.get_state(), torch.get_rng_state()
     cuda_seeds = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []

@@ -75,6 +75,8 @@ class Job:
         # Set by the engine.
         self.engine: Any = None
         self.shared: Any = None
+        # Whether no rank can write to the buffers, so that the loop fills them.
+        self.paged = False
         self.runs_hooks_in_caller = False
         self._callbacks = callbacks or []
         self.error: BaseException | None = None
@@ -94,6 +96,9 @@ class Job:
                 self.error = error
         with suppress(InvalidStateError):
             self._failure.set_result(None)
+
+    def when_failed(self, notify: Callable[[], None]) -> None:
+        self._failure.add_done_callback(lambda _: notify())
 
     def cancel(self) -> None:
         self.fail(RuntimeError("The call was cancelled."))

@@ -1,9 +1,10 @@
 """The one loop that steps vLLM, for blocking and async calls alike. Only the engine's thread runs this."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -26,10 +27,8 @@ class _Run:
     living: dict[int, str] = field(default_factory=dict)
     # vLLM's ids of requests that we ended, which a step in flight may still hold.
     aborted: set[str] = field(default_factory=set)
-
-    def is_paged_on(self, rank: Link) -> bool:
-        has_buffers = isinstance(rank, LocalRank) or (rank.shares_memory and self.job.shared is not None)
-        return bool(self.job.plan.captures) and not has_buffers
+    # Ranks that cannot reach the job's buffers, and hold its rows until they are drained.
+    paged_on: list[Link] = field(default_factory=list)
 
 
 class Loop:
@@ -39,7 +38,10 @@ class Loop:
         self._core = core
         self._isolated = isolated
         self._runs: dict[int, _Run] = {}
-        self._waiting: deque[_Run] = deque()
+        # A turn looks only at the jobs that have started or failed, however many wait.
+        self._waiting: OrderedDict[int, _Run] = OrderedDict()
+        self._started: dict[int, _Run] = {}
+        self._failed: deque[int] = deque()
         self._by_request: dict[str, tuple[_Run, int]] = {}
         self._loaded_adapters: set[int] = set()
         self._salt_epoch = 0
@@ -49,8 +51,8 @@ class Loop:
         return run.job.call_back(hook, spans, rows) if run else None
 
     def add(self, job: Job) -> None:
-        run = self._runs[job.plan.id] = _Run(job)
-        self._waiting.append(run)
+        self._runs[job.plan.id] = self._waiting[job.plan.id] = _Run(job)
+        job.when_failed(partial(self._failed.append, job.plan.id))
 
     def is_idle(self) -> bool:
         return not self._runs and not self._core.is_busy()
@@ -61,15 +63,15 @@ class Loop:
         with self._isolated():
             self._drop_failed()
             self._admit()
-            if self._core.is_busy() or any(run.living for run in self._runs.values()):
-                careful = any(run.living and run.job.one_step_at_a_time for run in self._runs.values())
+            if self._core.is_busy() or any(run.living for run in self._started.values()):
+                careful = any(run.living and run.job.one_step_at_a_time for run in self._started.values())
                 outputs = self._core.step(careful)
         # Outside the isolation, because a stopping criterion may call another bridge.
         for output in outputs:
             self._take_output(output.request_id, output.new_token_ids, output.finished)
         self._drop_failed()
         self._collect_parcels()
-        for run in [run for run in self._runs.values() if self._is_over(run)]:
+        for run in [run for run in self._started.values() if self._is_over(run)]:
             self._finish(run)
 
     def flush(self, job: Job) -> None:
@@ -84,16 +86,17 @@ class Loop:
 
     def abandon_all(self, error: BaseException) -> None:
         self.cancel_all(error)
-        self._by_request.clear()
+        for jobs in (self._by_request, self._waiting, self._started):
+            jobs.clear()
         while self._runs:
             self._runs.popitem()[1].job.done.set_result(None)
 
     def _admit(self) -> None:
         while self._waiting:
-            run = self._waiting[0]
+            run = next(iter(self._waiting.values()))
             job = run.job
-            lockstep_is_running = any(other.living and other.job.lockstep for other in self._runs.values())
-            count = self.admission.how_many(job, job.requests[run.n_entered :], lockstep_is_running)
+            lockstep_is_running = any(other.living and other.job.lockstep for other in self._started.values())
+            count = self.admission.how_many(job, run.n_entered, lockstep_is_running)
             try:
                 if count and not run.n_entered:
                     self._open(run)
@@ -103,14 +106,15 @@ class Loop:
                 raise
             except Exception as error:
                 job.fail(error)
-                self._drop_failed()
+                self._drop(run)
                 continue
             if run.n_entered < len(job.requests):
                 return
-            self._waiting.popleft()
+            del self._waiting[job.plan.id]
 
     def _open(self, run: _Run) -> None:
         job = run.job
+        self._started[job.plan.id] = run
         for adapter in {
             request.adapter.lora_int_id: request.adapter for request in job.requests if request.adapter
         }.values():
@@ -122,7 +126,8 @@ class Loop:
         run.first_needed = job.plan.first_needed()
         for rank in self.ranks:
             buffers = [output.buffers for output in job.outputs] if isinstance(rank, LocalRank) else job.shared
-            rank.call("open", job.plan, job.tensors, None if run.is_paged_on(rank) else buffers)
+            if rank.call("open", job.plan, job.tensors, buffers if rank.shares_memory and not job.paged else None):
+                run.paged_on.append(rank)
             run.opened_on.append(rank)
 
     def _enter(self, run: _Run) -> None:
@@ -159,24 +164,28 @@ class Loop:
             run.aborted.update(request_ids)
 
     def _drop_failed(self) -> None:
-        for run in self._runs.values():
-            if run.job.error is not None:
-                if run in self._waiting:
-                    self._waiting.remove(run)
-                if run.living:
-                    self._end(run, list(run.living), abort=True)
+        while self._failed:
+            if run := self._runs.get(self._failed.popleft()):
+                self._drop(run)
+
+    def _drop(self, run: _Run) -> None:
+        self._waiting.pop(run.job.plan.id, None)
+        self._started[run.job.plan.id] = run
+        if run.living:
+            self._end(run, list(run.living), abort=True)
 
     def _is_over(self, run: _Run) -> bool:
         # Ranks must agree on what a step holds, so a job stays open until its last step has come back.
-        return not run.living and run not in self._waiting and not self._core.is_in_flight(run.aborted)
+        return not run.living and run.job.plan.id not in self._waiting and not self._core.is_in_flight(run.aborted)
 
     def _collect_parcels(self) -> None:
         for rank in self.ranks:
-            if any(run.is_paged_on(rank) for run in self._runs.values() if run.opened_on):
+            if any(rank in run.paged_on for run in self._started.values()):
                 while parcels := rank.call("drain"):
                     for job_id, capture, site, rows, values in parcels:
                         if job_id in self._runs:
-                            self._runs[job_id].job.outputs[capture].buffers[site][rows] = values
+                            buffer = self._runs[job_id].job.outputs[capture].buffers[site]
+                            buffer[rows] = values.to(buffer.device)
 
     def _finish(self, run: _Run) -> None:
         job = run.job
@@ -187,5 +196,5 @@ class Loop:
             if report.error:
                 job.fail(RuntimeError(f"Rank {rank.number}: {report.error}"))
                 self._salt_epoch += 1
-        del self._runs[job.plan.id]
+        del self._runs[job.plan.id], self._started[job.plan.id]
         job.done.set_result(None)

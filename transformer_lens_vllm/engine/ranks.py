@@ -42,6 +42,7 @@ class LocalRank:
         rank.ask_user = ask_user
         self.number = 0
         self.shares_memory = True
+        self.failure: str | None = None
         self._rank = rank
 
     def call(self, method: str, *args: Any, returns: Any = None) -> Any:
@@ -57,11 +58,13 @@ class RemoteRank:
     def __init__(self, number: int, orders: Connection, hooks: Connection, serve_hook: HookServer) -> None:
         self.number = number
         self.shares_memory = False
+        # Why its step failed, which ends its process.
+        self.failure: str | None = None
         self._orders = orders
         self._lock = threading.Lock()
         # Requests run on a thread of their own, so that Ctrl-C cannot leave a reply half read.
         self._requests = ThreadPoolExecutor(1, thread_name_prefix="tl-vllm-rank")
-        threading.Thread(target=_serve_hooks, args=(hooks, serve_hook), name="tl-vllm-hooks", daemon=True).start()
+        threading.Thread(target=self._serve_hooks, args=(hooks, serve_hook), name="tl-vllm-hooks", daemon=True).start()
 
     def call(self, method: str, *args: Any, returns: Any = None) -> Any:
         """`returns` names the Struct that the reply is, which arrives as plain data."""
@@ -82,18 +85,21 @@ class RemoteRank:
             wire.send(self._orders, (method, args))
             return wire.receive(self._orders)
 
+    def _serve_hooks(self, connection: Connection, serve_hook: HookServer) -> None:
+        with connection, suppress(EOFError, OSError):
+            while True:
+                kind, *message = wire.receive(connection)
+                if kind == "failure":
+                    self.failure = f"Rank {self.number}: {message[0]}"
+                wire.send(connection, serve_hook(*message) if kind == "hook" else None)
+                del message
+
     def disconnect(self) -> None:
         self._orders.close()
         self._requests.shutdown(wait=False)
 
 
 Link = LocalRank | RemoteRank
-
-
-def _serve_hooks(connection: Connection, serve_hook: HookServer) -> None:
-    with connection, suppress(EOFError, OSError):
-        while True:
-            wire.send(connection, serve_hook(*wire.receive(connection)))
 
 
 def connect(core: Core, serve_hook: HookServer, isolation: Isolation) -> list[Link]:

@@ -91,16 +91,21 @@ class Pages:
         assert self._fd is not None
         return SharedHandle(os.getpid(), self._fd, os.fstat(self._fd).st_ino, self.size)
 
-    def pin(self) -> None:
+    def pin(self, device: torch.device) -> None:
         """Fault the pages in on several threads, which is many times faster than the driver's one, then lock them."""
         starts = range(0, self.size, _TOUCH_BYTES)
-        if len(starts) > 1:
-            with ThreadPoolExecutor(min(8, len(starts))) as threads:
+        with ThreadPoolExecutor(min(8, len(starts))) as threads:
+            if len(starts) > 1:
                 list(threads.map(self._touch, starts))
-        status = int(torch.cuda.cudart().cudaHostRegister(self._address, self.size, _PORTABLE_AND_MAPPED))
+            # A failure stays set on its thread, where the next kernel launch would raise it.
+            status = threads.submit(self._register, device).result()
         if status:
-            raise MemoryError(f"CUDA could not pin {readable_bytes(self.size)} of host memory (error {status}).")
+            raise OSError(f"CUDA could not pin {readable_bytes(self.size)} of host memory (error {status}).")
         self._pinned = True
+
+    def _register(self, device: torch.device) -> int:
+        torch.cuda.set_device(device)
+        return int(torch.cuda.cudart().cudaHostRegister(self._address, self.size, _PORTABLE_AND_MAPPED))
 
     def _touch(self, start: int) -> None:
         # On a kernel too old for this advice, pinning faults the pages in by itself.

@@ -10,10 +10,11 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from ..plan.wrapping import replaced
 from .entry import LensWorker
+from .failures import ReportsFailures
 from .internals.runner import allocate_pipeline_input, clear_windowed_blocks_too
 
 
-class Worker(LensWorker, CPUWorker):
+class Worker(ReportsFailures, LensWorker, CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # With unbound threads, binding memory would only move the user's whole process to one NUMA node, noisily.
         unbound = os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind"

@@ -5,10 +5,12 @@ from typing import Any
 from vllm.v1.worker.gpu_worker import Worker as GPUWorker
 
 from .entry import LensWorker
+from .failures import ReportsFailures
+from .internals.graphs import keeping_passes
 from .internals.twins import faster_twins
 
 
-class Worker(LensWorker, GPUWorker):
+class Worker(ReportsFailures, LensWorker, GPUWorker):
     def compile_or_warm_up_model(self) -> Any:
-        with faster_twins(self.model_runner.get_model()):
+        with keeping_passes(self.model_runner, faster_twins(self.model_runner.get_model())):
             return super().compile_or_warm_up_model()

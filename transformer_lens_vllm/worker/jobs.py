@@ -1,10 +1,11 @@
 """A job as one rank holds it between steps."""
 
 from bisect import bisect_right
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import cached_property
 
 import torch
+from msgspec.structs import replace
 
 from ..plan.job import SAMPLER, UNBOUNDED, Callback, Edit, JobPlan
 from ..plan.report import AuditReport
@@ -28,7 +29,7 @@ class OpenJob:
         self.sink = sink
         self.error: str | None = None
         self.audit = AuditReport() if plan.audit else None
-        self.sites = frozenset(site for site in plan.sites() if site in local_sites)
+        self.sites = frozenset(site for site in plan.sites() if site in local_sites) | (plan.writes.keys() & {SAMPLER})
         # Site -> the captures that hold it.
         self.captures_of: dict[str, list[int]] = {}
         for number, capture in enumerate(plan.captures):
@@ -41,18 +42,22 @@ class OpenJob:
 
         # A step's lane decides its padding and its collectives, so every rank must choose the same. The choice
         # therefore looks at the whole plan, and not only at this rank's sites.
-        self.table_writes: list[tuple[str, Edit | Callback]] = []
-        self.eager_edits: list[Edit] = []
-        self.always_eager = plan.eager or plan.audit or any(map(has_key_axis, plan.sites()))
-        for site, write in ((site, write) for site, writes in plan.writes.items() for write in writes):
-            if site in table_sites and (isinstance(write, Callback) or not write.part):
-                self.table_writes.append((site, write))
-            elif isinstance(write, Edit):
-                self.eager_edits.append(write)
-            elif site != SAMPLER:
-                self.always_eager = True
-        self.table_edits = [write for _, write in self.table_writes if isinstance(write, Edit)]
-        self.n_table_hooks = len(self.table_writes) - len(self.table_edits)
+        self._table_sites = table_sites
+        self._writes = [(site, write) for site, writes in plan.writes.items() for write in writes]
+        hooked = [site for site, write in self._writes if isinstance(write, Callback) and site != SAMPLER]
+        self.n_table_hooks = sum(site in table_sites for site in hooked)
+        self.always_eager = (
+            plan.eager or plan.audit or self.n_table_hooks < len(hooked) or any(map(has_key_axis, plan.sites()))
+        )
+        # Numbers of writes, so that a step looks only at those of its own prompts.
+        self._for_all: list[int] = []
+        self._for_prompt: dict[int, list[int]] = {}
+        for number, (_, write) in enumerate(self._writes):
+            if isinstance(write, Callback) or write.prompts is None:
+                self._for_all.append(number)
+            else:
+                for prompt in write.prompts:
+                    self._for_prompt.setdefault(prompt, []).append(number)
         self.eager_captures = [
             number for number, capture in enumerate(plan.captures) if not table_sites.issuperset(capture.sites)
         ]
@@ -80,6 +85,21 @@ class OpenJob:
         self.reached[prompt] = max(reached, start + length)
         return min(max(reached - start, 0), length)
 
+    def writes_for(self, prompts: Iterable[int]) -> list[tuple[str, Edit | Callback]]:
+        """The writes that reach these prompts, in order. Their edits name no other prompt."""
+        members: dict[int, list[int]] = {}
+        for prompt in prompts:
+            for number in self._for_prompt.get(prompt, ()):
+                members.setdefault(number, []).append(prompt)
+        writes = []
+        for number in sorted([*self._for_all, *members]):
+            site, write = self._writes[number]
+            writes.append((site, replace(write, prompts=tuple(members[number])) if number in members else write))
+        return writes
+
+    def fits_tables(self, site: str, write: Edit | Callback) -> bool:
+        return site in self._table_sites and (isinstance(write, Callback) or not write.part)
+
     def values(self, edit: Edit) -> torch.Tensor:
         """An edit's value on the device, as `[places, *features]`."""
         if edit.value not in self._uploaded:
@@ -96,13 +116,14 @@ class OpenJob:
 
     @cached_property
     def edits_vary_by_position(self) -> bool:
-        return any(map(self.varies_by_position, self.table_edits))
+        edits = (write for site, write in self._writes if isinstance(write, Edit) and self.fits_tables(site, write))
+        return any(map(self.varies_by_position, edits))
 
     @cached_property
     def _boundaries(self) -> list[list[int]]:
         shared: set[int] = {UNBOUNDED}
         own: list[set[int]] = [set() for _ in self.reached]
-        for edit in (*self.table_edits, *self.eager_edits):
+        for edit in (write for _, write in self._writes if isinstance(write, Edit)):
             for edges in [shared] if edit.prompts is None else (own[prompt] for prompt in edit.prompts):
                 edges.update(edit.positions.boundaries())
         for capture in self.plan.captures:

@@ -1,15 +1,11 @@
 """Triton kernels. They read all their orders from device tables, so one CUDA graph serves any capture and any edit."""
 
-from typing import get_args
-
 import torch
 import triton
 import triton.language as tl
 
-from ..plan.job import EditKind
+from .orders import EDIT_CODES
 
-# "show" changes nothing, and writes the row to its vector for a Python hook to see.
-EDIT_CODES = {kind: code for code, kind in enumerate((*get_args(EditKind), "show"))}
 _ADD, _ADD_MATCHED, _SET, _SCALE, _SHOW = (
     tl.constexpr(EDIT_CODES[kind]) for kind in ("add", "add_matched", "set", "scale", "show")
 )

@@ -1,15 +1,17 @@
 """What the tap kernels are to do in a step, worked out on the host."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 
-from ..plan.job import Callback
-from .kernels import EDIT_CODES
+from ..plan.job import Callback, EditKind
 from .rows import upload
 from .step import Part
+
+# "show" changes nothing, and writes the row to its vector for a Python hook to see.
+EDIT_CODES = {kind: code for code, kind in enumerate((*get_args(EditKind), "show"))}
 
 
 class Demand(NamedTuple):
@@ -44,7 +46,7 @@ def demand_of(parts: list[Part]) -> Demand:
     n_entries = n_vectors = sum(part.job.n_table_hooks * part.n_tokens for part in parts)
     n_slots = 0
     for part in parts:
-        for edit in part.job.table_edits:
+        for edit in part.table_edits:
             n_tokens = len(part.edited_tokens(edit)[0])
             n_entries += n_tokens
             n_vectors += n_tokens if part.job.varies_by_position(edit) else min(n_tokens, 1)
@@ -84,7 +86,7 @@ class Orders:
 
     def _chain_writes(self, part: Part, heads: np.ndarray) -> None:
         # Last write first, so that each can point to the one that follows it.
-        for site, write in reversed(part.job.table_writes):
+        for site, write in reversed(part.table_writes):
             if site not in self._columns:
                 continue
             if isinstance(write, Callback):

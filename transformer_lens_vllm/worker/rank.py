@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from vllm.distributed import get_pp_group
 
-from ..plan.job import JobPlan
+from ..plan.job import SAMPLER, JobPlan
 from ..plan.report import JobReport, RankReport, StepCounts
 from ..plan.sites import EMBED, FINAL, LOGITS, POS_EMBED, STREAM_SITES, all_sites, split_site
 from ..plan.unembed import unembed
@@ -30,6 +30,7 @@ from .taps.stream import LAST_OUTPUT
 class Rank:
     # Set when the client connects.
     ask_user: AskUser
+    on_failure: Callable[[Exception], None]
 
     def __init__(self, config: Any, model: nn.Module, layout: Layout, number: int, device: torch.device) -> None:
         self.device = device
@@ -54,6 +55,7 @@ class Rank:
         self._step: Step | None = None
         self._counts = StepCounts()
         self.ask_user = lambda job, hook, spans, rows: None
+        self.on_failure = lambda error: None
 
     # What the client calls. It opens a job before the job's first step, and closes it after the last.
 
@@ -74,9 +76,11 @@ class Rank:
             logit_cap=self._logit_transform[1],
         )
 
-    def open(self, plan: JobPlan, tensors: list[torch.Tensor], buffers: list[dict[str, torch.Tensor]] | None) -> None:
+    def open(self, plan: JobPlan, tensors: list[torch.Tensor], buffers: list[dict[str, torch.Tensor]] | None) -> bool:
+        """Whether the client must `drain` this job's rows."""
         sink = Sink(plan.id, buffers, self._courier, self._outbox) if self._shards.rank == 0 else None
         self._jobs[plan.id] = OpenJob(plan, tensors, sink, self._rig.sites, self._table_sites, self.device)
+        return sink is not None and buffers is None and bool(plan.captures)
 
     def flush(self, job: int) -> None:
         if sink := self._jobs[job].sink:
@@ -127,8 +131,12 @@ class Rank:
     def needs_eager(self) -> bool:
         return self._rig.step is not None
 
-    def dispatched(self, replays_graph: bool) -> None:
+    def needs_own_shape(self) -> bool:
+        return self._step is not None and any(part.job.plan.eager or part.job.audit for part in self._step.parts)
+
+    def dispatched(self, replays_graph: bool, is_padded: bool = False) -> None:
         if self._step is not None and self._step.parts:
+            self._step.is_padded = is_padded
             self._counts.graph_replays += replays_graph
             self._counts.eager += not replays_graph
             if self._step.n_table_hooks and not replays_graph:
@@ -163,7 +171,8 @@ class Rank:
             return
         if step.audit is not None:
             guarded(step, frozenset([LOGITS]), self._audit_logits, hidden, logits)
-        step.process_logits(logits)
+        if SAMPLER in step.sites:
+            guarded(step, frozenset([SAMPLER]), Step.process_logits, logits)
 
     def _parts_of(self, schedule: Schedule) -> list[Part]:
         spans: dict[int, list[Span]] = {}
@@ -176,13 +185,18 @@ class Rank:
         return [Part(self._jobs[job_id], spans[job_id], self.device) for job_id in sorted(spans)]
 
     def _audit_logits(self, step: Step, hidden: torch.Tensor, logits: torch.Tensor) -> None:
-        """The client computes logits itself, so check that its recipe gives vLLM's."""
+        """The client computes logits itself from what is captured, so check that this gives vLLM's."""
         weights = self._rig.weights
-        if self._shards.rank == 0 and FINAL in self._rig.sites and weights.is_readable("unembed.W_U"):
+        final = step.audited_final[-1:]
+        step.compare(FINAL, "it is not what the model unembeds; see `ln_final`", final, hidden)
+        if self._shards.rank == 0 and weights.is_readable("unembed.W_U"):
             matrix, bias = weights.read("unembed.W_U")[0], weights.read("unembed.b_U")[0]
             assert matrix is not None
-            ours = unembed(hidden, matrix, bias, *self._logit_transform)
-            step.compare(LOGITS, "`unembed` does not give the model's logits", ours, logits[:, : ours.shape[1]])
+            ours = unembed(final, matrix, bias, *self._logit_transform)
+            models = logits[:, : ours.shape[1]]
+            # Some models forbid a few tokens here, which Hugging Face does only as it samples.
+            allowed = ~models.isneginf()
+            step.compare(LOGITS, "`unembed` does not give the model's logits", ours[allowed], models[allowed])
 
 
 def _table_sites(config: Any, layout: Layout) -> frozenset[str]:

@@ -3,8 +3,11 @@
 A thread of its own answers the client, so that a Python hook can read weights while the step waits for that hook.
 """
 
+import os
 import threading
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
@@ -29,7 +32,7 @@ class RankServer:
             "forget": self._forget,
             **{name: getattr(rank, name) for name in ("describe", "flush", "close", "drain", "weight", "counts")},
         }
-        rank.ask_user = self._ask_user
+        rank.ask_user, rank.on_failure = self._ask_user, self._report_and_exit
         threading.Thread(target=self._serve, name="tl-vllm-server", daemon=True).start()
 
     @staticmethod
@@ -57,20 +60,32 @@ class RankServer:
             return
 
     def _ask_user(self, job: int, hook: int, spans: list[tuple[int, int, int]], rows: torch.Tensor) -> Any:
-        wire.send(self._hooks, (job, hook, spans, rows))
+        wire.send(self._hooks, ("hook", job, hook, spans, rows))
         return wire.receive(self._hooks)
 
-    def _open(self, plan: dict[str, Any], tensors: list[torch.Tensor], shared: Any) -> None:
+    def _report_and_exit(self, error: Exception) -> None:
+        """vLLM ends the other ranks once it sees that this process is gone."""
+        traceback.print_exception(error)
+        with suppress(EOFError, OSError):
+            wire.send(self._hooks, ("failure", f"{type(error).__name__}: {error}"))
+            wire.receive(self._hooks)
+        os._exit(1)
+
+    def _open(self, plan: dict[str, Any], tensors: list[torch.Tensor], shared: Any) -> bool:
         described = msgspec.convert(shared, list[dict[str, SharedTensor]] | None)
-        buffers = [{site: self._attach(each) for site, each in sites.items()} for sites in described or ()]
-        self._rank.open(msgspec.convert(plan, JobPlan), tensors, buffers or None)
+        try:
+            buffers = [{site: self._attach(each) for site, each in sites.items()} for sites in described or ()]
+        except OSError:
+            # Pages that cannot be mapped or pinned are filled by the client, as they are between hosts.
+            buffers = []
+        return self._rank.open(msgspec.convert(plan, JobPlan), tensors, buffers or None)
 
     def _attach(self, tensor: SharedTensor) -> torch.Tensor:
         # Mappings stay until the client says to forget them: it reuses them, and pinning is slow.
         if tensor.pages.inode not in self._pages:
             pages = Pages.attach(tensor.pages)
             if self._rank.device.type == "cuda":
-                pages.pin()
+                pages.pin(self._rank.device)
             self._pages[tensor.pages.inode] = pages
         return tensor_on(self._pages[tensor.pages.inode].mapping, tensor.offset, tensor.shape, tensor.dtype)
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..plan.job import SAMPLER, Callback, Edit, Positions, apply_edit
+from ..plan.sites import FINAL
 from .jobs import OpenJob
 from .rows import Rows, upload
 from .shards import Shards
@@ -42,7 +43,20 @@ class Part:
             span.offset = self.n_tokens
             self.n_tokens += span.length
         self._device = device
-        self._span_of = {span.prompt: span for span in spans}
+        self._spans_of: dict[int, list[Span]] = {}
+        for span in self.spans:
+            self._spans_of.setdefault(span.prompt, []).append(span)
+        self.writes: dict[str, list[Edit | Callback]] = {}
+        self.table_writes: list[tuple[str, Edit | Callback]] = []
+        self._eager_edits: list[Edit] = []
+        for site, write in job.writes_for(self._spans_of):
+            self.writes.setdefault(site, []).append(write)
+            if job.fits_tables(site, write):
+                self.table_writes.append((site, write))
+            elif isinstance(write, Edit):
+                self._eager_edits.append(write)
+        self.table_edits = [write for _, write in self.table_writes if isinstance(write, Edit)]
+        self._narrowed: dict[bytes, Part] = {}
         self._picked: dict[object, tuple[np.ndarray, np.ndarray]] = {}
         self._rows: dict[object, Rows] = {}
 
@@ -63,6 +77,7 @@ class Part:
             reached[span.prompt] += 1
         self._picked.clear()
         self._rows.clear()
+        self._narrowed.clear()
 
     def steps_alike(self) -> int:
         """For how many steps, this one included, the same would happen to each row if the part kept moving on."""
@@ -74,8 +89,8 @@ class Part:
         """The tokens that an edit touches, and the place of each among the edit's positions."""
         key = (edit.positions, edit.prompts)
         if key not in self._picked:
-            prompts = self._span_of if edit.prompts is None else filter(self._span_of.__contains__, edit.prompts)
-            self._picked[key] = _pick((self._span_of[prompt], edit.positions, 0) for prompt in prompts)
+            prompts = self._spans_of if edit.prompts is None else edit.prompts
+            self._picked[key] = _pick((span, edit.positions, 0) for each in prompts for span in self._spans_of[each])
         return self._picked[key]
 
     def captured_tokens(self, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -86,10 +101,31 @@ class Part:
             self._picked[number] = _pick(wishes)
         return self._picked[number]
 
+    def narrowed(self, sites: Iterable[str]) -> "Part":
+        """Only the tokens that are captured or edited at these sites, whose values are large and made on demand."""
+        wanted = np.full(self.n_tokens, self.job.audit is not None)
+        for site in sites:
+            for write in self.writes.get(site, ()):
+                wanted[self.edited_tokens(write)[0] if isinstance(write, Edit) else slice(None)] = True
+            for number in self.job.captures_of.get(site, ()):
+                wanted[self.captured_tokens(number)[0]] = True
+        # Scattered tokens cost the host more, so they must save a good deal.
+        if wanted.mean() > 0.25:
+            return self
+        if (key := wanted.tobytes()) not in self._narrowed:
+            spans = [
+                Span(span.request_id, span.prompt, span.start + first, length)
+                for span in self.spans
+                for _, first, length in Rows(np.flatnonzero(wanted[span.offset :][: span.length]), self._device).runs
+            ]
+            self._narrowed[key] = Part(self.job, spans, self._device)
+            self._narrowed[key].rows = Rows(self.rows.array[wanted], self._device)
+        return self._narrowed[key]
+
     def needs_eager(self) -> bool:
         return (
             self.job.always_eager
-            or any(len(self.edited_tokens(edit)[0]) for edit in self.job.eager_edits)
+            or any(len(self.edited_tokens(edit)[0]) for edit in self._eager_edits)
             or any(len(self.captured_tokens(number)[0]) for number in self.job.eager_captures)
         )
 
@@ -123,11 +159,16 @@ def _shifted(numbers: Sequence[int], by: int) -> Sequence[int]:
 
 
 class Step:
+    # In the boot check, what was captured for the client to unembed.
+    audited_final: torch.Tensor
+
     def __init__(self, parts: list[Part], lengths: dict[str, int], shards: Shards, ask_user: AskUser) -> None:
         self.parts = parts
         self.n_tokens = sum(lengths.values())
         self.request_ids: Sequence[str] = ()
         self.has_moved_on = False
+        # Whether the model's tensors have more rows, to fill the shape of a CUDA graph.
+        self.is_padded = False
         self.audit = next((part.job.audit for part in parts if part.job.audit), None)
         self.sites = parts[0].job.sites if len(parts) == 1 else frozenset().union(*(p.job.sites for p in parts))
         self.n_table_hooks = sum(part.job.n_table_hooks for part in parts)
@@ -163,6 +204,9 @@ class Step:
         for part in self.parts:
             part.place(first_rows)
 
+    def unpadded(self, x: torch.Tensor) -> torch.Tensor:
+        return x[: self.n_tokens] if self.is_padded else x
+
     def wants(self, sites: frozenset[str]) -> bool:
         return self.audit is not None or not self.sites.isdisjoint(sites)
 
@@ -181,6 +225,8 @@ class Step:
             if site in part.job.sites:
                 edited = self._write(part, site, edited, only is None, owned=edited is not x)
                 self._capture(part, site, edited, only is None)
+        if self.audit is not None and site == FINAL:
+            self.audited_final = edited.clone()
         return edited
 
     def visit_shard(self, site: str, x: torch.Tensor, total: int, only: Part | None = None) -> torch.Tensor:
@@ -197,7 +243,7 @@ class Step:
 
     def process_logits(self, logits: torch.Tensor) -> None:
         for part in self.parts:
-            for write in part.job.plan.writes.get(SAMPLER, ()):
+            for write in part.writes.get(SAMPLER, ()):
                 assert isinstance(write, Callback)
                 places = {request_id: place for place, request_id in enumerate(self.request_ids)}
                 rows = Rows(np.array([places[span.request_id] for span in part.spans]), logits.device)
@@ -218,11 +264,12 @@ class Step:
         # Wide enough for any kernel's rounding: a wrong path or convention is off by far more.
         tolerance = slack * (0.01 if models.dtype == torch.float32 else 0.04)
         error, size = (ours.double() - models.double()).norm(), models.double().norm()
-        if not error <= tolerance * size + torch.finfo(models.dtype).tiny * models.numel() ** 0.5:
+        allowed = tolerance * size + torch.finfo(models.dtype).tiny * models.numel() ** 0.5
+        if not (allowed.isfinite() and error <= allowed):
             self.audit.mismatches.append((site, f"{claim}: relative error {error / size:.2g}"))
 
     def _write(self, part: Part, site: str, x: torch.Tensor, in_step: bool, owned: bool) -> torch.Tensor:
-        for write in part.job.plan.writes.get(site, ()):
+        for write in part.writes.get(site, ()):
             if isinstance(write, Callback):
                 rows = part.as_rows("all", np.arange(part.n_tokens), in_step)
                 answer = self.call_back(part, write, x[rows.index])

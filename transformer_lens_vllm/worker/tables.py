@@ -7,7 +7,7 @@ import torch
 
 from . import kernels
 from .courier import Consignment, Courier
-from .orders import Orders, Question, demand_of
+from .orders import EDIT_CODES, Orders, Question, demand_of
 from .rows import Rows, upload
 from .step import Step
 from .taps.rig import guarded
@@ -97,7 +97,7 @@ class TapTables:
         if is_stale:
             replay()
         for question in self._orders.questions:
-            self._entries[question.entries, 0] = kernels.EDIT_CODES["show"]
+            self._entries[question.entries, 0] = EDIT_CODES["show"]
 
     def drain(self) -> Consignment | None:
         """Take what the taps left in the arena. The result carries the rows that go straight to the jobs' buffers."""
@@ -131,5 +131,5 @@ class TapTables:
         answer = step.call_back(question.part, question.callback, rows)
         if answer is not None:
             self._vectors[question.vectors] = answer
-            self._entries[question.entries, 0] = kernels.EDIT_CODES["set"]
+            self._entries[question.entries, 0] = EDIT_CODES["set"]
         return answer is not None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.config import CUDAGraphMode
@@ -11,6 +12,8 @@ from vllm.config import CUDAGraphMode
 from ...plan.wrapping import replaced, wrap
 
 _NO_WINDOW = (-1, -1)
+# Others may note things in their metadata during the recorded pass, which would be stale in a later one.
+_STATELESS_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
 
 
 def graph_rows(config: Any) -> int:
@@ -47,6 +50,46 @@ def careful_recording(runner: Any) -> Iterator[None]:
         prepare = partial(_prepare_for_one_long_prompt, prepare)
     with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare):
         yield
+
+
+@contextmanager
+def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Record with `kernels`, and keep the forward pass of each graph, so that `unrecorded` can run it again."""
+    builders = (builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders)
+    manager = getattr(runner, "cudagraph_manager", None)
+    if manager is None or not all(type(builder).__name__ in _STATELESS_BUILDERS for builder in builders):
+        with kernels():
+            yield
+        return
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    capture = CudaGraphManager.capture
+
+    def capture_and_keep(manager: Any, make_pass: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        def make_kept_pass(graph: Any, *args: Any, **kwargs: Any) -> Callable[[CUDAGraphMode], None]:
+            forward = make_pass(graph, *args, **kwargs)
+
+            def run(mode: CUDAGraphMode) -> None:
+                manager.lens_passes[graph] = partial(run, mode)
+                with kernels():
+                    forward(mode)
+
+            return run
+
+        manager.lens_passes = {}
+        capture(manager, make_kept_pass, *args, **kwargs)
+
+    with replaced(CudaGraphManager, "capture", capture_and_keep):
+        yield
+
+
+def can_run_unrecorded(manager: Any, graph: Any) -> bool:
+    return graph.cg_mode == CUDAGraphMode.FULL and graph in getattr(manager, "lens_passes", ())
+
+
+def unrecorded(manager: Any, graph: Any) -> AbstractContextManager[None]:
+    """Have a replay run the graph's Python again: the same kernels on the same shapes, and so the same bits."""
+    return replaced(manager, "graphs", {graph: SimpleNamespace(replay=manager.lens_passes[graph])})
 
 
 def quiet_recording(runner: Any) -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +12,7 @@ from vllm.config import CUDAGraphMode
 
 from ...plan.job import KEY
 from ...plan.wrapping import wrap
-from .graphs import decode_graph, has_whole_graphs
+from .graphs import can_run_unrecorded, decode_graph, has_whole_graphs, unrecorded
 
 
 @dataclass
@@ -29,7 +30,8 @@ class StepListener(Protocol):
     def begin_step(self, schedule: Schedule, repeatable: bool) -> None: ...
     def rows_ordered(self, request_ids: Sequence[str]) -> None: ...
     def needs_eager(self) -> bool: ...
-    def dispatched(self, replays_graph: bool) -> None: ...
+    def needs_own_shape(self) -> bool: ...
+    def dispatched(self, replays_graph: bool, is_padded: bool = False) -> None: ...
     def run_graph(self, replay: Callable[[], None]) -> None: ...
     def end_forward(self) -> None: ...
     def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None: ...
@@ -73,7 +75,18 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
     wrap(runner, "_prepare_inputs" if is_v1 else "prepare_inputs", prepare_inputs)
     if is_v1:
         wrap(runner, "_determine_batch_execution_and_padding", dispatch_v1)
+        wrap(runner, "sample_tokens", partial(_sample_sparing_seeds, runner))
     wrap(runner.get_model(), "compute_logits", compute_logits)
+
+
+def _sample_sparing_seeds(runner: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runner V1 samples for unfinished prompts too, and then rewinds their generators, which only CUDA's allow."""
+    generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+    withheld = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
+    try:
+        return original(*args, **kwargs)
+    finally:
+        generators.update(withheld)
 
 
 def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
@@ -84,19 +97,23 @@ def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
 
     def dispatch(original: Callable[..., Any], num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
         choice = original(num_reqs, num_tokens, *args, **kwargs)
-        if listener.needs_eager() and choice.cg_mode != CUDAGraphMode.NONE:
+        if num_reqs == num_tokens:
+            choice = decode_graph(manager, choice)
+        has_graph, eager = choice.cg_mode != CUDAGraphMode.NONE, listener.needs_eager()
+        if has_graph and eager and (listener.needs_own_shape() or not can_run_unrecorded(manager, choice)):
             unpadded = {"num_tokens": num_tokens, "num_reqs": num_reqs}
             choice = replace(
                 choice, cg_mode=CUDAGraphMode.NONE, uniform_token_count=None, max_query_len=None, **unpadded
             )
-        elif num_reqs == num_tokens:
-            choice = decode_graph(manager, choice)
-        listener.dispatched(choice.cg_mode != CUDAGraphMode.NONE)
+        listener.dispatched(has_graph and not eager, choice.num_tokens > num_tokens)
         return choice
 
-    def run_fullgraph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run_fullgraph(original: Callable[..., Any], graph: Any) -> Any:
+        if listener.needs_eager():
+            with unrecorded(manager, graph):
+                return original(graph)
         outputs = []
-        listener.run_graph(lambda: outputs.append(original(*args, **kwargs)))
+        listener.run_graph(lambda: outputs.append(original(graph)))
         return outputs[-1]
 
     wrap(manager, "dispatch", dispatch)

@@ -1,7 +1,7 @@
 """Which of vLLM's modules have a faster kernel in `elementwise`, for CUDA graphs to record in place of their own."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,19 +14,26 @@ from ...plan.wrapping import replaced
 from .. import elementwise
 
 
-@contextmanager
-def faster_twins(model: nn.Module) -> Iterator[None]:
-    """They win part of what `torch.compile` would. Eager steps keep vLLM's kernels, which launch faster."""
+def faster_twins(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """They win part of what `torch.compile` would. Steps too large for a graph keep vLLM's kernels."""
     twins: dict[object, Callable[..., Any]] = {
         SiluAndMul.forward_cuda: _silu_and_mul,
         RotaryEmbedding.forward_cuda: _rotate,
     }
-    with ExitStack() as stack:
-        for module in model.modules():
-            original = getattr(module, "_forward_method", None)
-            if twin := twins.get(getattr(original, "__func__", None)):
-                stack.enter_context(replaced(module, "_forward_method", partial(twin, original)))
-        yield
+    swaps = []
+    for module in model.modules():
+        original = getattr(module, "_forward_method", None)
+        if twin := twins.get(getattr(original, "__func__", None)):
+            swaps.append((module, partial(twin, original)))
+
+    @contextmanager
+    def in_place() -> Iterator[None]:
+        with ExitStack() as stack:
+            for module, twin in swaps:
+                stack.enter_context(replaced(module, "_forward_method", twin))
+            yield
+
+    return in_place
 
 
 def _silu_and_mul(original: Any, x: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,8 @@ def tap_experts(rig: Rig, block: Block) -> None:
         if (edited := step.visit(logits_site, logits)) is not logits:
             output.copy_(edited)
 
-    def visit_choice(step: Step, choice: Choice) -> Choice:
+    def visit_choice(step: Step, padded: Choice) -> Choice:
+        choice = step.unpadded(padded[0]), step.unpadded(padded[1])
         weights, order = (choice[0].float() * experts.output_scale).sort(dim=-1, descending=True, stable=True)
         indices = choice[1].long().gather(-1, order)
         spread = weights.new_zeros(len(weights), experts.count).scatter_(-1, indices, weights)
@@ -44,15 +45,15 @@ def tap_experts(rig: Rig, block: Block) -> None:
             chosen = torch.where(changed_rows(own_spread, spread), own_spread.topk(experts.top_k).indices, indices)
         own_indices = step.visit(indices_site, chosen)
         if own_spread is spread and own_indices is indices:
-            return choice
+            return padded
         if not ((own_indices >= 0) & (own_indices < experts.count)).all():
             raise IndexError(f"an edit chose an expert outside 0 to {experts.count - 1}")
         changed = changed_rows(own_spread, spread) | changed_rows(own_indices, indices)
         own_weights = own_spread.gather(-1, own_indices) / experts.output_scale
-        return (
-            torch.where(changed, own_weights.to(choice[0].dtype), choice[0]),
-            torch.where(changed, own_indices.to(choice[1].dtype), choice[1]),
-        )
+        edited = padded[0].clone(), padded[1].clone()
+        for rows, own in zip(map(step.unpadded, edited), (own_weights, own_indices), strict=True):
+            rows.copy_(torch.where(changed, own.to(rows.dtype), rows))
+        return edited
 
     wanted = frozenset([weights_site, indices_site])
 

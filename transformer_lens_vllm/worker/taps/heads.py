@@ -10,7 +10,7 @@ from ..internals.modules import AttentionCore, bias_of, is_quantised, matrix_of
 from ..layout import Block, Placed
 from ..projections import Projection
 from ..rows import changed_rows
-from ..step import Step
+from ..step import Part, Step
 from .norms import Norm, norm_input
 from .rig import Rig
 
@@ -49,6 +49,24 @@ def audit_values(rig: Rig, layer: int, values: Projection, core: AttentionCore) 
             step.compare(site, "these are not the values that attention gets; see `qkv_layout`", ours, models)
 
     rig.tap(values.placed.module, [site], after=keep)
+    rig.tap(core.module, [site], before=compare)
+
+
+def audit_queries(rig: Rig, layer: int, queries: Projection, core: AttentionCore) -> None:
+    """Rotation leaves position 0 alone, so there it shows if what we take for the queries are the keys."""
+    site = block_site(layer, "attn.hook_q")
+
+    def keep(step: Step, output: torch.Tensor, _: None) -> None:
+        if step.audit is not None:
+            step.scratch[site] = queries.select(output)[0].clone()
+
+    def compare(step: Step, inputs: list[torch.Tensor]) -> None:
+        if step.audit is not None:
+            ours, (q, k) = step.scratch.pop(site), (x[0] for x in core.split_heads(inputs)[:2])
+            if torch.equal(ours, k) and not torch.equal(q, k):
+                step.audit.mismatches.append((site, "these are the keys that attention gets"))
+
+    rig.tap(queries.placed.module, [site], after=keep)
     rig.tap(core.module, [site], before=compare)
 
 
@@ -112,19 +130,21 @@ def tap_output(rig: Rig, layer: int, o: Placed, d_head: int, n_heads: int) -> No
         own_weight = weight()
         if z.shape[1] != len(own_weight):
             z = step.shards.own(z, len(own_weight))
-        results = torch.einsum("thd,hdm->thm", z, own_weight)
+        for whole in step.parts_wanting(frozenset([result_site])):
+            if (part := whole.narrowed([result_site])).n_tokens:
+                results = torch.einsum("thd,hdm->thm", z[part.rows.index], own_weight)
+                step.shards.visit(results, n_heads, partial(visit_results, step, part, output))
 
-        def visit(whole: torch.Tensor) -> torch.Tensor:
-            if step.audit is not None:
-                bias = bias_of(o.module)
-                summed = whole.float().sum(dim=1) + (0 if bias is None else bias)
-                step.compare(result_site, "the heads do not sum to its output", summed, output)
-            edited = step.visit(result_site, whole)
-            if edited is not whole:
-                output.copy_(output.float() + (edited.float() - whole.float()).sum(dim=1))
-            return whole
-
-        step.shards.visit(results, n_heads, visit)
+    def visit_results(step: Step, part: Part, output: torch.Tensor, results: torch.Tensor) -> torch.Tensor:
+        rows = part.rows.index
+        if step.audit is not None:
+            bias = bias_of(o.module)
+            summed = results.float().sum(dim=1) + (0 if bias is None else bias)
+            step.compare(result_site, "the heads do not sum to its output", summed, output[rows])
+        edited = step.visit(result_site, results, part)
+        if edited is not results:
+            output[rows] = (output[rows].float() + (edited.float() - results.float()).sum(dim=1)).to(output.dtype)
+        return results
 
     rig.weights.add(block_site(layer, "attn.W_O"), o, weight, total=n_heads)
     rig.weights.add(block_site(layer, "attn.b_O"), o, partial(bias_of, o.module))

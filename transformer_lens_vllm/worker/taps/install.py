@@ -5,12 +5,22 @@ from typing import Any, cast
 
 import torch
 
-from ...plan.sites import BLOCK_SITES, HEAD_INPUTS, NORM_LEAVES, block_site
-from ..internals.modules import LatentCore, attention_core, bias_of, input_width, matrix_of, vocabulary_shard
+from ...plan.overlay import OverlayError
+from ...plan.sites import BLOCK_SITES, EMBED, HEAD_INPUTS, NORM_LEAVES, block_site
+from ..internals.modules import (
+    LatentCore,
+    attention_core,
+    bias_of,
+    input_width,
+    matrix_of,
+    vocabulary_shard,
+    without_lora,
+)
 from ..layout import Block, Layout, Placed
 from ..projections import head_projections
+from ..step import Step
 from .experts import tap_experts
-from .heads import audit_values, tap_output, tap_projections
+from .heads import audit_queries, audit_values, tap_output, tap_projections
 from .mlp import tap_neurons
 from .norms import Norm, tap_norm
 from .patterns import Patterns, tap_rotated
@@ -31,7 +41,24 @@ def install_taps(config: Any, layout: Layout) -> Rig:
         rig.refuse([f"ln_final.{leaf}" for leaf in NORM_LEAVES], "this model has no final norm")
     _add_vocabulary_weights(rig, layout.roles)
     tap_stream(rig, layout)
+    if "embed" in layout.roles:
+        _audit_embedding(rig, layout.roles["embed"], layout.blocks[0].placed)
     return rig
+
+
+def _audit_embedding(rig: Rig, embed: Placed, first_block: Placed) -> None:
+    """`W_E` is read from this module, though `hook_embed` may be taken further on."""
+    d_vocab = rig.config.model_config.get_vocab_size()
+
+    def note(step: Step, inputs: list[torch.Tensor]) -> None:
+        step.scratch[EMBED] = getattr(without_lora(embed.module), "num_embeddings", d_vocab) >= d_vocab
+
+    def check(step: Step, inputs: list[torch.Tensor]) -> None:
+        if step.audit is not None and not step.scratch.get(EMBED):
+            step.audit.mismatches.append((EMBED, f"`embed` names {embed.path!r}, which does not embed the tokens"))
+
+    rig.tap(embed.module, [EMBED], before=note)
+    rig.tap(first_block.module, [EMBED], before=check)
 
 
 def _tap_block_norms(rig: Rig, block: Block) -> dict[str, Norm]:
@@ -54,6 +81,8 @@ def _tap_block_norms(rig: Rig, block: Block) -> dict[str, Norm]:
 def _tap_attention(rig: Rig, block: Block, ln1: Norm | None) -> None:
     attn = block.roles["attn"]
     core = attention_core(attn.module)
+    if (mlp := block.roles.get("mlp")) and attention_core(mlp.module):
+        raise OverlayError(f"Overlay {rig.overlay.name!r}: `mlp` names {mlp.path!r}, which holds the attention.")
     projections = head_projections(block, core, rig.conventions, rig.config) if core else {}
     o = block.roles.get("o")
     if core is None:
@@ -71,6 +100,7 @@ def _tap_attention(rig: Rig, block: Block, ln1: Norm | None) -> None:
             tap_projections(rig, block, projections, core.d_head, ln1)
             if "v" in projections:
                 audit_values(rig, block.layer, projections["v"], core)
+                audit_queries(rig, block.layer, projections["q"], core)
             tap_rotated(rig, block.layer, attn, core, n_heads, projections["k"].total if "k" in projections else None)
             reason = "this layer does not project keys and values of its own, but reuses others"
         elif hasattr(rig.config.model_config.hf_text_config, "kv_lora_rank"):

@@ -54,13 +54,17 @@ class Patterns:
     def _recompute(self, step: Step, inputs: list[torch.Tensor]) -> list[tuple[Part, torch.Tensor, torch.Tensor]]:
         rewrites = []
         heads = self._core.split_heads([inputs[0], *step.scratch.pop(self, inputs[1:3])])
-        for part in step.parts_wanting(self._sites):
-            q, k, v = map(part.rows.copy_from, heads)
-            memories = [self._remember(part, span, k, v) for span in part.spans]
-            plan = part.job.plan
+        for whole in step.parts_wanting(self._sites):
+            k, v = map(whole.rows.copy_from, heads[1:])
+            memories = {span.prompt: self._remember(whole, span, k, v) for span in whole.spans}
+            part = whole.narrowed(self._sites)
+            if not part.n_tokens:
+                continue
+            q, plan = part.rows.copy_from(heads[0]), part.job.plan
             masked = torch.finfo(torch.float32).min if plan.finite_mask else -torch.inf
             scores = q.new_full((*q.shape[:2], plan.width), masked, dtype=torch.float32)
-            for span, (keys, _) in zip(part.spans, memories, strict=True):
+            for span in part.spans:
+                keys = memories[span.prompt][0][: span.start + span.length]
                 _own(scores, part, span, len(keys)).copy_(self._score(q[_tokens(span)], keys, masked))
             own_scores = step.visit_shard(self._scores_site, scores, self._n_heads, part)
 
@@ -71,7 +75,7 @@ class Patterns:
             own_pattern = step.visit_shard(self._pattern_site, pattern, self._n_heads, part)
 
             if own_scores is not scores or own_pattern is not pattern or step.audit is not None:
-                z = [self._mix(part, span, own_pattern, kv[1]) for span, kv in zip(part.spans, memories, strict=True)]
+                z = [self._mix(part, span, own_pattern, memories[span.prompt][1]) for span in part.spans]
                 changed = changed_rows(own_scores, scores) | changed_rows(own_pattern, pattern)
                 rewrites.append((part, changed, torch.cat(z)))
         return rewrites

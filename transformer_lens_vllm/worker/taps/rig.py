@@ -14,6 +14,7 @@ from ...plan.wire import dtype_name
 from ...plan.wrapping import wrap
 from ..layout import Placed
 from ..projections import Projection
+from ..shards import CollectiveError, PeerError
 from ..step import Step
 from ..weights import Weights
 
@@ -91,10 +92,10 @@ class Rig:
             step = self.step
             if step is None or not step.wants(wanted):
                 return original(*args, **kwargs)
-            state = before and guarded(step, wanted, before, tensor_arguments(args, kwargs))
+            state = before and guarded(step, wanted, before, list(map(step.unpadded, tensor_arguments(args, kwargs))))
             output = original(*args, **kwargs)
             if after:
-                guarded(step, wanted, after, main_output(output), state)
+                guarded(step, wanted, after, step.unpadded(main_output(output)), state)
             return output
 
         wrap(module, "forward", forward)
@@ -110,7 +111,11 @@ class Rig:
 def guarded(step: Step, sites: frozenset[str], work: Callable[..., Any], *args: Any) -> Any:
     """An error in a tap, such as running out of memory, fails the jobs that wanted it and spares the engine."""
     try:
-        return work(step, *args)
+        return step.shards.together(work, step, *args)
+    except CollectiveError:
+        raise
+    except PeerError:
+        return None
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         if step.audit is not None:

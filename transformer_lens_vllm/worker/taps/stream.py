@@ -68,6 +68,7 @@ class _Point:
         return self
 
     def _visit(self, step: Step, hidden: torch.Tensor, residual: torch.Tensor | None) -> None:
+        hidden, residual = step.unpadded(hidden), None if residual is None else step.unpadded(residual)
         value = hidden if residual is None else hidden + residual
         if self._scale != 1.0:
             value = value * self._scale

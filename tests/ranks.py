@@ -1,0 +1,74 @@
+"""Set-up for tests of several ranks. Each worker imports this module, as its `worker_extension_cls`."""
+
+import os
+import signal
+from datetime import timedelta
+
+import psutil
+import torch
+
+# Sent to a worker, these start or end a fault in it.
+FULL_MEMORY, FAILING_STEP, SHORT_TIMEOUT = (signal.SIGRTMIN + number for number in (3, 4, 5))
+# What talks between GPUs directly cannot work on one.
+_NO_PEERS = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
+
+
+def workers():
+    """This process's, in the order of their ranks."""
+    children = sorted(psutil.Process().children(), key=lambda child: (child.create_time(), child.pid))
+    return [child for child in children if "Worker" in child.name() + "".join(child.cmdline())]
+
+
+def prepare_ranks(patch):
+    """Let faults be sent to the workers of later boots, and where GPUs are too few, put all ranks on the first."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_engine_config
+
+    def create_engine_config(arguments, *args, **kwargs):
+        n_ranks = arguments.tensor_parallel_size * arguments.pipeline_parallel_size
+        if n_ranks > 1:
+            arguments.worker_extension_cls = f"{__name__}.Extension"
+        if n_ranks > torch.cuda.device_count() > 0:
+            # vLLM refuses `device_ids` that repeat.
+            arguments._resolve_device_ids = lambda: [0] * n_ranks
+            arguments.disable_custom_all_reduce = True
+            # The bridge puts the environment back after its boot.
+            os.environ.update(_NO_PEERS, TESTS_SHARE_GPU="1")
+        return create(arguments, *args, **kwargs)
+
+    patch.setattr(EngineArgs, "create_engine_config", create_engine_config)
+
+
+def _out_of_memory(*args, **kwargs):
+    raise torch.OutOfMemoryError("this rank is full")
+
+
+def _fill_memory(*_, einsum=torch.einsum):
+    """The taps of patterns and of `hook_result` need this function, and the models do not."""
+    torch.einsum = _out_of_memory if torch.einsum is einsum else einsum
+
+
+def _shorten_timeout(*_):
+    from vllm.distributed import get_tp_group
+
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2), get_tp_group().cpu_group)
+
+
+def __getattr__(name):
+    """A worker asks for the class before it joins the others."""
+    if name != "Extension":
+        raise AttributeError(name)
+    if os.environ.get("TESTS_SHARE_GPU"):
+        # NCCL refuses two ranks on one device of one host.
+        os.environ["NCCL_HOSTID"] = f"host-{os.getpid()}"
+    signal.signal(FULL_MEMORY, _fill_memory)
+    signal.signal(FAILING_STEP, lambda *_: torch.nn.modules.module.register_module_forward_pre_hook(_out_of_memory))
+    signal.signal(SHORT_TIMEOUT, _shorten_timeout)
+    return type("Extension", (), {})

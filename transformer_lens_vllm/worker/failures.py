@@ -1,0 +1,24 @@
+"""A step that fails on one rank. vLLM would only log that, and the others would wait for it in a collective."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .rank import Rank
+
+
+class ReportsFailures:
+    _lens: Rank | None
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        return self._reporting(super().execute_model, *args, **kwargs)  # type: ignore[misc]
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return self._reporting(super().sample_tokens, *args, **kwargs)  # type: ignore[misc]
+
+    def _reporting(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            if self._lens is not None:
+                self._lens.on_failure(error)
+            raise
