@@ -46,7 +46,7 @@ def test_encodings_and_line_ends(tmp_path, name, content, expected, line_end, en
         SEMICOLONS,
         "sep=;\n" + SEMICOLONS + ";\n\n",
         "My prompts,\nSaved on Monday, by me\n\n" + CSV,
-        CSV.replace("id,text\n", "id, TEXT \n\n,\n"),
+        CSV.replace("id,text\n", "id, TEXT \n\n"),
         CSV.replace("\n2,", "\nid,text\n2,"),
         'text\nThe cat sat\nCafé, naïve; ok\n"He said ""hi""\nand left"\n',
         'text\tid\nThe cat sat\t1\nCafé, naïve; ok\t2\n"He said ""hi""\nand left"\t3',

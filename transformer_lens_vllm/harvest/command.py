@@ -4,9 +4,12 @@ import argparse
 from collections import Counter
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..arguments import add_model_arguments, boot_options
+
+if TYPE_CHECKING:
+    from .inputs import Texts
 
 _READING = ("column", "format", "encoding", "subset", "split")
 _HARVESTING = ("pool", "pack", "max_length", "too_long", "prepend_bos", "batch_tokens", "shard_tokens")
@@ -21,7 +24,7 @@ def register(commands: Any) -> None:
     parser.set_defaults(run=_run)
     add_model_arguments(parser)
     add = parser.add_argument
-    add("input", metavar="INPUT", help="a .txt, .jsonl, .csv or .parquet file, or a Hugging Face dataset")
+    add("input", metavar="INPUT", nargs="+", help=".txt, .jsonl, .csv or .parquet files, a folder, or a dataset")
     add("out", metavar="OUT", type=Path, help="a new folder, or a harvest to resume")
     add("--hook", action="append", required=True, metavar="NAME", help="such as blocks.6.hook_resid_post; repeatable")
     add("--overlay", metavar="FILE", help="an overlay for a model that has none")
@@ -53,14 +56,26 @@ def _count(text: str) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     from .inputs import Texts
+    from .rows import RowError
+
+    texts = Texts(arguments.input, **{name: getattr(arguments, name) for name in _READING})
+    try:
+        _harvest(texts, arguments)
+    except RowError as error:
+        raise ValueError(f"{texts.place_of(error.row)} {error.problem}") from None
+    return 0
+
+
+def _harvest(texts: "Texts", arguments: argparse.Namespace) -> None:
     from .manifest import check_folder
-    from .prompts import Blank, RowError
+    from .rows import Blank, checked_kind
 
     # A mistake in the input should not have to wait for a model to load.
-    texts = Texts(arguments.input, **{name: getattr(arguments, name) for name in _READING})
-    blank = Counter(row is Blank.ROW for row in islice(texts, None if texts.is_local else 1))
-    if texts.is_local and not blank[False]:
-        raise ValueError(f"{arguments.input} holds no prompts.")
+    rows = enumerate(islice(texts, None if texts.is_local else 1))
+    kinds = Counter(row if row is Blank.ROW else checked_kind(number, row) for number, row in rows)
+    n_blank = kinds.pop(Blank.ROW, 0)
+    if texts.is_local and not kinds:
+        raise ValueError(f"{', '.join(arguments.input)} holds no prompts.")
     check_folder(arguments.out)
 
     from ..bridge import VLLMBridge
@@ -72,10 +87,6 @@ def _run(arguments: argparse.Namespace) -> int:
             bridge.enable_compatibility_mode()
         for flag in filter(None, (FLAGS.get(split_site(name)[1]) for name in arguments.hook)):
             getattr(bridge, f"set_{flag}")(True)
-        try:
-            harvest = bridge.harvest(texts, arguments.out, arguments.hook, verbose=not arguments.quiet, **options)
-        except RowError as error:
-            raise ValueError(f"{texts.place_of(error.row)} {error.problem}") from None
-    note = f" Rows without text: {blank[True]:,}." if texts.is_local and blank[True] else ""
+        harvest = bridge.harvest(texts, arguments.out, arguments.hook, verbose=not arguments.quiet, **options)
+    note = f" Rows without text: {n_blank:,}." if texts.is_local and n_blank else ""
     print(f"{arguments.out} holds {harvest.n_prompts:,} prompts and {harvest.n_tokens:,} tokens.{note}")
-    return 0

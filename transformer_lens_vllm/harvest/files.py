@@ -5,14 +5,24 @@ import csv
 import io
 import json
 import re
-from collections.abc import Generator, Iterable, Iterator
+import warnings
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import chain, islice, product
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 
+from .rows import find_column, same_name
+
+_SUFFIXES = {
+    **dict.fromkeys((".txt", ".text"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_COMPRESSED = (".gz", ".bz2", ".zst")
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -23,32 +33,28 @@ _MARKS = {
 }
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _DELIMITERS = ",;\t|"
+_QUOTED = re.compile(f'(?<![^{_DELIMITERS} ])"[^"]*(""[^"]*)*"')
 _LINES_BEFORE_HEADER = 50
 Rows = Iterator[tuple[int, Any]]
 
 
-def find_column(names: Iterable[str], column: str, where: str) -> str:
-    """The name that is `column`: exactly, or else in any letter case."""
-    names = list(names)
-    found = [name for name in names if name == column] or [name for name in names if _same(name, column)]
-    if not found:
-        raise ValueError(f"{where} has no column {column!r}, only {names}. Choose one with `column` (--column).")
-    if len(found) > 1:
-        raise ValueError(f"{where} has several columns named {column!r}: {found}. Rename one, or name it exactly.")
-    return found[0]
+def format_of(path: Path) -> str | None:
+    return _SUFFIXES.get((path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix.lower())
 
 
-def _same(name: str, column: str) -> bool:
-    return name.strip().casefold() == column.strip().casefold()
+def opens_array(path: Path) -> bool:
+    """Whether a JSON file is one array of records, as opposed to JSON Lines."""
+    with pyarrow.input_stream(path) as stream:
+        return bool(re.match(rb'\s*\[\s*\{(?!\s*"role")', stream.read(4096).removeprefix(codecs.BOM_UTF8)))
 
 
-def _lines(path: Path, encoding: str | None) -> Generator[str, None, None]:
-    """Decoded, with every kind of line end as a newline."""
+def _lines(path: Path, encoding: str | None, newline: str | None = None) -> Generator[str, None, None]:
+    """Decoded. `newline` is as in `open`."""
     with pyarrow.input_stream(path) as stream:
         start = stream.read(4)
     marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
     chosen = encoding or marked or "utf-8"
-    with io.TextIOWrapper(pyarrow.input_stream(path), chosen, errors="surrogateescape") as file:
+    with io.TextIOWrapper(pyarrow.input_stream(path), chosen, errors="surrogateescape", newline=newline) as file:
         number = 0
         try:
             for number, line in enumerate(file, start=1):
@@ -94,23 +100,43 @@ def read_json_lines(path: Path, encoding: str | None, column: str) -> Rows:
 def read_csv(path: Path, encoding: str | None, column: str) -> Rows:
     # The default limit is shorter than many documents.
     csv.field_size_limit(2**31 - 1)
-    with closing(_lines(path, encoding)) as source:
+    with closing(_lines(path, encoding, newline="")) as source:
         top = list(islice(source, _LINES_BEFORE_HEADER))
         n_skipped, dialect = _find_header(top, column, path)
-        reader = csv.reader(chain(top[n_skipped:], source), strict=True, **dialect)
+        # The file's own line end becomes a newline. Any other kind, inside quotes, is part of a prompt.
+        end = top[n_skipped][len(top[n_skipped].rstrip("\r\n")) :] or "\n"
+        lines = (line[: -len(end)] + "\n" if line.endswith(end) else line for line in chain(top[n_skipped:], source))
+        reader = csv.reader(lines, strict=True, **dialect)
         number = n_skipped + 1
         try:
             header = next(reader)
             place = header.index(find_column(header, column, str(path)))
             n_named = max(index for index, name in enumerate(header) if name.strip()) + 1
             number = n_skipped + reader.line_num + 1
+            # Records of nothing but delimiters are rows, unless they only trail the table, as in a spreadsheet's.
+            empty: list[int] = []
+            gap, has_warned = 0, False
             for cells in reader:
-                if "".join(cells).strip() and (cells != header or n_named == 1):
+                is_filled = bool("".join(cells).strip())
+                if not is_filled and len(cells) > 1:
+                    empty.append(number)
+                elif not is_filled and (not cells or len(header) > 1):
+                    gap = gap or number
+                elif cells != header or n_named == 1:
                     if len(cells) < n_named or "".join(cells[n_named:]).strip():
                         raise ValueError(
                             f"Line {number} of {path} should have {n_named} cells and has {len(cells)}. Put "
                             f"quotes around text that holds {dialect['delimiter']!r} or a line break, and remove notes."
                         )
+                    if gap and len(header) == 1 and not has_warned:
+                        has_warned = True
+                        warnings.warn(
+                            f'Line {gap} of {path} is blank, so it is not a row. If it is an empty cell, write "" '
+                            "there, and the rows after it keep their numbers.",
+                            stacklevel=2,
+                        )
+                    yield from ((line, "") for line in empty)
+                    empty.clear()
                     yield number, cells[place]
                 number = n_skipped + reader.line_num + 1
         except csv.Error as error:
@@ -126,9 +152,9 @@ def _find_header(top: list[str], column: str, path: Path) -> tuple[int, dict[str
         raise ValueError(f"{path} is empty, or begins with nothing but blank lines.")
     if top[0].startswith("```"):
         raise ValueError(f"{path} begins with a Markdown fence. Remove it, and the one at the end.")
-    for (number, line), delimiter in product(enumerate(top), _DELIMITERS):
+    for number, line, delimiter in _readings(top):
         cells = _filled_cells(line, delimiter)
-        if not any(_same(cell, column) for cell in cells):
+        if not any(same_name(cell, column) for cell in cells):
             continue
         if number and 1 < len(cells) <= len(_filled_cells(top[number - 1], delimiter)):
             raise ValueError(
@@ -136,13 +162,22 @@ def _find_header(top: list[str], column: str, path: Path) -> tuple[int, dict[str
                 "Choose a column with `column` (--column), or remove what stands above the header."
             )
         # With one column there is nothing to separate, and a comma belongs to the text.
-        separates = delimiter in line
-        return number, {"delimiter": delimiter if separates else "\0", "skipinitialspace": f"{delimiter} " in line}
+        _, *others = _QUOTED.sub("q", line).split(delimiter)
+        is_spaced = bool(others) and all(cell.startswith(" ") for cell in others)
+        return number, {"delimiter": delimiter if others else "\0", "skipinitialspace": is_spaced}
     widest = max(top[:5], key=lambda line: sum(map(line.count, _DELIMITERS))).strip()
     raise ValueError(
         f"{path} has no header with a column {column!r}; its first lines include {widest[:80]!r}. "
         "Choose a column with `column` (--column), or add a header."
     )
+
+
+def _readings(top: list[str]) -> Iterator[tuple[int, str, str]]:
+    """Each line with each delimiter, and first with those that it holds outside quotes."""
+    for number, line in enumerate(top):
+        bare = _QUOTED.sub("", line)
+        for delimiter in sorted(_DELIMITERS, key=lambda delimiter: delimiter not in bare):
+            yield number, line, delimiter
 
 
 def _filled_cells(line: str, delimiter: str) -> list[str]:

@@ -1,8 +1,7 @@
 """From the rows of an input to the prompts that run: tokenized, cut to length or packed, and grouped."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from enum import Enum
 from itertools import groupby
 from os import PathLike
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
@@ -10,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 import numpy as np
 
 from ..plan.numbers import whole
+from .rows import Blank, RowError, checked_kind, is_table, rows_of
 
 TooLong = Literal["refuse", "truncate", "split", "skip"]
 _T = TypeVar("_T")
@@ -18,28 +18,13 @@ _CHUNK_LENGTH = 2**16
 _CHUNK_ROWS = 512
 
 
-class Blank(Enum):
-    """A row of a table that has no text. It makes no prompt, and the rows after it keep their numbers."""
-
-    ROW = "blank"
-
-
 class Prompt(NamedTuple):
     row: int
     ids: list[int]
 
 
-class RowError(ValueError):
-    def __init__(self, row: int, problem: str) -> None:
-        super().__init__(row, problem)
-        self.row, self.problem = row, problem
-
-    def __str__(self) -> str:
-        return f"Row {self.row} (counting from 0) {self.problem}"
-
-
 def require_rows(texts: Any) -> None:
-    if isinstance(texts, str | bytes | PathLike | Mapping) or not isinstance(texts, Iterable):
+    if isinstance(texts, str | bytes | PathLike | Mapping) or not (isinstance(texts, Iterable) or is_table(texts)):
         raise TypeError(
             f"Pass an iterable of prompts, not a {type(texts).__name__}. For a file, pass `harvest.Texts(path)`."
         )
@@ -64,7 +49,7 @@ class Tokenization:
             raise ValueError("`pack` already cuts long rows. Leave out `max_length` and `too_long`.")
 
     def prompts(self, texts: Iterable[Any]) -> Iterator[Prompt]:
-        rows = self._rows(texts)
+        rows = self._rows(rows_of(texts))
         if self.pack:
             return packed(rows, self.pack, self._bos())
         return fitted(rows, self.max_length or self.bridge.cfg.n_ctx, self.too_long, self._bos())
@@ -75,12 +60,21 @@ class Tokenization:
     def _rows(self, texts: Iterable[Any]) -> Iterator[Prompt]:
         numbered = ((number, row) for number, row in enumerate(texts) if row is not Blank.ROW)
         for chunk in grouped(numbered, lambda pair: length_of(pair[1]), _CHUNK_LENGTH, _CHUNK_ROWS):
-            for kind, group in groupby(chunk, lambda pair: _kind(*pair)):
+            for kind, group in groupby(chunk, lambda pair: checked_kind(*pair)):
                 numbers, rows = zip(*group, strict=True)
                 if kind == "ids":
                     yield from map(self._checked_ids, numbers, rows)
                 else:
-                    yield from map(self._separated, numbers, self.bridge._encode(rows, kind, self.prepend_bos))
+                    yield from map(self._separated, numbers, self._encoded(numbers, rows, kind))
+
+    def _encoded(self, numbers: Sequence[int], rows: Sequence[Any], kind: str) -> list[list[int]]:
+        try:
+            return self.bridge._encode(list(map(list, rows)) if kind == "chat" else rows, kind, self.prepend_bos)
+        # A chat template may raise anything.
+        except Exception as error:
+            if len(rows) == 1:
+                raise RowError(numbers[0], f"cannot be tokenized: {error}") from error
+        return [self._encoded([number], [row], kind)[0] for number, row in zip(numbers, rows, strict=True)]
 
     def _separated(self, number: int, ids: list[int]) -> Prompt:
         """In a packed context, texts that have no BOS between them get an EOS."""
@@ -89,8 +83,11 @@ class Tokenization:
         return self._in_vocabulary(Prompt(number, [*ids, eos] if needs_eos else ids))
 
     def _checked_ids(self, number: int, row: Any) -> Prompt:
-        ids = np.asarray(row.tolist() if hasattr(row, "tolist") else row)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        try:
+            ids = np.asarray(row.tolist() if hasattr(row, "tolist") else row)
+        except ValueError:
+            ids = None
+        if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise RowError(number, "must be a flat list of integer token ids.")
         if self.prepend_bos and ids[:1].tolist() != [self._bos()]:
             raise RowError(number, "has no BOS, and token ids run as given. Add one, or leave out `prepend_bos`.")
@@ -106,15 +103,6 @@ class Tokenization:
 def length_of(row: Any) -> int:
     """In characters, ids or messages."""
     return len(row) if isinstance(row, Sized) and getattr(row, "ndim", 1) > 0 else 0
-
-
-def _kind(number: int, row: Any) -> str:
-    if isinstance(row, str):
-        return "text"
-    if isinstance(row, list | tuple | range) or getattr(row, "ndim", 0) > 0:
-        return "chat" if len(row) and isinstance(row[0], dict) else "ids"
-    remedy = "Pass one column, such as dataset['text']" if isinstance(row, Mapping) else "Pass an iterable of those"
-    raise RowError(number, f"is a {type(row).__name__}, not text, a list of token ids or a chat. {remedy}.")
 
 
 def fitted(rows: Iterable[Prompt], limit: int, too_long: TooLong, bos: int | None) -> Iterator[Prompt]:

@@ -14,7 +14,8 @@ from ..lens.hooks import Attached
 from ..plan.wire import dtype_name, raw_bytes
 from .inputs import Texts
 from .manifest import Settings
-from .prompts import Blank, RowError, Tokenization
+from .prompts import Tokenization
+from .rows import Blank, RowError, checked_kind, rows_of
 from .stream import Stream
 
 _SAMPLE_ROWS = 256
@@ -88,11 +89,14 @@ class Survey:
 
 def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
     """A first pass over an input that can be read twice."""
+    texts = rows_of(texts)
     if not (isinstance(texts, Sized) or (isinstance(texts, Texts) and texts.is_local)) or _is_iterator(texts):
         return None
     digest, choose, n_rows = hashlib.sha256(), random.Random(0), 0
     sample: list[Any] = []
     for n_rows, row in enumerate(texts, start=1):
+        if row is not Blank.ROW:
+            checked_kind(n_rows - 1, row)
         digest.update(repr(row.tolist() if hasattr(row, "tolist") else row).encode() + b"\n")
         if len(sample) < _SAMPLE_ROWS:
             sample.append(row)
