@@ -36,6 +36,8 @@ class Settings(Struct, kw_only=True):
     max_length: int | None
     too_long: str
     prepend_bos: bool | None
+    # Of the contents of what the fields above only name or sample. Early harvests have none.
+    digests: dict[str, str] = {}
 
 
 class Shard(Struct):
@@ -45,6 +47,8 @@ class Shard(Struct):
     n_bytes: int
     # Of its token ids, offsets and rows.
     prompts_sha256: str
+    # Of the whole file. Early harvests have none.
+    xxh128: str | None = None
 
 
 class Manifest(Struct, kw_only=True):

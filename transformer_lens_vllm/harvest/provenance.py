@@ -1,17 +1,24 @@
 """Describing a harvest's model and input, so that a different one is noticed on resuming."""
 
 import hashlib
+import json
 import random
-from collections.abc import Iterable, Sized
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from huggingface_hub import try_to_load_from_cache
 
 from ..edits import Edit
 from ..lens.hooks import Attached
+from ..plan.overlay import Conventions, Overlay
 from ..plan.wire import dtype_name, raw_bytes
+from .digests import digest, in_threads, remembered_digest
 from .inputs import Texts
 from .manifest import Settings
 from .prompts import Tokenization
@@ -20,6 +27,11 @@ from .stream import Stream
 
 _SAMPLE_ROWS = 256
 _WINDOWS, _WINDOW_BYTES = 64, 4096
+# Weights, configs and code. The tokenizer's effect is in each shard's token ids, and a trainer's state has none.
+_MODEL_FILE = re.compile(
+    r"(?!(tokenizer|generation)_config|optimizer|scheduler|scaler|rng_state|training_args)"
+    r".*(\.(safetensors|bin|pt|pth|gguf|py|index\.json)|config\.json)|params\.json"
+)
 
 
 def settings_of(stream: Stream, tokenization: Tokenization) -> Settings:
@@ -33,6 +45,10 @@ def settings_of(stream: Stream, tokenization: Tokenization) -> Settings:
         "hf_overrides": getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
         "random_weights": engine.config.load_config.load_format == "dummy",
     }
+    digests = {"overlay": _overlay_digest(engine.catalogue.overlay)}
+    if callable(model.hf_overrides) or model.hf_config_path:
+        config = {key: x for key, x in model.hf_config.to_diff_dict().items() if key != "transformers_version"}
+        digests["config"] = digest(json.dumps(config, sort_keys=True, default=str))
     return Settings(
         model=folder.name if folder else name,
         revision=_fingerprint(folder) if folder else _commit(name, model.revision),
@@ -46,7 +62,34 @@ def settings_of(stream: Stream, tokenization: Tokenization) -> Settings:
         max_length=tokenization.max_length,
         too_long=tokenization.too_long,
         prepend_bos=tokenization.prepend_bos,
+        digests=digests,
     )
+
+
+def _overlay_digest(overlay: Overlay) -> str:
+    # Without the defaults, so that a convention which a later release adds changes no digest.
+    usual = msgspec.to_builtins(Conventions())
+    conventions = {key: x for key, x in msgspec.to_builtins(overlay.conventions).items() if x != usual[key]}
+    return digest(json.dumps([overlay.model, overlay.block, conventions], sort_keys=True))
+
+
+def checkpoint_digest(stream: Stream) -> Callable[[], dict[str, str]]:
+    """A function that reads all of a local checkpoint, which can take minutes, and gives its entry of `digests`."""
+    folder = Path(stream.lens.cfg.model_name).absolute()
+    if not folder.is_dir():
+        return dict
+    paths = sorted(path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name) and path.is_file())
+    # vLLM names an engine by the time, in nanoseconds, at which it was configured.
+    booted = int(stream.lens.engine.config.instance_id)
+    if newer := [path for path in paths if booted < path.stat().st_mtime_ns <= time.time_ns()]:
+        warnings.warn(
+            f"{newer[0]} was saved after this bridge loaded the model, so no other bridge can resume this harvest. "
+            "To use the saved model, boot again.",
+            stacklevel=4,
+        )
+        return lambda: {"checkpoint": f"unknown-{booted}"}
+    names = [path.name for path in paths]
+    return lambda: {"checkpoint": digest(json.dumps([names, in_threads(remembered_digest, paths)]))}
 
 
 def _commit(name: str, revision: str | None) -> str | None:
@@ -56,27 +99,30 @@ def _commit(name: str, revision: str | None) -> str | None:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Of evenly spaced samples of a checkpoint, because reading all of a large one takes minutes."""
-    digest = hashlib.sha256()
+    """Of evenly spaced samples. It is all that early harvests know of their checkpoint, so it must stay as it is."""
+    sampled = hashlib.sha256()
     for path in sorted(folder.iterdir()):
         if path.name == "config.json" or path.suffix in (".safetensors", ".bin", ".pt"):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for start in range(0, size, max(size // _WINDOWS, _WINDOW_BYTES)):
                     file.seek(start)
-                    digest.update(file.read(_WINDOW_BYTES))
-    return f"files-{digest.hexdigest()[:32]}"
+                    sampled.update(file.read(_WINDOW_BYTES))
+    return f"files-{sampled.hexdigest()[:32]}"
 
 
 def _describe(hook: Attached) -> str:
     edit = hook.function
-    if not isinstance(edit, Edit):
+    if not isinstance(edit, Edit) or any(
+        getattr(type(edit), name) is not getattr(Edit, name) for name in ("__call__", "resolve", "arranged")
+    ):
         raise ValueError(
             f"A Python hook is attached to {hook.point.name}, and a manifest cannot record what it does. "
             "Detach it, use `edits`, or stream with iter_activations."
         )
     value = hashlib.sha256(raw_bytes(edit.value.detach().cpu().float().contiguous())).hexdigest()[:32]
-    return f"{hook.site}: {edit.kind} {tuple(edit.value.shape)} {value} scale={edit.scale} positions={edit.positions}"
+    where = f"positions={edit.positions}" + (f" part={edit.part}" if edit.part else "")
+    return f"{hook.site}: {edit.kind} {tuple(edit.value.shape)} {value} scale={edit.scale} {where}"
 
 
 @dataclass(frozen=True)
@@ -92,12 +138,12 @@ def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
     texts = rows_of(texts)
     if not (isinstance(texts, Sized) or (isinstance(texts, Texts) and texts.is_local)) or _is_iterator(texts):
         return None
-    digest, choose, n_rows = hashlib.sha256(), random.Random(0), 0
+    whole, choose, n_rows = hashlib.sha256(), random.Random(0), 0
     sample: list[Any] = []
     for n_rows, row in enumerate(texts, start=1):
         if row is not Blank.ROW:
             checked_kind(n_rows - 1, row)
-        digest.update(repr(row.tolist() if hasattr(row, "tolist") else row).encode() + b"\n")
+        whole.update(repr(row.tolist() if hasattr(row, "tolist") else row).encode() + b"\n")
         if len(sample) < _SAMPLE_ROWS:
             sample.append(row)
         elif (place := choose.randrange(n_rows)) < _SAMPLE_ROWS:
@@ -113,7 +159,7 @@ def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
             pass
         raise
     scale = n_rows / max(len(sample), 1)
-    return Survey(digest.hexdigest(), round(len(lengths) * scale), round(sum(lengths) * scale))
+    return Survey(whole.hexdigest(), round(len(lengths) * scale), round(sum(lengths) * scale))
 
 
 def _is_iterator(texts: object) -> bool:

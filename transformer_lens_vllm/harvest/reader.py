@@ -1,5 +1,6 @@
 """Reading a harvest. It needs neither the model nor vLLM."""
 
+import mmap
 import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,8 +14,9 @@ from torch.utils.data import Dataset
 
 from ..plan.wire import dtype_named
 from .batches import ActivationBatch
+from .digests import in_threads
 from .manifest import Manifest
-from .shards import INDEX
+from .shards import INDEX, verify_shard
 
 # Linux allows a process about 65,000 mappings.
 _MOST_MAPPED = 8192
@@ -26,12 +28,14 @@ class Harvest(Dataset[dict[str, Tensor]]):
     An item maps each hook's name to its activation, "row" to the input's row and, unless pooled, "token_id" and
     "position" to the token's. A slice or a list of indices gives the same, stacked.
 
+    Each shard is compared with its checksum when it is first read, unless `verify` is False.
+
     >>> harvest = Harvest("out/")
     >>> for items in torch.utils.data.DataLoader(harvest, batch_size=4096, shuffle=True):
     ...     train(items["blocks.6.hook_resid_post"])
     """
 
-    def __init__(self, folder: str | Path, allow_incomplete: bool = False) -> None:
+    def __init__(self, folder: str | Path, allow_incomplete: bool = False, verify: bool = True) -> None:
         self.folder = Path(folder).expanduser().absolute()
         self.manifest = Manifest.load(self.folder)
         if not self.manifest.complete and not allow_incomplete:
@@ -45,6 +49,9 @@ class Harvest(Dataset[dict[str, Tensor]]):
         self.hook_names = list(self.manifest.settings.hooks)
         self.n_prompts, self.n_tokens = int(self._first_prompts[-1]), int(first_tokens[-1])
         self._mapped: dict[int, ActivationBatch] = {}
+        self._verifies = verify
+        # Each shard's ctime when it was verified. Forked workers share this memory, so later epochs verify nothing.
+        self._verified = np.frombuffer(mmap.mmap(-1, 8 * (len(self.manifest.shards) + 1)), np.int64)
 
     def __repr__(self) -> str:
         return f"Harvest({str(self.folder)!r}, {self.n_prompts:,} prompts, {self.n_tokens:,} tokens, {self.hook_names})"
@@ -83,6 +90,19 @@ class Harvest(Dataset[dict[str, Tensor]]):
         """Each shard in order, mapped and not copied. This is the quickest way to read everything."""
         return map(self._map, range(len(self.manifest.shards)))
 
+    def verify(self) -> None:
+        """Compare every shard with its checksum now, several at a time."""
+        self._verified[:] = 0
+        in_threads(self._verify, range(len(self.manifest.shards)))
+
+    def _verify(self, number: int) -> None:
+        shard = self.manifest.shards[number]
+        # 0 stands for "never", and some file systems give it as every file's time.
+        changed = (self.folder / shard.file).stat().st_ctime_ns + 1
+        if self._verified[number] != changed:
+            verify_shard(self.folder, shard)
+            self._verified[number] = changed
+
     def _gather(self, indices: np.ndarray) -> dict[str, Tensor]:
         items = {
             name: torch.empty(len(indices), *hook.shape, dtype=dtype_named(hook.dtype))
@@ -111,6 +131,8 @@ class Harvest(Dataset[dict[str, Tensor]]):
         return self._mapped[number]
 
     def _map(self, number: int) -> ActivationBatch:
+        if self._verifies:
+            self._verify(number)
         with safe_open(self.folder / self.manifest.shards[number].file, framework="pt") as file:
             return ActivationBatch(
                 {name: file.get_tensor(name) for name in self.hook_names}, *map(file.get_tensor, INDEX)

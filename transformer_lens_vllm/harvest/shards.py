@@ -9,15 +9,18 @@ import json
 import os
 import struct
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from math import prod
 from pathlib import Path
 from typing import Self
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from ..plan.wire import dtype_named, raw_bytes
 from .batches import ActivationBatch
+from .digests import file_digest, in_threads
 from .manifest import PARTIAL, Hook, Manifest, Shard, publish, shard_name
 from .prompts import Prompt
 
@@ -35,6 +38,27 @@ def index_of(prompts: list[Prompt]) -> dict[str, torch.Tensor]:
 
 def digest_of(index: dict[str, torch.Tensor]) -> str:
     return hashlib.sha256(b"".join(raw_bytes(index[name]) for name in INDEX)).hexdigest()
+
+
+def verify_shard(folder: Path, shard: Shard) -> None:
+    path = folder / shard.file
+    if shard.xxh128 is not None:
+        is_intact = file_digest(path) == shard.xxh128
+    else:
+        try:
+            with safe_open(path, framework="pt") as file:
+                is_intact = digest_of({name: file.get_tensor(name) for name in INDEX}) == shard.prompts_sha256
+        except SafetensorError:
+            is_intact = False
+    if not is_intact:
+        raise ValueError(
+            f"{path} is damaged, or is another shard under this name: it does not match its checksum in the manifest. "
+            "Restore it, or harvest to a new folder."
+        )
+
+
+def verify_shards(folder: Path, shards: list[Shard]) -> None:
+    in_threads(lambda shard: verify_shard(folder, shard), shards)
 
 
 class _OpenShard:
@@ -76,20 +100,29 @@ class _OpenShard:
                 file.flush()
                 os.fdatasync(file.fileno())
 
+    def add_checksum(self) -> None:
+        for write in self.writes:
+            write.result()
+        self.record.xxh128 = file_digest(self.partial)
+
 
 class ShardWriter:
-    """Call `begin` with each shard's prompts, and `add` with its batches, both in order."""
+    """Call `begin` with each shard's prompts, and `add` with its batches, both in order.
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    `prepare` runs beside the engine, before the manifest lists a shard.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, prepare: Callable[[], None]) -> None:
         self._folder = folder
         self._manifest = manifest
         self._n_begun = len(manifest.shards)
         self._open: deque[_OpenShard] = deque()
         self._writers = ThreadPoolExecutor(_PENDING_BATCHES, "harvest-write")
+        self._hashers = ThreadPoolExecutor(_PENDING_SHARDS, "harvest-hash")
         self._committer = ThreadPoolExecutor(1, "harvest-commit")
         self._writes: deque[Future[None]] = deque()
         self._commits: deque[Future[None]] = deque()
-        self._last_commit: Future[None] | None = None
+        self._last_commit = self._committer.submit(prepare)
 
     def __enter__(self) -> Self:
         return self
@@ -97,10 +130,11 @@ class ShardWriter:
     def __exit__(self, kind: object, *exception: object) -> None:
         """Shards whose batches have all run are kept, even after an error."""
         self._writers.shutdown()
+        self._hashers.shutdown()
         self._committer.shutdown()
         for partial in self._folder.glob(f"shard-*.safetensors{PARTIAL}"):
             partial.unlink()
-        if kind is None and self._last_commit is not None:
+        if kind is None:
             self._last_commit.result()
 
     def begin(self, prompts: list[Prompt]) -> None:
@@ -116,13 +150,14 @@ class ShardWriter:
         shard.prompts_left -= len(batch.rows)
         if not shard.prompts_left:
             _wait_for_room(self._commits, _PENDING_SHARDS)
-            self._last_commit = self._committer.submit(self._commit, self._open.popleft(), self._last_commit)
+            whole = self._hashers.submit(self._open.popleft().add_checksum)
+            self._last_commit = self._committer.submit(self._commit, shard, whole, self._last_commit)
             self._commits.append(self._last_commit)
 
-    def _commit(self, shard: _OpenShard, previous: Future[None] | None) -> None:
+    def _commit(self, shard: _OpenShard, whole: Future[None], previous: Future[None]) -> None:
         # A shard that failed must stop those after it, or the harvest would have a gap.
-        for step in filter(None, (previous, *shard.writes)):
-            step.result()
+        previous.result()
+        whole.result()
         publish(shard.partial)
         self._manifest.shards.append(shard.record)
         self._manifest.save(self._folder)

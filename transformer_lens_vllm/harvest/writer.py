@@ -4,7 +4,7 @@ import errno
 import shutil
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
@@ -19,9 +19,9 @@ from ..plan.numbers import whole
 from ..plan.version import __version__
 from .manifest import LOCK, MANIFEST, Manifest, check_folder
 from .prompts import Prompt, Tokenization, grouped
-from .provenance import Survey, settings_of, survey
+from .provenance import Survey, checkpoint_digest, settings_of, survey
 from .reader import Harvest
-from .shards import ShardWriter, digest_of, index_of
+from .shards import ShardWriter, digest_of, index_of, verify_shards
 from .stream import Stream
 
 _SHARD_BYTES = 512 * 2**20
@@ -45,16 +45,18 @@ def write_harvest(
     stream.batch_tokens = min(stream.batch_tokens, shard_tokens)
     settings = settings_of(stream, tokenization)
     check_folder(folder)
+    read_checkpoint = checkpoint_digest(stream)
     seen = survey(texts, tokenization)
     wanted = Manifest(written_by=__version__, settings=settings, input_sha256=seen.sha256 if seen else None)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / LOCK, timeout=0):
-            manifest = _resumed(folder, wanted)
+            manifest = _resumed(folder, wanted, read_checkpoint)
             prompts = _unwritten(tokenization.prompts(texts), manifest, folder)
+            verify_shards(folder, manifest.shards)
             if not manifest.complete:
                 with _progress_bar(stream, manifest, seen, folder, verbose) as bar:
-                    _write(stream, prompts, manifest, folder, shard_tokens, bar)
+                    _write(stream, prompts, manifest, folder, shard_tokens, bar, read_checkpoint)
     except Timeout:
         raise RuntimeError(f"Another harvest is writing to {folder}. Wait for it, or use a new folder.") from None
     except OSError as error:
@@ -66,17 +68,30 @@ def write_harvest(
     return Harvest(folder)
 
 
-def _resumed(folder: Path, wanted: Manifest) -> Manifest:
+def _resumed(folder: Path, wanted: Manifest, read_checkpoint: Callable[[], dict[str, str]]) -> Manifest:
     if not (folder / MANIFEST).exists() or not (found := Manifest.load(folder)).shards:
         return wanted
     if not found.complete and found.settings.too_long == "refuse":
         # No written prompt was too long, so choosing what to do with such prompts changes none of them.
         found.settings.too_long = wanted.settings.too_long
     before, now = msgspec.to_builtins(found.settings), msgspec.to_builtins(wanted.settings)
+    del now["digests"]
     if changes := [f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before[key] != now[key]]:
         raise ValueError(f"{folder} holds a harvest with other settings: {'; '.join(changes)}. {_NEW_FOLDER}")
     if found.input_sha256 and wanted.input_sha256 and found.input_sha256 != wanted.input_sha256:
         raise ValueError(f"{folder} holds a harvest of another input. {_NEW_FOLDER}")
+    if recorded := found.settings.digests:
+        digests = wanted.settings.digests | read_checkpoint()
+        if changed := [key for key in recorded | digests if recorded.get(key) != digests.get(key)]:
+            raise ValueError(
+                f"{folder} holds a harvest with other settings: the {' and the '.join(changed)} changed. {_NEW_FOLDER}"
+            )
+    if unchecked := sum(shard.xxh128 is None for shard in found.shards):
+        warnings.warn(
+            f"{unchecked:,} shards in {folder} were written without checksums. Their tokens are checked, but not their "
+            "activations, and their checkpoint only by samples.",
+            stacklevel=4,
+        )
     found.input_sha256 = wanted.input_sha256 or (found.input_sha256 if found.complete else None)
     return found
 
@@ -86,7 +101,7 @@ def _unwritten(prompts: Iterator[Prompt], manifest: Manifest, folder: Path) -> I
     for shard in manifest.shards:
         again = list(islice(prompts, shard.n_prompts))
         if not again or digest_of(index_of(again)) != shard.prompts_sha256:
-            raise ValueError(f"{folder} holds a harvest of another input: see {shard.file}. {_NEW_FOLDER}")
+            raise ValueError(f"{folder} holds a harvest of another input or tokenizer: see {shard.file}. {_NEW_FOLDER}")
     following = list(islice(prompts, 1))
     if following and manifest.complete:
         raise ValueError(f"{folder} holds a finished harvest of another input, which was shorter. {_NEW_FOLDER}")
@@ -112,7 +127,13 @@ def _progress_bar(stream: Stream, manifest: Manifest, seen: Survey | None, folde
 
 
 def _write(
-    stream: Stream, prompts: Iterator[Prompt], manifest: Manifest, folder: Path, shard_tokens: int, bar: tqdm
+    stream: Stream,
+    prompts: Iterator[Prompt],
+    manifest: Manifest,
+    folder: Path,
+    shard_tokens: int,
+    bar: tqdm,
+    read_checkpoint: Callable[[], dict[str, str]],
 ) -> None:
     def n_tokens(batch: list[Prompt]) -> int:
         return sum(len(prompt.ids) for prompt in batch)
@@ -122,8 +143,12 @@ def _write(
             writer.begin(list(chain.from_iterable(batches)))
             yield from batches
 
+    def note_checkpoint() -> None:
+        if not manifest.shards:
+            manifest.settings.digests |= read_checkpoint()
+
     manifest.save(folder)
-    with ShardWriter(folder, manifest) as writer, closing(stream.run(announced())) as results:
+    with ShardWriter(folder, manifest, note_checkpoint) as writer, closing(stream.run(announced())) as results:
         for batch in results:
             writer.add(batch)
             bar.update(len(batch.token_ids))
