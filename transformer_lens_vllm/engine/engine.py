@@ -245,7 +245,8 @@ class Engine:
                 self._take_orders(loop, wait=loop.is_idle())
                 loop.turn()
         except BaseException as error:
-            self._cause_of_death = next(filter(None, (rank.failure for rank in loop.ranks)), summary(error))
+            failures = sorted(rank.failure for rank in loop.ranks if rank.failure)
+            self._cause_of_death = failures[0].cause if failures else summary(error)
             death = EngineDeadError(f"The engine has died ({self._cause_of_death}). Boot a new bridge.")
             death.__cause__ = trace_of(error)
             self._stop(death)

@@ -4,11 +4,12 @@ import builtins
 import secrets
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import torch
@@ -27,6 +28,13 @@ class EngineDeadError(RuntimeError):
     """The engine has stopped, and the bridge cannot be used again."""
 
 
+class Failure(NamedTuple):
+    """Why a rank's step failed, which ends its process. The first to fail takes the others with it."""
+
+    time: float
+    cause: str
+
+
 class HookServer(Protocol):
     def __call__(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None: ...
 
@@ -42,7 +50,7 @@ class LocalRank:
         rank.ask_user = ask_user
         self.number = 0
         self.shares_memory = True
-        self.failure: str | None = None
+        self.failure: Failure | None = None
         self._rank = rank
 
     def call(self, method: str, *args: Any, returns: Any = None) -> Any:
@@ -58,8 +66,7 @@ class RemoteRank:
     def __init__(self, number: int, orders: Connection, hooks: Connection, serve_hook: HookServer) -> None:
         self.number = number
         self.shares_memory = False
-        # Why its step failed, which ends its process.
-        self.failure: str | None = None
+        self.failure: Failure | None = None
         self._orders = orders
         self._lock = threading.Lock()
         # Requests run on a thread of their own, so that Ctrl-C cannot leave a reply half read.
@@ -90,7 +97,7 @@ class RemoteRank:
             while True:
                 kind, *message = wire.receive(connection)
                 if kind == "failure":
-                    self.failure = f"Rank {self.number}: {message[0]}"
+                    self.failure = Failure(time.monotonic(), f"Rank {self.number}: {message[0]}")
                 wire.send(connection, serve_hook(*message) if kind == "hook" else None)
                 del message
 
