@@ -41,10 +41,8 @@ class WeightStore:
     def bias_shift(self, name: str) -> torch.Tensor:
         """What must be added to the output of the raw `b_V` or `b_O`'s layer to get the processed layer's."""
         if name not in self._shifts:
-            if name.endswith("b_V"):
-                shift = self._processed(name) - self._folded(name)
-            else:
-                shift = self._processed(name) - self._raw(name)
+            with self._without_autocast():
+                shift = self._processed(name) - (self._folded(name) if name.endswith("b_V") else self._raw(name))
             self._shifts[name] = shift.cpu()
         return self._shifts[name]
 
@@ -59,10 +57,13 @@ class WeightStore:
 
     def _kept(self, name: str, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         if name not in self._given:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), self._without_autocast():
                 tensor = make()
             self._given[name] = tensor, tensor._version
         return self._given[name][0]
+
+    def _without_autocast(self) -> torch.autocast:
+        return torch.autocast(self._engine.device.type, enabled=False)
 
     def _fetch(self, name: str) -> torch.Tensor:
         dtype = self._engine.config.model_config.dtype
@@ -77,7 +78,7 @@ class WeightStore:
         module, _, leaf = name.rpartition(".")
         if leaf in ("w", "b"):
             d_model = self._engine.config.model_config.get_hidden_size()
-            return torch.full((d_model,), float(leaf == "w"), device=self._engine.device)
+            return torch.full((d_model,), float(leaf == "w"), dtype=torch.float32, device=self._engine.device)
         matrix = self._raw(f"{module}.W{leaf[1:]}")
         return torch.zeros_like(matrix[0, 0] if leaf == "b_O" else matrix.select(-2, 0))
 

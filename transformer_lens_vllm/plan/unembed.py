@@ -9,12 +9,13 @@ _COLUMNS_AT_ONCE = 8192
 def project(hidden: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """`hidden @ matrix + bias` in float32. GPT-2's logits lie near -100, where bfloat16 is only good to 0.5."""
     rows = hidden.reshape(-1, hidden.shape[-1])
-    if matrix.dtype == torch.float32:
-        logits = rows.float() @ matrix
-    elif matrix.is_cuda and rows.dtype == matrix.dtype:
-        logits = torch.mm(rows, matrix, out_dtype=torch.float32)
-    else:
-        logits = torch.cat([rows.float() @ part.float() for part in matrix.split(_COLUMNS_AT_ONCE, dim=1)], dim=1)
+    with torch.autocast(matrix.device.type, enabled=False):
+        if matrix.dtype == torch.float32:
+            logits = rows.float() @ matrix
+        elif matrix.is_cuda and rows.dtype == matrix.dtype:
+            logits = torch.mm(rows, matrix, out_dtype=torch.float32)
+        else:
+            logits = torch.cat([rows.float() @ part.float() for part in matrix.split(_COLUMNS_AT_ONCE, dim=1)], dim=1)
     if bias is not None:
         logits += bias
     return logits.view(*hidden.shape[:-1], matrix.shape[1])
