@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +93,7 @@ class Call(ABC):
         return self._readings[-1]
 
     def read_for_recorders(self, select: Callable[[Any], Selection]) -> None:
-        for recorder in self.lens.recorders:
+        for recorder in self.lens.recorders.copy():
             reading = self.read(recorder._names, select(recorder._pos_slice), recorder._device)
             self._recorded.append((recorder, reading, recorder._reserve(len(self.batch))))
 
@@ -140,9 +141,15 @@ class Call(ABC):
         keys: Padding,
         places: Callable[[Recorder, Reading], list[Any]],
         reached: Padding | None = None,
+        edited_logits: torch.Tensor | None = None,
     ) -> None:
+        def to_logits(selection: Selection, hidden: torch.Tensor) -> torch.Tensor:
+            if edited_logits is None:
+                return self.lens.unembedding.uncapped(hidden)
+            return selection.take(edited_logits, self.batch.padding)
+
         for recorder, reading, first in self._recorded:
-            tensors = reading.tensors(self.lens.unembedding.uncapped, reached)
+            tensors = reading.tensors(partial(to_logits, reading.selection), reached)
             recorder._keep(first, rows, tensors, places(recorder, reading), keys)
 
     def _actual(self, site: str) -> str:

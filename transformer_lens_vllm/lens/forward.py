@@ -70,7 +70,8 @@ class Forward(Call):
 
     def finish(self) -> Any:
         output, uncapped = self._finish_output()
-        self.deliver_recordings(self.batch.rows, self.batch.padding, _own_places)
+        edited = uncapped if self._logit_hooks else None
+        self.deliver_recordings(self.batch.rows, self.batch.padding, _own_places, edited_logits=edited)
         if self._cached is None or self._options is None:
             return output
         selection, device = self._cached.selection, self._cached.device
