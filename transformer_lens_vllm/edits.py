@@ -58,7 +58,8 @@ class Edit:
         for index in self.part:
             target = target.select(2, index)
         value = self.arranged(tuple(target.shape[2:]), key_axis).to(target.device)
-        target.copy_(apply_edit(self.kind, target, value, self.scale))
+        # From a copy, because autograd may keep the input, and the target is overwritten.
+        target.copy_(apply_edit(self.kind, target.clone(), value, self.scale))
         by_position[:, picks] = chosen
         return edited
 
@@ -162,8 +163,13 @@ class PerPrompt:
 
     def __call__(self, activation: Float[Tensor, "batch ..."], hook: Any = None) -> Float[Tensor, "batch ..."]:
         self.check_length(len(activation))
-        rows = activation.split(1)
-        return torch.cat([edit(row, hook) if edit else row for edit, row in zip(self.edits, rows, strict=True)])
+        rows = []
+        for edit, row in zip(self.edits, activation.split(1), strict=True):
+            # As any hook, a subclass may edit in place and return nothing.
+            own = row.clone()
+            result = None if edit is None else edit(own, hook=hook)
+            rows.append(own if result is None else result)
+        return torch.cat(rows)
 
     def check_length(self, n_prompts: int) -> None:
         if len(self.edits) != n_prompts:

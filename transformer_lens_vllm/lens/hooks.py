@@ -1,14 +1,18 @@
 """Attaching hooks. They live on TransformerLens' own `HookPoint`s, and each call takes a snapshot of them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
-from transformer_lens.hook_points import HookIntrospectionMixin, HookPoint, LensHandle
+from transformer_lens.hook_points import HookIntrospectionMixin, HookPoint
 
+from .frozen import Freezer
 from .names import Activations, Names, NamesFilter
+from .points import LOCK, Point
+from .scopes import Scopes
 
 HookFunction = Callable[..., Any]
 HookTarget = str | Callable[[str], bool]
@@ -28,18 +32,6 @@ def refuse_backward(argument: str) -> NotImplementedError:
     )
 
 
-class _NotedPoint(HookPoint):
-    """Notes that it was given a hook, so that a call need not look through a thousand points for the few that were."""
-
-    def __init__(self, name: str, used: dict[str, HookPoint]) -> None:
-        super().__init__()
-        self.name, self._used = name, used
-
-    def add_hook(self, *args: Any, **kwargs: Any) -> LensHandle:
-        self._used[str(self.name)] = self
-        return super().add_hook(*args, **kwargs)
-
-
 class Hooks(HookIntrospectionMixin):
     """The bridge's hook methods."""
 
@@ -47,9 +39,10 @@ class Hooks(HookIntrospectionMixin):
 
     def _init_hooks(self, names: Names) -> None:
         self._names = names
-        self._used_points: dict[str, HookPoint] = {}
+        self._used_points: dict[str, Point] = {}
+        self._scopes = Scopes()
         self.hook_dict: dict[str, HookPoint] = {
-            name: _NotedPoint(name, self._used_points) for of_site in names.of_site.values() for name in of_site
+            name: Point(name, self._used_points, self._scopes) for of_site in names.of_site.values() for name in of_site
         }
 
     def hook_points(self) -> list[HookPoint]:
@@ -144,22 +137,30 @@ class Hooks(HookIntrospectionMixin):
         reset_hooks_end: bool = True,
         clear_contexts: bool = False,
     ) -> Iterator[Self]:
-        """Attach hooks for the length of a `with` block.
+        """Attach hooks for the length of a `with` block, for this thread or task and the tasks made inside it.
 
         >>> with bridge.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", edits.Scale(0.0))]):
         ...     loss = bridge("Hello there", return_type="loss")
         """
         if bwd_hooks:
             raise refuse_backward("bwd_hooks")
-        handles = [(hook.point, hook.point.add_hook(hook.function)) for hook in self._resolve(fwd_hooks)]
-        try:
-            yield self
-        finally:
-            for point, handle in handles if reset_hooks_end else ():
-                handle.hook.remove()
-                point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
-            if clear_contexts:
-                self.clear_contexts()
+        resolved, handles = self._resolve(fwd_hooks), []
+        with self._scopes.entered() as scope:
+            try:
+                with LOCK:
+                    for hook in resolved:
+                        handle = hook.point.add_hook(hook.function)
+                        self._scopes.of_hook[handle.hook.id] = scope
+                        handles.append((hook.point, handle))
+                yield self
+            finally:
+                with LOCK:
+                    for point, handle in handles:
+                        if reset_hooks_end:
+                            point.remove_handle(handle)
+                        del self._scopes.of_hook[handle.hook.id]
+                if clear_contexts:
+                    self.clear_contexts()
 
     def set_use_attn_result(self, use_attn_result: bool) -> None:
         """Turn on `attn.hook_result`, each head's own addition to the stream."""
@@ -191,14 +192,38 @@ class Hooks(HookIntrospectionMixin):
         return resolved
 
     def _snapshot(self, extra: HookList = ()) -> list[Attached]:
-        """The attached hooks, in the order in which they run at each site, and then a call's own."""
+        """The attached hooks, in the order in which they run at each site, and then a call's own. Edits are copies."""
+        freezer = Freezer()
+        return [replace(hook, function=freezer.hook(hook.function)) for hook in self._attached() + self._resolve(extra)]
+
+    def _attached(self) -> list[Attached]:
+        with LOCK:
+            own = self._scopes.own()
+            # A pool's thread does not inherit the block that gave it its work.
+            borrowed = set() if own else self._scopes.of_other_threads()
+            attached = [(point, point.handles_for(own or borrowed)) for point in self._used_points.values()]
+            borrows = borrowed and any(each.hook.id in self._scopes.of_hook for _, some in attached for each in some)
+        if borrows:
+            warnings.warn(
+                "This call gets the hooks of a `with bridge.hooks(...)` block that another thread has open. Pass them "
+                "as fwd_hooks, or open a block in this thread; an empty one keeps the others' hooks out.",
+                stacklevel=1,
+            )
         ranked = []
-        for name, point in self._used_points.copy().items():
+        for point, handles in attached:
             if point.bwd_hooks:
-                raise refuse_backward(f"the backward hook on {name}")
+                raise refuse_backward(f"the backward hook on {point.name}")
             # Handles are numbered as they are made. One that stands before an older one was prepended.
-            for place, handle in enumerate(point.fwd_hooks):
-                prepended = any(later.hook.id < handle.hook.id for later in point.fwd_hooks[place + 1 :])
-                hook = Attached(self._names.site_of(name), point, handle.user_hook)
+            for place, handle in enumerate(handles):
+                prepended = any(later.hook.id < handle.hook.id for later in handles[place + 1 :])
+                hook = Attached(self._names.site_of(point.name), point, handle.user_hook)
                 ranked.append((-handle.hook.id if prepended else handle.hook.id, hook))
-        return [hook for _, hook in sorted(ranked, key=lambda pair: pair[0])] + self._resolve(extra)
+        return [hook for _, hook in sorted(ranked, key=lambda pair: pair[0])]
+
+    def _with_frozen_hooks(self) -> Self:
+        """This bridge for work of many calls, each of which gets the hooks and values that are attached now."""
+        attached = self._snapshot()
+        frozen: Any = object.__new__(type(self))
+        # It holds the original, whose collection would close the engine.
+        vars(frozen).update(vars(self), _attached=lambda: attached, _original=self)
+        return frozen

@@ -228,14 +228,21 @@ class Running(Parameters, Hooks):
         ...     z[:, :, 3] = 0
         >>> loss = bridge.run_with_hooks(tokens, fwd_hooks=[("blocks.5.attn.hook_z", ablate)], return_type="loss")
         """
+        if bwd_hooks:
+            raise refuse_backward("bwd_hooks")
         if remove_batch_dim:
             fwd_hooks = [(target, _without_batch_axis(function)) for target, function in fwd_hooks]
         # Hooks that end with the call are its own, so that calls on other threads do not get them.
         own, staying = (fwd_hooks, ()) if reset_hooks_end else ((), fwd_hooks)
-        with self.hooks(staying, bwd_hooks, reset_hooks_end, clear_contexts):
+        for hook in self._resolve(staying):
+            hook.point.add_hook(hook.function)
+        try:
             return self.forward(
                 input, return_type, fwd_hooks=own, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer, **kwargs
             )
+        finally:
+            if clear_contexts:
+                self.clear_contexts()
 
     def loss_fn(
         self,

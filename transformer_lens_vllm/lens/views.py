@@ -1,13 +1,17 @@
 """`bridge.blocks[i].attn.W_Q` and the like: small modules that stand where TransformerLens has its components."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol, Self
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 
 from ..engine.coverage import Catalogue
 from ..plan.sites import block_site
+from .hooks import refuse_backward
+from .sealed import Sealed
 from .weights import WeightStore
 
 
@@ -19,7 +23,26 @@ class _Owner(Protocol):
     def _weights(self) -> WeightStore: ...
 
 
-class View(nn.Module):
+class _Weightless(Sealed):
+    """torch would find no parameters here, and do nothing to them without a word."""
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("The engine holds the parameters. `bridge.tl_parameters()` has copies of them.")
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("The engine's weights cannot be replaced. Save a checkpoint, and boot that.")
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            raise refuse_backward("requires_grad_(True)")
+        return self
+
+
+class _Blocks(_Weightless, nn.ModuleList):
+    pass
+
+
+class View(_Weightless):
     """Its weights are fetched when first read, and its hook points are the bridge's own."""
 
     def __init__(self, owner: _Owner, path: str, points: dict[str, dict[str, nn.Module]]) -> None:
@@ -35,9 +58,21 @@ class View(nn.Module):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) or (self._sealed_path and f"{self._path}.{name}" in self._owner._weights):
             raise AttributeError(f"The engine's weights cannot be replaced. Use a hook in place of setting {name}.")
         super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> Self:
+        # The parts that can be called here have no dropout, and may sit in a module of the user's that trains.
+        if mode and type(self).forward is View.forward:
+            raise NotImplementedError("The engine is always in evaluation mode.")
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        dtype = self._owner.cfg.dtype
+        if fn(torch.empty(0, dtype=dtype)).dtype != dtype:
+            raise NotImplementedError(f"The engine stays in {dtype}. Boot another bridge.")
+        return self
 
     def forward(self, *args: Any) -> Any:
         raise NotImplementedError(f"{self._path} runs only inside the engine. Use a hook to read or set its input.")
@@ -78,7 +113,8 @@ class EmbedView(View):
 
 class UnembedView(View):
     def forward(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_vocab"]:
-        return x.to(self.W_U.dtype) @ self.W_U.to(x.device) + self.b_U.to(x.device)
+        with torch.autocast(x.device.type, enabled=False):
+            return x.to(self.W_U.dtype) @ self.W_U.to(x.device) + self.b_U.to(x.device)
 
 
 def _per_query_head(weight: Tensor, like: Tensor) -> Tensor:
@@ -120,7 +156,7 @@ def make_views(owner: _Owner, catalogue: Catalogue) -> dict[str, nn.Module]:
 
     views: dict[str, nn.Module] = {
         "embed": EmbedView(owner, "embed", points),
-        "blocks": nn.ModuleList(map(block, range(catalogue.n_layers))),
+        "blocks": _Blocks(map(block, range(catalogue.n_layers))),
         "unembed": UnembedView(owner, "unembed", points),
         **points.get("", {}),
     }
@@ -128,4 +164,8 @@ def make_views(owner: _Owner, catalogue: Catalogue) -> dict[str, nn.Module]:
         views["pos_embed"] = View(owner, "pos_embed", points)
     if "ln_final" in catalogue.norm_eps:
         views["ln_final"] = norm("ln_final")
+    for name, view in views.items():
+        for path, module in view.named_modules(prefix=name):
+            if isinstance(module, _Weightless):
+                module.seal(path)
     return views

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -11,6 +12,7 @@ from ..plan import job as plan
 from ..plan.report import SiteInfo
 from ..plan.sites import has_key_axis
 from .batch import Batch
+from .frozen import is_built_in
 from .hooks import Attached
 from .python_hooks import PythonHook
 
@@ -25,7 +27,7 @@ class Writes:
         self._n_new = n_new
         self._sites = sites
         self._device = device
-        self._values: dict[tuple[Edit, tuple[int, ...]], int] = {}
+        self._values: dict[tuple[object, ...], int] = {}
 
     def add_hook(self, hook: Attached) -> None:
         function, site = hook.function, hook.site
@@ -39,8 +41,12 @@ class Writes:
         else:
             function.check_length(self._batch.n_prompts)
             for prompt, edit in enumerate(function.edits):
-                if edit is not None:
+                if edit is not None and is_built_in(edit):
                     self.add_edit(site, edit, prompt)
+            subclassed = [None if is_built_in(edit) else edit for edit in function.edits]
+            if any(subclassed):
+                by_row = PerPrompt([edit for edit in subclassed for _ in range(self._batch.n_samples)])
+                self.add_hook(replace(hook, function=by_row.__call__))
 
     def add_callback(self, site: str, callback: UserCode) -> None:
         self.at.setdefault(site, []).append(plan.Callback(len(self.callbacks)))
@@ -73,15 +79,16 @@ class Writes:
         key_axis = has_key_axis(site)
         shape = (*self._sites[site].shape, *([self._batch.padding.width + self._n_new] if key_axis else []))
         features = shape[len(edit.part) :]
-        if (edit, features) not in self._values:
+        # All that `arranged` reads, so that edits which share a tensor share its upload.
+        key = edit.value, edit.kind, isinstance(edit.positions, int), bool(edit.part), features, key_axis
+        if key not in self._values:
             try:
                 value = edit.arranged(features, key_axis)
             except ValueError as error:
                 raise ValueError(f"On {site}: {error}") from None
-            self._values[edit, features] = len(self.tensors)
-            # A copy, so that the user may change the tensor while the call runs.
-            self.tensors.append(value.detach().to("cpu", torch.float32, copy=True).contiguous())
-        return self._values[edit, features]
+            self._values[key] = len(self.tensors)
+            self.tensors.append(value.to("cpu", torch.float32).contiguous())
+        return self._values[key]
 
     def _place(self, site: str, edit: Edit, row: int, n_places: int) -> tuple[plan.Positions, int]:
         """A row's positions, and where its values start."""

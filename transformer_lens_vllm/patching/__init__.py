@@ -21,7 +21,7 @@ from transformer_lens.patching import (
     make_df_from_ranges,
 )
 
-from .sweep import Sweep, can_batch
+from .sweep import Sweep, can_batch, with_frozen_hooks
 
 __all__ = [
     "PatchingResult",
@@ -79,6 +79,7 @@ def generic_activation_patch(
             "clean_cache holds zeros where its prompts were padded, and corrupted_tokens run as given. "
             "Make it from ids too: `bridge.run_with_cache(bridge.to_tokens(prompts))`."
         )
+    model = with_frozen_hooks(model)
     if not can_batch(model, patch_setter, activation_name):
         sweep = (patch_setter, activation_name, index_axis_names, index_df, return_index_df)
         return reference.generic_activation_patch(
@@ -222,7 +223,7 @@ def _stacked(
     reduce: str = "scalar",
     baseline: bool = False,
 ) -> Tensor | PatchingResult:
-    named = isinstance(metric, Mapping)
+    named, model = isinstance(metric, Mapping), with_frozen_hooks(model)
     # As a mapping, every sweep has the same layout: [metric, *axes], and then the batch if it is kept.
     metrics = metric if named else {"metric": metric}
     results = [

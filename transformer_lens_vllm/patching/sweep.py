@@ -16,7 +16,7 @@ from ..engine.buffers import require_memory
 from ..engine.job import Request
 from ..lens.batch import Batch, Padding
 from ..lens.call import Call, Lens
-from ..lens.hooks import Attached
+from ..lens.hooks import Attached, Hooks
 from ..lens.pipeline import in_order
 from ..lens.readings import Selection
 from ..lens.writes import Writes
@@ -40,6 +40,11 @@ class _Cell(NamedTuple):
     name: str
     positions: plan.Positions
     part: tuple[int, ...]
+
+
+def with_frozen_hooks(model: Any) -> Any:
+    """Every cell gets the hooks that the sweep began with, whatever a metric or another thread does meanwhile."""
+    return model._with_frozen_hooks() if isinstance(model, Hooks) else model
 
 
 def can_batch(model: Any, setter: Callable[..., Any], activation_name: str) -> bool:
