@@ -77,7 +77,7 @@ def test_tokens_stream_with_their_activations(llama):
     for step in steps:
         first = 2 * step.row
         column = first + step.position
-        assert (step.token, step.text) == (tokens[step.row, column], llama.to_string([step.token]))
+        assert (step.token, step.text) == (tokens[step.row, column], " " + llama.to_string([step.token]))
         assert_close(step.activations[POST], cache[POST][step.row, column])
         assert_close(step.activations[PATTERN], cache[PATTERN][step.row, :, column, first : column + 1])
 

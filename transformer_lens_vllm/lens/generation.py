@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from transformer_lens.utilities import Slice
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..engine.job import Request, Spans
-from ..plan.job import SAMPLER
+from ..plan.job import SAMPLER, Positions
 from ..plan.numbers import token_ids
 from ..plan.sites import FINAL, LOGITS, has_key_axis
 from .batch import Batch, Padding
 from .call import Call, Device, Lens, Lora
+from .criteria import Criteria, criteria_list
+from .detokenizer import Detokenizer
 from .hooks import Attached
 from .names import NamesFilter
 from .readings import Reading, Selection, pick
@@ -31,6 +34,7 @@ class StreamedToken:
     row: int
     position: int
     token: int
+    # What the token adds to its row's text. It is empty while a character is incomplete.
     text: str
     # At this token's own position, with no batch or position axis.
     activations: dict[str, torch.Tensor]
@@ -70,12 +74,13 @@ class Generation(Call):
         self._outputs = outputs
         self._tokenizer = model._tokenizer() if self._returns_text() or sampling.stop_strings else model.tokenizer
         eos = self._eos_tokens(eos_token_id) if sampling.stop_at_eos else []
-        self._filler = eos[0] if len(eos) == 1 else getattr(self._tokenizer, "eos_token_id", None) or 0
+        filler = "eos_token_id" if sampling.stop_at_eos else "pad_token_id"
+        self._filler = eos[0] if len(eos) == 1 else getattr(self._tokenizer, filler, None) or 0
         stop_tokens = sampling.stop_tokens | frozenset(eos)
         processors = processors_by_row(logits_processors, batch, model.tokenizer)
-        criteria = [stopping_criteria] if callable(stopping_criteria) else list(stopping_criteria or ())
+        criteria = criteria_list(stopping_criteria)
         self._replies = [
-            Reply(prompt, n_new, sampling, stop_tokens, processors[row], criteria, model._decode)
+            Reply(prompt, n_new, sampling, stop_tokens, processors[row], bool(criteria), model._decode)
             for row, prompt in enumerate(batch.rows)
         ]
         if any(reply.needs_logits for reply in self._replies):
@@ -87,16 +92,25 @@ class Generation(Call):
             self._cached = self.read(lens.names.select(outputs.names_filter), whole, lens.device(outputs.device))
         if outputs.output_logits:
             self._logits = self.read({FINAL: FINAL}, whole, lens.engine.device, raw=True)
+        self._criteria = Criteria(criteria, self._replies, batch.tokens, self._filler) if criteria else None
+        if criteria:
+            # A row may wait long for the others, and its hidden states are far smaller than its logits.
+            steps = [Positions(length - 1, length - 1 + n_new) for length in batch.padding.lengths]
+            selection = Selection(steps, Padding.on_side([n_new] * len(batch), "left"))
+            self._states = self.read({FINAL: FINAL}, selection, torch.device("cpu"), raw=True)
         self.read_for_recorders(lambda pos_slice: whole)
         # vLLM never runs the last sampled token, and a cache has a row for it. So sample one more, and drop that.
-        self._runs_last_token = bool(self._cached or lens.recorders)
+        self._runs_last_token = bool(self._cached or self._recorded)
         self._announce: Callable[[int, int], None] | None = None
+        self._n_ready, self._n_announced = [0] * len(batch), [0] * len(batch)
         options = {**sampling.options, "max_tokens": n_new + self._runs_last_token}
         seeds = sampling.seeds(len(batch))
         requests = [
             Request(row, {**options, "seed": seed}, stop_tokens) for row, seed in zip(batch.rows, seeds, strict=True)
         ]
         self.make_job(hooks, requests, lora, self._on_token)
+        if self._criteria is not None and not self._runs_last_token:
+            self.writes.callbacks[:] = map(self._criteria.until_all_end, self.writes.callbacks)
 
     def finish(self) -> Any:
         outputs, batch, device = self._outputs, self.batch, self.lens.engine.device
@@ -134,19 +148,20 @@ class Generation(Call):
                 engine.flush(job)
             post((row, index))
 
+        texts = [Detokenizer(self._model._decode, row) if self._tokenizer else None for row in self.batch.rows]
         self._announce = announce
         job.done.add_done_callback(lambda _: post(None))
         engine.submit(job, blocking=False)
         try:
             while event := await ready.get():
-                yield self._streamed(*event)
+                yield self._streamed(*event, texts[event[0]])
             await job.finished()
         finally:
             self._announce = None
             job.cancel()
         self.result()
 
-    def _streamed(self, row: int, index: int) -> StreamedToken:
+    def _streamed(self, row: int, index: int, detokenizer: Detokenizer | None) -> StreamedToken:
         reply, activations = self._replies[row], {}
         position = len(reply.prompt) + index
         if (reading := self._cached) is not None:
@@ -159,7 +174,8 @@ class Generation(Call):
                 activations[name] = (x[:, column : column + position + 1] if has_key_axis(site) else x).to(
                     reading.device, copy=True
                 )
-        text = self._model.to_single_str_token(reply.tokens[index]) if self._tokenizer else ""
+        is_last = reply.ended and index == len(reply.tokens) - 1
+        text = detokenizer.step(reply.tokens[index], is_last) if detokenizer else ""
         return StreamedToken(row, position, reply.tokens[index], text, activations)
 
     def _on_token(self, row: int, token: int) -> bool:
@@ -167,10 +183,27 @@ class Generation(Call):
         n_run, had_ended = len(reply.tokens), reply.ended
         if not had_ended:
             reply.take(token)
-        known = n_run if self._runs_last_token else len(reply.tokens)
-        if self._announce is not None and known:
-            self._announce(row, known - 1)
+        self._n_ready[row] = n_run if self._runs_last_token else len(reply.tokens)
+        judged = self._criteria is not None and self._criteria.catch_up(self._logits_at)
+        if (announce := self._announce) is not None:
+            for each in range(len(self._replies)) if judged else [row]:
+                self._announce_certain(each, announce)
         return had_ended if self._runs_last_token else reply.ended
+
+    def _announce_certain(self, row: int, announce: Callable[[int, int], None]) -> None:
+        """The tokens that no stopping criterion can still take back."""
+        n_certain = min(self._n_ready[row], len(self._replies[row].tokens))
+        if self._criteria is not None:
+            n_certain = min(n_certain, self._criteria.n_judged)
+        for index in range(self._n_announced[row], n_certain):
+            announce(row, index)
+        self._n_announced[row] = n_certain
+
+    def _logits_at(self, step: int) -> torch.Tensor:
+        self.lens.engine.flush(self.job)
+        unembedding = self.lens.unembedding
+        hidden = self._states.output.buffers[FINAL][step :: self._n_new]
+        return unembedding.apply_output_logits_transform(unembedding.uncapped(hidden))
 
     def _process_logits(self, spans: Spans, logits: torch.Tensor) -> torch.Tensor:
         rows = logits.to(self.lens.engine.device, torch.float32, copy=True)
@@ -192,14 +225,16 @@ class Generation(Call):
         d_vocab = self.lens.cfg.d_vocab
         if given is not None:
             return token_ids("eos_token_id", given, d_vocab)
-        candidates = [getattr(source, "eos_token_id", None) for source in (self.lens.cfg, self._tokenizer)]
-        if self.batch.kind == "chat":
-            # A chat model ends its turn with a token that only its generation config may name.
-            candidates.insert(0, self.lens.engine.config.model_config.try_get_generation_config().get("eos_token_id"))
-        chosen = next((each for each in candidates if each is not None), None)
-        if chosen is None:
+        named = [getattr(source, "eos_token_id", None) for source in (self.lens.cfg, self._tokenizer)]
+        if is_chat := self.batch.kind == "chat":
+            # Any one of these may be alone in naming the token that ends a turn.
+            model = self.lens.engine.config.model_config
+            named += [getattr(config, "eos_token_id", None) for config in (model.hf_config, model.hf_text_config)]
+            named.append(model.try_get_generation_config().get("eos_token_id"))
+        lists = [torch.as_tensor(each).flatten().tolist() for each in named if each is not None]
+        if not lists:
             raise ValueError("This model names no end-of-sequence token. Pass eos_token_id, or stop_at_eos=False.")
-        return [token for token in torch.as_tensor(chosen).flatten().tolist() if token < d_vocab]
+        return [token for token in dict.fromkeys(chain(*lists) if is_chat else lists[0]) if token < d_vocab]
 
 
 def _recorded_places(recorder: Recorder, reached: Padding) -> list[list[int]]:

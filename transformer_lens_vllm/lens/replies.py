@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .batch import Batch
+from .detokenizer import StopStrings
 from .sampling import Sampling
 
 LogitsProcessor = Callable[[list[int], torch.Tensor], torch.Tensor]
@@ -48,7 +49,7 @@ class Reply:
         sampling: Sampling,
         stop_tokens: frozenset[int],
         processors: Sequence[LogitsProcessor],
-        criteria: Sequence[Callable[..., Any]],
+        keeps_scores: bool,
         decode: Callable[[list[int]], str],
     ) -> None:
         self.prompt = prompt
@@ -58,17 +59,25 @@ class Reply:
         self._sampling = sampling
         self._stop_tokens = stop_tokens
         self._processors = processors
-        self._criteria = criteria
-        self._decode = decode
-        self._scores: torch.Tensor | None = None
+        self._keeps_scores = keeps_scores
+        self._stop_strings = StopStrings(sampling.stop_strings, decode, prompt) if sampling.stop_strings else None
+        self._min_tokens = sampling.options.get("min_tokens", 0)
+        # Step -> its logits after the processors, until the stopping criteria have seen them.
+        self.processed: dict[int, torch.Tensor] = {}
 
     @property
     def needs_logits(self) -> bool:
-        return bool(self._processors or self._criteria or self._sampling.penalties)
+        return bool(self._processors or self._sampling.penalties)
 
     def take(self, token: int) -> None:
         self.tokens.append(token)
         self.ended = len(self.tokens) == self._limit or self._meets_a_stop()
+
+    def stop_after(self, n_tokens: int) -> None:
+        if n_tokens > self._min_tokens:
+            del self.tokens[n_tokens:]
+            self.processed.clear()
+            self.ended = True
 
     def process(self, n_run: int, logits: torch.Tensor) -> torch.Tensor:
         """The logits after `n_run` positions, which are processed only if they choose this reply's next token."""
@@ -81,23 +90,14 @@ class Reply:
             if not isinstance(result, torch.Tensor) or result.shape != logits.shape:
                 raise ValueError(f"{processor!r} must return logits of shape {tuple(logits.shape)}.")
             logits = result.detach()
-        self._scores = logits
+        if self._keeps_scores and self.needs_logits:
+            self.processed[len(self.tokens)] = logits.to("cpu", copy=True)
         return _fit_to_sample(logits) if self._processors else logits
 
     def _meets_a_stop(self) -> bool:
-        if len(self.tokens) <= self._sampling.options.get("min_tokens", 0):
-            return False
-        if self.tokens[-1] in self._stop_tokens:
-            return True
-        for string in self._sampling.stop_strings:
-            # A token holds at least one byte, and the string must end inside the newest token.
-            tail = (self.prompt + self.tokens)[-len(string.encode()) - 2 :]
-            if self._decode(tail).count(string) > self._decode(tail[:-1]).count(string):
-                return True
-        if not self._criteria or self._scores is None:
-            return False
-        ids = torch.tensor([self.prompt + self.tokens], device=self._scores.device)
-        return any(bool(criterion(ids, self._scores[None])) for criterion in self._criteria)
+        token = self.tokens[-1]
+        ends_a_string = self._stop_strings is not None and self._stop_strings.ends_with(token)
+        return len(self.tokens) > self._min_tokens and (ends_a_string or token in self._stop_tokens)
 
 
 def _fit_to_sample(logits: torch.Tensor) -> torch.Tensor:
