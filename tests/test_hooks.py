@@ -1,5 +1,6 @@
 """Python hooks."""
 
+import copy
 import threading
 
 import pytest
@@ -202,3 +203,52 @@ def test_gradients_and_weight_changes_are_refused(llama):
         llama("w5")
     assert llama.blocks[0].attn.W_O[1].any()
     assert llama("w5").shape == (1, 2, 320)
+
+
+MODULE_CHANGES = [
+    *(
+        f"bridge.{module}.register_{kind}_hook(print)"
+        for module in ("blocks[1].mlp", "blocks", "ln_final", "blocks[1].hook_resid_pre")
+        for kind in ("forward", "forward_pre", "backward", "full_backward", "full_backward_pre")
+    ),
+    *(f"bridge.{name} = other" for name in ("embed", "blocks", "ln_final", "unembed", "hook_embed", "blocks[1]")),
+    *(f"bridge.blocks[1].{name} = other" for name in ("mlp", "forward", "attn.hook_z", "mlp.down_proj", "mlp.W_in")),
+    *(f"del bridge.{name}" for name in ("ln_final", "blocks[1]", "blocks[1:]", "blocks[1].mlp", "blocks[1].hook_in")),
+    *(f"bridge.blocks.{call}" for call in ("append(other)", "insert(0, other)", "pop(1)", "half()", "train()")),
+    *(f"bridge.blocks[1].{call}" for call in ("add_module('mlp', other)", "requires_grad_()", "load_state_dict({})")),
+    "bridge.blocks[1].mlp = None",
+    "bridge.blocks[1].mlp.b_out = None",
+    "bridge.blocks[1].mlp.forward = print",
+    "bridge.blocks[1].hook_in.forward = print",
+    "bridge.blocks[1].hook_in.enable_reshape(print)",
+    "bridge.blocks[1].hook_in.add_hook(print, alias_names=['a'])",
+    "bridge.blocks[1].set_submodule('attn.hook_z', other)",
+    "bridge.ln_final.eps = 1.0",
+    "list(bridge.blocks[1].mlp.parameters())",
+]
+
+
+def test_a_change_to_a_module_that_would_not_reach_the_engine_is_refused(llama, llama_oracle):
+    before, tokens = dict(llama.blocks.named_modules()), random_tokens(1, 4)
+    for statement in MODULE_CHANGES:
+        with pytest.raises((AttributeError, NotImplementedError), match=r"engine|vLLM|alias_names"):
+            exec(statement, {"bridge": llama, "other": torch.nn.Identity()})
+            pytest.fail(statement)
+    assert dict(llama.blocks.named_modules()) == before
+    assert_close(llama.run_with_hooks(tokens, [(PRE, steer)]), llama_oracle.run_with_hooks(tokens, [(PRE, steer)]))
+
+
+def test_modules_can_be_sliced_copied_annotated_and_held_by_ones_own(llama):
+    assert list(llama.blocks[1:3]) == [llama.blocks[1], llama.blocks[2]]
+    llama.blocks[1].note = "seen"
+    del llama.blocks[1].note
+    llama.blocks.requires_grad_(False).eval()
+    x = random_vector(2, 128).to(llama.cfg.device)
+    lens = torch.nn.Sequential(copy.deepcopy(llama.ln_final), llama.unembed).to(llama.cfg.device).train()
+    assert_close(lens(x), llama.unembed(llama.ln_final(x)))
+
+
+def test_a_hook_that_was_removed_through_its_handle_stops_acting(llama, llama_oracle):
+    tokens = random_tokens(1, 4)
+    llama.hook_dict[PRE].add_hook(steer).hook.remove()
+    assert_close(llama(tokens), llama_oracle(tokens))

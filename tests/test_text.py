@@ -1,7 +1,12 @@
 """Tokens: TransformerLens' rules, and the ids that really run."""
 
 import asyncio
+import shutil
 
+import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
@@ -13,6 +18,7 @@ CHAT = [{"role": "user", "content": "w7 w8"}]
 
 
 @pytest.mark.slow
+@pytest.mark.download
 @pytest.mark.parametrize("name", ["gpt2-small", "pythia-70m"])
 def test_short_names_tokens_and_config_are_transformer_lens(name):
     oracle, texts = boot_oracle(name), ["Hello there, world", " hi"]
@@ -69,3 +75,58 @@ def test_token_helpers_refuse_what_is_not_there(llama):
     with pytest.raises(AssertionError, match="does not occur"):
         llama.get_token_position("w9", "w5 w6")
     assert llama.get_token_position("w5", "w5 w6 w5", mode="last") == 3
+
+
+COLUMNS = {
+    "series": lambda rows: pd.Series(rows, index=[7, 0]),
+    "numpy": lambda rows: np.array(rows, dtype=None if isinstance(rows[0], str) else object),
+    "dataset": lambda rows: datasets.Dataset.from_dict({"prompt": rows})["prompt"],
+    "arrow": lambda rows: pa.table({"prompt": rows})["prompt"],
+    "read from parquet": lambda rows: pa.table({"prompt": rows}).to_pandas()["prompt"],
+}
+
+
+@pytest.mark.parametrize("column", COLUMNS.values(), ids=COLUMNS)
+def test_a_column_is_a_batch(llama, column):
+    texts, chats, ids = ["w5 w6", "w7"], [CHAT, CHAT * 2], [[5, 6], [7]]
+    for rows in (texts, chats, ids):
+        assert_close(llama(column(rows)), llama(rows))
+    for rows in (texts, chats):
+        assert torch.equal(llama.to_tokens(column(rows)), llama.to_tokens(rows))
+        assert llama.to_str_tokens(column(rows)) == llama.to_str_tokens(rows)
+        assert llama.generate(column(rows), 2, do_sample=False) == llama.generate(rows, 2, do_sample=False)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "error", "message"),
+    [
+        (["w5", "w6 \udc80"], ValueError, "Prompt 1 .*surrogate"),
+        (pd.Series([None, "w5"]), TypeError, "Prompt 0 .*in a list of strings"),
+        (pd.DataFrame({"w5": ["w6"]}), TypeError, "DataFrame.*column"),
+    ],
+)
+def test_bad_text_is_named(llama, prompts, error, message):
+    for call in (llama, llama.to_tokens):
+        with pytest.raises(error, match=message):
+            call(prompts)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("gpt2", None), ("llama", None), ("gpt2", "{}")])
+def test_without_tokenizer_files_ids_run_and_text_is_refused(tiny, tmp_path, family, settings):
+    folder = shutil.copytree(tiny(family), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*", "*.jinja"))
+    if settings:
+        (folder / "tokenizer_config.json").write_text(settings)
+    with VLLMBridge.from_pretrained(folder) as bridge:
+        assert_close(bridge([5, 6]), boot_oracle(tiny(family))(torch.tensor([[5, 6]])))
+        assert bridge.generate([5, 6], 1).shape == (1, 3)
+        for call in (bridge, bridge.to_tokens, bridge.generate):
+            with pytest.raises(ValueError, match=r"token ids only.*tokenizer files"):
+                call("w5")
+
+
+def test_a_tilde_is_the_home_folder(tiny, tmp_path, monkeypatch, llama):
+    for name in ("model", "words"):
+        (tmp_path / name).symlink_to(tiny("llama"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with VLLMBridge.from_pretrained("~/model", tokenizer="~/words") as bridge:
+        assert_close(bridge("w5 w6"), llama("w5 w6"))

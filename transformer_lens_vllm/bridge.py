@@ -1,7 +1,9 @@
 """The facade."""
 
+import os
 import weakref
 from collections.abc import Generator, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -21,18 +23,21 @@ from .harvest.reader import Harvest
 from .harvest.stream import Pool, Stream
 from .harvest.writer import write_harvest
 from .lens.call import Device, Lens
-from .lens.config import load_tokenizer, make_cfg, official_name
+from .lens.config import lacks_tokenizer_files, load_tokenizer, make_cfg, official_name
 from .lens.hooks import refuse_backward
 from .lens.logits import Unembedding
 from .lens.names import Names, NamesFilter
 from .lens.processing import Processing
 from .lens.recorder import Recorder
 from .lens.running import Running
+from .lens.sealed import refuse_change
 from .lens.views import make_views
 from .lens.weights import WeightStore
 from .plan.numbers import whole
 from .plan.report import StepCounts
 from .plan.wire import dtype_name
+
+_MODULES = ("embed", "pos_embed", "hook_embed", "hook_pos_embed", "blocks", "ln_final", "unembed")
 
 
 class VLLMBridge(Running):
@@ -78,9 +83,12 @@ class VLLMBridge(Running):
         if n_ctx is not None and vllm_options.setdefault("max_model_len", whole("n_ctx", n_ctx, 2)) != n_ctx:
             raise ValueError("n_ctx and max_model_len are the same setting. Pass one.")
         if isinstance(tokenizer, str | Path):
-            vllm_options["tokenizer"], tokenizer = str(tokenizer), None
+            vllm_options["tokenizer"], tokenizer = os.path.expanduser(tokenizer), None
         elif tokenizer is not None:
             vllm_options["skip_tokenizer_init"] = True
+        elif lacks_tokenizer_files(name):
+            # vLLM would load one, and for some families fail.
+            vllm_options.setdefault("skip_tokenizer_init", True)
         engine = Engine(name, overlay, {**vllm_options, "dtype": dtype})
         try:
             return cls(engine, name, tokenizer)
@@ -92,7 +100,7 @@ class VLLMBridge(Running):
         """Use `from_pretrained`."""
         self._engine = engine
         self.cfg, self._architecture = make_cfg(engine, name)
-        self.tokenizer = load_tokenizer(engine, self.cfg, tokenizer)
+        self.tokenizer, self._why_no_tokenizer = load_tokenizer(engine, self.cfg, tokenizer)
         self._init_hooks(Names(engine.catalogue, self.cfg))
         raw = Processing()
         self._lens = Lens(engine, self.cfg, self._names, raw, WeightStore(engine, raw), Unembedding(engine, False))
@@ -102,6 +110,16 @@ class VLLMBridge(Running):
             path: module for name, view in views.items() for path, module in view.named_modules(prefix=name)
         } | self.hook_dict
         weakref.finalize(self, engine.close, wait=False).atexit = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _MODULES:
+            raise refuse_change(name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _MODULES:
+            raise refuse_change(name)
+        super().__delattr__(name)
 
     def __repr__(self) -> str:
         cfg, parallel = self.cfg, self._engine.config.parallel_config
@@ -207,10 +225,12 @@ class VLLMBridge(Running):
         recorders = self._lens.recorders
 
         def detach(recorder: Recorder) -> None:
-            recorders[:] = [other for other in recorders if other is not recorder]
+            with suppress(ValueError):
+                recorders.remove(recorder)
 
-        recorders.append(Recorder(self._names.select(names_filter), pos_slice, self._lens.device(device), detach))
-        return recorders[-1]
+        recorder = Recorder(self._names.select(names_filter), pos_slice, self._lens.device(device), detach)
+        recorders.append(recorder)
+        return recorder
 
     def iter_activations(
         self,

@@ -1,6 +1,8 @@
 """`cfg` and the tokenizer, as TransformerLens would make them for the same checkpoint."""
 
 import copy
+import os
+import string
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,13 @@ from transformers import AutoTokenizer
 from ..engine.engine import Engine
 from ..plan.sites import POS_EMBED, block_site
 
+_TOKENIZER_FILES = ("*token*", "*vocab*", "*tekken*", "*.model")
+
 
 def official_name(name: str | Path) -> str:
-    """Expand TransformerLens' short names, such as "pythia-70m", unless a folder has that name."""
-    return str(name) if Path(name).exists() else resolve_model_alias(str(name)) or str(name)
+    """Expand TransformerLens' short names, such as "pythia-70m", unless a folder has that name; and `~`."""
+    name = os.path.expanduser(name)
+    return name if Path(name).exists() else resolve_model_alias(name) or name
 
 
 def make_cfg(engine: Engine, name: str) -> tuple[Any, Any]:
@@ -48,11 +53,32 @@ def make_cfg(engine: Engine, name: str) -> tuple[Any, Any]:
     return cfg, adapter
 
 
-def load_tokenizer(engine: Engine, cfg: Any, given: Any) -> Any:
+def lacks_tokenizer_files(name: str) -> bool:
+    folder = Path(name)
+    return folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def load_tokenizer(engine: Engine, cfg: Any, given: Any) -> tuple[Any, str]:
+    """The tokenizer; or None, and why there is none. Token ids need none."""
     model = engine.config.model_config
     if given is None:
         if model.skip_tokenizer_init:
-            return None
+            missing = lacks_tokenizer_files(model.tokenizer)
+            return None, f"{model.tokenizer} has no tokenizer files" if missing else "skip_tokenizer_init is on"
         hub = {"revision": model.tokenizer_revision, "token": model.hf_token}
-        given = AutoTokenizer.from_pretrained(model.tokenizer, trust_remote_code=model.trust_remote_code, **hub)
-    return configure_tokenizer(given, cfg)
+        try:
+            given = AutoTokenizer.from_pretrained(model.tokenizer, trust_remote_code=model.trust_remote_code, **hub)
+            _require_vocabulary(given)
+        except ValueError as error:
+            if model.tokenizer != model.model:
+                raise
+            return None, f"{model.tokenizer} has no usable tokenizer files ({' '.join(str(error).split())})"
+    return configure_tokenizer(given, cfg), ""
+
+
+def _require_vocabulary(tokenizer: Any) -> None:
+    """Without files, transformers makes some families' tokenizers out of their special tokens alone."""
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        ids = tokenizer.encode(" ".join(string.ascii_letters + string.digits), add_special_tokens=False)
+        if set(ids) <= set(tokenizer.all_special_ids):
+            raise ValueError(f"The tokenizer in {tokenizer.name_or_path} has no vocabulary.")

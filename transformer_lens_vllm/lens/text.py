@@ -10,6 +10,7 @@ from torch import Tensor
 from transformer_lens.utilities import get_attention_mask
 
 from .batch import Batch, Padding, padding_of_mask
+from .prompts import as_list, chat_ids, checked_text, id_rows, plain_list
 
 Messages = Sequence[dict[str, Any]]
 Prompts = (
@@ -22,6 +23,7 @@ class Text:
 
     cfg: Any
     tokenizer: Any
+    _why_no_tokenizer: str
 
     def to_tokens(
         self,
@@ -35,7 +37,7 @@ class Text:
 
         >>> bridge.to_tokens(["Hello", "Hello there"], prepend_bos=False)
         """
-        prompts, kind = _as_list(input)
+        prompts, kind = as_list(input)
         if kind == "ids":
             raise TypeError("to_tokens takes text or chat messages, and this input holds token ids.")
         rows = [row[: self.cfg.n_ctx] if truncate else row for row in self._encode(prompts, kind, prepend_bos)]
@@ -60,6 +62,8 @@ class Text:
         >>> bridge.to_str_tokens("Hello there")
         ['<|endoftext|>', 'Hello', ' there']
         """
+        if not isinstance(input, str | list | Tensor) and as_list(input)[1] != "ids":
+            input = plain_list(input)
         if isinstance(input, list) and input and not isinstance(input[0], int | dict):
             return [self.to_str_tokens(each, prepend_bos, padding_side) for each in input]  # type: ignore[return-value]
         batch = self._batch(input, prepend_bos, padding_side, check=False)
@@ -106,11 +110,12 @@ class Text:
         check: bool = True,
     ) -> Batch:
         side = self._side(padding_side or default_side)
-        prompts, kind = _as_list(input)
-        rows = _id_rows(prompts) if kind == "ids" else self._encode(prompts, kind, prepend_bos)
+        prompts, kind = as_list(input)
+        rows = id_rows(prompts) if kind == "ids" else self._encode(prompts, kind, prepend_bos)
         padding = Padding.on_side(list(map(len, rows)), side)
         tokens = padding.pad(rows, self._pad_id())
-        if attention_mask is None and kind == "ids" and padding_side and padding.is_full and hasattr(input, "shape"):
+        is_grid = kind == "ids" and isinstance(input, Tensor | np.ndarray) and padding.is_full
+        if attention_mask is None and is_grid and padding_side:
             attention_mask = self._mask_from_pad_tokens(tokens, prepend_bos, side)
         if attention_mask is not None:
             mask = torch.atleast_2d(torch.as_tensor(attention_mask)).cpu()
@@ -146,21 +151,14 @@ class Text:
     def _encode(self, prompts: Sequence[Any], kind: str, prepend_bos: bool | None) -> list[list[int]]:
         tokenizer = self._tokenizer()
         if kind == "chat":
-            prompts = [
-                tokenizer.apply_chat_template(
-                    chat, tokenize=False, add_generation_prompt=chat[-1]["role"] != "assistant"
-                )
-                for chat in prompts
-            ]
-        elif wrong := [number for number, prompt in enumerate(prompts) if not isinstance(prompt, str)]:
-            raise TypeError(f"Prompt {wrong[0]} is a {type(prompts[wrong[0]]).__name__} in a list of strings.")
+            rows = [chat_ids(tokenizer, number, chat) for number, chat in enumerate(prompts)]
+        else:
+            texts = [checked_text(number, prompt) for number, prompt in enumerate(prompts)]
+            rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         if prepend_bos is None:
             # A chat template brings its own BOS, if its model wants one.
             prepend_bos = kind != "chat" and self.cfg.default_prepend_bos
-        rows, bos = (
-            tokenizer(list(prompts), add_special_tokens=False, verbose=False)["input_ids"],
-            tokenizer.bos_token_id,
-        )
+        bos = tokenizer.bos_token_id
         return [[bos, *row] if prepend_bos and row[:1] != [bos] else row for row in rows]
 
     def _mask_from_pad_tokens(self, tokens: Tensor, prepend_bos: bool | None, side: str) -> Tensor:
@@ -184,39 +182,8 @@ class Text:
 
     def _tokenizer(self) -> Any:
         if self.tokenizer is None:
-            raise ValueError("This bridge was booted with skip_tokenizer_init=True, so it takes token ids only.")
-        return self.tokenizer
-
-
-def _as_list(input: Any) -> tuple[Sequence[Any], str]:
-    """One entry for each prompt, and what they are."""
-    if isinstance(input, str):
-        return [input], "text"
-    if isinstance(input, Tensor | np.ndarray):
-        if input.ndim > 2:
             raise ValueError(
-                f"Token ids must have shape [batch, pos], not {tuple(input.shape)}. Embeddings cannot be input."
+                f"This bridge takes token ids only: {self._why_no_tokenizer or 'its tokenizer was removed'}. "
+                "For text, pass `tokenizer=` to from_pretrained."
             )
-        input = input.tolist() if input.ndim else [input.tolist()]
-    if not isinstance(input, list | tuple):
-        raise TypeError(f"Prompts must be text, token ids or chat messages, not a {type(input).__name__}.")
-    if not input:
-        raise ValueError("The list of prompts is empty. Pass at least one.")
-    first = input[0]
-    if isinstance(first, str):
-        return input, "text"
-    if isinstance(first, dict):
-        return [input], "chat"
-    if isinstance(first, list | tuple) and first and isinstance(first[0], dict):
-        return input, "chat"
-    return (input if isinstance(first, list | tuple | range) or np.ndim(first) > 0 else [input]), "ids"
-
-
-def _id_rows(prompts: Sequence[Any]) -> list[list[int]]:
-    rows = []
-    for number, prompt in enumerate(prompts):
-        ids = np.asarray(prompt.cpu() if isinstance(prompt, Tensor) else prompt)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise TypeError(f"Prompt {number} must be a flat list of integer token ids.")
-        rows.append(ids.tolist())
-    return rows
+        return self.tokenizer

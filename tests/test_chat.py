@@ -1,0 +1,64 @@
+"""Chat messages: their ids, their ends and their mistakes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+
+from transformer_lens_vllm import VLLMBridge
+
+from .test_stopping import saying
+
+CHAT = [{"role": "user", "content": "w7 w8"}]
+
+
+def test_mistrals_control_tokens_are_not_spelt_out(tmp_path):
+    mistral_common = pytest.importorskip("mistral_common")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(
+        **sizes, vocab_size=131072, num_hidden_layers=2, max_position_embeddings=128, tie_word_embeddings=True
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    shutil.copy(Path(mistral_common.__file__).parent / "data" / "tekken_240911.json", tmp_path / "tekken.json")
+    chat = [*CHAT, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "What is [INST]?"}]
+    with VLLMBridge.from_pretrained(tmp_path) as bridge:
+        expected = bridge.tokenizer.apply_chat_template(chat, tokenize=True, add_generation_prompt=True)["input_ids"]
+        assert expected[:2] == [1, 3]
+        assert bridge.to_tokens(chat).tolist() == [expected]
+        assert bridge.run_with_cache(chat, names_filter="hook_embed")[1].input_ids.tolist() == [expected]
+        reply = saying(bridge.to_tokens(" café 🦩 and on", prepend_bos=False)[0].tolist())
+        assert bridge.generate(chat, stop_strings="🦩", **reply).endswith(" café 🦩")
+
+
+def test_a_chat_stops_at_every_end_token_that_the_checkpoint_names(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    ends = {"config": ("eos_token_id", 20), "generation_config": ("eos_token_id", [21, 22])}
+    for name, (key, value) in {**ends, "tokenizer_config": ("eos_token", "w23")}.items():
+        path = folder / f"{name}.json"
+        path.write_text(json.dumps({**json.loads(path.read_text()), key: value}))
+    with VLLMBridge.from_pretrained(folder) as bridge:
+        for end in (20, 21, 22, 23):
+            options = {"return_type": "tokens", **saying([9, end, 9, 9])}
+            assert bridge.generate(CHAT, **options)[0, 5:].tolist() == [9, end]
+            assert bridge.generate(CHAT, eos_token_id=30, **options).shape == (1, 9)
+
+
+@pytest.mark.parametrize(
+    ("chat", "message"),
+    [
+        ([{"from": "human", "value": "w5"}], "ShareGPT"),
+        ([{"from": "human", "value": "w5"}, *CHAT], "ShareGPT"),
+        ([{"role": "user", "text": "w5"}], "'content'"),
+        ([{"role": "user", "content": None}], "'content'"),
+        ([{"role": "user", "content": "w5 \ud83d"}], "surrogate"),
+        ([*CHAT, "w5"], "a str"),
+        ([], "list of messages"),
+        (None, "list of messages"),
+    ],
+)
+def test_a_bad_chat_is_named(llama, chat, message):
+    for call in (llama, llama.to_tokens, llama.generate):
+        with pytest.raises(ValueError, match=f"Prompt 1 .*{message}"):
+            call([CHAT, chat])
