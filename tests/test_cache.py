@@ -167,7 +167,9 @@ def test_early_exit_skips_upper_layers_and_its_blocks_serve_no_deeper_request(ll
     assert_close(llama(tokens, positions=[-1] * 6), expected_logits[:, -1:])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", pytest.param(SMOLLM, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "gpt_neox", pytest.param(SMOLLM, marks=[pytest.mark.slow, pytest.mark.download])]
+)
 def test_nothing_is_overwritten_later_and_the_stream_adds_up(tiny, family):
     name = family if family == SMOLLM else tiny(family)
     tokens = random_tokens(2, 12)

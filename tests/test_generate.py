@@ -39,6 +39,7 @@ def greedy_by_full_passes(oracle, tokens, n_new, hooks):
 
 
 @pytest.mark.slow
+@pytest.mark.download
 @pytest.mark.parametrize("name", ["gpt2", SMOLLM])
 def test_greedy_tokens_and_caches_match_transformer_lens(name):
     oracle, text, site = boot_oracle(name), "The weather in Paris is", "blocks.5.hook_resid_pre"

@@ -9,7 +9,7 @@ import torch
 
 from transformer_lens_vllm import VLLMBridge
 
-from .support import PYTHIA, SMOLLM, assert_close, boot_oracle, random_tokens, random_vector, relative_error
+from .support import PYTHIA, SMOLLM, assert_close, boot_oracle, random_tokens, random_vector
 
 # HookedTransformer's hooks in one block, in the order of its cache.
 BLOCK_HOOKS = """
@@ -38,7 +38,9 @@ REAL_MODELS = [("openai-community/gpt2", "auto"), (PYTHIA, "auto"), (SMOLLM, "au
 # Processing is the same on either backend. The CPU build serves GPT-NeoX through Transformers alone.
 SECOND_BACKEND = [("openai-community/gpt2", "transformers", "raw"), (SMOLLM, "transformers", "raw")]
 CASES = [
-    pytest.param(case, id="-".join(case).split("/")[-1], marks=[pytest.mark.slow] * ("/" in case[0]))
+    pytest.param(
+        case, id="-".join(case).split("/")[-1], marks=[pytest.mark.slow, pytest.mark.download] * ("/" in case[0])
+    )
     for case in [(*model, mode) for model in TINY_MODELS + REAL_MODELS for mode in ("raw", "processed")]
     + SECOND_BACKEND
 ]
@@ -105,8 +107,8 @@ def perturb(x, hook):
         return x + 0.3 * noise
     if hook.name.endswith(("pattern", "scale")):
         return x * (1.05 + 0.05 * noise)
-    # With a mean, which processed weights treat specially.
-    return x + 0.02 * x.abs().median() * (noise + 1)
+    # Large enough for its effect to stand clear of rounding. With a mean, which processed weights treat specially.
+    return x + 0.3 * x.abs().mean() * (noise + 1)
 
 
 def perturb_in_place(x, hook):
@@ -128,8 +130,7 @@ def test_every_legacy_hook_writes_the_same(pair, flag):
             logits, edited_cache = bridge.run_with_cache(pair.tokens, names_filter=last)
         assert_close(logits, expected, pair.tolerance, role)
         assert_close(edited_cache[last], expected_cache[last], pair.tolerance, f"stream under {role}")
-        # The edit's own effect must agree too: it can be smaller than the tolerance on the logits.
-        assert relative_error(logits - our_plain, expected - plain) < 0.1, role
+        assert_close(logits - our_plain, expected - plain, 10 * pair.tolerance, f"the edit's own effect at {role}")
 
 
 WEIGHTS = "W_E W_pos W_U b_U W_Q W_K W_V W_O W_in W_gate W_out b_Q b_K b_V b_O b_in b_out".split()

@@ -28,7 +28,9 @@ def overall(logits):
 def both(name, bridge, oracle, metric=overall, clean=CLEAN, corrupted=CORRUPTED, caches=None, **keywords):
     caches = caches or [model.run_with_cache(clean)[1] for model in (bridge, oracle)]
     ours = getattr(patching, name)(bridge, corrupted, caches[0], metric, **keywords)
-    theirs = getattr(reference, name)(oracle, corrupted, caches[1], metric, **keywords)
+    # With gradients on, TransformerLens 4.5's patch of resid_mid misses the skip connection.
+    with torch.set_grad_enabled(name != "get_act_patch_resid_mid"):
+        theirs = getattr(reference, name)(oracle, corrupted, caches[1], metric, **keywords)
     return ours, theirs
 
 
@@ -159,6 +161,7 @@ def test_compatibility_mode_with_prompts_cut_across_steps(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.download
 @pytest.mark.parametrize("model", ["gpt2", SMOLLM])
 def test_real_models_match_transformer_lens(model):
     oracle = boot_oracle(model)

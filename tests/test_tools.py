@@ -8,7 +8,7 @@ from transformer_lens_vllm import VLLMBridge
 
 from .support import SMOLLM, assert_close, boot_oracle
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.download]
 
 CLEAN, CORRUPTED = "Mary and John met. John saw", "Mary and John met. Mary saw"
 
