@@ -1,19 +1,31 @@
 """Settings under which vLLM would compute another function than the checkpoint's, or could not run it."""
 
+from copy import deepcopy
 from importlib.util import find_spec
 from typing import Any
 
 import vllm
 from packaging.version import Version
+from transformers import CONFIG_MAPPING
+
+from .config_keys import key_for_the_backend, neutral_values, refused_key, rope_of, rope_type
 
 # Each running request holds a recurrent state as large as the keys and values of some thousand tokens.
 _RECURRENT_REQUESTS = 64
+_ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
 
 def text_settings(checkpoint: dict[str, Any], overrides: Any) -> dict[str, Any]:
     """The text model's part of a `config.json`, with vLLM's `hf_overrides` applied."""
+    if callable(overrides) and checkpoint.get("model_type") in CONFIG_MAPPING:
+        checkpoint = overrides(CONFIG_MAPPING[checkpoint["model_type"]].from_dict(deepcopy(checkpoint))).to_dict()
     overrides = overrides if isinstance(overrides, dict) else {}
-    return checkpoint | (checkpoint.get("text_config") or {}) | overrides | (overrides.get("text_config") or {})
+    settings, changes = (each | (each.get("text_config") or {}) for each in (checkpoint, overrides))
+    _refuse_lost_rope_theta(settings, changes)
+    # These are two names of one setting.
+    if not changes.keys().isdisjoint(_ROPE_KEYS):
+        settings = {key: value for key, value in settings.items() if key not in _ROPE_KEYS}
+    return settings | changes
 
 
 def is_recurrent(settings: dict[str, Any]) -> bool:
@@ -21,7 +33,12 @@ def is_recurrent(settings: dict[str, Any]) -> bool:
 
 
 def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    defaults: dict[str, Any] = {}
+    # Beside Mistral's own weight files, vLLM would read params.json instead.
+    defaults: dict[str, Any] = {"config_format": "hf"}
+    if key_for_the_backend(settings):
+        defaults["model_impl"] = "transformers"
+    if overrides := _neutral_overrides(settings):
+        defaults["hf_overrides"] = overrides
     if is_recurrent(settings):
         # To cache recurrent states vLLM cuts prompts at block ends, and a Python hook must see its batch whole.
         defaults |= {"dtype": "bfloat16", "max_num_seqs": _RECURRENT_REQUESTS, "enable_prefix_caching": False}
@@ -34,6 +51,7 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> None:
+    _refuse_misread_keys(settings, options)
     dtype = options["dtype"]
     if dtype == "auto":
         dtype = settings.get("dtype") or settings.get("torch_dtype")
@@ -64,21 +82,47 @@ def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> No
             f"With a context over {length} tokens vLLM applies LongRoPE's long factors to short prompts too, and "
             f"Hugging Face does not. Pass n_ctx={length} or less."
         )
-    if _rope_type(settings) == "dynamic":
+    rope = rope_of(settings)
+    # Gemma has one set of parameters for each kind of layer.
+    if any(rope_type(each) == "dynamic" for each in (rope, *rope.values()) if isinstance(each, dict)):
         raise NotImplementedError(
             "vLLM applies dynamic RoPE scaling to prompts of any length, and Hugging Face only to long ones. Turn it "
             "off with hf_overrides={'rope_parameters': {'rope_type': 'default', 'rope_theta': ...}}."
         )
 
 
-def _rope(settings: dict[str, Any]) -> dict[str, Any]:
-    return settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+def _neutral_overrides(settings: dict[str, Any]) -> dict[str, Any]:
+    values = neutral_values(settings)
+    return {"text_config": values} if values and settings.get("text_config") else values
 
 
-def _rope_type(settings: dict[str, Any]) -> str | None:
-    return _rope(settings).get("rope_type", _rope(settings).get("type"))
+def _refuse_misread_keys(settings: dict[str, Any], options: dict[str, Any]) -> None:
+    if key := refused_key(settings):
+        raise NotImplementedError(f"vLLM cannot run this config's `{key}` as Hugging Face does.")
+    if (key := key_for_the_backend(settings)) and options["model_impl"] != "transformers":
+        raise NotImplementedError(
+            f"vLLM's own code for this model does not read `{key}` as Hugging Face does. Leave out `model_impl`."
+        )
+    # The user's `hf_overrides` take the place of ours.
+    if (overrides := _neutral_overrides(settings)) and options["hf_overrides"] != overrides:
+        raise NotImplementedError(
+            f"vLLM reads keys of this config that Hugging Face ignores. Have your `hf_overrides` set {overrides}."
+        )
+
+
+def _refuse_lost_rope_theta(settings: dict[str, Any], changes: dict[str, Any]) -> None:
+    """An override replaces the rotary parameters whole, and one of `rope_theta` beside them has no effect."""
+    own, rope = rope_of(settings).get("rope_theta", settings.get("rope_theta")), rope_of(changes)
+    if "rope_theta" in rope or any(isinstance(each, dict) for each in rope.values()):
+        return
+    fallback = 1e6 if settings.get("model_type") in ("qwen2", "qwen3") else 1e4
+    wanted, used = changes.get("rope_theta", own), fallback if rope else own
+    if wanted not in (None, used):
+        raise NotImplementedError(
+            f"With these `hf_overrides` vLLM would not use rope_theta={wanted}. Put it inside 'rope_parameters'."
+        )
 
 
 def _short_rope_length(settings: dict[str, Any]) -> int | None:
-    key = "original_max_position_embeddings"
-    return settings.get(key, _rope(settings).get(key)) if _rope_type(settings) in ("longrope", "su") else None
+    key, rope = "original_max_position_embeddings", rope_of(settings)
+    return settings.get(key, rope.get(key)) if rope_type(rope) in ("longrope", "su") else None
