@@ -3,14 +3,18 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import nn
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 
 from ...plan.wrapping import replaced
 from .modules import is_elsewhere
+from .weight_check import load_checked
+from .weight_files import choose_files
 
 
 @contextmanager
@@ -41,6 +45,7 @@ def careful_loading(config: Any) -> Iterator[None]:
         replaced(Base, "_decorate_cls_for_torch_compile", lambda *args, **kwargs: None),
         replaced(Base, "_create_hf_to_vllm_mapper", map_whole_names),
         _whole_sums(config),
+        _checked_weights(config),
         # vLLM shares rotary tables between all models of a process, whatever their device and context length.
         replaced(rotary_embedding, "_ROPE_DICT", {}),
         # The CPU build drops each weight once it has a packed copy, and users read weights.
@@ -51,6 +56,22 @@ def careful_loading(config: Any) -> Iterator[None]:
         ),
     ):
         yield
+
+
+def _checked_weights(config: Any) -> AbstractContextManager[None]:
+    load = DefaultModelLoader.load_weights
+
+    def load_weights(loader: Any, model: Any, model_config: Any) -> None:
+        checked = partial(load_checked, config, model, model.load_weights)
+        with (
+            replaced(loader, "_prepare_weights", partial(choose_files, config, loader._prepare_weights)),
+            # vLLM's own check would find nothing more, and its switch turns ours off.
+            replaced(model, "load_weights", checked) if loader.enable_weights_track is not False else nullcontext(),
+            replaced(loader, "enable_weights_track", False),
+        ):
+            load(loader, model, model_config)
+
+    return replaced(DefaultModelLoader, "load_weights", load_weights)
 
 
 def _whole_sums(config: Any) -> AbstractContextManager[None]:
@@ -77,6 +98,11 @@ def repair(model: nn.Module) -> None:
         is_latent = type(module).__name__ == "MultiHeadLatentAttentionWrapper"
         if is_latent and module.rotary_emb is not None and current_platform.is_cpu():
             module.rotary_emb._forward_method = module.rotary_emb.forward_native
+        # Hugging Face gives DeepSeek's latent norms this epsilon, whatever `rms_norm_eps` says.
+        if type(module).__name__ in ("DeepseekV2MLAAttention", "DeepseekV2Attention"):
+            for name, norm in module.named_children():
+                if name in ("q_a_layernorm", "kv_a_layernorm"):
+                    norm.variance_epsilon = 1e-6
         # BLOOM was trained with the tanh form.
         if type(module).__name__ == "BloomMLP" and isinstance(module.gelu_impl, nn.Module):
             module.gelu_impl = nn.GELU(approximate="tanh")

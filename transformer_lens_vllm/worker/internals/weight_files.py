@@ -1,0 +1,60 @@
+"""Which files hold a checkpoint's weights. Left alone, vLLM reads every file that has the right suffix."""
+
+import json
+from collections.abc import Callable
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import utils as hf
+from vllm.model_executor.model_loader import default_loader
+
+# In Hugging Face's order of preference.
+_SAFETENSORS = (hf.SAFE_WEIGHTS_NAME, hf.SAFE_WEIGHTS_INDEX_NAME)
+_PICKLES = (hf.WEIGHTS_NAME, hf.WEIGHTS_INDEX_NAME)
+_NAMES_OF_FORMAT = {
+    **dict.fromkeys(("auto", "hf"), _SAFETENSORS + _PICKLES),
+    **dict.fromkeys(("safetensors", "fastsafetensors", "instanttensor"), _SAFETENSORS),
+}
+
+
+def choose_files(config: Any, original: Callable[..., Any], source: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """In place of the loader's `_prepare_weights`, which still serves checkpoints with none of the usual names."""
+    is_usual = source == config.model_config.model and config.model_config.config_format != "mistral"
+    files = _hugging_faces_files(config) if is_usual else None
+    if not files:
+        return original(source, *args, **kwargs)
+    chosen = str(Path(files[0]).parent), files, files[0].endswith(".safetensors")
+    # With this filter, vLLM began to pass the index's name on too.
+    wants_index = hasattr(default_loader, "filter_mm_encoder_only_safetensors_files")
+    return (*chosen, hf.SAFE_WEIGHTS_INDEX_NAME) if wants_index else chosen
+
+
+def _hugging_faces_files(config: Any) -> list[str] | None:
+    model, load = config.model_config, config.load_config
+    hub = {"revision": model.revision, "token": model.hf_token, "cache_dir": load.download_dir}
+    find = partial(
+        hf.cached_file,
+        model.model,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub,
+    )
+    if config.lora_config is None and find(hf.ADAPTER_CONFIG_NAME):
+        raise ValueError(
+            f"Its {hf.ADAPTER_CONFIG_NAME} makes Hugging Face apply an adapter. Boot with enable_lora=True, and pass "
+            "`lora=` to the calls that should use it."
+        )
+    names = _NAMES_OF_FORMAT.get(load.load_format, ())
+    if names and (named := getattr(model.hf_config, "transformers_weights", None)):
+        names = (named,)
+    for name in names:
+        if any(fnmatch(name.removesuffix(".index.json"), pattern) for pattern in load.ignore_patterns or ()):
+            continue
+        if path := find(name):
+            if not name.endswith(".index.json"):
+                return [path]
+            shards = sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))
+            return hf.hub.cached_files(model.model, shards, **hub)
+    return None
