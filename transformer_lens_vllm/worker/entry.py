@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,10 +15,13 @@ from vllm.utils.network_utils import get_ip
 from ..plan.job import KEY, BootSettings
 from ..plan.overlay import OverlayError
 from ..plan.version import __version__
+from ..plan.wrapping import wrap
 from .internals.communicator import unlink_exchange_memory
 from .internals.graphs import careful_recording, quiet_recording
 from .internals.loading import careful_loading, repair
+from .internals.lora import add_whole_adapter
 from .internals.runner import follow_steps, ieee_float32, kv_bytes
+from .internals.weight_check import CheckpointError
 from .layout import choose_layout
 from .rank import Rank
 from .server import RankServer
@@ -34,6 +38,13 @@ class LensWorker:
     rank: int
     _lens: Rank | None = None
     _lens_problem = "the worker's `load_model` never ran, so no hook was installed"
+    _lens_bad_checkpoint: str | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not self._lens_settings().in_process:
+            # Around a subclass's `load_model` too, which would go on to use the model.
+            wrap(self, "load_model", self._lens_outlive_bad_checkpoint)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         config, settings = self.vllm_config, self._lens_settings()
@@ -59,6 +70,18 @@ class LensWorker:
         else:
             follow_steps(self.model_runner, self._lens)
 
+    def get_kv_cache_spec(self) -> Any:
+        self._lens_require_model()
+        return super().get_kv_cache_spec()  # type: ignore[misc]
+
+    def get_kv_cache_layer_configs(self) -> Any:
+        """What vLLM 0.35 calls instead."""
+        self._lens_require_model()
+        return super().get_kv_cache_layer_configs()  # type: ignore[misc]
+
+    def add_lora(self, lora_request: Any) -> bool:
+        return add_whole_adapter(self.model_runner, lora_request, super().add_lora)  # type: ignore[misc]
+
     def determine_available_memory(self) -> int:
         if self._lens_settings().size_kv_cache:
             kind, config = self.device.type, self.vllm_config
@@ -83,6 +106,17 @@ class LensWorker:
     def lens_connect(self, address: Any, key: bytes) -> None:
         assert self._lens is not None
         RankServer(self._lens, self.rank, address, key)
+
+    def _lens_outlive_bad_checkpoint(self, load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            load_model(*args, **kwargs)
+        except CheckpointError as error:
+            # Raised here, it would reach the user as a dead worker with no cause. It answers the engine's first call.
+            self._lens_bad_checkpoint = str(error)
+
+    def _lens_require_model(self) -> None:
+        if self._lens_bad_checkpoint:
+            raise CheckpointError(self._lens_bad_checkpoint)
 
     def _lens_settings(self) -> BootSettings:
         return msgspec.convert(self.vllm_config.additional_config[KEY], BootSettings)

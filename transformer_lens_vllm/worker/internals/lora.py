@@ -1,0 +1,94 @@
+"""Loading an adapter whole or not at all. vLLM skips a tensor that has no module, and pads one that is too small."""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from vllm.distributed import get_world_group
+from vllm.lora.utils import parse_fine_tuned_lora_name
+
+from .peers import from_every_rank
+
+# A module's width of input, and the widths of output that it may have.
+Widths = tuple[int, set[int]]
+
+
+def add_whole_adapter(runner: Any, request: Any, add: Callable[[Any], bool]) -> bool:
+    problem, homeless = None, set()
+    try:
+        homeless = _tensors_without_module(runner.lora_manager._adapter_manager, Path(request.lora_path))
+    except Exception as error:
+        problem = str(error)
+    reports = from_every_rank((problem, homeless))
+    problem = next((each for each, _ in reports if each), None)
+    if not problem and (nowhere := set.intersection(*(each for _, each in reports))):
+        problem = (
+            f"vLLM has no module here that can take {len(nowhere)} of its tensors, such as `{min(nowhere)}`. "
+            "If it was trained on this model under another class, merge it instead."
+        )
+    if not problem:
+        try:
+            add(request)
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        problem = next(filter(None, from_every_rank(problem)), None)
+    if not problem:
+        return True
+    runner.lora_manager.remove_adapter(request.lora_int_id)
+    # vLLM stops reading the ranks' replies at the first error, and would take the rest for answers to its next call.
+    world = get_world_group()
+    if world.rank_in_group == world.world_size - 1:
+        raise ValueError(f"Cannot apply {request.lora_path}. {problem}")
+    return False
+
+
+def _tensors_without_module(manager: Any, folder: Path) -> set[str]:
+    mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+    mapper = mapper and mapper.get_rename_mapper()
+    # Text never passes through these.
+    towers = tuple(f"{name}." for name in getattr(manager.model, "_tower_model_names", ()))
+    widths, homeless = dict(_adaptable_modules(manager)), set()
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            name, is_a = parse_fine_tuned_lora_name(key, mapper)
+            if name in widths:
+                (n_in, n_out), shape = widths[name], file.get_slice(key).get_shape()
+                if not (shape[1] == n_in if is_a else shape[0] in n_out):
+                    raise ValueError(f"`{key}`, of shape {shape}, was made for a model of another width.")
+            elif not name.startswith(towers):
+                homeless.add(key)
+    return homeless
+
+
+def _adaptable_modules(manager: Any) -> Iterator[tuple[str, Widths]]:
+    """This rank's modules that would apply an adapter in full, each part of a fused one under its own name."""
+    for name, module in manager.modules.items():
+        layer, parts = module.base_layer, manager.packed_modules.get(name, [name])
+        if experts := getattr(layer, "moe_config", None):
+            d_model = experts.hidden_dim_unpadded
+            d_mlp = experts.intermediate_size_per_partition_unpadded * experts.tp_size
+            for part in parts if len(parts) > 1 else ():
+                yield part, (d_mlp, {d_model}) if part.endswith(("down_proj", "w2")) else (d_model, {d_mlp})
+        elif hasattr(layer, "input_size") and not _is_bypassed(manager.model, name, module):
+            sizes = list(getattr(layer, "output_sizes", None) or [layer.output_size])
+            if hasattr(layer, "total_num_kv_heads"):
+                sizes[1:] = [size // layer.num_kv_head_replicas for size in sizes[1:]]
+            keys_are_values = getattr(manager.model.get_submodule(name.rpartition(".")[0]), "use_k_eq_v", False)
+            for number, part in enumerate(parts):
+                # Where keys are values too, vLLM before 0.35 adapts only the keys.
+                if keys_are_values and number > 0 and parts.count(part) == 1:
+                    continue
+                if len(parts) == 1:
+                    yield part, (layer.input_size, {sum(sizes)})
+                elif len(parts) == len(sizes):
+                    yield part, (layer.input_size, {sizes[number]})
+                else:
+                    yield part, (layer.input_size, set(accumulate(sizes[number:])))
+
+
+def _is_bypassed(model: Any, name: str, module: Any) -> bool:
+    """Latent attention decodes with a copy of this weight."""
+    is_absorbed = name.endswith("kv_b_proj") and not hasattr(module, "apply_mla_absorbed_kv_b_lora")
+    return is_absorbed and any(type(each).__name__ == "MLAAttention" for each in model.modules())
