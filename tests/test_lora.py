@@ -1,25 +1,49 @@
 """LoRA per request, against PEFT."""
 
+import json
+import os
+import shutil
+
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoModelForCausalLM
 
 from transformer_lens_vllm import VLLMBridge
 
-from .support import HAS_GPU, assert_close, random_tokens
+from .families import boot, save_family
+from .support import HAS_GPU, TINY_CONFIGS, assert_close, random_tokens
 
 # vLLM's LoRA kernels for the GPU take half precision only.
 DTYPE, TOLERANCE = ("float16", 1e-2) if HAS_GPU else ("float32", 1e-4)
+TOKENS = random_tokens(1, 40)
 MID = "blocks.2.hook_resid_pre"
 
 
-def make_adapter(base, folder, seed, targets=("q_proj", "v_proj", "o_proj", "up_proj", "down_proj"), rank=8):
+def make_adapter(base, folder, seed, targets=("q_proj", "v_proj", "o_proj", "up_proj", "down_proj"), rank=8, **options):
     torch.manual_seed(seed)
-    config = peft.LoraConfig(r=rank, lora_alpha=4, target_modules=list(targets), init_lora_weights=False)
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
+    config = peft.LoraConfig(r=rank, lora_alpha=4, target_modules=list(targets), init_lora_weights=False, **options)
+    base = AutoModelForCausalLM.from_pretrained(base) if isinstance(base, str) else base
+    model = peft.get_peft_model(base, config).eval()
     model.save_pretrained(folder)
     return model
+
+
+def other_llama(**changes):
+    config = TINY_CONFIGS["llama"]()
+    config.update(changes)
+    return AutoModelForCausalLM.from_config(config)
+
+
+def edit_config(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_matches_peft(bridge, base, folder):
+    expected = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)(TOKENS).logits
+    assert_close(bridge(TOKENS, lora=folder), expected, TOLERANCE)
 
 
 @pytest.fixture(scope="module")
@@ -64,3 +88,106 @@ def test_what_an_adapter_would_make_wrong_is_refused(bridge, tiny, tmp_path):
             bridge.run_with_cache("w5", lora=tmp_path / folder)
         bridge.set_use_attn_result(False)
     assert_close(bridge("w5"), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "message"),
+    [
+        (lambda: AutoModel.from_config(TINY_CONFIGS["llama"]()), "no module.*model.layers.0"),
+        (lambda: other_llama(num_hidden_layers=5), "no module.*layers.4"),
+        (lambda: other_llama(intermediate_size=96), "another width"),
+        (lambda: other_llama(intermediate_size=256), "another width"),
+        (lambda: other_llama(num_key_value_heads=1), "v_proj.*another width"),
+    ],
+    ids=["headless", "deeper", "narrower", "wider", "fewer KV heads"],
+)
+def test_an_adapter_of_another_model_is_refused_each_time(bridge, tiny, tmp_path, trained_on, message):
+    make_adapter(trained_on(), tmp_path, 0)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=message):
+            bridge(TOKENS, lora=tmp_path)
+    make_adapter(tiny("llama"), tmp_path, 0)
+    assert_matches_peft(bridge, tiny("llama"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"init_lora_weights": "pissa_niter_4"},
+        {"init_lora_weights": "olora"},
+        {"alora_invocation_tokens": [5]},
+        {"lora_bias": True},
+        {"bias": "all"},
+        {"layer_replication": [[0, 2], [1, 4]]},
+        {"target_parameters": ["mlp.experts.down_proj"]},
+        {"trainable_token_indices": [0]},
+        {"peft_type": "ADALORA"},
+        {"an_option_to_come": True},
+    ],
+    ids=str,
+)
+def test_options_that_vllm_does_not_apply_are_named(bridge, tiny, tmp_path, changes):
+    make_adapter(tiny("llama"), tmp_path, 0)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(NotImplementedError, match=next(iter(changes))):
+        bridge(TOKENS, lora=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"r": 4}, {"target_modules": ["q_proj"]}, {"layers_to_transform": 0}, {"exclude_modules": ".*o_proj"}],
+    ids=str,
+)
+def test_a_config_that_disagrees_with_the_tensors_is_refused(bridge, tiny, tmp_path, changes):
+    make_adapter(tiny("llama"), tmp_path, 0)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=r"rank 4|out of its targets"):
+        bridge(TOKENS, lora=tmp_path)
+
+
+def test_half_a_pair_is_refused(bridge, tiny, tmp_path):
+    make_adapter(tiny("llama"), tmp_path, 0)
+    path = tmp_path / "adapter_model.safetensors"
+    save_file({key: x.clone() for key, x in load_file(path).items() if "2.self_attn.v_proj.lora_B" not in key}, path)
+    with pytest.raises(ValueError, match=r"2.self_attn.v_proj.*pair"):
+        bridge(TOKENS, lora=tmp_path)
+
+
+def test_an_adapter_that_changed_is_loaded_again(bridge, tiny, tmp_path):
+    a, b = (tmp_path / name / "adapter_model.safetensors" for name in "ab")
+    for seed, weights in enumerate((a, b)):
+        make_adapter(tiny("llama"), weights.parent, seed, layers_to_transform=[0, 2])
+        os.utime(weights, (1, 1))
+    assert_matches_peft(bridge, tiny("llama"), a.parent)
+    edit_config(a.parent, lora_alpha=6, use_rslora=True)
+    assert_matches_peft(bridge, tiny("llama"), a.parent)
+    shutil.copy2(b, a)
+    assert_matches_peft(bridge, tiny("llama"), a.parent)
+
+
+def test_an_adapter_may_reach_into_a_vision_tower(tmp_path):
+    base = save_family("gemma3_wrapped", tmp_path / "base")
+    make_adapter(base, tmp_path / "whole", 0, targets=["q_proj", "v_proj"])
+    assert any("vision" in key for key in load_file(tmp_path / "whole/adapter_model.safetensors"))
+    text = AutoModelForCausalLM.from_config(AutoModelForCausalLM.from_pretrained(base).config.text_config)
+    make_adapter(text, tmp_path / "text", 0)
+    # vLLM refuses float16 for Gemma 3.
+    dtype, tolerance = ("bfloat16", 5e-2) if HAS_GPU else (DTYPE, TOLERANCE)
+    with boot(base, dtype=dtype, enable_lora=True, enforce_eager=True) as bridge:
+        model = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "whole")
+        assert_close(bridge(TOKENS, lora=tmp_path / "whole"), model(TOKENS).logits, tolerance)
+        with pytest.raises(ValueError, match="no module"):
+            bridge(TOKENS, lora=tmp_path / "text")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_failed_load_leaves_nothing_on_any_rank(tiny, tmp_path):
+    base = tiny("llama_one_kv_head")
+    make_adapter(base, tmp_path / "fine", 0)
+    make_adapter(tiny("llama"), tmp_path / "wide", 0)
+    with boot(base, dtype=DTYPE, enable_lora=True, tensor_parallel_size=2, enforce_eager=True) as bridge:
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"v_proj.*another width"):
+                bridge(TOKENS, lora=tmp_path / "wide")
+        assert_matches_peft(bridge, base, tmp_path / "fine")
