@@ -22,7 +22,7 @@ def rope_of(settings: Settings) -> Settings:
 
 
 def rope_type(rope: Settings) -> str:
-    return rope.get("rope_type", rope.get("type", "default"))
+    return rope.get("rope_type") or rope.get("type") or "default"
 
 
 def _is_set(key: str) -> Callable[[Settings], Any]:
