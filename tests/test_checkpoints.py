@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from transformer_lens_vllm.authoring.tiny import random_model, shrink
 
 from .families import CONFIGS, assert_matches_hugging_face, boot, save_family
-from .support import HAS_GPU, assert_close, random_tokens
+from .support import assert_close, random_tokens
 
 TOKENS = random_tokens(1, 40)
 K_PROJ = "model.layers.3.self_attn.k_proj"
@@ -80,7 +80,7 @@ def test_a_missing_weight_is_named(copy_of, family, lost, file, options):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.usefixtures("ranks")
 def test_a_missing_weight_is_named_from_a_worker_process(copy_of):
     folder, weights = copy_of("llama")
     del weights[f"{K_PROJ}.weight"]

@@ -234,6 +234,19 @@ def test_a_hook_that_changes_nothing_changes_no_bit(tiny, dtype):
             assert torch.equal(bridge.run_with_cache(prompts)[0], clean[0]), lengths
 
 
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 0.03)])
+def test_a_prefix_hit_that_the_hooked_call_lacks_differs_by_rounding_alone(tiny, dtype, bound):
+    tokens, idle = random_tokens(4, 300), [("blocks.1.attn.hook_z", lambda x, hook: x.clone())]
+    with boot(tiny("llama"), "default", dtype=dtype) as bridge:
+        bridge(tokens)
+        before = bridge.step_counts.tokens
+        plain = bridge(tokens, positions=[-1] * 4)
+        assert bridge.step_counts.tokens - before < 300
+        error = relative_error(bridge(tokens, positions=[-1] * 4, fwd_hooks=idle), plain)
+    print(f"relative error in {dtype}: {error:.2g}")
+    assert error < bound
+
+
 def test_python_hooks_and_logits_processors(bridge, llama_oracle):
     tokens, hooks = random_tokens(2, 7), [("blocks.2.attn.hook_z", lambda z, hook: z.flip(2) * bridge.W_O.norm() / 20)]
     expected = llama_oracle.run_with_hooks(

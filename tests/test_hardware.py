@@ -79,7 +79,8 @@ def test_traits_are_read_from_real_configs(tmp_path):
 def test_a_checkpoint_that_is_quantised_only_by_a_file_beside_its_config_keeps_its_dtype(tmp_path):
     quantisation = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(quantisation))
-    assert hardware.choose_dtype(CARDS["H100"], traits_of(tmp_path, "llama", "LlamaForCausalLM"), {}) == ("auto", None)
+    traits = traits_of(tmp_path, "llama", "LlamaForCausalLM")
+    assert hardware.choose_dtype(CARDS["H100"], traits, {}) == ("bfloat16", None)
 
 
 def test_flashinfers_sampler_is_never_compiled():

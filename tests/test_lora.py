@@ -181,7 +181,7 @@ def test_an_adapter_may_reach_into_a_vision_tower(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.usefixtures("ranks")
 def test_a_failed_load_leaves_nothing_on_any_rank(tiny, tmp_path):
     base = tiny("llama_one_kv_head")
     make_adapter(base, tmp_path / "fine", 0)

@@ -70,7 +70,9 @@ class VLLMBridge(Running):
         `dtype` is float32 by default, as in TransformerLens; "bfloat16" is what makes a GPU fast.
         Other keywords go to vLLM.
 
-        >>> bridge = VLLMBridge.from_pretrained("meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4)
+        >>> bridge = VLLMBridge.from_pretrained(  # doctest: +SKIP
+        ...     "meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4
+        ... )
         """
         name = official_name(model_name)
         if device is not None and torch.device(device) not in (

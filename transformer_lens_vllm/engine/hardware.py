@@ -17,6 +17,8 @@ class Traits:
     """What decides a model's kernels."""
 
     head_sizes: frozenset[int]
+    # What vLLM makes of "auto".
+    own_dtype: str = "bfloat16"
     quantised: bool = False
     latent_attention: bool = False
     linear_attention: bool = False
@@ -29,18 +31,19 @@ class Traits:
 def choose_dtype(card: Card, model: Traits, options: dict[str, Any]) -> tuple[str, str | None]:
     """The dtype, and a notice if a default had to give way. A dtype that was asked for and cannot run is refused."""
     asked = options.get("dtype")
-    if asked == "auto" or (asked is None and model.quantised):
-        return "auto", None
+    asked = model.own_dtype if asked == "auto" else _ALIASES.get(asked or "", asked)
+    if asked is None and model.quantised and _obstacle(model.own_dtype, card, model, options) is None:
+        return model.own_dtype, None
     obstacles = {dtype: _obstacle(dtype, card, model, options) for dtype in ("float32", "bfloat16", "float16")}
     best = next((dtype for dtype, obstacle in obstacles.items() if obstacle is None), None)
-    if asked is not None and obstacles.get(_ALIASES.get(asked, asked)) is None:
+    if asked is not None and obstacles.get(asked) is None:
         return asked, None
     if best is None:
         reasons = "; ".join(dict.fromkeys(filter(None, obstacles.values())))
         raise NotImplementedError(f"No dtype runs this model on this card: {reasons}.")
     if asked is not None:
-        raise NotImplementedError(f"{obstacles[_ALIASES.get(asked, asked)]}. Pass dtype={best!r}.")
-    notice = f"{obstacles['float32']}, so this bridge runs in {best}. Pass dtype={best!r} to say that you know."
+        raise NotImplementedError(f"{obstacles[asked]}. Pass dtype={best!r}.")
+    notice = f"{obstacles['float32']}, so this bridge runs in {best}. Pass dtype={best!r} to silence this."
     return best, None if best == "float32" else notice
 
 

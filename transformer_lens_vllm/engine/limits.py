@@ -37,11 +37,9 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"config_format": "hf"}
     if key_for_the_backend(settings):
         defaults["model_impl"] = "transformers"
-    if overrides := _neutral_overrides(settings):
-        defaults["hf_overrides"] = overrides
     if is_recurrent(settings):
         # To cache recurrent states vLLM cuts prompts at block ends, and a Python hook must see its batch whole.
-        defaults |= {"dtype": "bfloat16", "max_num_seqs": _RECURRENT_REQUESTS, "enable_prefix_caching": False}
+        defaults |= {"max_num_seqs": _RECURRENT_REQUESTS, "enable_prefix_caching": False}
         if find_spec("flashinfer") is None:
             # On Hopper vLLM would choose FlashInfer's kernel without looking for it.
             defaults["gdn_prefill_backend"] = "triton"
@@ -50,22 +48,28 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
+def hf_overrides(settings: dict[str, Any], given: Any) -> Any:
+    """The user's, and those that make vLLM ignore the keys of the checkpoint that Hugging Face ignores."""
+    ours = _neutral_overrides(settings)
+    if callable(given) or not ours:
+        return given
+    given = given or {}
+    merged = ours | given
+    if "text_config" in ours:
+        merged["text_config"] = ours["text_config"] | given.get("text_config", {})
+    if misread := neutral_values(text_settings(settings, merged)):
+        raise NotImplementedError(
+            f"vLLM reads {list(misread)}, and Hugging Face does not. Leave out those `hf_overrides`."
+        )
+    return merged
+
+
 def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> None:
     _refuse_misread_keys(settings, options)
-    dtype = options["dtype"]
-    if dtype == "auto":
-        dtype = settings.get("dtype") or settings.get("torch_dtype")
-    if is_recurrent(settings) and options["dtype"] in ("float32", "float"):
-        raise NotImplementedError("vLLM's linear-attention kernels do not run in float32. Pass dtype='bfloat16'.")
     if is_recurrent(settings) and Version(vllm.__version__).release < (0, 32):
         raise NotImplementedError(
             "This vLLM starts a prompt's linear attention from another request's state if its first step has one "
             "token. Install vLLM 0.32 or later."
-        )
-    scales_experts = settings.get("routed_scaling_factor") not in (None, 1)
-    if dtype in ("float16", "half") and scales_experts and "kv_lora_rank" in settings:
-        raise NotImplementedError(
-            "In float16 vLLM divides this model's residual stream by `routed_scaling_factor`. Pass dtype='bfloat16'."
         )
     in_pipeline = options.get("pipeline_parallel_size", 1) > 1
     if in_pipeline and settings.get("model_type") == "opt" and options.get("model_impl") == "transformers":
@@ -103,8 +107,7 @@ def _refuse_misread_keys(settings: dict[str, Any], options: dict[str, Any]) -> N
         raise NotImplementedError(
             f"vLLM's own code for this model does not read `{key}` as Hugging Face does. Leave out `model_impl`."
         )
-    # The user's `hf_overrides` take the place of ours.
-    if (overrides := _neutral_overrides(settings)) and options["hf_overrides"] != overrides:
+    if (overrides := _neutral_overrides(settings)) and callable(options["hf_overrides"]):
         raise NotImplementedError(
             f"vLLM reads keys of this config that Hugging Face ignores. Have your `hf_overrides` set {overrides}."
         )

@@ -81,7 +81,8 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
         defaults["model_class_overrides"] = {"GPTJForCausalLM": f"{_WORKER}.internals.gptj:GPTJForCausalLM"}
     options = {name: value for name, value in (defaults | limits.model_defaults(settings)).items() if name in _KNOWN}
     options |= {name: value for name, value in given.items() if value is not None} | {"model": model}
-    limits.refuse_wrong_values(settings, {"dtype": None, **options})
+    options["hf_overrides"] = limits.hf_overrides(settings, given.get("hf_overrides")) or {}
+    limits.refuse_wrong_values(settings, options)
     traits = _traits(internals.make_model_config({**options, "dtype": "auto"}))
     asked = dtype_name(dtype) if isinstance(dtype := given.get("dtype"), torch.dtype) else dtype
     options["dtype"], notice = hardware.choose_dtype(_card(given), traits, {**options, "dtype": asked})
@@ -130,6 +131,7 @@ def _traits(model: Any) -> hardware.Traits:
         float16_fault = "In float16 vLLM divides this model's residual stream by `routed_scaling_factor`"
     return hardware.Traits(
         head_sizes=frozenset(filter(None, head_sizes)),
+        own_dtype=dtype_name(model.dtype),
         quantised=model.quantization is not None,
         latent_attention=model.use_mla,
         linear_attention=limits.is_recurrent(settings),

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import psutil
 import torch
 from tqdm import tqdm
 from vllm.distributed import get_pp_group
 from vllm.utils.network_utils import get_ip
 
 from ..plan.job import KEY, BootSettings
+from ..plan.memory import host_bytes_free
 from ..plan.overlay import OverlayError
 from ..plan.version import __version__
 from ..plan.wrapping import wrap
@@ -87,7 +87,7 @@ class LensWorker:
             kind, config = self.device.type, self.vllm_config
             if kind == "cuda":
                 torch.cuda.empty_cache()
-            free = torch.cuda.mem_get_info(self.device)[0] if kind == "cuda" else psutil.virtual_memory().available
+            free = torch.cuda.mem_get_info(self.device)[0] if kind == "cuda" else host_bytes_free()
             wanted = kv_bytes(self, max(_KV_TOKENS[kind], config.model_config.max_model_len))
             config.cache_config.kv_cache_memory_bytes = min(wanted, int(free * _KV_SHARE_OF_FREE_MEMORY[kind]))
         return super().determine_available_memory()  # type: ignore[misc]
