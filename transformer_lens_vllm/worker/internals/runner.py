@@ -177,7 +177,7 @@ def clear_windowed_blocks_too(runner: Any) -> None:
 
 def kv_bytes(worker: Any, n_tokens: int) -> int:
     """Roughly what this rank's layers need to keep that many tokens."""
-    if hasattr(worker, "get_kv_cache_spec"):
+    if hasattr(worker.model_runner, "get_kv_cache_spec"):
         specs = list(worker.get_kv_cache_spec().values())
     else:
         specs = [layer.spec for layer in worker.get_kv_cache_layer_configs().values()]
