@@ -135,9 +135,10 @@ def save_family(family, folder):
 
 
 def boot(folder, **options):
-    config = Path(folder, "config.json").read_text()
+    config = "".join(file.read_text() for file in Path(folder).glob("config.json"))
     if NO_FLOAT32_ROUTER and re.search(r'_experts": \d', config) and "gpt_oss" not in config:
-        options.setdefault("dtype", "bfloat16")
+        # In half precision, Gemma 4's attention would need that package too.
+        options = {"dtype": "bfloat16", "attention_backend": "TRITON_ATTN" if "gemma4" in config else None, **options}
     return VLLMBridge.from_pretrained(folder, **{"skip_tokenizer_init": True, "n_ctx": CONTEXT, **options})
 
 

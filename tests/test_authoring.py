@@ -24,7 +24,7 @@ from transformer_lens_vllm.plan.overlay import (
     load_overlay,
 )
 
-from .families import CONFIGS, assert_matches_hugging_face, boot
+from .families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot
 
 DOCS = Path(__file__).parents[1] / "docs"
 LIKE_LLAMA = 'schema = 1\nextends = "llama"\n'
@@ -204,13 +204,14 @@ def test_tiny_checks_a_70b_model_from_its_config_alone(tmp_path, capsys):
 
 
 def test_the_check_finds_a_mistake_that_the_boot_check_cannot(tmp_path, capsys):
-    # Queries and keys have one shape, and with no `ln1` nothing is recomputed from either.
-    swapped = 'block = { ln1 = "", qkv = "", q = "self_attn.k_proj", k = "self_attn.q_proj", v = "self_attn.v_proj" }'
-    overlay = write(tmp_path / "swapped.toml", f'schema = 1\nextends = "opt"\n{swapped}')
-    model = config_only(transformers.OPTConfig(), tmp_path / "model")
-    assert tl_vllm("check-overlay", model, "--tiny", "--overlay", overlay, "--vllm", "model_impl=transformers") == 1
+    # The hook then comes before the embedding's factor, and nothing is recomputed from it.
+    overlay = write(tmp_path / "early.toml", 'schema = 1\nextends = "granite"\nconventions.embed_norm = true')
+    assert (
+        tl_vllm("check-overlay", config_only(CONFIGS["granite"](), tmp_path / "model"), "--tiny", "--overlay", overlay)
+        == 1
+    )
     failed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if "MISMATCH" in line}
-    assert failed == {"blocks.N.attn.hook_q", "blocks.N.attn.hook_k"}
+    assert failed == {"hook_embed"}
 
 
 DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "deepseek_v3", "qwen3_5_wrapped"]
@@ -219,10 +220,11 @@ DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "deepseek_v
 @pytest.mark.parametrize("family", ["starcoder2", *(pytest.param(each, marks=pytest.mark.slow) for each in DRAFTED)])
 def test_a_draft_passes_the_check(starcoder2, tmp_path, family):
     folder = starcoder2 if family == "starcoder2" else save_tiny(CONFIGS[family](), tmp_path / "model")
-    assert tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml") == 0
+    dtype = ["--dtype", "bfloat16"] if NO_FLOAT32_ROUTER and family == "qwen2_moe" else []
+    assert tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml", *dtype) == 0
     assert {"ln1", "attn", "o", "ln2", "mlp_out"} <= tomllib.loads((tmp_path / "draft.toml").read_text())[
         "block"
     ].keys()
-    assert tl_vllm("check-overlay", folder, "--overlay", tmp_path / "draft.toml") == 0
+    assert tl_vllm("check-overlay", folder, "--overlay", tmp_path / "draft.toml", *dtype) == 0
     with pytest.raises(FileExistsError):
         tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml")

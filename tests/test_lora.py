@@ -93,13 +93,12 @@ def test_what_an_adapter_would_make_wrong_is_refused(bridge, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("trained_on", "message"),
     [
-        (lambda: AutoModel.from_config(TINY_CONFIGS["llama"]()), "no module.*model.layers.0"),
         (lambda: other_llama(num_hidden_layers=5), "no module.*layers.4"),
         (lambda: other_llama(intermediate_size=96), "another width"),
         (lambda: other_llama(intermediate_size=256), "another width"),
         (lambda: other_llama(num_key_value_heads=1), "v_proj.*another width"),
     ],
-    ids=["headless", "deeper", "narrower", "wider", "fewer KV heads"],
+    ids=["deeper", "narrower", "wider", "fewer KV heads"],
 )
 def test_an_adapter_of_another_model_is_refused_each_time(bridge, tiny, tmp_path, trained_on, message):
     make_adapter(trained_on(), tmp_path, 0)
@@ -108,6 +107,17 @@ def test_an_adapter_of_another_model_is_refused_each_time(bridge, tiny, tmp_path
             bridge(TOKENS, lora=tmp_path)
     make_adapter(tiny("llama"), tmp_path, 0)
     assert_matches_peft(bridge, tiny("llama"), tmp_path)
+
+
+def test_an_adapter_trained_without_the_head_is_applied_or_refused(bridge, tiny, tmp_path):
+    """Which of the two depends on whether this vLLM's code for the model maps its names."""
+    model = make_adapter(AutoModel.from_pretrained(tiny("llama")), tmp_path, 0)
+    try:
+        final = bridge.run_with_cache(TOKENS, names_filter="unembed.hook_in", lora=tmp_path)[1]["unembed.hook_in"]
+    except ValueError as error:
+        assert "no module" in str(error) and "layers.0" in str(error)
+    else:
+        assert_close(final, model(TOKENS).last_hidden_state, TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,9 @@ def _place_roles(modules: dict[str, nn.Module], theirs: dict[str, str]) -> dict[
     for whole, parent in (("qkv", attn), ("mlp_gate_in", mlp)):
         fused = (path for path, module in modules.items() if role_by_class(module) == whole and _parent(path) == parent)
         found[whole] = found.get(whole) or _first(fused)
+    if "core" not in by_class:
+        # vLLM may enter linear attention by another method than `forward`, so its last layer stands for it.
+        attn = _first(path for path in outputs if _parent(path) == attn) or attn
     return {role: path for role, path in (found | {"attn": attn, "mlp": mlp}).items() if path}
 
 

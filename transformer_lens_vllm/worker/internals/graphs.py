@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+from torch.cuda import CUDAGraph
 from vllm.config import CUDAGraphMode
 
 from ...plan.wrapping import replaced, wrap
@@ -14,6 +16,8 @@ from ...plan.wrapping import replaced, wrap
 _NO_WINDOW = (-1, -1)
 # Others may note things in their metadata during the recorded pass, which would be stale in a later one.
 _STATELESS_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
+# A later engine may be given the same stream and workspace, so these outlive their own.
+_WORKSPACE_OWNERS: list[CUDAGraph] = []
 
 
 def graph_rows(config: Any) -> int:
@@ -56,8 +60,8 @@ def careful_recording(runner: Any) -> Iterator[None]:
 def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Record with `kernels`, and keep the forward pass of each graph, so that `unrecorded` can run it again."""
     builders = (builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders)
-    manager = getattr(runner, "cudagraph_manager", None)
-    if manager is None or not all(type(builder).__name__ in _STATELESS_BUILDERS for builder in builders):
+    can_run_again = all(type(builder).__name__ in _STATELESS_BUILDERS for builder in builders)
+    if getattr(runner, "cudagraph_manager", None) is None:
         with kernels():
             yield
         return
@@ -66,11 +70,15 @@ def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[Non
     capture = CudaGraphManager.capture
 
     def capture_and_keep(manager: Any, make_pass: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        own_workspaces = cache(_allocate_lasting_workspaces)
+
         def make_kept_pass(graph: Any, *args: Any, **kwargs: Any) -> Callable[[CUDAGraphMode], None]:
+            own_workspaces()
             forward = make_pass(graph, *args, **kwargs)
 
             def run(mode: CUDAGraphMode) -> None:
-                manager.lens_passes[graph] = partial(run, mode)
+                if can_run_again:
+                    manager.lens_passes[graph] = partial(run, mode)
                 with kernels():
                     forward(mode)
 
@@ -81,6 +89,21 @@ def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[Non
 
     with replaced(CudaGraphManager, "capture", capture_and_keep):
         yield
+
+
+def _allocate_lasting_workspaces() -> None:
+    """Graphs write to cuBLAS' workspaces for their stream, which plain vLLM frees as it shuts down.
+
+    Memory that is first taken inside a graph stays mapped for as long as that graph lives.
+    """
+    x, stream, graph = torch.ones(64, 64, device="cuda", dtype=torch.float16), torch.cuda.current_stream(), CUDAGraph()
+    stream.synchronize()
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        # This thread's handles cannot be made inside a graph.
+        torch.addmm(x[0], x @ x, x)
+    with torch.cuda.graph(graph, stream=stream):
+        torch.addmm(x[0], x @ x, x)
+    _WORKSPACE_OWNERS.append(graph)
 
 
 def can_run_unrecorded(manager: Any, graph: Any) -> bool:
