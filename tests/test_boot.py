@@ -207,9 +207,11 @@ def test_without_vllm_the_error_gives_the_readmes_commands():
 FAULTY_WORKERS = """
 from transformer_lens_vllm.worker import entry
 from transformer_lens_vllm.worker.{platform} import Worker as Sound
+from transformer_lens_vllm.worker.internals import peers
 
 class WithoutHooks(Sound):
     def load_model(self, *args, **kwargs):
+        peers._ARRIVAL_SECONDS = 2
         (super(entry.LensWorker, self) if self.rank == 1 else super()).load_model(*args, **kwargs)
 
 class OtherVersion(Sound):

@@ -20,6 +20,7 @@ from .internals.communicator import unlink_exchange_memory
 from .internals.graphs import careful_recording, quiet_recording
 from .internals.loading import careful_loading, repair
 from .internals.lora import add_whole_adapter
+from .internals.peers import absent_ranks
 from .internals.runner import follow_steps, ieee_float32, kv_bytes
 from .internals.weight_check import CheckpointError
 from .layout import choose_layout
@@ -52,6 +53,8 @@ class LensWorker:
             # tqdm's own lock is a file in /dev/shm, which a killed worker would leave behind.
             tqdm.set_lock(threading.RLock())
             unlink_exchange_memory()
+            if absent := absent_ranks():
+                raise CheckpointError(f"Rank {absent[0]}: {self._lens_problem}. Install the same version everywhere.")
         with careful_loading(config):
             super().load_model(*args, **kwargs)  # type: ignore[misc]
         if not settings.in_process and threading.current_thread() is threading.main_thread():
