@@ -95,3 +95,7 @@ def boot_oracle(name):
     from transformer_lens.model_bridge import TransformerBridge
 
     return TransformerBridge.boot_transformers(name, device="cpu")
+
+
+def engine_of(bridge):
+    return bridge._context.backend.engine

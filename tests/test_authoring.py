@@ -1,6 +1,5 @@
 """Overlay files, and the commands that list, draft and check them."""
 
-import argparse
 import re
 import tomllib
 from pathlib import Path
@@ -11,11 +10,11 @@ import transformers
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from transformer_lens_vllm.authoring import commands
 from transformer_lens_vllm.authoring.check import relative_error
 from transformer_lens_vllm.authoring.table import renewed
 from transformer_lens_vllm.authoring.tiny import save_tiny, shrink
-from transformer_lens_vllm.plan.overlay import (
+from transformer_lens_vllm.cli import make_parser
+from transformer_lens_vllm.protocol.overlay import (
     BLOCK_ROLES,
     ENTRY_POINT_GROUP,
     MODEL_ROLES,
@@ -35,9 +34,7 @@ STARCODER2 = LIKE_LLAMA + (
 
 
 def tl_vllm(*argv):
-    parser = argparse.ArgumentParser()
-    commands.register(parser.add_subparsers())
-    arguments = parser.parse_args(list(map(str, argv)))
+    arguments = make_parser().parse_args(list(map(str, argv)))
     return arguments.run(arguments)
 
 

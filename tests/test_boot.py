@@ -12,13 +12,12 @@ import torch
 import transformers
 
 from transformer_lens_vllm import VLLMBridge
-from transformer_lens_vllm.engine import options, requirements
-from transformer_lens_vllm.engine.boot_check import decode_findings
-from transformer_lens_vllm.plan.job import Edit, Positions
-from transformer_lens_vllm.plan.report import AuditReport
-from transformer_lens_vllm.worker.step import Step
+from transformer_lens_vllm.engine.boot import options, requirements
+from transformer_lens_vllm.engine.boot.check import decode_findings
+from transformer_lens_vllm.protocol.ops import EditOp, Positions
+from transformer_lens_vllm.worker.audit import difference
 
-from .support import D_VOCAB, HAS_GPU, TINY_CONFIGS, assert_close, random_tokens, save_tiny_model
+from .support import D_VOCAB, HAS_GPU, TINY_CONFIGS, assert_close, engine_of, random_tokens, save_tiny_model
 
 ATTN_OUT, FIRST_INPUT = "blocks.0.hook_attn_out", "blocks.0.hook_resid_pre"
 REFUSED = {
@@ -101,15 +100,15 @@ def test_a_wrong_overlay_fails_at_boot(tiny, tmp_path, family, line, message):
     ids=["sound", "prompt", "decoded", "another token"],
 )
 def test_the_boot_check_sees_decoding_that_differs_from_one_eager_pass(llama, site, damaged):
-    engine = llama._engine
+    engine = engine_of(llama)
 
     def run(job):
         if damaged and not job.plan.eager:
-            job.plan.writes[site] = [Edit("scale", 0, damaged)]
+            job.plan.writes[site] = [EditOp("scale", 0, damaged)]
             job.tensors.append(torch.zeros(1, 1, 1))
         engine.run(job)
 
-    findings = decode_findings(engine.catalogue, random_tokens(200).tolist(), run)
+    findings = decode_findings(engine.runtime.info, random_tokens(200).tolist(), run, HAS_GPU)
     assert [finding[0] for finding in findings] == ([site] if damaged else [])
 
 
@@ -130,10 +129,8 @@ def test_an_overlay_that_names_another_layer_of_the_right_width_fails_at_boot(tm
 
 
 def test_no_comparison_of_the_boot_check_passes_on_infinities():
-    step = Step([], {}, None, None)
-    step.audit = AuditReport()
-    step.compare("site", "claim", torch.ones(3), torch.tensor([1.0, 1.0, torch.inf]))
-    assert len(step.audit.mismatches) == 1
+    assert difference(torch.ones(3), torch.ones(3)) is None
+    assert difference(torch.ones(3), torch.tensor([1.0, 1.0, torch.inf]))
 
 
 def test_a_model_that_cannot_boot_gets_a_short_error_with_the_cause(tiny, tmp_path):
@@ -198,6 +195,7 @@ def test_an_untested_vllm_is_warned_of(monkeypatch):
 
 def test_without_vllm_the_error_gives_the_readmes_commands():
     script = "import sys; sys.modules['vllm'] = None\nfrom transformer_lens_vllm import VLLMBridge"
+    script += "\nVLLMBridge.from_pretrained('gpt2')"
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     commands = re.findall(r"(?:GPU|one): +(.*)", error)
     assert len(commands) == 2

@@ -10,8 +10,8 @@ from vllm import ModelRegistry
 
 from transformer_lens_vllm import edits
 from transformer_lens_vllm.authoring.table import hooks_of
-from transformer_lens_vllm.plan.overlay import known_overlays, load_overlay
-from transformer_lens_vllm.plan.sites import FLAGS, all_sites, is_hook, split_site
+from transformer_lens_vllm.protocol.overlay import known_overlays, load_overlay
+from transformer_lens_vllm.protocol.sites import FLAGS, all_sites, is_hook, split_site
 
 from .families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot, save_family
 from .support import HAS_GPU, assert_caches_close, assert_close, random_tokens, relative_error, word_tokenizer

@@ -10,6 +10,7 @@ from vllm import SamplingParams
 
 from transformer_lens_vllm import VLLMBridge, edits
 
+from .encoding import llama_on_both_backends  # noqa: F401
 from .support import SMOLLM, assert_caches_close, assert_close, boot_oracle, random_tokens, random_vector
 from .test_edits import written_out
 

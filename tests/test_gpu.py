@@ -199,7 +199,7 @@ def test_steered_and_plain_requests_share_no_blocks(bridge, llama_oracle):
 
 
 def test_captures_go_on_unpinned_when_cuda_refuses_the_pages(llama_oracle, tiny, monkeypatch):
-    monkeypatch.setattr("transformer_lens_vllm.plan.pages._PORTABLE_AND_MAPPED", 0xFFFF)
+    monkeypatch.setattr("transformer_lens_vllm._utils.pages._PORTABLE_AND_MAPPED", 0xFFFF)
     with boot(tiny("llama"), "default") as bridge:
         for names_filter in (in_graphs, None):
             options = {"return_cache": True, "names_filter": names_filter, "device": "cpu", **GREEDY}
@@ -286,7 +286,7 @@ def test_a_few_python_hooks_on_the_stream_run_around_graph_replays(bridge, llama
 def test_twin_kernels_equal_vllms(dtype, n_queries, n_keys, d_head, d_rotary):
     from vllm import _custom_ops
 
-    from transformer_lens_vllm.worker import elementwise
+    from transformer_lens_vllm.worker.graph import elementwise
 
     ours = 3 * random_vector(7, (n_queries + 2 * n_keys) * d_head).to("cuda", dtype)
     theirs, expected = ours.clone(), ours.new_empty(7, ours.shape[1] // 2)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_lens_vllm import VLLMBridge
-from transformer_lens_vllm.engine import hardware, options
-from transformer_lens_vllm.engine.hardware import Traits
+from transformer_lens_vllm.engine.boot import hardware, options
+from transformer_lens_vllm.engine.boot.hardware import Traits
 
 from .families import CONFIGS
 
@@ -63,7 +63,7 @@ def traits_of(folder, family, architecture, **keywords):
     config = CONFIGS[family]()
     config.architectures = [architecture]
     config.save_pretrained(folder)
-    return options._traits(options.internals.make_model_config({"model": str(folder), **keywords}))
+    return options._traits(options.make_model_config({"model": str(folder), **keywords}))
 
 
 def test_traits_are_read_from_real_configs(tmp_path):

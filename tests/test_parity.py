@@ -9,6 +9,7 @@ import torch
 
 from transformer_lens_vllm import VLLMBridge
 
+from .encoding import through_the_wire
 from .support import PYTHIA, SMOLLM, assert_close, boot_oracle, random_tokens, random_vector
 
 # HookedTransformer's hooks in one block, in the order of its cache.
@@ -37,12 +38,14 @@ TINY_MODELS = [("llama", "auto"), ("llama_one_kv_head", "transformers"), ("gpt2"
 REAL_MODELS = [("openai-community/gpt2", "auto"), (PYTHIA, "auto"), (SMOLLM, "auto")]
 # Processing is the same on either backend. The CPU build serves GPT-NeoX through Transformers alone.
 SECOND_BACKEND = [("openai-community/gpt2", "transformers", "raw"), (SMOLLM, "transformers", "raw")]
+ENCODED = [(*model, f"{mode}, encoded") for model in TINY_MODELS + REAL_MODELS[:1] for mode in ("raw", "processed")]
 CASES = [
     pytest.param(
         case, id="-".join(case).split("/")[-1], marks=[pytest.mark.slow, pytest.mark.download] * ("/" in case[0])
     )
     for case in [(*model, mode) for model in TINY_MODELS + REAL_MODELS for mode in ("raw", "processed")]
     + SECOND_BACKEND
+    + ENCODED
 ]
 
 
@@ -53,8 +56,9 @@ def pair(request, tiny):
         name if "/" in name else tiny(name),
         ["When Mary and John went to the store", "A quick brown fox jumps over a dog"],
     )
-    with VLLMBridge.from_pretrained(source, model_impl=backend) as bridge:
-        oracle = boot_oracle(source)
+    with VLLMBridge.from_pretrained(source, model_impl=backend) as booted:
+        mode, _, encoded = mode.partition(", ")
+        bridge, oracle = through_the_wire(booted) if encoded else booted, boot_oracle(source)
         for model in (bridge, oracle) if mode == "processed" else ():
             model.enable_compatibility_mode()
         tokens = oracle.to_tokens(texts)[:, :7] if "/" in name else random_tokens(2, 9)

@@ -139,8 +139,8 @@ def test_a_capture_over_the_containers_limit_is_refused(llama, tmp_path, monkeyp
         path.write_text(f"{size * MIB if size != 'max' else size}\n")
         path.with_name("memory.stat").write_text(f"inactive_file {30 * MIB}\ntotal_inactive_file {30 * MIB}\n")
     (tmp_path / "membership").write_text(f"3:cpu:/\n{membership}\n")
-    monkeypatch.setattr("transformer_lens_vllm.plan.memory._GROUPS", tmp_path)
-    monkeypatch.setattr("transformer_lens_vllm.plan.memory._MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("transformer_lens_vllm._utils.memory._GROUPS", tmp_path)
+    monkeypatch.setattr("transformer_lens_vllm._utils.memory._MEMBERSHIP", tmp_path / "membership")
     # On a GPU, idle pinned pages count as free too.
     with pytest.raises(MemoryError, match="on cpu" if HAS_GPU else r"on cpu, where 50\.0 MiB are free"):
         llama.run_with_cache(random_tokens(100, 500), device="cpu", return_type=None)

@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 
 from transformer_lens_vllm import edits
 from transformer_lens_vllm.engine.salts import cache_salts
-from transformer_lens_vllm.lens.batch import Padding, padding_of_mask
-from transformer_lens_vllm.plan import wire
-from transformer_lens_vllm.plan.job import Capture, Edit, JobPlan, Positions
-from transformer_lens_vllm.worker.jobs import OpenJob
+from transformer_lens_vllm.lens.text.batch import padding_of_mask
+from transformer_lens_vllm.protocol import wire
+from transformer_lens_vllm.protocol.ops import EditOp, Positions
+from transformer_lens_vllm.protocol.padding import Padding
+from transformer_lens_vllm.protocol.ranks import RankCapture, RankPlan
+from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.rows import Rows
 
 small = st.integers(0, 40)
@@ -41,9 +43,9 @@ def test_membership_changes_only_at_boundaries(picks, position):
 @given(st.lists((st.lists(small) | st.builds(range, small, small)).map(Positions.of), min_size=4, max_size=4), small)
 def test_steps_that_share_orders_edit_alike_and_capture_to_consecutive_rows(positions, start):
     shared, own, *captured = positions
-    writes = {"graph site": [Edit("add", 0, shared)], "eager site": [Edit("add", 0, own, prompts=(1,))]}
-    plan = JobPlan(prompt_lengths=[1, 1], writes=writes, captures=[Capture(["graph site"], captured, [0, 0])])
-    job = OpenJob(plan, [torch.zeros(1, 1, 1)], None, writes, frozenset(["graph site"]), torch.device("cpu"))
+    writes = {"graph site": [EditOp("add", 0, shared)], "eager site": [EditOp("add", 0, own, prompts=(1,))]}
+    plan = RankPlan(prompt_lengths=[1, 1], writes=writes, captures=[RankCapture(["graph site"], captured, [0, 0])])
+    job = RankJob(plan, [torch.zeros(1, 1, 1)], None, writes, frozenset(["graph site"]), torch.device("cpu"))
     for prompt, relevant in enumerate([[shared, captured[0]], [shared, own, captured[1]]]):
         n_steps = job.steps_alike(prompt, start)
         for each in relevant:
@@ -88,8 +90,8 @@ def test_salts_are_equal_only_for_equal_histories(first, second, first_depth, se
     def salt(described, depth):
         writes = {}
         for site, kind, value, position in described:
-            writes.setdefault(site, []).append(Edit(kind, value, Positions.of([position])))
-        plan = JobPlan(prompt_lengths=[3], writes=writes, depth=depth)
+            writes.setdefault(site, []).append(EditOp(kind, value, Positions.of([position])))
+        plan = RankPlan(prompt_lengths=[3], writes=writes, depth=depth)
         return cache_salts(plan, [torch.zeros(1, 1, 2), torch.ones(1, 1, 2)], 0), (writes, depth)
 
     (salts, history), (other_salts, other_history) = salt(first, first_depth), salt(second, second_depth)
@@ -112,3 +114,8 @@ def test_tensors_cross_the_wire_in_pages_bit_for_bit(shape, dtype):
         received, nothing = wire.receive(theirs)["rows"]
         sender.join()
     assert nothing is None and received.dtype == dtype and torch.equal(received, tensor)
+
+
+def test_a_kind_of_write_that_the_salts_do_not_know_is_refused():
+    with pytest.raises(AssertionError):
+        cache_salts(RankPlan(prompt_lengths=[3], writes={"a": [object()]}), [], 0)

@@ -13,7 +13,7 @@ import torch
 from transformer_lens_vllm import VLLMBridge, edits
 
 from .ranks import FULL_MEMORY, workers
-from .support import assert_caches_close, assert_close, random_tokens, random_vector
+from .support import assert_caches_close, assert_close, engine_of, random_tokens, random_vector
 from .test_generate import GREEDY, assert_logits_processors_keep_to_their_prompts
 from .test_hooks import assert_failing_hooks_lose_nothing
 from .test_parity import perturb
@@ -88,7 +88,7 @@ def assert_same_run(both, **options):
 
 def test_coverage_knows_each_hooks_ranks(both):
     parallel, single = both
-    layout = parallel._engine.config.parallel_config
+    layout = engine_of(parallel).runtime.configuration.vllm.parallel_config
     tensor, n_ranks = layout.tensor_parallel_size, layout.world_size
     assert list(parallel.coverage) == list(single.coverage)
     assert parallel.coverage["hook_embed"] == parallel.coverage[PRE] == tuple(range(tensor))
@@ -143,7 +143,7 @@ def test_generation_with_edits_hooks_and_logits_processors(both):
 
 
 def test_captures_are_right_when_shared_memory_is_too_small(both, monkeypatch):
-    monkeypatch.setattr("transformer_lens_vllm.engine.buffers.shared_bytes_free", lambda: 0)
+    monkeypatch.setattr("transformer_lens_vllm.engine.page_pool.shared_bytes_free", lambda: 0)
     tokens = random_tokens(30, 100)
     assert_caches_close(*(bridge.run_with_cache(tokens, return_type=None)[1] for bridge in both))
 

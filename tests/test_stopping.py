@@ -12,6 +12,7 @@ from transformers import MaxLengthCriteria, StoppingCriteria, StoppingCriteriaLi
 
 from transformer_lens_vllm import VLLMBridge
 
+from .encoding import llama_on_both_backends  # noqa: F401
 from .support import assert_close
 from .test_generate import GREEDY, PATTERN, POST, PRE, assert_rows_equal_one_pass
 

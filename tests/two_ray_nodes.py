@@ -61,7 +61,7 @@ def main(model):
         both = parallel, single
         assert parallel.coverage["blocks.3.hook_resid_post"] == (1,)
         # The second node's rows travel as pages.
-        assert [rank.shares_memory for rank in parallel._engine._loop.ranks] == [True, False]
+        assert [rank.shares_memory for rank in parallel._context.backend.engine.runtime.loop.ranks] == [True, False]
         (logits, cache), (expected_logits, expected) = (each.run_with_cache(tokens, fwd_hooks=hooks) for each in both)
         assert_close(logits, expected_logits)
         assert_caches_close(cache, expected)

@@ -3,10 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .plan.version import __version__
+from ._utils.version import __version__
 
 if TYPE_CHECKING:
-    from . import edits, harvest, patching
     from .bridge import VLLMBridge
 
 __all__ = ["VLLMBridge", "__version__", "edits", "harvest", "patching"]

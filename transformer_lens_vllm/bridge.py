@@ -1,6 +1,5 @@
-"""The facade."""
+"""The class that users boot and call."""
 
-import os
 import weakref
 from collections.abc import Generator, Iterable
 from contextlib import suppress
@@ -9,38 +8,38 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
+from transformer_lens.utilities import SliceInput
+from transformers import PreTrainedTokenizerBase
 
-from .engine.requirements import import_vllm
-
-import_vllm()
-
-from .engine.coverage import Coverage
-from .engine.engine import Engine
-from .engine.options import device_type
+from ._utils.checks import check_int
+from ._utils.memory import return_free_memory
+from ._utils.tensors import dtype_name
 from .harvest.batches import ActivationBatch
-from .harvest.prompts import Tokenization, TooLong, require_rows
+from .harvest.prompts import TooLong, require_rows
 from .harvest.reader import Harvest
-from .harvest.stream import Pool, Stream
+from .harvest.stream import ActivationStream, Pool
+from .harvest.tokenization import Tokenization
 from .harvest.writer import write_harvest
-from .lens.call import Device, Lens
-from .lens.config import lacks_tokenizer_files, load_tokenizer, make_cfg, official_name
-from .lens.hooks import refuse_backward
-from .lens.logits import Unembedding
-from .lens.names import Names, NamesFilter
-from .lens.processing import Processing
-from .lens.recorder import Recorder
-from .lens.running import Running
+from .lens import tl_internals
+from .lens.calls.methods import RunMethods
+from .lens.config import make_cfg, official_name
+from .lens.context import BridgeContext, Device
+from .lens.coverage import Coverage
+from .lens.hooks.names import NamesFilter
+from .lens.hooks.registry import refuse_backward
+from .lens.recorder import Recorder, RecordRequest
 from .lens.sealed import refuse_change
-from .lens.views import make_views
-from .lens.weights import WeightStore
-from .plan.numbers import whole
-from .plan.report import StepCounts
-from .plan.wire import dtype_name
+from .lens.weights.methods import WeightMethods
+from .lens.weights.processing import Processing
+from .lens.weights.store import WeightStore
+from .lens.weights.views import EmbedView, NormView, UnembedView, make_views
+from .protocol.backend import Backend, StepCounts
+from .protocol.logits import Unembedding
 
 _MODULES = ("embed", "pos_embed", "hook_embed", "hook_pos_embed", "blocks", "ln_final", "unembed")
 
 
-class VLLMBridge(Running):
+class VLLMBridge(RunMethods, WeightMethods):
     """A language model on vLLM's engine, with TransformerLens' interface.
 
     >>> bridge = VLLMBridge.from_pretrained("gpt2")
@@ -49,9 +48,9 @@ class VLLMBridge(Running):
     torch.Size([1, 12, 6, 6])
     """
 
-    embed: Any
-    ln_final: Any
-    unembed: Any
+    embed: EmbedView
+    ln_final: NormView
+    unembed: UnembedView
 
     @classmethod
     def from_pretrained(
@@ -61,7 +60,7 @@ class VLLMBridge(Running):
         dtype: str | torch.dtype | None = None,
         overlay: str | Path | None = None,
         device: Device = None,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | str | Path | None = None,
         n_ctx: int | None = None,
         **vllm_options: Any,
     ) -> Self:
@@ -74,44 +73,32 @@ class VLLMBridge(Running):
         ...     "meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4
         ... )
         """
-        name = official_name(model_name)
-        if device is not None and torch.device(device) not in (
-            torch.device(device_type()),
-            torch.device(device_type(), 0),
-        ):
-            raise ValueError(
-                f"This vLLM runs on {device_type()!r}, not {device!r}. Choose GPUs with CUDA_VISIBLE_DEVICES."
-            )
-        if n_ctx is not None and vllm_options.setdefault("max_model_len", whole("n_ctx", n_ctx, 2)) != n_ctx:
+        # Nothing else here needs vLLM.
+        from .engine.backend import LocalBackend
+
+        if n_ctx is not None and vllm_options.setdefault("max_model_len", check_int("n_ctx", n_ctx, 2)) != n_ctx:
             raise ValueError("n_ctx and max_model_len are the same setting. Pass one.")
-        if isinstance(tokenizer, str | Path):
-            vllm_options["tokenizer"], tokenizer = os.path.expanduser(tokenizer), None
-        elif tokenizer is not None:
-            vllm_options["skip_tokenizer_init"] = True
-        elif lacks_tokenizer_files(name):
-            # vLLM would load one, and for some families fail.
-            vllm_options.setdefault("skip_tokenizer_init", True)
-        engine = Engine(name, overlay, {**vllm_options, "dtype": dtype})
+        backend = LocalBackend(official_name(model_name), overlay, device, tokenizer, {**vllm_options, "dtype": dtype})
         try:
-            return cls(engine, name, tokenizer)
+            return cls(backend)
         except BaseException:
-            engine.close()
+            backend.close()
             raise
 
-    def __init__(self, engine: Engine, name: str, tokenizer: Any) -> None:
+    def __init__(self, backend: Backend) -> None:
         """Use `from_pretrained`."""
-        self._engine = engine
-        self.cfg, self._architecture = make_cfg(engine, name)
-        self.tokenizer, self._why_no_tokenizer = load_tokenizer(engine, self.cfg, tokenizer)
-        self._init_hooks(Names(engine.catalogue, self.cfg))
-        raw = Processing()
-        self._lens = Lens(engine, self.cfg, self._names, raw, WeightStore(engine, raw), Unembedding(engine, False))
-        views = make_views(self, engine.catalogue)
+        self.cfg, self._architecture = make_cfg(backend)
+        if backend.tokenizer is not None:
+            backend.tokenizer = tl_internals.configure_tokenizer(backend.tokenizer, self.cfg)
+        self._context = BridgeContext.create(self, backend, self.cfg)
+        self._coverage = Coverage(backend.info)
+        self.hook_dict = self._context.hooks.points
+        views = make_views(self, backend.info)
         self.__dict__.update(views)
         self.mod_dict = {
             path: module for name, view in views.items() for path, module in view.named_modules(prefix=name)
         } | self.hook_dict
-        weakref.finalize(self, engine.close, wait=False).atexit = False
+        weakref.finalize(self, backend.close, wait=False).atexit = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _MODULES:
@@ -124,7 +111,7 @@ class VLLMBridge(Running):
         super().__delattr__(name)
 
     def __repr__(self) -> str:
-        cfg, parallel = self.cfg, self._engine.config.parallel_config
+        cfg, ranks = self.cfg, self._context.info.ranks
         facts = [
             repr(cfg.model_name),
             f"{cfg.n_layers} layers",
@@ -132,9 +119,9 @@ class VLLMBridge(Running):
             dtype_name(cfg.dtype),
             cfg.device,
         ]
-        if parallel.world_size > 1:
-            facts.append(f"tp={parallel.tensor_parallel_size} pp={parallel.pipeline_parallel_size}")
-        facts += ["compatibility mode"] * self.compatibility_mode + ["closed"] * self._engine.is_stopped()
+        if len(ranks) > 1:
+            facts.append(f"tp={ranks[-1].tp_rank + 1} pp={ranks[-1].pp_rank + 1}")
+        facts += ["compatibility mode"] * self.compatibility_mode + ["closed"] * self._context.backend.is_closed()
         return f"VLLMBridge({', '.join(facts)})"
 
     def __enter__(self) -> Self:
@@ -154,41 +141,37 @@ class VLLMBridge(Running):
 
     def close(self) -> None:
         """Shut the engine down and give its memory back. Caches that it returned stay valid."""
-        self._engine.refuse_reentry()
-        self._lens.unembedding.release()
-        self._lens.weights = WeightStore(self._engine, self._lens.processing)
-        self._engine.close()
+        context = self._context
+        context.backend.close()
+        context.weights = WeightStore(context.backend, context.processing)
+        return_free_memory()
 
     @property
     def coverage(self) -> Coverage:
         """Which hook fired on which rank during the boot check."""
-        return self._engine.coverage
+        return self._coverage
 
     @property
     def step_counts(self) -> StepCounts:
         """How many steps since boot replayed a CUDA graph, ran eagerly or left early, and how many tokens ran."""
-        return self._engine.step_counts()
+        return self._context.backend.step_counts()
 
     @property
     def early_exit(self) -> bool:
         """Whether a call that needs only lower layers may skip the upper ones. It can be set at any time."""
-        return self._lens.early_exit
+        return self._context.early_exit
 
     @early_exit.setter
     def early_exit(self, allowed: bool) -> None:
-        self._lens.early_exit = allowed
+        self._context.early_exit = allowed
 
     @property
     def compatibility_mode(self) -> bool:
-        return self._lens.processing.compatibility_mode
+        return self._context.processing.compatibility_mode
 
     @property
     def adapter(self) -> Unembedding:
-        return self._lens.unembedding
-
-    @property
-    def _weights(self) -> WeightStore:  # type: ignore[override]
-        return self._lens.weights
+        return self._context.unembedding
 
     def enable_compatibility_mode(
         self,
@@ -209,28 +192,27 @@ class VLLMBridge(Running):
                 "refactor_factored_attn_matrices is not supported. Use `bridge.OV.svd()` and `bridge.QK.svd()`."
             )
         flags = () if no_processing else (fold_ln, center_writing_weights, center_unembed, fold_value_biases)
-        engine = self._engine
         wanted = replace(Processing(*flags), compatibility_mode=True)
-        processing = wanted.possible_on(engine.catalogue, self._architecture, warn=not disable_warnings)
-        self._lens.unembedding.release()
-        weights, unembedding = WeightStore(engine, processing), Unembedding(engine, processing.center_unembed)
-        self._lens = replace(self._lens, processing=processing, weights=weights, unembedding=unembedding)
+        processing = wanted.possible_on(self._context.info, self._architecture, warn=not disable_warnings)
+        self._context = self._context.with_processing(processing)
         self.cfg.layer_norm_folding = processing.fold_ln
 
-    def record(self, names_filter: NamesFilter, pos_slice: Any = None, device: Device = "cpu") -> Recorder:
+    def record(self, names_filter: NamesFilter, pos_slice: SliceInput = None, device: Device = "cpu") -> Recorder:
         """Keep these hooks' activations from every later call, blocking or async, request by request.
 
         >>> with bridge.record("blocks.6.hook_resid_post", pos_slice=-1) as recorder:
         ...     await asyncio.gather(*(bridge.agenerate(prompt) for prompt in prompts))
         >>> recorder.collect()[0].activations
         """
-        recorders = self._lens.recorders
+        recorders = self._context.recorders
 
         def detach(recorder: Recorder) -> None:
             with suppress(ValueError):
                 recorders.remove(recorder)
 
-        recorder = Recorder(self._names.select(names_filter), pos_slice, self._lens.device(device), detach)
+        recorder = Recorder(
+            RecordRequest(self._context.names.select(names_filter), pos_slice, self._context.device(device)), detach
+        )
         recorders.append(recorder)
         return recorder
 
@@ -256,8 +238,10 @@ class VLLMBridge(Running):
         ...     train(batch["blocks.6.hook_resid_post"])
         """
         require_rows(texts)
-        stream = Stream(self, names_filter, pool, batch_tokens, device)
-        return stream.run(stream.batches(Tokenization(self, prepend_bos, max_length, too_long, pack).prompts(texts)))
+        stream = ActivationStream(self._context, names_filter, pool, batch_tokens, device)
+        return stream.run(
+            stream.batches(Tokenization(self._context, prepend_bos, max_length, too_long, pack).prompts(texts))
+        )
 
     def harvest(
         self,
@@ -281,13 +265,13 @@ class VLLMBridge(Running):
         True
         """
         require_rows(texts)
-        stream = Stream(self, names_filter, pool, batch_tokens, "cpu")
-        tokenization = Tokenization(self, prepend_bos, max_length, too_long, pack)
+        stream = ActivationStream(self._context, names_filter, pool, batch_tokens, "cpu")
+        tokenization = Tokenization(self._context, prepend_bos, max_length, too_long, pack)
         return write_harvest(stream, tokenization, texts, Path(out_dir).expanduser(), shard_tokens, verbose)
 
     def to(self, device: str | torch.device) -> Self:
         """Accepts the device that the engine is on, which cannot move."""
-        if isinstance(device, torch.dtype) or self._lens.device(device) != self._engine.device:
+        if isinstance(device, torch.dtype) or self._context.device(device) != self._context.device():
             raise NotImplementedError(
                 f"The engine stays on {self.cfg.device} in {self.cfg.dtype}. Boot another bridge."
             )

@@ -12,15 +12,19 @@ numbers count from the end of each prompt. A value broadcasts against `activatio
 import operator
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from .plan.job import UNBOUNDED, EditKind, Positions, apply_edit
-from .plan.numbers import whole
-from .plan.sites import has_key_axis
+from ._utils.checks import check_int
+from .protocol.ops import UNBOUNDED, EditKind, Positions, apply_edit
+from .protocol.sites import has_key_axis
+
+if TYPE_CHECKING:
+    from transformer_lens.hook_points import HookPoint
 
 __all__ = ["Add", "PerPrompt", "ProjectOut", "Scale", "Set"]
 
@@ -45,12 +49,14 @@ class Edit:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape {tuple(self.value.shape)}, positions={self.positions!r})"
 
-    def __call__(self, activation: Float[Tensor, "batch ..."], hook: Any = None) -> Float[Tensor, "batch ..."]:
+    def __call__(
+        self, activation: Float[Tensor, "batch ..."], hook: "HookPoint | None" = None
+    ) -> Float[Tensor, "batch ..."]:
         if self.positions == "generated":
             raise ValueError("Only a VLLMBridge knows which positions were generated. Here, give an absolute slice.")
         key_axis = has_key_axis(getattr(hook, "name", None) or "")
         edited = activation.clone()
-        by_position = edited.transpose(1, 2) if key_axis else edited
+        by_position = rearrange(edited, "batch head query key -> batch query head key") if key_axis else edited
         length = by_position.shape[1]
         picks = list(self.resolve(length, length).within(0, length)[0])
         chosen = by_position[:, picks]
@@ -95,7 +101,11 @@ class Edit:
                 value = value[(None,) * (rank - 1 - value.dim())].unsqueeze(1)
             else:
                 value = value[(None,) * (rank - value.dim())]
-                value = value.transpose(1, 2) if key_axis and not self.part else value
+                value = (
+                    rearrange(value, "batch head query key -> batch query head key")
+                    if key_axis and not self.part
+                    else value
+                )
         if value.dim() > rank or any(
             size not in (1, full) for size, full in zip(value.shape[2:], features, strict=True)
         ):
@@ -161,7 +171,9 @@ class PerPrompt:
     def __repr__(self) -> str:
         return f"PerPrompt({len(self.edits)} prompts)"
 
-    def __call__(self, activation: Float[Tensor, "batch ..."], hook: Any = None) -> Float[Tensor, "batch ..."]:
+    def __call__(
+        self, activation: Float[Tensor, "batch ..."], hook: "HookPoint | None" = None
+    ) -> Float[Tensor, "batch ..."]:
         self.check_length(len(activation))
         rows = []
         for edit, row in zip(self.edits, activation.split(1), strict=True):
@@ -189,7 +201,7 @@ def _checked(positions: Any) -> int | list[int] | slice | str | None:
         )
     try:
         if isinstance(positions, list | tuple | range):
-            return [whole("positions", index) for index in positions]
-        return whole("positions", positions)
+            return [check_int("positions", index) for index in positions]
+        return check_int("positions", positions)
     except TypeError:
         raise TypeError(f"`positions` takes indices, a slice, 'prompt' or 'generated', not {positions!r}.") from None

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from .. import edits
 from ..bridge import VLLMBridge
-from ..plan.sites import FLAGS, LOGITS, STREAM_SITES, block_site, has_key_axis, split_site
+from ..protocol.sites import FLAGS, LOGITS, STREAM_SITES, block_site, has_key_axis, split_site
 from .reference import Values, hook_values
 from .tiny import model_class
 from .trace import find_blocks, trace

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engine import options as engine_options
-from ..engine.internals import Core, make_config
-from ..engine.isolation import Isolation, undisturbed_process
-from ..plan.overlay import BLOCK_ROLES, SCHEMA_VERSION
-from ..plan.sites import EMBED, POS_EMBED
+from ..engine.boot import options as engine_options
+from ..engine.internals.core import Core, make_config
+from ..engine.internals.isolation import Isolation, undisturbed_process
+from ..protocol.overlay import BLOCK_ROLES, SCHEMA_VERSION
+from ..protocol.sites import EMBED, POS_EMBED
 from ..worker.internals.skeleton import empty_model, role_by_class
 from .reference import BlockReading, final_norm, hook_values, norm_kind
 from .tiny import load_config, options_for_copy, random_model, shrink

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plan.sites import EMBED, FINAL, LOGITS, POS_EMBED, block_site
+from ..protocol.sites import EMBED, FINAL, LOGITS, POS_EMBED, block_site
 from .trace import Event, Trace, same
 
 Values = dict[str, Tensor]

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from ..plan.overlay import Overlay, known_overlays
-from ..plan.sites import HEAD_INPUTS, NORM_LEAVES
+from ..protocol.overlay import Overlay, known_overlays
+from ..protocol.sites import HEAD_INPUTS, NORM_LEAVES
 
 _START, _END = "<!-- Generated from the overlays: start -->", "<!-- Generated from the overlays: end -->"
 _ALWAYS = ("hook_embed", "hook_resid_pre", "hook_attn_out", "hook_mlp_out", "hook_resid_post", "unembed.hook_in")

@@ -31,6 +31,8 @@ class Event:
 
 @dataclass(eq=False)
 class Trace:
+    """One pass's events, cut at the blocks."""
+
     before: list[Event]
     # Each ends with the call of the block itself.
     blocks: list[list[Event]]
@@ -81,6 +83,8 @@ def same(a: Tensor, b: Tensor) -> bool:
 
 
 class _Recorder(TorchFunctionMode):
+    """Notes the torch functions that run between modules."""
+
     def __init__(self) -> None:
         super().__init__()
         self.events: list[Event] = []

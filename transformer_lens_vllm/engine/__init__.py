@@ -1,1 +1,6 @@
-"""The client side of vLLM: boot, the boot check, and running jobs."""
+"""The local backend: vLLM's engine in this process."""
+
+from .boot.requirements import import_vllm
+
+# Before any module here can import it carelessly.
+import_vllm()

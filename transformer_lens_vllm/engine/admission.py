@@ -7,7 +7,7 @@ it and for everything else at its largest. While it runs, others enter on the sa
 
 from collections import Counter
 
-from .internals import Core, Load
+from .internals.core import Core, Load
 from .job import Job, Request
 
 # Each new request costs the host some time. In instalments, the device works on one while the host makes the next.
@@ -15,27 +15,29 @@ _REQUESTS_AT_ONCE = 256
 
 
 class Admission:
+    """Counts what the running requests hold, and says how many more fit."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self._capacity = core.capacity()
         self._block_sizes = core.block_sizes()
         lora = core.config.lora_config
-        self._max_adapters = lora.max_loras if lora else 0
+        self._max_loras = lora.max_loras if lora else 0
         self._requests = 0
         self._kv_blocks = 0
-        self._adapters: Counter[str] = Counter()
+        self._loras: Counter[str] = Counter()
 
     def check_alone(self, job: Job) -> None:
         """Refuse a job that would not fit even an idle engine."""
         capacity = self._capacity
         if not job.lockstep:
             return
-        load, n_adapters = self._load(job.requests), len(_adapter_names(job.requests))
+        load, n_loras = self._load(job.requests), len(_lora_names(job.requests))
         limits = [
             ("tokens", load.step_tokens, capacity.step_tokens, "max_num_batched_tokens"),
             ("prompts", load.requests, capacity.requests, "max_num_seqs"),
             ("KV-cache blocks", load.kv_blocks, capacity.kv_blocks, "kv_cache_memory_bytes"),
-            ("LoRA adapters", n_adapters, self._max_adapters, "max_loras"),
+            ("LoRA adapters", n_loras, self._max_loras, "max_loras"),
         ]
         for what, needed, available, setting in limits:
             if needed > available:
@@ -71,15 +73,15 @@ class Admission:
     def _count(self, request: Request, sign: int) -> None:
         self._requests += sign
         self._kv_blocks += sign * self._blocks(request)
-        if request.adapter is not None:
-            self._adapters[request.adapter.lora_name] += sign
+        if request.lora is not None:
+            self._loras[request.lora.lora_name] += sign
 
     def _has_room(self, requests: list[Request]) -> bool:
         load = self._load(requests)
         return (
             self._requests + load.requests <= self._capacity.requests
             and self._kv_blocks + load.kv_blocks <= self._capacity.kv_blocks
-            and len(_adapter_names(requests) | set(+self._adapters)) <= self._max_adapters
+            and len(_lora_names(requests) | set(+self._loras)) <= self._max_loras
         )
 
     def _load(self, requests: list[Request]) -> Load:
@@ -90,5 +92,5 @@ class Admission:
         return sum(-(-(request.most_tokens - 1) // size) for size in self._block_sizes)
 
 
-def _adapter_names(requests: list[Request]) -> set[str]:
-    return {request.adapter.lora_name for request in requests if request.adapter is not None}
+def _lora_names(requests: list[Request]) -> set[str]:
+    return {request.lora.lora_name for request in requests if request.lora is not None}

@@ -1,9 +1,8 @@
-"""One call's work, from its submission until its tensors are ready."""
+"""A job inside the engine: what the loop needs of it, and how its caller waits."""
 
 import asyncio
 import queue
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
@@ -11,26 +10,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from vllm.lora.request import LoRARequest
 
-from ..plan.job import SAMPLER, JobPlan
-from ..plan.report import AuditReport
+from .._utils.pages import SharedTensor
+from ..protocol.backend import HookCallback, Spans
+from ..protocol.ranks import SAMPLER, RankPlan
 
-# (prompt, first position, length), in the order of the prompts.
-Spans = list[tuple[int, int, int]]
-UserCode = Callable[[Spans, torch.Tensor], torch.Tensor | None]
-
-_SECONDS_BEFORE_PROGRESS_BAR = 2.0
 _running_user_code = threading.local()
 
 
 @dataclass
 class Request:
+    """One prompt, as vLLM is given it."""
+
     tokens: list[int]
     # Arguments of vLLM's SamplingParams. One greedy token is the cheapest way to have a prompt run.
     sampling: dict[str, Any] = field(default_factory=lambda: {"max_tokens": 1, "temperature": 0.0})
     stop_tokens: frozenset[int] = frozenset()
-    adapter: Any = None
+    lora: LoRARequest | None = None
 
     @property
     def most_tokens(self) -> int:
@@ -38,7 +35,7 @@ class Request:
 
 
 @dataclass
-class Output:
+class CaptureBuffers:
     """The buffers that one capture fills: `n_rows` for each of its sites."""
 
     n_rows: int
@@ -52,13 +49,15 @@ def engines_in_user_code() -> list[object]:
 
 
 class Job:
+    """A lowered `JobSpec`, from its submission until the ranks have let go of its buffers."""
+
     def __init__(
         self,
-        plan: JobPlan,
+        plan: RankPlan,
         requests: list[Request],
-        outputs: list[Output],
+        outputs: list[CaptureBuffers],
         tensors: list[torch.Tensor] | None = None,
-        callbacks: list[UserCode] | None = None,
+        callbacks: list[HookCallback] | None = None,
         on_token: Callable[[int, int], bool] | None = None,
     ) -> None:
         """`on_token(prompt, token)` runs on the engine's thread, and ends that request by returning True."""
@@ -69,12 +68,11 @@ class Job:
         self.on_token = on_token
         self.lockstep = plan.has_python_hooks()
         self.one_step_at_a_time = self.lockstep or SAMPLER in plan.writes
-        self.audits: dict[int, AuditReport] = {}
         self.n_finished = 0
         self.done: Future[None] = Future()
         # Set by the engine.
-        self.engine: Any = None
-        self.shared: Any = None
+        self.engine: object = None
+        self.shared: list[dict[str, SharedTensor]] | None = None
         # Whether no rank can write to the buffers, so that the loop fills them.
         self.paged = False
         self.runs_hooks_in_caller = False
@@ -128,24 +126,18 @@ class Job:
         finally:
             engines_in_user_code().pop()
 
-    def wait(self, show_progress: bool = True) -> None:
+    def wait(self, on_progress: Callable[[int], None] | None = None) -> None:
         """Block until the job is over, and raise its error. An interrupt cancels it."""
-        started, bar = time.monotonic(), None
         try:
             while not self.done.done():
                 with suppress(queue.Empty):
                     if errand := self._mailbox.get(timeout=0.2):
                         errand()
-                if bar is None and show_progress and time.monotonic() - started > _SECONDS_BEFORE_PROGRESS_BAR:
-                    bar = tqdm(total=len(self.requests), unit="prompt", leave=False)
-                if bar is not None:
-                    bar.update(self.n_finished - bar.n)
+                if on_progress is not None:
+                    on_progress(self.n_finished)
         except BaseException:
             self.cancel()
             raise
-        finally:
-            if bar is not None:
-                bar.close()
         self._raise_error()
 
     async def finished(self) -> None:

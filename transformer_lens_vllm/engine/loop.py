@@ -8,16 +8,18 @@ from functools import partial
 
 import torch
 
-from ..plan.report import JobReport
+from ..protocol.backend import Spans
 from .admission import Admission
-from .internals import Core
-from .job import Job, Spans
+from .internals.core import Core
+from .job import Job
 from .ranks import EngineDeadError, Link, LocalRank
 from .salts import cache_salts
 
 
 @dataclass(eq=False)
 class _Run:
+    """The loop's own notes on one job."""
+
     job: Job
     n_entered: int = 0
     opened_on: list[Link] = field(default_factory=list)
@@ -32,6 +34,8 @@ class _Run:
 
 
 class Loop:
+    """Feeds jobs' requests to vLLM, steps it, and closes the jobs that are over."""
+
     def __init__(self, core: Core, isolated: Callable[[], AbstractContextManager[object]]) -> None:
         self.ranks: list[Link] = []
         self.admission = Admission(core)
@@ -43,7 +47,7 @@ class Loop:
         self._started: dict[int, _Run] = {}
         self._failed: deque[int] = deque()
         self._by_request: dict[str, tuple[_Run, int]] = {}
-        self._loaded_adapters: set[int] = set()
+        self._loaded_loras: set[int] = set()
         self._salt_epoch = 0
 
     def serve_hook(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
@@ -70,15 +74,15 @@ class Loop:
         for output in outputs:
             self._take_output(output.request_id, output.new_token_ids, output.finished)
         self._drop_failed()
-        self._collect_parcels()
+        self._collect_chunks()
         for run in [run for run in self._started.values() if self._is_over(run)]:
             self._finish(run)
 
-    def flush(self, job: Job) -> None:
+    def flush(self, job: int) -> None:
         """Make sure that the rows of every step that has come back are in the job's buffers."""
-        for rank in self._runs[job.plan.id].opened_on:
-            rank.call("flush", job.plan.id)
-        self._collect_parcels()
+        for rank in self._runs[job].opened_on:
+            rank.call("flush", job)
+        self._collect_chunks()
 
     def cancel_all(self, error: BaseException) -> None:
         for run in list(self._runs.values()):
@@ -115,13 +119,11 @@ class Loop:
     def _open(self, run: _Run) -> None:
         job = run.job
         self._started[job.plan.id] = run
-        for adapter in {
-            request.adapter.lora_int_id: request.adapter for request in job.requests if request.adapter
-        }.values():
+        for lora in {request.lora.lora_int_id: request.lora for request in job.requests if request.lora}.values():
             # Loaded now, because an adapter that fails to load inside a step would end the engine.
-            if adapter.lora_int_id not in self._loaded_adapters:
-                self._core.load_adapter(adapter)
-                self._loaded_adapters.add(adapter.lora_int_id)
+            if lora.lora_int_id not in self._loaded_loras:
+                self._core.load_lora(lora)
+                self._loaded_loras.add(lora.lora_int_id)
         run.salts = cache_salts(job.plan, job.tensors, self._salt_epoch)
         run.first_needed = job.plan.first_needed()
         for rank in self.ranks:
@@ -178,11 +180,11 @@ class Loop:
         # Ranks must agree on what a step holds, so a job stays open until its last step has come back.
         return not run.living and run.job.plan.id not in self._waiting and not self._core.is_in_flight(run.aborted)
 
-    def _collect_parcels(self) -> None:
+    def _collect_chunks(self) -> None:
         for rank in self.ranks:
             if any(rank in run.paged_on for run in self._started.values()):
-                while parcels := rank.call("drain"):
-                    for job_id, capture, site, rows, values in parcels:
+                while chunks := rank.call("drain"):
+                    for job_id, capture, site, rows, values in chunks:
                         if job_id in self._runs:
                             buffer = self._runs[job_id].job.outputs[capture].buffers[site]
                             buffer[rows] = values.to(buffer.device)
@@ -190,11 +192,8 @@ class Loop:
     def _finish(self, run: _Run) -> None:
         job = run.job
         for rank in run.opened_on:
-            report = rank.call("close", job.plan.id, returns=JobReport)
-            if report.audit is not None:
-                job.audits[rank.number] = report.audit
-            if report.error:
-                job.fail(RuntimeError(f"Rank {rank.number}: {report.error}"))
+            if error := rank.call("close", job.plan.id):
+                job.fail(RuntimeError(f"Rank {rank.number}: {error}"))
                 self._salt_epoch += 1
         del self._runs[job.plan.id], self._started[job.plan.id]
         job.done.set_result(None)

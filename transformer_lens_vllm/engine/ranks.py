@@ -15,13 +15,13 @@ import msgspec
 import torch
 from vllm.utils.network_utils import get_ip
 
-from ..plan import wire
-from ..plan.overlay import OverlayError
-from ..plan.pages import Pages
-from ..plan.version import __version__
-from .internals import Core
-from .isolation import Isolation
-from .job import Spans
+from .._utils.pages import Pages
+from .._utils.version import __version__
+from ..protocol import wire
+from ..protocol.backend import Spans
+from ..protocol.overlay import OverlayError
+from .internals.core import Core
+from .internals.isolation import Isolation
 
 
 class EngineDeadError(RuntimeError):
@@ -36,10 +36,14 @@ class Failure(NamedTuple):
 
 
 class HookServer(Protocol):
+    """Answers a rank that waits for a Python hook."""
+
     def __call__(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None: ...
 
 
 class LocalRank:
+    """The one rank of an engine that runs in this process."""
+
     def __init__(self, rank: Any, serve_hook: HookServer, isolation: Isolation) -> None:
         def ask_user(job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
             if rows.is_cuda:
@@ -63,11 +67,13 @@ class LocalRank:
 
 
 class RemoteRank:
-    def __init__(self, number: int, orders: Connection, hooks: Connection, serve_hook: HookServer) -> None:
+    """A rank in another process."""
+
+    def __init__(self, number: int, commands: Connection, hooks: Connection, serve_hook: HookServer) -> None:
         self.number = number
         self.shares_memory = False
         self.failure: Failure | None = None
-        self._orders = orders
+        self._commands = commands
         self._lock = threading.Lock()
         # Requests run on a thread of their own, so that Ctrl-C cannot leave a reply half read.
         self._requests = ThreadPoolExecutor(1, thread_name_prefix="tl-vllm-rank")
@@ -89,8 +95,8 @@ class RemoteRank:
 
     def _ask(self, method: str, args: tuple[Any, ...]) -> Any:
         with self._lock:
-            wire.send(self._orders, (method, args))
-            return wire.receive(self._orders)
+            wire.send(self._commands, (method, args))
+            return wire.receive(self._commands)
 
     def _serve_hooks(self, connection: Connection, serve_hook: HookServer) -> None:
         with connection, suppress(EOFError, OSError):
@@ -102,7 +108,7 @@ class RemoteRank:
                 del message
 
     def disconnect(self) -> None:
-        self._orders.close()
+        self._commands.close()
         self._requests.shutdown(wait=False)
 
 
@@ -130,7 +136,7 @@ def connect(core: Core, serve_hook: HookServer, isolation: Isolation) -> list[Li
     on_this_host = [backend == "mp" or greeting[3] == own_host for greeting in greetings]
     connections = _accept(core, len(greetings), None if all(on_this_host) else own_host)
     ranks = [
-        RemoteRank(n, connections[n, "orders"], connections[n, "hooks"], serve_hook) for n in range(len(greetings))
+        RemoteRank(n, connections[n, "commands"], connections[n, "hooks"], serve_hook) for n in range(len(greetings))
     ]
     _find_shared_memory([rank for rank, is_here in zip(ranks, on_this_host, strict=True) if is_here])
     return list(ranks)

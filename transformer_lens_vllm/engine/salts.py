@@ -2,16 +2,18 @@
 
 import hashlib
 import secrets
+from typing import assert_never
 
 import msgspec
 import torch
 
-from ..plan.job import Edit, JobPlan
-from ..plan.sites import has_key_axis
-from ..plan.wire import raw_bytes
+from .._utils.tensors import raw_bytes
+from ..protocol.ops import CallbackOp, EditOp
+from ..protocol.ranks import RankPlan
+from ..protocol.sites import has_key_axis
 
 
-def cache_salts(plan: JobPlan, tensors: list[torch.Tensor], epoch: int) -> list[str | None]:
+def cache_salts(plan: RankPlan, tensors: list[torch.Tensor], epoch: int) -> list[str | None]:
     """A salt for each prompt. `epoch` changes whenever a worker may have left wrong blocks behind."""
     n_prompts = len(plan.prompt_lengths)
     if plan.has_python_hooks():
@@ -23,11 +25,22 @@ def cache_salts(plan: JobPlan, tensors: list[torch.Tensor], epoch: int) -> list[
         # A pattern's edit addresses keys by their column in the padded batch.
         by_column = has_key_axis(site)
         for edit in plan.writes[site]:
-            if not isinstance(edit, Edit):
+            if isinstance(edit, CallbackOp):
+                # At the sampler, where it changes only which tokens follow.
                 continue
+            if not isinstance(edit, EditOp):
+                assert_never(edit)
             if (edit.value, edit.row) not in values:
                 values[edit.value, edit.row] = _digest(tensors[edit.value][edit.row])
-            what = (site, edit.kind, edit.positions, edit.scale, edit.offset, edit.part, values[edit.value, edit.row])
+            what = (
+                site,
+                edit.kind,
+                edit.positions,
+                edit.scale,
+                edit.offset,
+                edit.feature_index,
+                values[edit.value, edit.row],
+            )
             description = msgspec.msgpack.encode(what)
             for prompt in range(n_prompts) if edit.prompts is None else edit.prompts:
                 histories[prompt].append(description + b"@%d" % plan.columns[prompt] if by_column else description)

@@ -85,6 +85,8 @@ class Texts:
 
 @dataclass(frozen=True)
 class _Source:
+    """One file or dataset of an input, and how to read it."""
+
     name: str
     # Empty until it is known.
     format: str

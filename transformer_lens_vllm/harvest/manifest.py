@@ -41,6 +41,8 @@ class Settings(Struct, kw_only=True):
 
 
 class Shard(Struct):
+    """The manifest's entry for one finished file."""
+
     file: str
     n_prompts: int
     n_tokens: int
@@ -52,6 +54,8 @@ class Shard(Struct):
 
 
 class Manifest(Struct, kw_only=True):
+    """What a harvest holds, and how it was made."""
+
     format: int = FORMAT
     written_by: str
     settings: Settings
@@ -89,6 +93,8 @@ class Manifest(Struct, kw_only=True):
 
 
 class _Versioned(Struct):
+    """The one field that the manifests of all formats share."""
+
     format: int
 
 

@@ -14,16 +14,16 @@ from typing import Any
 import msgspec
 from huggingface_hub import try_to_load_from_cache
 
+from .._utils.tensors import raw_bytes
 from ..edits import Edit
-from ..lens.hooks import Attached
-from ..plan.overlay import Conventions, Overlay
-from ..plan.wire import dtype_name, raw_bytes
+from ..lens.hooks.registry import AttachedHook
+from ..protocol.overlay import Conventions, Overlay
 from .digests import digest, in_threads, remembered_digest
 from .inputs import Texts
 from .manifest import Settings
-from .prompts import Tokenization
 from .rows import Blank, RowError, checked_kind, rows_of
-from .stream import Stream
+from .stream import ActivationStream
+from .tokenization import Tokenization
 
 _SAMPLE_ROWS = 256
 _WINDOWS, _WINDOW_BYTES = 64, 4096
@@ -34,28 +34,23 @@ _MODEL_FILE = re.compile(
 )
 
 
-def settings_of(stream: Stream, tokenization: Tokenization) -> Settings:
-    engine = stream.lens.engine
-    model, name = engine.config.model_config, stream.lens.cfg.model_name
+def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Settings:
+    context, info = stream.context, stream.context.info
+    name = context.cfg.model_name
     folder = Path(name).resolve() if Path(name).is_dir() else None
-    options = {
-        "overlay": engine.catalogue.overlay.name,
-        "quantization": model.quantization,
-        "kv_cache_dtype": engine.config.cache_config.cache_dtype,
-        "hf_overrides": getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
-        "random_weights": engine.config.load_config.load_format == "dummy",
-    }
-    digests = {"overlay": _overlay_digest(engine.catalogue.overlay)}
-    if callable(model.hf_overrides) or model.hf_config_path:
-        config = {key: x for key, x in model.hf_config.to_diff_dict().items() if key != "transformers_version"}
+    digests = {"overlay": _overlay_digest(info.overlay)}
+    if info.provenance.has_own_config:
+        config = {
+            key: x for key, x in context.backend.hf_config.to_diff_dict().items() if key != "transformers_version"
+        }
         digests["config"] = digest(json.dumps(config, sort_keys=True, default=str))
     return Settings(
         model=folder.name if folder else name,
-        revision=_fingerprint(folder) if folder else _commit(name, model.revision),
-        dtype=dtype_name(model.dtype),
-        engine={key: str(value) for key, value in options.items() if value and value != "auto"},
+        revision=_fingerprint(folder) if folder else _commit(name, info.provenance.revision),
+        dtype=info.dtype,
+        engine={"overlay": info.overlay.name, **info.provenance.options},
         hooks=stream.hooks,
-        processing=asdict(stream.lens.processing),
+        processing=asdict(stream.context.processing),
         edits=list(map(_describe, stream.attached)),
         pool=stream.pool,
         pack=tokenization.pack,
@@ -73,14 +68,13 @@ def _overlay_digest(overlay: Overlay) -> str:
     return digest(json.dumps([overlay.model, overlay.block, conventions], sort_keys=True))
 
 
-def checkpoint_digest(stream: Stream) -> Callable[[], dict[str, str]]:
+def checkpoint_digest(stream: ActivationStream) -> Callable[[], dict[str, str]]:
     """A function that reads all of a local checkpoint, which can take minutes, and gives its entry of `digests`."""
-    folder = Path(stream.lens.cfg.model_name).absolute()
+    folder = Path(stream.context.cfg.model_name).absolute()
     if not folder.is_dir():
         return dict
     paths = sorted(path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name) and path.is_file())
-    # vLLM names an engine by the time, in nanoseconds, at which it was configured.
-    booted = int(stream.lens.engine.config.instance_id)
+    booted = stream.context.info.provenance.booted_ns
     if newer := [path for path in paths if booted < path.stat().st_mtime_ns <= time.time_ns()]:
         warnings.warn(
             f"{newer[0]} was saved after this bridge loaded the model, so no other bridge can resume this harvest. "
@@ -111,7 +105,7 @@ def _fingerprint(folder: Path) -> str:
     return f"files-{sampled.hexdigest()[:32]}"
 
 
-def _describe(hook: Attached) -> str:
+def _describe(hook: AttachedHook) -> str:
     edit = hook.function
     if not isinstance(edit, Edit) or any(
         getattr(type(edit), name) is not getattr(Edit, name) for name in ("__call__", "resolve", "arranged")
@@ -127,6 +121,8 @@ def _describe(hook: Attached) -> str:
 
 @dataclass(frozen=True)
 class Survey:
+    """What a first pass found out about an input."""
+
     sha256: str
     # Estimates, from a sample of the rows.
     n_prompts: int

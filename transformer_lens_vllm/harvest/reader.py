@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..plan.wire import dtype_named
+from .._utils.tensors import dtype_named
 from .batches import ActivationBatch
 from .digests import in_threads
 from .manifest import Manifest

@@ -13,6 +13,8 @@ class Blank(Enum):
 
 
 class RowError(ValueError):
+    """What is wrong with one row of an input."""
+
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(row, problem)
         self.row, self.problem = row, problem
@@ -72,6 +74,8 @@ class _Column:
 
 
 class _SizedColumn(_Column):
+    """A column of a table that knows its length."""
+
     def __len__(self) -> int:
         return len(self._table)
 

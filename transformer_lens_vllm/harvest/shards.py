@@ -18,7 +18,7 @@ from typing import Self
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..plan.wire import dtype_named, raw_bytes
+from .._utils.tensors import dtype_named, raw_bytes
 from .batches import ActivationBatch
 from .digests import file_digest, in_threads
 from .manifest import PARTIAL, Hook, Manifest, Shard, publish, shard_name
@@ -62,6 +62,8 @@ def verify_shards(folder: Path, shards: list[Shard]) -> None:
 
 
 class _OpenShard:
+    """A shard's file while its batches arrive."""
+
     def __init__(self, path: Path, prompts: list[Prompt], hooks: dict[str, Hook], pooled: bool) -> None:
         index = index_of(prompts)
         n_tokens = len(index["token_ids"])

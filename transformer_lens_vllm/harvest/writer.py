@@ -14,15 +14,16 @@ import msgspec
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from ..plan.messages import readable_bytes
-from ..plan.numbers import whole
-from ..plan.version import __version__
+from .._utils.checks import check_int
+from .._utils.hints import readable_bytes
+from .._utils.version import __version__
 from .manifest import LOCK, MANIFEST, Manifest, check_folder
-from .prompts import Prompt, Tokenization, grouped
+from .prompts import Prompt, grouped
 from .provenance import Survey, checkpoint_digest, settings_of, survey
 from .reader import Harvest
 from .shards import ShardWriter, digest_of, index_of, verify_shards
-from .stream import Stream
+from .stream import ActivationStream
+from .tokenization import Tokenization
 
 _SHARD_BYTES = 512 * 2**20
 # A shard's prompts are tokenized before its first batch runs.
@@ -31,7 +32,7 @@ _NEW_FOLDER = "Use the same as before to resume it, or harvest to a new folder."
 
 
 def write_harvest(
-    stream: Stream,
+    stream: ActivationStream,
     tokenization: Tokenization,
     texts: Iterable[Any],
     folder: Path,
@@ -41,7 +42,7 @@ def write_harvest(
     if shard_tokens is None:
         fitting = _SHARD_TOKENS if stream.pool else min(_SHARD_TOKENS, _SHARD_BYTES // stream.entry_bytes)
         shard_tokens = max(fitting, stream.batch_tokens)
-    shard_tokens = whole("shard_tokens", shard_tokens, 1)
+    shard_tokens = check_int("shard_tokens", shard_tokens, 1)
     stream.batch_tokens = min(stream.batch_tokens, shard_tokens)
     settings = settings_of(stream, tokenization)
     check_folder(folder)
@@ -110,7 +111,9 @@ def _unwritten(prompts: Iterator[Prompt], manifest: Manifest, folder: Path) -> I
     return chain(following, prompts)
 
 
-def _progress_bar(stream: Stream, manifest: Manifest, seen: Survey | None, folder: Path, verbose: bool) -> tqdm:
+def _progress_bar(
+    stream: ActivationStream, manifest: Manifest, seen: Survey | None, folder: Path, verbose: bool
+) -> tqdm:
     free = shutil.disk_usage(folder).free
     if seen is None:
         size = f"{readable_bytes(stream.entry_bytes * 10**6)} for each million {'prompts' if stream.pool else 'tokens'}"
@@ -127,7 +130,7 @@ def _progress_bar(stream: Stream, manifest: Manifest, seen: Survey | None, folde
 
 
 def _write(
-    stream: Stream,
+    stream: ActivationStream,
     prompts: Iterator[Prompt],
     manifest: Manifest,
     folder: Path,

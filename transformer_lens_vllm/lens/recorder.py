@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+from transformer_lens.utilities import SliceInput
 
-from ..plan.sites import has_key_axis
-from .batch import Padding
+from ..protocol.padding import Padding
+from ..protocol.sites import has_key_axis
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,20 @@ class Recording:
     activations: dict[str, torch.Tensor]
 
 
+class RecordRequest(NamedTuple):
+    """What a recorder keeps of each call."""
+
+    # Name -> site.
+    sites: dict[str, str]
+    pos_slice: SliceInput
+    device: torch.device
+
+
 class Recorder:
     """Made by `bridge.record`. It records until it is closed, which leaving a `with` block also does."""
 
-    def __init__(
-        self, names: dict[str, str], pos_slice: Any, device: torch.device, detach: Callable[["Recorder"], None]
-    ) -> None:
-        self._names = names
-        self._pos_slice = pos_slice
-        self._device = device
+    def __init__(self, request: RecordRequest, detach: Callable[["Recorder"], None]) -> None:
+        self._request = request
         self._detach = detach
         self._recordings: list[Recording] = []
         self._n_requests = 0

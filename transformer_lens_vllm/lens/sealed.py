@@ -16,6 +16,8 @@ def refuse_change(what: str) -> AttributeError:
 
 
 class _SealedTable(dict[str, Any]):
+    """One of a module's dicts, which can be read and not changed."""
+
     def __init__(self, entries: dict[str, Any], path: str) -> None:
         super().__init__(entries)
         self._path = path

@@ -7,13 +7,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from jaxtyping import Float, Int
+from pandas import DataFrame
 from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens import patching as reference
+from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.patching import (
     PatchingResult,
     get_act_patch_direct_path,
@@ -21,7 +23,8 @@ from transformer_lens.patching import (
     make_df_from_ranges,
 )
 
-from .sweep import Sweep, can_batch, with_frozen_hooks
+from ..lens.context import context_of, with_frozen_hooks
+from .sweep import Sweep, can_batch
 
 __all__ = [
     "PatchingResult",
@@ -52,15 +55,23 @@ Metric = Callable[[Float[Tensor, "batch pos d_vocab"]], Any]
 Metrics = Metric | Mapping[str, Metric]
 
 
+class Model(Protocol):
+    """A bridge, or a model of TransformerLens' own."""
+
+    cfg: TransformerBridgeConfig
+
+    def __call__(self, input: Tensor) -> Any: ...
+
+
 def generic_activation_patch(
-    model: Any,
+    model: Model,
     corrupted_tokens: Int[Tensor, "batch pos"],
     clean_cache: ActivationCache,
     patching_metric: Metrics,
     patch_setter: Callable[..., Tensor],
     activation_name: str,
     index_axis_names: Sequence[str] | None = None,
-    index_df: Any = None,
+    index_df: DataFrame | None = None,
     return_index_df: bool = False,
     *,
     reduce: str = "scalar",
@@ -79,8 +90,10 @@ def generic_activation_patch(
             "clean_cache holds zeros where its prompts were padded, and corrupted_tokens run as given. "
             "Make it from ids too: `bridge.run_with_cache(bridge.to_tokens(prompts))`."
         )
+    # Every cell gets the hooks that the sweep began with, whatever a metric or another thread does meanwhile.
     model = with_frozen_hooks(model)
-    if not can_batch(model, patch_setter, activation_name):
+    context = context_of(model)
+    if context is None or not can_batch(context, patch_setter, activation_name):
         sweep = (patch_setter, activation_name, index_axis_names, index_df, return_index_df)
         return reference.generic_activation_patch(
             model, corrupted_tokens, clean_cache, patching_metric, *sweep, reduce=reduce, baseline=baseline
@@ -97,12 +110,13 @@ def generic_activation_patch(
         raise ValueError("This sweep returns a PatchingResult, which has `index_df`. Leave out return_index_df.")
 
     if index_axis_names is None:
+        assert index_df is not None
         shape = [len(index_df)]
     else:
         shape = _grid_shape(model.cfg, activation_name, index_axis_names, corrupted_tokens.shape[1])
         index_df = make_df_from_ranges(shape, index_axis_names)
     measure = partial(_measure, metrics, () if reduce == "scalar" else (len(corrupted_tokens),))
-    cells = Sweep(model, corrupted_tokens, clean_cache, patch_setter, activation_name, index_df.to_numpy().tolist())
+    cells = Sweep(context, corrupted_tokens, clean_cache, patch_setter, activation_name, index_df.to_numpy().tolist())
     with closing(cells.logits()) as each_cell:
         values = torch.stack([measure(logits) for logits in each_cell], dim=1).unflatten(1, shape)
 
@@ -124,7 +138,9 @@ def generic_activation_patch(
     )
 
 
-def _grid_shape(cfg: Any, activation_name: str, axis_names: Sequence[str], n_positions: int) -> list[int]:
+def _grid_shape(
+    cfg: TransformerBridgeConfig, activation_name: str, axis_names: Sequence[str], n_positions: int
+) -> list[int]:
     n_heads = (activation_name in ("k", "v", "rot_k") and cfg.n_key_value_heads) or cfg.n_heads
     sizes = {"layer": cfg.n_layers, "head": n_heads, "head_index": n_heads}
     sizes |= dict.fromkeys(("pos", "src_pos", "dest_pos"), n_positions)
@@ -173,7 +189,11 @@ get_act_patch_attn_head_pattern_all_pos = _batched("attn_head_pattern_all_pos", 
 
 
 def get_act_patch_block_every(
-    model: Any, corrupted_tokens: Int[Tensor, "batch pos"], clean_cache: ActivationCache, metric: Metrics, **kwargs: Any
+    model: Model,
+    corrupted_tokens: Int[Tensor, "batch pos"],
+    clean_cache: ActivationCache,
+    metric: Metrics,
+    **kwargs: Any,
 ) -> Float[Tensor, "patch_type layer pos"] | PatchingResult:
     """The grids of `resid_pre`, `attn_out` and `mlp_out`, stacked."""
     sweeps = {
@@ -185,7 +205,11 @@ def get_act_patch_block_every(
 
 
 def get_act_patch_attn_head_all_pos_every(
-    model: Any, corrupted_tokens: Int[Tensor, "batch pos"], clean_cache: ActivationCache, metric: Metrics, **kwargs: Any
+    model: Model,
+    corrupted_tokens: Int[Tensor, "batch pos"],
+    clean_cache: ActivationCache,
+    metric: Metrics,
+    **kwargs: Any,
 ) -> Float[Tensor, "patch_type layer head"] | PatchingResult:
     """The grids of each head's output, query, key, value and pattern, stacked. Zeros follow the last KV head."""
     sweeps = {
@@ -199,7 +223,11 @@ def get_act_patch_attn_head_all_pos_every(
 
 
 def get_act_patch_attn_head_by_pos_every(
-    model: Any, corrupted_tokens: Int[Tensor, "batch pos"], clean_cache: ActivationCache, metric: Metrics, **kwargs: Any
+    model: Model,
+    corrupted_tokens: Int[Tensor, "batch pos"],
+    clean_cache: ActivationCache,
+    metric: Metrics,
+    **kwargs: Any,
 ) -> Float[Tensor, "patch_type layer pos head"] | PatchingResult:
     """As `get_act_patch_attn_head_all_pos_every`, one position at a time."""
     sweeps = {
@@ -215,7 +243,7 @@ def get_act_patch_attn_head_by_pos_every(
 def _stacked(
     sweeps: dict[str, Callable[..., Any]],
     axes: tuple[str, ...],
-    model: Any,
+    model: Model,
     corrupted_tokens: Tensor,
     clean_cache: ActivationCache,
     metric: Metrics,

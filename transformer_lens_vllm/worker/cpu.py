@@ -8,13 +8,15 @@ import torch
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from ..plan.wrapping import replaced
+from .._utils.wrapping import replaced
 from .entry import LensWorker
 from .failures import ReportsFailures
 from .internals.runner import allocate_pipeline_input, clear_windowed_blocks_too
 
 
 class Worker(ReportsFailures, LensWorker, CPUWorker):
+    """vLLM's CPU worker, with our taps."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # With unbound threads, binding memory would only move the user's whole process to one NUMA node, noisily.
         unbound = os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind"

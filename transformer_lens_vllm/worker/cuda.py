@@ -7,10 +7,12 @@ from vllm.v1.worker.gpu_worker import Worker as GPUWorker
 from .entry import LensWorker
 from .failures import ReportsFailures
 from .internals.graphs import keeping_passes
-from .internals.twins import faster_twins
+from .internals.kernel_overrides import kernel_overrides
 
 
 class Worker(ReportsFailures, LensWorker, GPUWorker):
+    """vLLM's GPU worker, with our taps."""
+
     def compile_or_warm_up_model(self) -> Any:
-        with keeping_passes(self.model_runner, faster_twins(self.model_runner.get_model())):
+        with keeping_passes(self.model_runner, kernel_overrides(self.model_runner.get_model())):
             return super().compile_or_warm_up_model()

@@ -8,24 +8,25 @@ from typing import Any
 import msgspec
 import torch
 from tqdm import tqdm
+from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.utils.network_utils import get_ip
 
-from ..plan.job import KEY, BootSettings
-from ..plan.memory import host_bytes_free
-from ..plan.overlay import OverlayError
-from ..plan.version import __version__
-from ..plan.wrapping import wrap
+from .._utils.memory import host_bytes_free
+from .._utils.version import __version__
+from .._utils.wrapping import wrap
+from ..protocol.overlay import OverlayError
+from ..protocol.ranks import KEY, BootSettings
 from .internals.communicator import unlink_exchange_memory
 from .internals.graphs import careful_recording, quiet_recording
-from .internals.loading import careful_loading, repair
+from .internals.loading import careful_loading, fix_upstream_bugs
 from .internals.lora import add_whole_adapter
 from .internals.peers import absent_ranks
 from .internals.runner import follow_steps, ieee_float32, kv_bytes
 from .internals.weight_check import CheckpointError
 from .layout import choose_layout
 from .rank import Rank
-from .server import RankServer
+from .transfer.server import RankServer
 
 # What the KV cache holds unless the user sizes it, memory allowing. The rest stays free for activations.
 _KV_TOKENS = {"cuda": 2**17, "cpu": 2**13}
@@ -33,7 +34,9 @@ _KV_SHARE_OF_FREE_MEMORY = {"cuda": 0.5, "cpu": 0.25}
 
 
 class LensWorker:
-    vllm_config: Any
+    """Installs the taps as vLLM's worker loads its model. Its own members start with `lens`, to clash with none."""
+
+    vllm_config: VllmConfig
     model_runner: Any
     device: torch.device
     rank: int
@@ -61,7 +64,7 @@ class LensWorker:
             # Ctrl-C reaches the whole process group, and is meant for the user's call alone.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         model, stage = self.model_runner.get_model(), get_pp_group()
-        repair(model)
+        fix_upstream_bugs(model)
         try:
             layout = choose_layout(model, settings.overlays, stage.is_first_rank, stage.is_last_rank)
             self._lens = Rank(config, model, layout, self.rank, self.device)

@@ -7,6 +7,8 @@ from .rank import Rank
 
 
 class ReportsFailures:
+    """A worker mixin that tells the client why a step failed."""
+
     _lens: Rank | None
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:

@@ -4,22 +4,26 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..plan.messages import nearest
-from ..plan.overlay import Overlay, OverlayError
+from .._utils.hints import nearest
+from ..protocol.overlay import Overlay, OverlayError
 from .internals.modules import is_elsewhere, norm_kind
 
 
 @dataclass
-class Placed:
+class NamedModule:
+    """A module, with its path in the model."""
+
     module: nn.Module
     path: str
 
 
 @dataclass
 class Block:
+    """One transformer block's modules, by their roles in the overlay."""
+
     layer: int
-    placed: Placed
-    roles: dict[str, Placed]
+    named: NamedModule
+    roles: dict[str, NamedModule]
 
 
 @dataclass
@@ -27,15 +31,15 @@ class Layout:
     """Only what lives on this pipeline stage."""
 
     overlay: Overlay
-    roles: dict[str, Placed]
+    roles: dict[str, NamedModule]
     blocks: list[Block]
 
     def misfit(self) -> tuple[int, ...]:
         """Least for the overlay that explains the most parameters, and then for the one that assumes the least."""
         conventions = self.overlay.conventions
-        parts = [(role, placed.module) for block in self.blocks for role, placed in block.roles.items()]
+        parts = [(role, named.module) for block in self.blocks for role, named in block.roles.items()]
         explained = {id(each) for role, module in parts if role not in ("attn", "mlp") for each in module.parameters()}
-        unexplained = sum(id(each) not in explained for b in self.blocks for each in b.placed.module.parameters())
+        unexplained = sum(id(each) not in explained for b in self.blocks for each in b.named.module.parameters())
         norm = next((module for role, module in parts if role.startswith("ln")), None)
         wrong_norm = norm is not None and norm_kind(norm) not in (None, conventions.norm)
         quirks = (conventions.branch_scale, conventions.gated_q, conventions.scales_stream, self.overlay.when)
@@ -80,28 +84,28 @@ def choose_layout(model: nn.Module, overlays: list[Overlay], first_stage: bool, 
 def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: bool) -> Layout:
     elsewhere = (*(() if first_stage else _FIRST_STAGE_ROLES), *(() if last_stage else _LAST_STAGE_ROLES))
     here = {role: paths for role, paths in overlay.model.items() if role not in elsewhere}
-    roles = _find_all(Placed(model, ""), here, overlay)
+    roles = _find_all(NamedModule(model, ""), here, overlay)
     stack = roles.pop("blocks")
     if not isinstance(stack.module, nn.ModuleList):
         raise OverlayError(f"Overlay {overlay.name!r}: `blocks` must be the list of blocks, and {stack.path!r} is not.")
     blocks = []
     for layer, module in enumerate(stack.module):
         if not is_elsewhere(module):
-            placed = Placed(module, f"{stack.path}.{layer}")
-            blocks.append(Block(layer, placed, _find_all(placed, overlay.block, overlay)))
+            named = NamedModule(module, f"{stack.path}.{layer}")
+            blocks.append(Block(layer, named, _find_all(named, overlay.block, overlay)))
             if "attn" not in blocks[-1].roles or not blocks[-1].roles.keys() & {"mlp", "mlp_out"}:
-                raise OverlayError(f"Overlay {overlay.name!r} finds no attention or no MLP in {placed.path!r}.")
+                raise OverlayError(f"Overlay {overlay.name!r} finds no attention or no MLP in {named.path!r}.")
     return Layout(overlay, roles, blocks)
 
 
-def _find_all(parent: Placed, roles: dict[str, list[str]], overlay: Overlay) -> dict[str, Placed]:
+def _find_all(parent: NamedModule, roles: dict[str, list[str]], overlay: Overlay) -> dict[str, NamedModule]:
     modules = dict(parent.module.named_modules(remove_duplicate=False))
     prefix = f"{parent.path}." if parent.path else ""
     found = {}
     for role, paths in roles.items():
         path = next((path for path in paths if path in modules), None)
         if path:
-            found[role] = Placed(modules[path], prefix + path)
+            found[role] = NamedModule(modules[path], prefix + path)
         elif path is None:
             tried = " or ".join(repr(prefix + path) for path in paths)
             raise OverlayError(

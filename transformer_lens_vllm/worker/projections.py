@@ -3,32 +3,36 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 
-from ..plan.overlay import Conventions
+from ..protocol.overlay import Conventions
 from .internals.modules import AttentionCore, bias_of, is_regrouped_qkv, matrix_of, total_kv_heads
-from .layout import Block, Placed
+from .layout import Block, NamedModule
 
 
 @dataclass
 class Projection:
-    placed: Placed
+    """A linear layer, narrowed to one role's outputs."""
+
+    named: NamedModule
     # Heads or neurons, over all ranks.
     total: int
     # Views this role's share of the last axis, of an output, a weight or a bias alike.
     select: Callable[[torch.Tensor], torch.Tensor]
 
     def weight(self) -> torch.Tensor:
-        return self.select(matrix_of(self.placed.module))
+        return self.select(matrix_of(self.named.module))
 
     def bias(self) -> torch.Tensor | None:
-        bias = bias_of(self.placed.module)
+        bias = bias_of(self.named.module)
         return None if bias is None else self.select(bias)
 
 
-def head_projections(block: Block, core: AttentionCore, conventions: Conventions, config: Any) -> dict[str, Projection]:
+def head_projections(
+    block: Block, core: AttentionCore, conventions: Conventions, config: VllmConfig
+) -> dict[str, Projection]:
     """Those of the projections to `q`, `k` and `v` that this layer has. They select `[..., head, d_head]`."""
     fused = block.roles.get("qkv")
     if not fused and "q" not in block.roles:

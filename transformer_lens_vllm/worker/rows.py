@@ -16,6 +16,8 @@ def upload(data: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tenso
 
 
 class Rows:
+    """Row numbers, as a slice where they are consecutive and else as an index on the device."""
+
     def __init__(self, array: np.ndarray, device: torch.device) -> None:
         self.array = array
         self._device = device

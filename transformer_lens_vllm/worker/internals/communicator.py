@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vllm.distributed import parallel_state
 
-from ...plan.pages import SHARED_FOLDER
+from ..._utils.pages import SHARED_FOLDER
 
 
 def unlink_exchange_memory() -> None:

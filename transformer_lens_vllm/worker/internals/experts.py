@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import VllmConfig
 
-from ...plan.wrapping import wrap
+from ..._utils.wrapping import wrap
 from .modules import without_lora
 
 # Each token's weights and experts, both `[token, top_k]`.
@@ -17,7 +18,7 @@ def is_fused_experts(module: nn.Module) -> bool:
     return hasattr(without_lora(module), "moe_config") and hasattr(without_lora(module), "router")
 
 
-def experts_of(module: nn.Module, config: Any) -> "FusedExperts | PlainExperts | None":
+def experts_of(module: nn.Module, config: VllmConfig) -> "FusedExperts | PlainExperts | None":
     if is_fused_experts(module):
         return FusedExperts(module)
     return PlainExperts(module, config) if type(module).__name__.endswith("Experts") else None
@@ -30,7 +31,7 @@ class PlainExperts:
     reads_logits = False
     takes_choice = True
 
-    def __init__(self, module: Any, config: Any) -> None:
+    def __init__(self, module: Any, config: VllmConfig) -> None:
         self._module = module
         self.count: int = module.num_experts
         self.top_k: int = config.model_config.hf_text_config.num_experts_per_tok
@@ -45,6 +46,8 @@ class PlainExperts:
 
 
 class FusedExperts:
+    """vLLM's own layer of experts, and the place where it chooses among them."""
+
     def __init__(self, module: nn.Module) -> None:
         self._runner: Any = without_lora(module)
         self.count: int = self._runner.moe_config.num_experts

@@ -20,6 +20,8 @@ _STREAM = "hidden_states"
 
 
 class _Attention(nn.Module):
+    """GPT-J's attention."""
+
     def __init__(self, config: Any, prefix: str) -> None:
         super().__init__()
         settings, quant = config.model_config.hf_config, config.quant_config
@@ -47,6 +49,8 @@ class _Attention(nn.Module):
 
 
 class _MLP(nn.Module):
+    """GPT-J's MLP."""
+
     def __init__(self, config: Any, prefix: str) -> None:
         super().__init__()
         settings, quant = config.model_config.hf_config, config.quant_config
@@ -60,6 +64,8 @@ class _MLP(nn.Module):
 
 
 class _Block(nn.Module):
+    """Attention and an MLP in parallel, behind one norm."""
+
     def __init__(self, config: Any, prefix: str) -> None:
         super().__init__()
         self.ln_1 = _norm(config.model_config.hf_config)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch.cuda import CUDAGraph
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, VllmConfig
 
-from ...plan.wrapping import replaced, wrap
+from ..._utils.wrapping import replaced, wrap
 
 _NO_WINDOW = (-1, -1)
 # Others may note things in their metadata during the recorded pass, which would be stale in a later one.
@@ -20,7 +20,7 @@ _STATELESS_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadata
 _WORKSPACE_OWNERS: list[CUDAGraph] = []
 
 
-def graph_rows(config: Any) -> int:
+def graph_rows(config: VllmConfig) -> int:
     """The most tokens that a CUDA graph may hold; 0 where none are captured."""
     compilation = config.compilation_config
     if config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:

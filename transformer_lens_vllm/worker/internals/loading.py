@@ -7,18 +7,19 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 
-from ...plan.wrapping import replaced
+from ..._utils.wrapping import replaced
 from .modules import is_elsewhere
 from .weight_check import load_checked
 from .weight_files import choose_files
 
 
 @contextmanager
-def careful_loading(config: Any) -> Iterator[None]:
+def careful_loading(config: VllmConfig) -> Iterator[None]:
     """Keep the loader from doing things that would make our values wrong or our presence felt."""
     from vllm.model_executor.layers import rotary_embedding
     from vllm.model_executor.layers import utils as layer_utils
@@ -58,10 +59,10 @@ def careful_loading(config: Any) -> Iterator[None]:
         yield
 
 
-def _checked_weights(config: Any) -> AbstractContextManager[None]:
+def _checked_weights(config: VllmConfig) -> AbstractContextManager[None]:
     load = DefaultModelLoader.load_weights
 
-    def load_weights(loader: Any, model: Any, model_config: Any) -> None:
+    def load_weights(loader: Any, model: Any, model_config: ModelConfig) -> None:
         checked = partial(load_checked, config, model, model.load_weights)
         with (
             replaced(loader, "_prepare_weights", partial(choose_files, config, loader._prepare_weights)),
@@ -74,7 +75,7 @@ def _checked_weights(config: Any) -> AbstractContextManager[None]:
     return replaced(DefaultModelLoader, "load_weights", load_weights)
 
 
-def _whole_sums(config: Any) -> AbstractContextManager[None]:
+def _whole_sums(config: VllmConfig) -> AbstractContextManager[None]:
     """With FlashInfer, vLLM's CUDA code for Qwen3.5 leaves each branch's output as one partial sum on each rank."""
     if config.parallel_config.tensor_parallel_size == 1 or "qwen3_5" not in config.model_config.hf_config.model_type:
         return nullcontext()
@@ -83,7 +84,7 @@ def _whole_sums(config: Any) -> AbstractContextManager[None]:
     return replaced(code, fusion, None) if hasattr(code, fusion) else nullcontext()
 
 
-def repair(model: nn.Module) -> None:
+def fix_upstream_bugs(model: nn.Module) -> None:
     """Mend what stock vLLM gets wrong in a loaded model."""
     from vllm.model_executor.models.transformers.base import Base
 

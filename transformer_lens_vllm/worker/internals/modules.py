@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.utils import PPMissingLayer
@@ -44,7 +45,7 @@ class AttentionCore:
     def alibi_slopes(self) -> torch.Tensor | None:
         return getattr(self.module.impl, "alibi_slopes", None)
 
-    def kv_owner(self, config: Any) -> nn.Module | None:
+    def kv_owner(self, config: VllmConfig) -> nn.Module | None:
         """The earlier layer's core whose cached keys and values this one reads."""
         name = getattr(self.module, "kv_sharing_target_layer_name", None)
         return config.compilation_config.static_forward_context[name] if name else None
@@ -118,7 +119,7 @@ def is_regrouped_qkv(module: nn.Module) -> bool:
     return hasattr(without_lora(module), "total_num_kv_heads")
 
 
-def total_kv_heads(attn: nn.Module, core: AttentionCore, config: Any) -> int:
+def total_kv_heads(attn: nn.Module, core: AttentionCore, config: VllmConfig) -> int:
     """The layer's own count over all ranks. In Gemma 4 it differs from layer to layer."""
     ranks = config.parallel_config.tensor_parallel_size
     if ranks == 1 or core.n_kv_heads > 1:

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from vllm.config import CUDAGraphMode
 
-from ...plan.job import KEY
-from ...plan.wrapping import wrap
+from ..._utils.wrapping import wrap
+from ...protocol.ranks import KEY
 from .graphs import can_run_unrecorded, decode_graph, has_whole_graphs, unrecorded
 
 
@@ -27,6 +27,8 @@ class Schedule:
 
 
 class StepListener(Protocol):
+    """What is told of each step, in the order of these methods."""
+
     def begin_step(self, schedule: Schedule, repeatable: bool) -> None: ...
     def rows_ordered(self, request_ids: Sequence[str]) -> None: ...
     def needs_eager(self) -> bool: ...

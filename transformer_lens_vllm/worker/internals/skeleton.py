@@ -1,9 +1,7 @@
 """vLLM's module tree for a config, with no engine and with weights that are never filled."""
 
-from typing import Any
-
 from torch import nn
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.attention import Attention, MLAAttention
@@ -27,7 +25,7 @@ _ROLE_OF_CLASS = {
 }
 
 
-def empty_model(config: Any) -> nn.Module:
+def empty_model(config: VllmConfig) -> nn.Module:
     """Its layers need process groups of one rank, which the caller must end."""
     with set_current_vllm_config(config), careful_loading(config):
         address = get_distributed_init_method("127.0.0.1", get_open_port())

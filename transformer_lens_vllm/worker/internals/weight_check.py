@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
@@ -33,7 +34,7 @@ class CheckpointError(ValueError):
     """Every rank raises it, with the same words."""
 
 
-def load_checked(config: Any, model: nn.Module, load: Callable[[Weights], Any], weights: Weights) -> Any:
+def load_checked(config: VllmConfig, model: nn.Module, load: Callable[[Weights], Any], weights: Weights) -> Any:
     """In place of the model's `load_weights`."""
     copies, loaded = _Copies(model), None
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import utils as hf
+from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import default_loader
 
 # In Hugging Face's order of preference.
@@ -19,7 +20,9 @@ _NAMES_OF_FORMAT = {
 }
 
 
-def choose_files(config: Any, original: Callable[..., Any], source: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+def choose_files(
+    config: VllmConfig, original: Callable[..., Any], source: str, *args: Any, **kwargs: Any
+) -> tuple[Any, ...]:
     """In place of the loader's `_prepare_weights`, which still serves checkpoints with none of the usual names."""
     is_usual = source == config.model_config.model and config.model_config.config_format != "mistral"
     files = _hugging_faces_files(config) if is_usual else None
@@ -31,7 +34,7 @@ def choose_files(config: Any, original: Callable[..., Any], source: str, *args: 
     return (*chosen, hf.SAFE_WEIGHTS_INDEX_NAME) if wants_index else chosen
 
 
-def _hugging_faces_files(config: Any) -> list[str] | None:
+def _hugging_faces_files(config: VllmConfig) -> list[str] | None:
     model, load = config.model_config, config.load_config
     hub = {"revision": model.revision, "token": model.hf_token, "cache_dir": load.download_dir}
     find = partial(

@@ -2,31 +2,31 @@
 
 import torch
 
-from ...plan.overlay import OverlayError
-from ...plan.sites import block_site
+from ...protocol.overlay import OverlayError
+from ...protocol.sites import block_site
 from ..internals.experts import Choice, experts_of
 from ..layout import Block
 from ..rows import changed_rows
-from ..step import Step
-from .rig import Rig, guarded
+from ..step import Lane, Step
+from .registry import TapRegistry
 
 
-def tap_experts(rig: Rig, block: Block) -> None:
+def tap_experts(taps: TapRegistry, block: Block) -> None:
     sites = [
         block_site(block.layer, f"mlp.hook_{leaf}") for leaf in ("router_logits", "expert_weights", "expert_indices")
     ]
     logits_site, weights_site, indices_site = sites
-    placed, router = block.roles.get("experts"), block.roles.get("router")
-    if placed is None or router is None:
-        rig.refuse(sites, "this layer is not a mixture of experts")
+    named, router = block.roles.get("experts"), block.roles.get("router")
+    if named is None or router is None:
+        taps.refuse(sites, "this layer is not a mixture of experts")
         return
-    experts = experts_of(placed.module, rig.config)
+    experts = experts_of(named.module, taps.config)
     if experts is None:
-        kind = type(placed.module).__name__
-        raise OverlayError(f"{weights_site} needs vLLM's layer of experts, and {placed.path!r} is a {kind}.")
-    rig.declare(logits_site, router, (experts.count,), torch.float32, writable=experts.reads_logits)
-    rig.declare(weights_site, placed, (experts.count,), torch.float32, writable=experts.takes_choice)
-    rig.declare(indices_site, placed, (experts.top_k,), torch.int64, writable=experts.takes_choice)
+        kind = type(named.module).__name__
+        raise OverlayError(f"{weights_site} needs vLLM's layer of experts, and {named.path!r} is a {kind}.")
+    taps.declare(logits_site, router, (experts.count,), torch.float32, writable=experts.reads_logits)
+    taps.declare(weights_site, named, (experts.count,), torch.float32, writable=experts.takes_choice)
+    taps.declare(indices_site, named, (experts.top_k,), torch.int64, writable=experts.takes_choice)
 
     def visit_logits(step: Step, output: torch.Tensor, _: None) -> None:
         logits = output.float()
@@ -58,8 +58,7 @@ def tap_experts(rig: Rig, block: Block) -> None:
     wanted = frozenset([weights_site, indices_site])
 
     def visit(choice: Choice) -> Choice:
-        assert rig.step is not None
-        return guarded(rig.step, wanted, visit_choice, choice) or choice
+        return taps.step.guarded(wanted, visit_choice, choice) or choice
 
-    rig.tap(router.module, [logits_site], after=visit_logits)
-    experts.on_choice(lambda: rig.step is not None and rig.step.wants(wanted), visit)
+    taps.tap(router.module, [logits_site], after=visit_logits)
+    experts.on_choice(lambda: taps.lane is Lane.EAGER and taps.step.wants(wanted), visit)

@@ -2,14 +2,13 @@
 
 import torch
 
-from ...plan.overlay import OverlayError
-from ...plan.sites import NORM_LEAVES
+from ...protocol.overlay import OverlayError
+from ...protocol.sites import NORM_LEAVES
 from ..internals.modules import bias_of, norm_epsilon
-from ..layout import Placed
+from ..layout import NamedModule
 from ..rows import changed_rows
 from ..step import Step
-from .rig import Rig
-from .stream import STREAM
+from .registry import TapRegistry
 
 
 def norm_input(inputs: list[torch.Tensor]) -> torch.Tensor:
@@ -20,24 +19,24 @@ def norm_input(inputs: list[torch.Tensor]) -> torch.Tensor:
 class Norm:
     """A norm module's arithmetic, in float32."""
 
-    def __init__(self, rig: Rig, name: str, placed: Placed) -> None:
-        eps = norm_epsilon(placed.module)
+    def __init__(self, taps: TapRegistry, name: str, named: NamedModule) -> None:
+        eps = norm_epsilon(named.module)
         if eps is None:
-            kind = type(placed.module).__name__
-            raise OverlayError(f"{name}.hook_normalized needs a norm, and {placed.path!r} is a {kind}.")
+            kind = type(named.module).__name__
+            raise OverlayError(f"{name}.hook_normalized needs a norm, and {named.path!r} is a {kind}.")
         self.name = name
-        self.placed = placed
+        self.named = named
         self.eps = float(eps)
-        self._kind = rig.conventions.norm
+        self._kind = taps.conventions.norm
 
     def gain(self) -> torch.Tensor | None:
-        weight = getattr(self.placed.module, "weight", None)
+        weight = getattr(self.named.module, "weight", None)
         if weight is None:
             return None
         return weight.detach().float() + 1 if self._kind == "rms_offset" else weight.detach()
 
     def bias(self) -> torch.Tensor | None:
-        return bias_of(self.placed.module)
+        return bias_of(self.named.module)
 
     def centre_and_scale(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         x = x.float()
@@ -55,23 +54,21 @@ class Norm:
         return self.finish(centred / scale)
 
 
-def tap_norm(rig: Rig, norm: Norm, reads_stream: bool, input_site: str | None = None, output_site: bool = True) -> None:
+def tap_norm(taps: TapRegistry, norm: Norm, input_site: str | None = None, output_site: bool = True) -> None:
     """`input_site` is a hook on the norm's own copy of its input, which the stream does not see."""
     scale_site, normalized_site, out_site = (f"{norm.name}.{leaf}" for leaf in NORM_LEAVES)
     reader_site = f"{norm.name}.reader_input"
-    rig.norm_eps[norm.name] = norm.eps
-    rig.weights.add(f"{norm.name}.w", norm.placed, norm.gain)
-    rig.weights.add(f"{norm.name}.b", norm.placed, norm.bias)
-    rig.declare(scale_site, norm.placed, (1,), torch.float32)
+    taps.norm_eps[norm.name] = norm.eps
+    taps.weights.add(f"{norm.name}.w", norm.named, norm.gain)
+    taps.weights.add(f"{norm.name}.b", norm.named, norm.bias)
+    taps.declare(scale_site, norm.named, (1,), torch.float32)
     for site in (normalized_site, reader_site):
-        rig.declare(site, norm.placed, (rig.d_model,), torch.float32)
+        taps.declare(site, norm.named, (taps.d_model,), torch.float32)
     if input_site:
-        rig.declare(input_site, norm.placed, (rig.d_model,))
+        taps.declare(input_site, norm.named, (taps.d_model,))
 
     def before(step: Step, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor] | None:
         x = norm_input(inputs)
-        if step.audit is not None and reads_stream:
-            step.compare(normalized_site, "its input is not the residual stream", x, step.scratch[STREAM])
         own_x = step.visit(input_site, x) if input_site else x
         centred, scale = norm.centre_and_scale(own_x)
         own_scale = step.visit(scale_site, scale)
@@ -79,20 +76,18 @@ def tap_norm(rig: Rig, norm: Norm, reads_stream: bool, input_site: str | None = 
         own_normalized = step.visit(normalized_site, normalized)
         pairs = ((own_x, x), (own_scale, scale), (own_normalized, normalized))
         changes = [changed_rows(own, given) for own, given in pairs if own is not given]
-        if not changes and step.audit is None:
+        if not changes:
             return None
-        changed = torch.stack(changes).any(dim=0) if changes else torch.zeros_like(scale, dtype=torch.bool)
+        changed = torch.stack(changes).any(dim=0)
         return changed, norm.finish(step.visit(reader_site, own_normalized))
 
     def after(step: Step, output: torch.Tensor, recomputed: tuple[torch.Tensor, torch.Tensor] | None) -> None:
         if recomputed is None:
             return
         changed, value = recomputed
-        if step.audit is not None:
-            step.compare(normalized_site, f"it is not a norm of kind {rig.conventions.norm!r}", value, output)
         output.copy_(torch.where(changed, value.to(output.dtype), output))
 
-    rig.tap(norm.placed.module, [scale_site, normalized_site, *filter(None, [input_site])], before, after)
+    taps.tap(norm.named.module, [scale_site, normalized_site, *filter(None, [input_site])], before, after)
     if output_site:
-        rig.declare(out_site, norm.placed, (rig.d_model,))
-        rig.tap(norm.placed.module, [out_site], after=lambda step, output, _: step.rewrite(out_site, output))
+        taps.declare(out_site, norm.named, (taps.d_model,))
+        taps.tap(norm.named.module, [out_site], after=lambda step, output, _: step.rewrite(out_site, output))

@@ -1,37 +1,42 @@
 """Rotated queries and keys, and the scores and patterns that attention kernels never form."""
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from ...plan.sites import block_site
+from ...protocol.sites import block_site
 from ..internals.modules import AttentionCore
-from ..layout import Placed
+from ..job_slice import JobSlice, Span
+from ..layout import NamedModule
 from ..rows import changed_rows
-from ..step import Part, Span, Step
-from .rig import Rig
+from ..step import Step
+from .registry import TapRegistry
 
 
-def tap_rotated(rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int, n_kv_heads: int | None) -> None:
+def tap_rotated(
+    taps: TapRegistry, layer: int, attn: NamedModule, core: AttentionCore, n_heads: int, n_kv_heads: int | None
+) -> None:
     """`n_kv_heads` is None in a layer that has no keys of its own."""
     sites = [block_site(layer, f"attn.hook_rot_{letter}") for letter in "qk"]
-    if not rig.conventions.rotary:
-        rig.refuse(sites, "this model has no rotary position embedding")
+    if not taps.conventions.rotary:
+        taps.refuse(sites, "this model has no rotary position embedding")
         return
     totals = [n_heads] if n_kv_heads is None else [n_heads, n_kv_heads]
     sites = sites[: len(totals)]
     for site, total in zip(sites, totals, strict=True):
-        rig.declare(site, attn, (total, core.d_head))
+        taps.declare(site, attn, (total, core.d_head))
 
     def visit_rotated(step: Step, inputs: list[torch.Tensor]) -> None:
         for site, x, total in zip(sites, core.split_heads(inputs), totals, strict=False):
             step.rewrite(site, x, total)
 
-    rig.tap(core.module, sites, before=visit_rotated)
+    taps.tap(core.module, sites, before=visit_rotated)
 
 
-class Patterns:
-    """Rows are `[token, head, key]`. A prompt's keys start at its column, as in the user's padded batch."""
+class PatternTap:
+    """Recomputes scores and patterns as `[token, head, key]`. A prompt's keys start at its padded column."""
 
-    def __init__(self, rig: Rig, layer: int, attn: Placed, core: AttentionCore, n_heads: int) -> None:
+    def __init__(self, taps: TapRegistry, layer: int, attn: NamedModule, core: AttentionCore, n_heads: int) -> None:
         self._scores_site = block_site(layer, "attn.hook_attn_scores")
         self._pattern_site = block_site(layer, "attn.hook_pattern")
         self._sites = frozenset([self._scores_site, self._pattern_site])
@@ -39,60 +44,60 @@ class Patterns:
         self._core = core
         self._n_heads = n_heads
         # Scores can exceed float16's range.
-        rig.declare(self._scores_site, attn, (n_heads,), torch.float32)
-        rig.declare(self._pattern_site, attn, (n_heads,))
+        taps.declare(self._scores_site, attn, (n_heads,), torch.float32)
+        taps.declare(self._pattern_site, attn, (n_heads,))
         if core.quantised_cache:
-            rig.refuse(self._sites, "the kernel reads a quantised KV cache; boot with kv_cache_dtype='auto'")
-        rig.tap(core.module, self._sites, self._recompute, self._write_back)
-        if owner := core.kv_owner(rig.config):
-            rig.tap(owner, self._sites, lambda step, inputs: inputs, self._borrow)
+            taps.refuse(self._sites, "the kernel reads a quantised KV cache; boot with kv_cache_dtype='auto'")
+        taps.tap(core.module, self._sites, self._recompute, self._write_back)
+        if owner := core.kv_owner(taps.config):
+            taps.tap(owner, self._sites, lambda step, inputs: inputs, self._borrow)
 
     def _borrow(self, step: Step, output: torch.Tensor, inputs: list[torch.Tensor]) -> None:
         """Keep the keys and values of the layer whose cache this one reads, as any edits left them."""
         step.scratch[self] = [x.clone() for x in inputs[1:3]]
 
-    def _recompute(self, step: Step, inputs: list[torch.Tensor]) -> list[tuple[Part, torch.Tensor, torch.Tensor]]:
+    def _recompute(self, step: Step, inputs: list[torch.Tensor]) -> list[tuple[JobSlice, torch.Tensor, torch.Tensor]]:
         rewrites = []
         heads = self._core.split_heads([inputs[0], *step.scratch.pop(self, inputs[1:3])])
-        for whole in step.parts_wanting(self._sites):
+        for whole in step.slices_wanting(self._sites):
             k, v = map(whole.rows.copy_from, heads[1:])
             memories = {span.prompt: self._remember(whole, span, k, v) for span in whole.spans}
-            part = whole.narrowed(self._sites)
-            if not part.n_tokens:
+            job_slice = whole.narrowed(self._sites)
+            if not job_slice.n_tokens:
                 continue
-            q, plan = part.rows.copy_from(heads[0]), part.job.plan
+            q, plan = job_slice.rows.copy_from(heads[0]), job_slice.job.plan
             masked = torch.finfo(torch.float32).min if plan.finite_mask else -torch.inf
             scores = q.new_full((*q.shape[:2], plan.width), masked, dtype=torch.float32)
-            for span in part.spans:
+            for span in job_slice.spans:
                 keys = memories[span.prompt][0][: span.start + span.length]
-                _own(scores, part, span, len(keys)).copy_(self._score(q[_tokens(span)], keys, masked))
-            own_scores = step.visit_shard(self._scores_site, scores, self._n_heads, part)
+                _own(scores, job_slice, span, len(keys)).copy_(self._score(q[_tokens(span)], keys, masked))
+            own_scores = step.visit_shard(self._scores_site, scores, self._n_heads, job_slice)
 
             pattern = torch.zeros_like(scores, dtype=q.dtype)
-            for span in part.spans:
+            for span in job_slice.spans:
                 n_keys = max(span.start + span.length, plan.prompt_lengths[span.prompt])
-                _own(pattern, part, span, n_keys).copy_(self._softmax(_own(own_scores, part, span, n_keys)))
-            own_pattern = step.visit_shard(self._pattern_site, pattern, self._n_heads, part)
+                _own(pattern, job_slice, span, n_keys).copy_(self._softmax(_own(own_scores, job_slice, span, n_keys)))
+            own_pattern = step.visit_shard(self._pattern_site, pattern, self._n_heads, job_slice)
 
-            if own_scores is not scores or own_pattern is not pattern or step.audit is not None:
-                z = [self._mix(part, span, own_pattern, memories[span.prompt][1]) for span in part.spans]
+            if own_scores is not scores or own_pattern is not pattern:
+                z = [self._mix(job_slice, span, own_pattern, memories[span.prompt][1]) for span in job_slice.spans]
                 changed = changed_rows(own_scores, scores) | changed_rows(own_pattern, pattern)
-                rewrites.append((part, changed, torch.cat(z)))
+                rewrites.append((job_slice, changed, torch.cat(z)))
         return rewrites
 
     def _write_back(
-        self, step: Step, output: torch.Tensor, rewrites: list[tuple[Part, torch.Tensor, torch.Tensor]]
+        self, step: Step, output: torch.Tensor, rewrites: list[tuple[JobSlice, torch.Tensor, torch.Tensor]]
     ) -> None:
         heads = output.view(step.n_tokens, self._core.n_heads, -1)
-        for part, changed, z in rewrites or ():
-            kernels = heads[part.rows.index]
-            if step.audit is not None:
-                step.compare(self._pattern_site, "it does not give the attention kernel's output", z, kernels, slack=3)
-            heads[part.rows.index] = torch.where(changed, z.to(heads.dtype), kernels)
+        for job_slice, changed, z in rewrites or ():
+            kernels = heads[job_slice.rows.index]
+            heads[job_slice.rows.index] = torch.where(changed, z.to(heads.dtype), kernels)
 
-    def _remember(self, part: Part, span: Span, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _remember(
+        self, job_slice: JobSlice, span: Span, k: torch.Tensor, v: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The prompt's keys and values up to the end of this span."""
-        history = part.job.history.setdefault(span.prompt, {})
+        history = job_slice.job.history.setdefault(span.prompt, {})
         keys, values = k[_tokens(span)], v[_tokens(span)]
         if span.start:
             old_keys, old_values = history[self._layer]
@@ -100,12 +105,9 @@ class Patterns:
         history[self._layer] = keys, values
         return keys, values
 
-    def _per_query_head(self, x: torch.Tensor) -> torch.Tensor:
-        return x.float().repeat_interleave(self._core.n_heads // x.shape[1], dim=1)
-
     def _score(self, queries: torch.Tensor, keys: torch.Tensor, masked: float) -> torch.Tensor:
         core = self._core
-        scores = torch.einsum("qhd,khd->qhk", queries.float(), self._per_query_head(keys)) * core.scale
+        scores = torch.einsum("qhd,khd->qhk", queries.float(), _per_query_head(keys, queries)) * core.scale
         if core.soft_cap:
             scores = core.soft_cap * torch.tanh(scores / core.soft_cap)
         positions = torch.arange(len(keys), device=keys.device)
@@ -121,21 +123,30 @@ class Patterns:
         # A row that a hook masked whole attends to nothing.
         return scores.softmax(dim=-1)[..., :n_keys].masked_fill(scores.isneginf().all(dim=-1, keepdim=True), 0)
 
-    def _mix(self, part: Part, span: Span, pattern: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        prompt_length = part.job.plan.prompt_lengths[span.prompt]
-        if len(values) < prompt_length and _own(pattern, part, span, prompt_length)[..., len(values) :].any():
-            part.job.fail(
+    def _mix(self, job_slice: JobSlice, span: Span, pattern: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        prompt_length = job_slice.job.plan.prompt_lengths[span.prompt]
+        if len(values) < prompt_length and _own(pattern, job_slice, span, prompt_length)[..., len(values) :].any():
+            job_slice.job.fail(
                 f"an edit makes {self._pattern_site} attend to later tokens, which run in a later step. "
                 "Pass fewer prompts, or raise max_num_batched_tokens."
             )
-        weights = _own(pattern, part, span, len(values)).float()
-        return torch.einsum("qhk,khd->qhd", weights, self._per_query_head(values))
+        return mix_values(_own(pattern, job_slice, span, len(values)), values)
+
+
+def mix_values(
+    pattern: Float[Tensor, "query head key"], values: Float[Tensor, "key kv_head d_head"]
+) -> Float[Tensor, "query head d_head"]:
+    return torch.einsum("qhk,khd->qhd", pattern.float(), _per_query_head(values, pattern))
+
+
+def _per_query_head(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return x.float().repeat_interleave(like.shape[1] // x.shape[1], dim=1)
 
 
 def _tokens(span: Span) -> slice:
     return slice(span.offset, span.offset + span.length)
 
 
-def _own(rows: torch.Tensor, part: Part, span: Span, n_keys: int) -> torch.Tensor:
-    column = part.job.plan.columns[span.prompt]
+def _own(rows: torch.Tensor, job_slice: JobSlice, span: Span, n_keys: int) -> torch.Tensor:
+    column = job_slice.job.plan.columns[span.prompt]
     return rows[_tokens(span), :, column : column + n_keys]

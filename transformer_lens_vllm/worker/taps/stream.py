@@ -5,66 +5,67 @@ from typing import Any
 
 import torch
 
-from ...plan.sites import EMBED, FINAL, POS_EMBED, block_site
-from ...plan.wrapping import wrap
+from ..._utils.wrapping import wrap
+from ...protocol.sites import EMBED, FINAL, POS_EMBED, block_site
 from ..internals.modules import matrix_of, stream_arguments
-from ..layout import Block, Layout, Placed
+from ..layout import Block, Layout, NamedModule
 from ..rows import changed_rows
-from ..step import Step
-from .rig import Rig, guarded, main_output, tensor_arguments, token_rows
+from ..step import Lane, Step
+from .registry import TapRegistry, main_output, tensor_arguments, token_rows
 
-# In `Step.scratch`: the stream's latest value during the boot check, and what the last block that ran returned.
-STREAM = "stream"
+# In `Step.scratch`: what the last block that ran returned.
 LAST_OUTPUT = "last output"
 
 
-class _Point:
+class _StreamTap:
     """A place where one or more sites, in a row, share one tensor.
 
     Many models carry the stream as two tensors, `hidden + residual`, where `hidden` is the latest branch's output.
     There the graph lane serves that `branch` in the same launch, and it serves the `following` site too.
     """
 
-    def __init__(self, rig: Rig, placed: Placed, sites: list[str], scale: float = 1.0, is_stream: bool = True) -> None:
+    def __init__(
+        self, taps: TapRegistry, named: NamedModule, sites: list[str], scale: float = 1.0, is_stream: bool = True
+    ) -> None:
         self.branch: str | None = None
         self.following: list[str] = []
         self.fused = False
         # The point that serves this one in the graph lane, when that point is `fused` or this is its `following`.
-        self.served_by: _Point | None = None
-        self._rig = rig
+        self.served_by: _StreamTap | None = None
+        self._taps = taps
         self._sites = sites
         self._wanted = frozenset(sites)
         self._scale = scale
         self._is_stream = is_stream
         for site in sites:
-            rig.declare(site, placed, (rig.d_model,))
-        rig.table_sites.update(sites)
+            taps.declare(site, named, (taps.d_model,))
+        taps.table_sites.update(sites)
 
     def __call__(self, hidden: torch.Tensor, residual: torch.Tensor | None = None) -> None:
-        rig = self._rig
+        taps = self._taps
         self.fused = residual is not None
-        if rig.step is not None:
-            if rig.step.wants(self._wanted):
-                guarded(rig.step, self._wanted, self._visit, hidden, residual)
-        elif rig.tables is not None and not (self.served_by and (self._is_stream or self.served_by.fused)):
+        if taps.lane is Lane.EAGER:
+            if taps.step.wants(self._wanted):
+                taps.step.guarded(self._wanted, self._visit, hidden, residual)
+        elif taps.tables is not None and not (self.served_by and (self._is_stream or self.served_by.fused)):
             branch = [self.branch] if self.branch and self.fused else []
-            rig.tables.launch(branch + self._sites + self.following, hidden, residual, bool(branch), self._scale)
+            taps.tables.launch(branch + self._sites + self.following, hidden, residual, bool(branch), self._scale)
 
-    def at_input_of(self, placed: Placed) -> "_Point":
+    def at_input_of(self, named: NamedModule) -> "_StreamTap":
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             self(*tensor_arguments(args, kwargs)[:2])
             return original(*args, **kwargs)
 
-        wrap(placed.module, "forward", forward)
+        wrap(named.module, "forward", forward)
         return self
 
-    def at_output_of(self, placed: Placed) -> "_Point":
+    def at_output_of(self, named: NamedModule) -> "_StreamTap":
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             output = original(*args, **kwargs)
             self(main_output(output))
             return output
 
-        wrap(placed.module, "forward", forward)
+        wrap(named.module, "forward", forward)
         return self
 
     def _visit(self, step: Step, hidden: torch.Tensor, residual: torch.Tensor | None) -> None:
@@ -75,8 +76,6 @@ class _Point:
         edited = value
         for site in self._sites:
             edited = step.visit(site, edited)
-        if step.audit is not None and self._is_stream:
-            step.scratch[STREAM] = edited.clone()
         if edited is value:
             return
         changed = changed_rows(edited, value)
@@ -88,76 +87,76 @@ class _Point:
             hidden.masked_fill_(changed, 0)
 
 
-def tap_stream(rig: Rig, layout: Layout) -> None:
+def tap_stream(taps: TapRegistry, layout: Layout) -> None:
     """Install last, so that on a shared module the stream is edited before anything is derived from it."""
     roles = layout.roles
-    at_first_input = _tap_embeddings(rig, roles)
-    at_last_output = _tap_final(rig, roles) if "unembed" in roles else []
-    previous: _Point | None = None
+    at_first_input = _tap_embeddings(taps, roles)
+    at_last_output = _tap_final(taps, roles) if "unembed" in roles else []
+    previous: _StreamTap | None = None
     for block in layout.blocks:
         pre, post = (block_site(block.layer, f"hook_resid_{end}") for end in ("pre", "post"))
-        entry = _Point(rig, block.placed, [pre] if previous else [*at_first_input, pre])
-        leave = _Point(rig, block.placed, [post, *at_last_output] if block is layout.blocks[-1] else [post])
+        entry = _StreamTap(taps, block.named, [pre] if previous else [*at_first_input, pre])
+        leave = _StreamTap(taps, block.named, [post, *at_last_output] if block is layout.blocks[-1] else [post])
         if previous:
             previous.following, entry.served_by = [pre], previous
-        _tap_branches(rig, block, leave)
-        _tap_block(rig, block, entry, leave)
+        _tap_branches(taps, block, leave)
+        _tap_block(taps, block, entry, leave)
         previous = leave
 
 
-def _tap_embeddings(rig: Rig, roles: dict[str, Placed]) -> list[str]:
+def _tap_embeddings(taps: TapRegistry, roles: dict[str, NamedModule]) -> list[str]:
     if "embed" not in roles:
         return []
     if "pos_embed" in roles:
-        _Point(rig, roles["pos_embed"], [POS_EMBED], is_stream=False).at_output_of(roles["pos_embed"])
+        _StreamTap(taps, roles["pos_embed"], [POS_EMBED], is_stream=False).at_output_of(roles["pos_embed"])
     else:
-        rig.refuse([POS_EMBED], "this model has no learned position embedding")
-        if not rig.conventions.embed_norm:
+        taps.refuse([POS_EMBED], "this model has no learned position embedding")
+        if not taps.conventions.embed_norm:
             # The first block's input has any scale applied, wherever the model applies it.
             return [EMBED]
     embed = roles.get("embed_projection", roles["embed"])
-    _Point(rig, embed, [EMBED], is_stream=False).at_output_of(embed)
+    _StreamTap(taps, embed, [EMBED], is_stream=False).at_output_of(embed)
     return []
 
 
-def _tap_final(rig: Rig, roles: dict[str, Placed]) -> list[str]:
+def _tap_final(taps: TapRegistry, roles: dict[str, NamedModule]) -> list[str]:
     if projection := roles.get("unembed_projection"):
-        rig.declare(FINAL, projection, matrix_of(roles["unembed"].module).shape[:1])
-        rig.tap(projection.module, [FINAL], after=lambda step, output, _: step.rewrite(FINAL, output))
+        taps.declare(FINAL, projection, matrix_of(roles["unembed"].module).shape[:1])
+        taps.tap(projection.module, [FINAL], after=lambda step, output, _: step.rewrite(FINAL, output))
     elif "ln_final" in roles:
-        _Point(rig, roles["ln_final"], [FINAL], is_stream=False).at_output_of(roles["ln_final"])
+        _StreamTap(taps, roles["ln_final"], [FINAL], is_stream=False).at_output_of(roles["ln_final"])
     else:
         return [FINAL]
     return []
 
 
-def _tap_branches(rig: Rig, block: Block, leave: _Point) -> None:
-    def first_of(*roles: str) -> Placed:
+def _tap_branches(taps: TapRegistry, block: Block, leave: _StreamTap) -> None:
+    def first_of(*roles: str) -> NamedModule:
         return next(block.roles[role] for role in roles if role in block.roles)
 
-    def branch(role: str, placed: Placed, joins_at: _Point | None) -> None:
+    def branch(role: str, named: NamedModule, joins_at: _StreamTap | None) -> None:
         site = block_site(block.layer, role)
-        point = _Point(rig, placed, [site], rig.branch_scale, is_stream=False).at_output_of(placed)
+        point = _StreamTap(taps, named, [site], taps.branch_scale, is_stream=False).at_output_of(named)
         if joins_at:
             point.served_by, joins_at.branch = joins_at, site
 
     mid_site, mid = block_site(block.layer, "hook_resid_mid"), None
-    if rig.conventions.residual == "parallel":
-        rig.refuse([mid_site], "attention and the MLP run in parallel in this model, so nothing lies between them")
+    if taps.conventions.residual == "parallel":
+        taps.refuse([mid_site], "attention and the MLP run in parallel in this model, so nothing lies between them")
     else:
-        ln2 = None if rig.conventions.residual == "post_ln" else block.roles.get("ln2")
+        ln2 = None if taps.conventions.residual == "post_ln" else block.roles.get("ln2")
         reader = ln2 or first_of("mlp", "mlp_in", "mlp_out")
-        mid = _Point(rig, reader, [mid_site]).at_input_of(reader)
+        mid = _StreamTap(taps, reader, [mid_site]).at_input_of(reader)
     branch("hook_attn_out", first_of("ln1_post", "attn"), mid)
     branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"), leave)
     if "per_layer_out" in block.roles:
         branch("hook_per_layer_out", block.roles["per_layer_out"], None)
     else:
-        rig.refuse([block_site(block.layer, "hook_per_layer_out")], "this model's blocks take no per-layer embedding")
+        taps.refuse([block_site(block.layer, "hook_per_layer_out")], "this model's blocks take no per-layer embedding")
 
 
-def _tap_block(rig: Rig, block: Block, entry: _Point, leave: _Point) -> None:
-    hidden_argument, residual_argument = stream_arguments(block.placed.module)
+def _tap_block(taps: TapRegistry, block: Block, entry: _StreamTap, leave: _StreamTap) -> None:
+    hidden_argument, residual_argument = stream_arguments(block.named.module)
 
     def argument(which: tuple[str, int] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         value = which and (args[which[1]] if which[1] < len(args) else kwargs.get(which[0]))
@@ -165,14 +164,15 @@ def _tap_block(rig: Rig, block: Block, entry: _Point, leave: _Point) -> None:
 
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         entry(argument(hidden_argument, args, kwargs), argument(residual_argument, args, kwargs))
-        step = rig.step
-        if step and step.depth is not None and block.layer >= step.depth and LAST_OUTPUT in step.scratch:
+        step = taps.step
+        depth = step.depth if taps.lane is Lane.EAGER else None
+        if depth is not None and block.layer >= depth and LAST_OUTPUT in step.scratch:
             return step.scratch[LAST_OUTPUT]
         output = original(*args, **kwargs)
         residual = output[1] if residual_argument and isinstance(output, tuple) else None
         leave(main_output(output), residual)
-        if step and step.depth is not None:
+        if depth is not None:
             step.scratch[LAST_OUTPUT] = output
         return output
 
-    wrap(block.placed.module, "forward", forward)
+    wrap(block.named.module, "forward", forward)

@@ -1,0 +1,87 @@
+"""The tables that the host makes for the tap kernels, read in Python and held against the eager lane."""
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from transformer_lens_vllm.protocol.ops import EditOp, Positions, apply_edit
+from transformer_lens_vllm.protocol.ranks import RankCapture, RankPlan
+from transformer_lens_vllm.worker.graph.program import EDIT_CODES, TapProgram, demand_of
+from transformer_lens_vllm.worker.job import RankJob
+from transformer_lens_vllm.worker.job_slice import JobSlice, Span
+from transformer_lens_vllm.worker.step import Step
+from transformer_lens_vllm.worker.transfer.sink import BufferSink
+
+from .support import random_vector
+
+SITES = ["blocks.0.hook_resid_pre", "blocks.0.hook_resid_post"]
+N_PROMPTS, LENGTH, WIDTH, CPU = 3, 8, 4, torch.device("cpu")
+KINDS = list(EDIT_CODES)
+
+positions = st.lists(st.integers(0, LENGTH - 1), unique=True).map(Positions.of)
+some_prompts = st.lists(st.integers(0, N_PROMPTS - 1), unique=True, min_size=1)
+edits = st.builds(
+    lambda *fields: EditOp(*fields),
+    st.sampled_from(KINDS[:-1]),
+    st.integers(0, 1),
+    positions,
+    st.none() | some_prompts.map(tuple),
+    st.sampled_from([1.0, -0.5]),
+)
+
+
+@st.composite
+def steps(draw):
+    """Two jobs' chunks of prompts, in any order of rows."""
+    slices, lengths = [], {}
+    for number in range(2):
+        chosen = draw(st.lists(positions, min_size=N_PROMPTS, max_size=N_PROMPTS))
+        capture = RankCapture(SITES[number:], chosen, [prompt * LENGTH for prompt in range(N_PROMPTS)])
+        writes = {site: draw(st.lists(edits, max_size=3)) for site in SITES}
+        plan = RankPlan(id=number, prompt_lengths=[LENGTH] * N_PROMPTS, writes=writes, captures=[capture])
+        sink = BufferSink([{site: torch.zeros(N_PROMPTS * LENGTH, WIDTH) for site in SITES}], None)
+        tensors = [random_vector(1, places, WIDTH, seed=places + number) for places in (1, LENGTH)]
+        spans = []
+        for prompt in draw(some_prompts):
+            start = draw(st.integers(0, LENGTH - 1))
+            spans.append(Span(f"{number}.{prompt}", prompt, start, draw(st.integers(1, LENGTH - start))))
+            lengths[spans[-1].request_id] = spans[-1].length
+        slices.append(JobSlice(RankJob(plan, tensors, sink, SITES, frozenset(SITES), CPU), spans, CPU))
+    step = Step(slices, lengths, None, None)
+    step.place(draw(st.permutations(list(lengths))))
+    return step
+
+
+def run_tables(program, rows, x, column, arena):
+    """What the kernel does at one site."""
+    entries, x = np.concatenate(program.entries), x.clone()
+    for row, (entry, slot) in zip(rows, program.cells[:, column], strict=True):
+        while entry:
+            kind, vector, scale, entry = entries[entry]
+            x[row] = apply_edit(KINDS[kind], x[row], torch.cat(program.vectors)[vector], float(scale.view(np.float32)))
+        arena[slot] = x[row]
+    return x
+
+
+@given(steps())
+def test_the_tables_edit_and_capture_what_the_eager_lane_does(step):
+    program = TapProgram(step.slices, {site: column for column, site in enumerate(SITES)}, WIDTH, CPU)
+    rows, arena = (
+        np.concatenate([job_slice.rows.array for job_slice in step.slices]),
+        torch.zeros(program.n_slots + 1, WIDTH),
+    )
+    for column, site in enumerate(SITES):
+        x = random_vector(step.n_tokens, WIDTH, seed=column)
+        torch.testing.assert_close(run_tables(program, rows, x, column, arena), step.visit(site, x))
+    for job_slice in step.slices:
+        delivered = {site: torch.zeros(N_PROMPTS * LENGTH, WIDTH) for site in SITES}
+        for captured in (each for each in program.capture_slots if each.job_slice is job_slice):
+            for site, slots in zip(captured.sites, captured.slots, strict=True):
+                delivered[site][job_slice.captured_tokens(0)[1]] = arena[slots]
+        torch.testing.assert_close(delivered, job_slice.job.sink.buffers[0])
+    assert demand_of(step.slices) == (
+        sum(map(len, program.entries)) - 1,
+        sum(map(len, program.vectors)),
+        program.n_slots,
+    )

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of models: argument checks, hints, host memory, wrapping."""

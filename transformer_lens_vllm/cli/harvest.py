@@ -1,0 +1,92 @@
+"""`tl-vllm harvest`."""
+
+import argparse
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .arguments import add_model_arguments, boot_options
+
+if TYPE_CHECKING:
+    from ..harvest.inputs import Texts
+
+_READING = ("column", "format", "encoding", "subset", "split")
+_HARVESTING = ("pool", "pack", "max_length", "too_long", "prepend_bos", "batch_tokens", "shard_tokens")
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "harvest",
+        help="write a corpus' activations to disk",
+        description="Write a corpus' activations to safetensors shards. The same command resumes a harvest.",
+    )
+    parser.set_defaults(run=_run)
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("input", metavar="INPUT", nargs="+", help=".txt, .jsonl, .csv or .parquet files, a folder, or a dataset")
+    add("out", metavar="OUT", type=Path, help="a new folder, or a harvest to resume")
+    add("--hook", action="append", required=True, metavar="NAME", help="such as blocks.6.hook_resid_post; repeatable")
+    add("--overlay", metavar="FILE", help="an overlay for a model that has none")
+    add("--compatibility-mode", action="store_true", help="use HookedTransformer's processed weights")
+    add("--quiet", action="store_true", help="show no estimate and no progress bar")
+
+    add = parser.add_argument_group("reading INPUT").add_argument
+    add("--column", metavar="NAME", help="the column of prompts (default: text, in any letter case)")
+    add("--format", choices=("text", "jsonl", "csv", "parquet", "dataset"), help="(default: by the file's suffix)")
+    add("--encoding", metavar="NAME", help="such as cp1252 (default: by the byte-order mark, or UTF-8)")
+    add("--subset", metavar="NAME", help="a dataset's configuration")
+    add("--split", metavar="NAME", help="a dataset's split (default: train)")
+
+    add = parser.add_argument_group("what to keep").add_argument
+    add("--pool", choices=("last", "mean"), help="one vector for each prompt (default: one for each token)")
+    add("--pack", type=_count, metavar="N", help="join the rows, and cut them into contexts of N tokens")
+    add("--max-length", type=_count, metavar="N", help="the most tokens in a prompt (default: the context limit)")
+    add("--too-long", choices=("refuse", "truncate", "split", "skip"), default="refuse", help="(default: refuse)")
+    add("--prepend-bos", action=argparse.BooleanOptionalAction, help="(default: TransformerLens' rule for the model)")
+    add("--batch-tokens", type=_count, metavar="N", help="the most tokens in a batch")
+    add("--shard-tokens", type=_count, metavar="N", help="the most tokens in a shard")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from ..harvest.inputs import Texts
+    from ..harvest.rows import RowError
+
+    texts = Texts(arguments.input, **{name: getattr(arguments, name) for name in _READING})
+    try:
+        _harvest(texts, arguments)
+    except RowError as error:
+        raise ValueError(f"{texts.place_of(error.row)} {error.problem}") from None
+    return 0
+
+
+def _harvest(texts: "Texts", arguments: argparse.Namespace) -> None:
+    from ..harvest.manifest import check_folder
+    from ..harvest.rows import Blank, checked_kind
+
+    # A mistake in the input should not have to wait for a model to load.
+    rows = enumerate(islice(texts, None if texts.is_local else 1))
+    kinds = Counter(row if row is Blank.ROW else checked_kind(number, row) for number, row in rows)
+    n_blank = kinds.pop(Blank.ROW, 0)
+    if texts.is_local and not kinds:
+        raise ValueError(f"{', '.join(arguments.input)} holds no prompts.")
+    check_folder(arguments.out)
+
+    from ..bridge import VLLMBridge
+    from ..protocol.sites import FLAGS, split_site
+
+    options = {name: getattr(arguments, name) for name in _HARVESTING}
+    with VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **boot_options(arguments)) as bridge:
+        if arguments.compatibility_mode:
+            bridge.enable_compatibility_mode()
+        for flag in filter(None, (FLAGS.get(split_site(name)[1]) for name in arguments.hook)):
+            getattr(bridge, f"set_{flag}")(True)
+        harvest = bridge.harvest(texts, arguments.out, arguments.hook, verbose=not arguments.quiet, **options)
+    note = f" Rows without text: {n_blank:,}." if texts.is_local and n_blank else ""
+    print(f"{arguments.out} holds {harvest.n_prompts:,} prompts and {harvest.n_tokens:,} tokens.{note}")

@@ -1,0 +1,1 @@
+"""From a checkpoint and a user's options to a running engine that has passed the boot check."""

@@ -1,0 +1,190 @@
+"""The boot check: probe requests that prove the hooks to be where, and what, the overlay says."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from ...protocol.model_info import ModelInfo
+from ...protocol.ops import CallbackOp, Positions
+from ...protocol.overlay import OverlayError
+from ...protocol.ranks import AuditReport, RankCapture, RankPlan, RankReport
+from ...protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, is_hook, split_site
+from ..job import CaptureBuffers, Job, Request
+from ..ranks import EngineDeadError, Link
+
+_PROBE_TOKENS = 7
+# More than one tile of any attention kernel.
+_LONG_PROBE_TOKENS = 200
+_MOST_FINDINGS = 6
+
+
+# Site, rank, what is wrong.
+_Finding = tuple[str, int | None, str]
+
+
+def check_boot(info: ModelInfo, reports: list[RankReport], ranks: list[Link], run: Callable[[Job], None]) -> None:
+    """Raise an OverlayError with all that is wrong."""
+    n_tokens = min(_LONG_PROBE_TOKENS, info.limits.n_ctx - 1, info.limits.step_tokens - 1)
+    tokens = [(info.d_vocab // 3 + 7 * step) % info.d_vocab for step in range(n_tokens)]
+    stream = [site for site in info.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
+    norms = [site for site in info.sites if split_site(site)[1] in ("ln1.hook_out", "ln2.hook_out")]
+    eager = _probe(stream + norms, [tokens[:_PROBE_TOKENS]], eager=True, hooked=info.sites)
+    for rank in ranks:
+        rank.call("begin_audit")
+    try:
+        run(eager)
+    except EngineDeadError:
+        raise
+    except RuntimeError:
+        # A wrong width also fails the capture, and the audit says it better.
+        _raise_for(info, _audit_findings(info, reports, ranks, eager.plan.width))
+        raise
+    _raise_for(
+        info,
+        _audit_findings(info, reports, ranks, eager.plan.width) or _stream_findings(info, eager.outputs[0].buffers),
+    )
+
+    # The same sites again as most calls reach them: in CUDA graphs where there are any, and through a decode step.
+    usual = _probe(stream, [tokens[:_PROBE_TOKENS]], n_decoded=1)
+    run(usual)
+    _raise_for(info, _stream_findings(info, usual.outputs[0].buffers))
+    _raise_for(info, decode_findings(info, tokens, run, reports[0].device != "cpu"))
+
+
+def decode_findings(info: ModelInfo, tokens: list[int], run: Callable[[Job], None], on_gpu: bool) -> list[_Finding]:
+    """Hold batches that decode against one eager pass over each prompt and the token that it was given.
+
+    An attention kernel that was recorded for another batch may drop its mask, some tiles or some requests, and a
+    pipeline's first stage may embed another token than its last one sampled.
+    """
+    # Only the first attention is compared: rounding grows from layer to layer, and can flip a choice of experts.
+    pre, post = (block_site(0, f"hook_resid_{end}") for end in ("pre", "post"))
+    site = next(each for role in STREAM_SITES[1:] if (each := block_site(0, role)) in info.sites)
+    short = tokens[:_PROBE_TOKENS]
+    trials: list[tuple[list[list[int]], str | None]] = [([short], post)]
+    if on_gpu:
+        outside_graphs = [each for each in info.sites if each.endswith("hook_scale")][:1]
+        trials += [([short], hook_at) for hook_at in (None, *outside_graphs)]
+        trials.append(([tokens, short[::-1], short[-1:]], None))
+    for prompts, hook_at in trials:
+        sampled: dict[int, int] = {}
+        together = _probe([pre, site], prompts, n_decoded=1, hooked=filter(None, [hook_at]))
+        together.on_token = partial(_keep_first, sampled)
+        run(together)
+        for number, prompt in enumerate(prompts):
+            alone = _probe([pre, site], [[*prompt, sampled[number]]], eager=True)
+            run(alone)
+            ours, theirs = _rows_of(together, number), _rows_of(alone, 0)
+            if not _is_near(ours[pre][-1], theirs[pre][-1]):
+                return [(pre, None, "a decoding step did not run the token that was sampled")]
+            # The decoded row is judged apart, so that the prompt cannot hide it.
+            if not all(_is_near(ours[site][rows], theirs[site][rows]) for rows in (slice(0, -1), slice(-1, None))):
+                return [(site, None, "it differs between CUDA graphs and eager steps; pass enforce_eager=True")]
+    return []
+
+
+def _keep_first(sampled: dict[int, int], prompt: int, token: int) -> bool:
+    sampled.setdefault(prompt, token)
+    return False
+
+
+def _is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return bool(theirs.isfinite().all() and (ours - theirs).norm() <= 0.1 * theirs.norm())
+
+
+def _probe(
+    sites: list[str],
+    prompts: list[list[int]],
+    n_decoded: int = 0,
+    eager: bool = False,
+    hooked: Iterable[str] = (),
+) -> Job:
+    """`hooked` sites get a Python hook that answers with what it was given, so that each graph is replayed twice."""
+    lengths = [len(prompt) + n_decoded for prompt in prompts]
+    *first_rows, n_rows = accumulate(lengths, initial=0)
+    plan = RankPlan(
+        prompt_lengths=list(map(len, prompts)),
+        writes={site: [CallbackOp(0)] for site in hooked},
+        captures=[RankCapture(sites, [Positions(0, length) for length in lengths], first_rows)],
+        columns=[0] * len(prompts),
+        width=max(lengths),
+        eager=eager,
+    )
+    requests = [Request(prompt, {"max_tokens": n_decoded + 1, "temperature": 0.0}) for prompt in prompts]
+    return Job(plan, requests, [CaptureBuffers(n_rows, torch.device("cpu"))], callbacks=[lambda spans, rows: rows])
+
+
+def _rows_of(probe: Job, prompt: int) -> dict[str, torch.Tensor]:
+    (capture,) = probe.plan.captures
+    first, length = capture.first_rows[prompt], len(capture.positions[prompt])
+    return {site: x[first : first + length].double() for site, x in probe.outputs[0].buffers.items()}
+
+
+def _audit_findings(info: ModelInfo, reports: list[RankReport], ranks: list[Link], n_keys: int) -> list[_Finding]:
+    """This ends the audit."""
+    findings: list[_Finding] = []
+    for rank, report in enumerate(reports):
+        audit = ranks[rank].call("end_audit", returns=AuditReport)
+        for site in filter(is_hook, report.sites):
+            shapes, expected = audit.fired.get(site, []), report.sites[site].token_shape(site, n_keys)
+            if len(shapes) != 1:
+                findings.append(
+                    (site, rank, f"it fired {len(shapes)} times in one pass" if shapes else "it never fired")
+                )
+            elif shapes[0] != expected:
+                findings.append((site, rank, f"a token's value has shape {shapes[0]}, where {expected} is expected"))
+        findings += [(site, rank, problem) for site, problem in audit.mismatches]
+    for layer in range(info.n_layers):
+        if (site := block_site(layer, "hook_resid_post")) not in info.sites:
+            findings.append((site, None, "it fired on no rank"))
+    return findings
+
+
+def _stream_findings(info: ModelInfo, values: dict[str, torch.Tensor]) -> list[_Finding]:
+    conventions = info.overlay.conventions
+    sums = [] if conventions.embed_norm else [(block_site(0, "hook_resid_pre"), [EMBED, POS_EMBED])]
+    for layer in range(info.n_layers):
+        pre, attn, mid, mlp, per_layer, post = (block_site(layer, role) for role in STREAM_SITES)
+        if layer:
+            sums.append((pre, [block_site(layer - 1, "hook_resid_post")]))
+        if conventions.residual == "parallel":
+            sums.append((post, [pre, attn, mlp, per_layer]))
+        elif conventions.residual == "sequential":
+            sums += [(mid, [pre, attn]), (post, [mid, mlp, per_layer])]
+        else:
+            norms = {mid: block_site(layer, "ln1.hook_out"), post: block_site(layer, "ln2.hook_out")}
+            sums += [(total, [norm]) for total, norm in norms.items() if norm in values]
+    findings: list[_Finding] = [
+        (site, None, f"its values are not finite in {value.dtype}; try dtype='bfloat16' or 'float32'")
+        for site, value in values.items()
+        if not value.isfinite().all()
+    ]
+    for total, sites in [] if findings else sums:
+        terms = torch.stack([values[site].double() for site in sites if site in values])
+        if conventions.scales_stream and split_site(total)[1] == "hook_resid_post":
+            # One factor must explain every token and every dimension.
+            summed = terms.sum(dim=0)
+            terms = terms * (summed * values[total]).sum() / summed.square().sum()
+        error = (terms.sum(dim=0) - values[total].double()).norm(dim=-1)
+        rounding = max(2 * torch.finfo(values[total].dtype).eps, 1e-5) * terms.norm(dim=-1).sum(dim=0)
+        if not (error <= rounding).all():
+            named = " + ".join(f"{site} ({info.sites[site].path!r})" for site in sites if site in values)
+            findings.append((total, None, f"the residual stream does not add up: it is not {named}"))
+    return findings
+
+
+def _raise_for(info: ModelInfo, findings: list[_Finding]) -> None:
+    if not findings:
+        return
+    order = {site: place for place, site in enumerate(info.sites)}
+    findings = sorted(findings, key=lambda finding: order.get(finding[0], len(order)))
+    lines = []
+    for site, rank, problem in findings[:_MOST_FINDINGS]:
+        holders = [number for number, each in enumerate(info.ranks) if site in each.sites]
+        where = f" at {info.sites[site].path!r}" if site in info.sites else ""
+        on = f" on rank {rank}" if rank is not None else f" on rank {holders[0]}" if holders else ""
+        lines.append(f"  {site}{where}{on}: {problem}")
+    more = [f"  and {len(findings) - len(lines)} more"] if len(findings) > len(lines) else []
+    raise OverlayError("\n".join([f"Overlay {info.overlay.name!r} failed the boot check:", *lines, *more]))

@@ -1,0 +1,72 @@
+"""The ranks' reports and vLLM's config, put together as a `ModelInfo`."""
+
+import torch
+from vllm import envs
+from vllm.config import ModelConfig, VllmConfig
+
+from ..._utils.tensors import dtype_name
+from ...protocol.model_info import Limits, ModelInfo, Provenance, RankInfo
+from ...protocol.overlay import OverlayError
+from ...protocol.ranks import RankReport
+from ...protocol.sites import all_sites
+from .options import device_type
+
+
+def describe_model(name: str, config: VllmConfig, reports: list[RankReport], step_tokens: int) -> ModelInfo:
+    if len(names := {report.overlay.name for report in reports}) > 1:
+        raise OverlayError(f"The ranks matched different overlays ({sorted(names)}). Choose one with `overlay=`.")
+    model, n_layers = config.model_config, config.model_config.get_total_num_hidden_layers()
+    sites = {site: info for report in reports for site, info in report.sites.items()}
+    ranks_of_weight: dict[str, list[int]] = {}
+    for report in reports:
+        for weight in report.weights:
+            ranks_of_weight.setdefault(weight, []).append(report.rank)
+    on_gpu = device_type() == "cuda" and torch.cuda.is_available()
+    is_here = config.parallel_config.distributed_executor_backend != "ray"
+    return ModelInfo(
+        name=name,
+        architecture=model.architecture,
+        dtype=dtype_name(model.dtype),
+        device=reports[0].device if is_here else "cuda:0" if on_gpu else "cpu",
+        n_layers=n_layers,
+        d_model=model.get_hidden_size(),
+        d_vocab=model.get_vocab_size(),
+        overlay=reports[0].overlay,
+        sites={site: sites[site] for site in all_sites(n_layers) if site in sites},
+        absent={site: why for report in reports for site, why in report.absent.items() if site not in sites},
+        norm_eps={norm: eps for report in reports for norm, eps in report.norm_eps.items()},
+        ranks_of_weight=ranks_of_weight,
+        branch_scale=reports[0].branch_scale,
+        logit_scale=reports[-1].logit_scale,
+        logit_cap=reports[-1].logit_cap,
+        eos_tokens=_eos_tokens(model),
+        limits=Limits(
+            model.max_model_len - 1, step_tokens, config.scheduler_config.max_num_seqs, envs.VLLM_MAX_N_SEQUENCES
+        ),
+        provenance=_provenance(config),
+        # The boot check passes only if each site fires on every rank that reports it.
+        ranks=[RankInfo(report.pp_rank, report.tp_rank, frozenset(report.sites)) for report in reports],
+    )
+
+
+def _eos_tokens(model: ModelConfig) -> list[int]:
+    named = [getattr(config, "eos_token_id", None) for config in (model.hf_config, model.hf_text_config)]
+    named.append(model.try_get_generation_config().get("eos_token_id"))
+    return [token for each in named if each is not None for token in torch.as_tensor(each).flatten().tolist()]
+
+
+def _provenance(config: VllmConfig) -> Provenance:
+    model = config.model_config
+    options = {
+        "quantization": model.quantization,
+        "kv_cache_dtype": config.cache_config.cache_dtype,
+        "hf_overrides": getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
+        "random_weights": config.load_config.load_format == "dummy",
+    }
+    return Provenance(
+        revision=model.revision,
+        options={key: str(value) for key, value in options.items() if value and value != "auto"},
+        has_own_config=bool(callable(model.hf_overrides) or model.hf_config_path),
+        # vLLM names an engine by the time at which it was configured.
+        booted_ns=int(config.instance_id),
+    )

@@ -1,0 +1,199 @@
+"""From a user's keywords to vLLM's: defaults that suit a notebook, and refusals of what we cannot serve."""
+
+import dataclasses
+import os
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PretrainedConfig
+from vllm.config import ModelConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+
+from ..._utils.checks import check_int
+from ..._utils.hints import nearest
+from ..._utils.tensors import dtype_name
+from ..internals.core import allows_float16, has_own_code, make_model_config
+from . import hardware, limits
+
+_SPECULATIVE = "speculative decoding runs positions that are then thrown away"
+_DATA_PARALLEL = "data parallelism runs separate engines; boot one bridge for each"
+_KV_CONNECTOR = "a KV connector brings in positions that never ran here"
+_SPLITS_ROWS = "it divides a step's tokens between ranks or micro-batches"
+# Keyword -> the value that leaves the feature off, and why it must stay so.
+_REFUSED: dict[str, tuple[object, str]] = {
+    **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"), (None, _SPECULATIVE)),
+    **dict.fromkeys(("data_parallel_size", "data_parallel_size_local"), (1, _DATA_PARALLEL)),
+    **dict.fromkeys(("kv_transfer_config", "ec_transfer_config", "kv_offloading_size"), (None, _KV_CONNECTOR)),
+    **dict.fromkeys(("decode_context_parallel_size", "prefill_context_parallel_size"), (1, _SPLITS_ROWS)),
+    **dict.fromkeys(("enable_dbo", "ubatch_size", "enable_hc_sp", "enable_batch_sharded_sampling"), (0, _SPLITS_ROWS)),
+    "enable_eplb": (False, "it numbers experts by where their copies live"),
+    "kv_sharing_fast_prefill": (False, "it skips upper layers for most of the prompt"),
+    "long_prefill_token_threshold": (0, "it would split the prompts of a hooked batch"),
+    "logits_processors": (None, "pass `logits_processors` to `generate` instead"),
+    "model": (None, "the model is the first argument"),
+    "worker_cls": ("auto", "the hooks are installed by our own worker class; `worker_extension_cls` is free"),
+    "scheduler_cls": (None, "hooked batches rely on vLLM's own scheduler"),
+    "nnodes": (1, "for several machines use distributed_executor_backend='ray'"),
+    "runner": ("generate", "only models that generate text are served"),
+    "generation_config": ("vllm", "sampling follows the arguments of `generate` alone"),
+    "override_generation_config": (None, "sampling follows the arguments of `generate` alone"),
+}
+_WEIGHT_PROCESSING = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
+_KNOWN = {field.name for field in dataclasses.fields(EngineArgs)}
+_WORKER = f"{__name__.partition('.')[0]}.worker"
+# Other ranks wait in a collective while a Python hook runs, which may sit in a debugger.
+_LONGEST_HOOK_SECONDS = 7 * 24 * 3600
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_GRAPH_SIZE_KEYS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
+
+
+def device_type() -> str:
+    kind = "cuda" if current_platform.is_cuda() else "cpu" if current_platform.is_cpu() else None
+    if kind is None:
+        raise RuntimeError("This vLLM found no NVIDIA GPU and is not the CPU build. See the README for both installs.")
+    return kind
+
+
+def check_device(device: str | torch.device | None) -> None:
+    own = device_type()
+    if device is not None and torch.device(device) not in (torch.device(own), torch.device(own, 0)):
+        raise ValueError(f"This vLLM runs on {own!r}, not {device!r}. Choose GPUs with CUDA_VISIBLE_DEVICES.")
+
+
+def check_keywords(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        _check(name, value)
+
+
+def executor(given: dict[str, Any]) -> str:
+    return given.get("distributed_executor_backend") or ("mp" if _n_ranks(given) > 1 else "uni")
+
+
+def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """Arguments for vLLM, and what the user should be told of the dtype."""
+    settings = limits.text_settings(_read_config(model, given), given.get("hf_overrides"))
+    defaults: dict[str, Any] = {
+        "distributed_executor_backend": executor(given),
+        "generation_config": "vllm",
+        "language_model_only": True,
+        "enable_batch_sharded_sampling": False,
+        "use_tqdm_on_load": False,
+        "disable_log_stats": True,
+        "distributed_timeout_seconds": _LONGEST_HOOK_SECONDS,
+        "cpu_distributed_timeout_seconds": _LONGEST_HOOK_SECONDS,
+    }
+    if settings.get("model_type") == "gptj" and not has_own_code("GPTJForCausalLM"):
+        defaults["model_class_overrides"] = {"GPTJForCausalLM": f"{_WORKER}.internals.gptj:GPTJForCausalLM"}
+    options = {name: value for name, value in (defaults | limits.model_defaults(settings)).items() if name in _KNOWN}
+    options |= {name: value for name, value in given.items() if value is not None} | {"model": model}
+    options["hf_overrides"] = limits.hf_overrides(settings, given.get("hf_overrides")) or {}
+    limits.refuse_wrong_values(settings, options)
+    traits = _traits(make_model_config({**options, "dtype": "auto"}))
+    asked = dtype_name(dtype) if isinstance(dtype := given.get("dtype"), torch.dtype) else dtype
+    options["dtype"], notice = hardware.choose_dtype(_card(given), traits, {**options, "dtype": asked})
+    if "gpu_memory_utilization" not in options:
+        # With the KV cache's size given, this share only decides whether vLLM agrees to start.
+        options["gpu_memory_utilization"] = 0.01
+        options.setdefault("kv_cache_memory_bytes", 1)
+    ours = {
+        "worker_cls": f"{_WORKER}.{device_type()}.Worker",
+        "compilation_config": _compilation(options, traits),
+        "additional_config": dict(options.get("additional_config", {})),
+    }
+    return options | ours, notice
+
+
+def _read_config(model: str, given: dict[str, Any]) -> dict[str, Any]:
+    source = str(given.get("hf_config_path") or model)
+    if Path(source).is_file() and source == model:
+        raise NotADirectoryError(f"{source} is a file. Pass the folder that holds the checkpoint's config.json.")
+    if not Path(source).exists() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
+        raise FileNotFoundError(f"There is no folder {source}. Pass a checkpoint's folder, or its Hugging Face name.")
+    hub = {"revision": given.get("revision"), "token": given.get("hf_token")}
+    checkpoint = PretrainedConfig.get_config_dict(source, **hub)[0]
+    if not checkpoint:
+        raise OSError(f"{model!r} has no config.json.")
+    return checkpoint
+
+
+def _card(given: dict[str, Any]) -> hardware.Card:
+    if device_type() == "cpu":
+        return None
+    first = (given.get("device_ids") or [0])[0]
+    if isinstance(first, int) and not 0 <= first < current_platform.device_count():
+        raise ValueError(f"`device_ids` names GPU {first}, and this process sees {current_platform.device_count()}.")
+    major, minor = current_platform.get_device_capability(first if isinstance(first, int) else 0)
+    return major, minor
+
+
+def _traits(model: ModelConfig) -> hardware.Traits:
+    """From vLLM's `ModelConfig`, which has the defaults that a `config.json` leaves out."""
+    settings = model.hf_text_config.to_dict()
+    layers = [settings, *(settings.get("per_layer_config") or {}).values()]
+    head_sizes = {model.get_head_size(), *(each.get(key) for each in layers for key in ("head_dim", "global_head_dim"))}
+    float16_fault = None if allows_float16(model) else "This model overflows in float16"
+    if "kv_lora_rank" in settings and settings.get("routed_scaling_factor") not in (None, 1):
+        float16_fault = "In float16 vLLM divides this model's residual stream by `routed_scaling_factor`"
+    return hardware.Traits(
+        head_sizes=frozenset(filter(None, head_sizes)),
+        own_dtype=dtype_name(model.dtype),
+        quantised=model.quantization is not None,
+        latent_attention=model.use_mla,
+        linear_attention=limits.is_recurrent(settings),
+        plain_experts=settings["model_type"] == "gpt_oss" and model.using_transformers_backend(),
+        float16_fault=float16_fault,
+    )
+
+
+def sizes_own_kv_cache(given: dict[str, Any]) -> bool:
+    by_user = any(given.get(name) is not None for name in ("gpu_memory_utilization", "kv_cache_memory_bytes"))
+    return not by_user and not (device_type() == "cpu" and os.environ.get("VLLM_CPU_KVCACHE_SPACE"))
+
+
+def boot_environment(given: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+    """Variables that the user may override, and those that are fixed."""
+    defaults = {
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_USE_BREAKABLE_CUDAGRAPH": "0",
+        # Requests with seeds never use it, and its warm-up needs nvcc.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    }
+    if executor(given) != "ray":
+        defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if device_type() == "cpu":
+        # vLLM's own binding wants a NUMA node for each rank.
+        threads = max(len(os.sched_getaffinity(0)) // _n_ranks(given), 1)
+        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+    return defaults, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+
+
+def _n_ranks(options: dict[str, Any]) -> int:
+    return prod(check_int(name, options.get(name, 1), 1) for name in ("tensor_parallel_size", "pipeline_parallel_size"))
+
+
+def _check(name: str, value: Any) -> None:
+    if name in _WEIGHT_PROCESSING:
+        raise TypeError(f"`{name}` belongs to `bridge.enable_compatibility_mode(...)`; call that after loading.")
+    if name not in _KNOWN:
+        raise TypeError(f"Neither from_pretrained nor vLLM has an argument `{name}`. {nearest(name, _KNOWN)}")
+    if name in _REFUSED and value not in (None, _REFUSED[name][0]):
+        raise NotImplementedError(f"`{name}` is not supported: {_REFUSED[name][1]}.")
+    if name == "distributed_executor_backend" and value not in (None, "uni", "mp", "ray"):
+        raise NotImplementedError(f"distributed_executor_backend={value!r} is not supported: use 'mp' or 'ray'.")
+
+
+def _compilation(options: dict[str, Any], traits: hardware.Traits) -> dict[str, Any]:
+    """CUDA graphs without torch.compile: compiled code would drop the Python side of the taps."""
+    given = options.get("compilation_config", {})
+    if not isinstance(given, dict) or given.get("mode", 0) not in (0, "NONE", "none"):
+        raise NotImplementedError("`compilation_config` must be a dict whose `mode` is 0: hooks need uncompiled code.")
+    compilation: dict[str, Any] = {"mode": 0}
+    if device_type() == "cuda" and not options.get("enforce_eager"):
+        compilation["cudagraph_mode"] = hardware.graph_mode(traits)
+        if not any(key in options for key in _GRAPH_SIZE_KEYS) and not any("capture" in key for key in given):
+            budget = options.get("max_num_batched_tokens", _GRAPH_SIZES[-1])
+            compilation["cudagraph_capture_sizes"] = [size for size in _GRAPH_SIZES if size <= budget]
+    return compilation | given

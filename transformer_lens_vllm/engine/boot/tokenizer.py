@@ -1,0 +1,38 @@
+"""A checkpoint's tokenizer, if it has one."""
+
+import string
+from pathlib import Path
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from vllm.config import ModelConfig
+
+_TOKENIZER_FILES = ("*token*", "*vocab*", "*tekken*", "*.model")
+
+
+def lacks_tokenizer_files(name: str) -> bool:
+    folder = Path(name)
+    return folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def load_tokenizer(model: ModelConfig) -> tuple[PreTrainedTokenizerBase | None, str]:
+    """The tokenizer; or None, and why there is none. Token ids need none."""
+    if model.skip_tokenizer_init:
+        missing = lacks_tokenizer_files(model.tokenizer)
+        return None, f"{model.tokenizer} has no tokenizer files" if missing else "skip_tokenizer_init is on"
+    hub = {"revision": model.tokenizer_revision, "token": model.hf_token}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model.tokenizer, trust_remote_code=model.trust_remote_code, **hub)
+        _require_vocabulary(tokenizer)
+    except ValueError as error:
+        if model.tokenizer != model.model:
+            raise
+        return None, f"{model.tokenizer} has no usable tokenizer files ({' '.join(str(error).split())})"
+    return tokenizer, ""
+
+
+def _require_vocabulary(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Without files, transformers makes some families' tokenizers out of their special tokens alone."""
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        ids = tokenizer.encode(" ".join(string.ascii_letters + string.digits), add_special_tokens=False)
+        if set(ids) <= set(tokenizer.all_special_ids):
+            raise ValueError(f"The tokenizer in {tokenizer.name_or_path} has no vocabulary.")

@@ -1,0 +1,92 @@
+"""A generation as its tokens arrive: when each prompt stops, and which tokens can be streamed."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..protocol.backend import Backend, Callback, Spans
+from ..protocol.logits import Unembedding
+from ..protocol.sites import FINAL
+from ..protocol.spec import JobSpec
+from .criteria import StepJudge
+from .job import CaptureBuffers
+from .sequences import SequenceState
+
+
+class Decoding:
+    """Takes a job's tokens on the engine's thread."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        callbacks: Sequence[Callback],
+        backend: Backend,
+        unembedding: Unembedding,
+        flush: Callable[[], None],
+    ) -> None:
+        """`flush` waits until the rows captured so far can be read."""
+        generation, n_prompts = spec.generation, len(spec.prompts)
+        assert generation is not None
+        if generation.stop_strings and backend.tokenizer is None:
+            raise ValueError("Stop strings need a tokenizer. Pass `tokenizer=` to from_pretrained.")
+        on_logits = {prompt: callbacks[number] for prompt, number in generation.logits_callbacks.items()}
+        self.sequences = [
+            SequenceState(prompt, generation, on_logits.get(row), backend.tokenizer)
+            for row, prompt in enumerate(spec.prompts)
+        ]
+        number = generation.stop_callback
+        self.judge = None if number is None else StepJudge(callbacks[number], self.sequences)
+        # The final hidden states that chose the tokens, for the judge. They are far smaller than their logits.
+        self.states = CaptureBuffers(n_prompts * spec.n_new, torch.device("cpu"))
+        # vLLM never runs the last sampled token. For a capture that has a row for it, one more is sampled and dropped.
+        self.runs_last_token = any(
+            positions.stop == length + spec.n_new
+            for capture in spec.captures
+            for positions, length in zip(capture.positions, spec.padding.lengths, strict=True)
+        )
+        # (prompt, index among its new tokens), and how to tell the reader.
+        self.ready: deque[tuple[int, int]] = deque()
+        self.notify: Callable[[], None] = lambda: None
+        self._n_new = spec.n_new
+        self._streams = generation.streams
+        self._streams_captures = any(capture.streamed for capture in spec.captures)
+        self._device = torch.device(backend.info.device)
+        self._unembedding = unembedding
+        self._flush = flush
+        self._n_run, self._n_announced = [0] * n_prompts, [0] * n_prompts
+
+    def on_token(self, prompt: int, token: int) -> bool:
+        """Whether the prompt's request is over."""
+        sequence = self.sequences[prompt]
+        n_before, had_ended = len(sequence.tokens), sequence.ended
+        if not had_ended:
+            sequence.take(token)
+        self._n_run[prompt] = n_before if self.runs_last_token else len(sequence.tokens)
+        judged = self.judge is not None and self.judge.catch_up(self._logits_at)
+        if self._streams:
+            for each in range(len(self.sequences)) if judged else [prompt]:
+                self._announce_certain(each)
+        return had_ended if self.runs_last_token else sequence.ended
+
+    def on_logits(self, spans: Spans, logits: Float[Tensor, "batch d_vocab"]) -> Float[Tensor, "batch d_vocab"]:
+        pairs = zip(spans, logits.to(self._device, torch.float32, copy=True), strict=True)
+        return torch.stack([self.sequences[row].process(start + length, x).to(x) for (row, start, length), x in pairs])
+
+    def _announce_certain(self, prompt: int) -> None:
+        """The tokens that no stopping criterion can still take back."""
+        n_certain = min(self._n_run[prompt], len(self.sequences[prompt].tokens))
+        if self.judge is not None:
+            n_certain = min(n_certain, self.judge.n_judged)
+        for index in range(self._n_announced[prompt], n_certain):
+            if self._streams_captures:
+                self._flush()
+            self.ready.append((prompt, index))
+            self.notify()
+        self._n_announced[prompt] = n_certain
+
+    def _logits_at(self, step: int) -> Float[Tensor, "batch d_vocab"]:
+        self._flush()
+        return self._unembedding.logits(self.states.buffers[FINAL][step :: self._n_new])

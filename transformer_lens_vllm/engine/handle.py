@@ -1,0 +1,146 @@
+"""Waiting for a local job, and making its result out of its buffers."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Generator
+from typing import Any
+
+import torch
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+from ..protocol.backend import JobResult, TokenEvent
+from ..protocol.logits import Unembedding
+from ..protocol.padding import Padding
+from ..protocol.sites import FINAL, LOGITS, has_key_axis, pad_value
+from ..protocol.spec import JobSpec
+from .buffers import OWN_PAGES_BYTES, plain_copy
+from .decoding import Decoding
+from .job import Job
+
+
+class LocalHandle:
+    """The `JobHandle` of a job on the local engine. Its tensors are the very buffers that the ranks wrote to."""
+
+    def __init__(self, spec: JobSpec, job: Job, unembedding: Unembedding) -> None:
+        self._spec = spec
+        self._job = job
+        self._unembedding = unembedding
+
+    def result(self, on_progress: Callable[[int], None] | None = None) -> JobResult:
+        self._job.wait(on_progress)
+        return self._assemble()
+
+    def __await__(self) -> Generator[Any, None, JobResult]:
+        yield from self._job.finished().__await__()
+        return self._assemble()
+
+    def events(self) -> AsyncIterator[TokenEvent]:
+        raise ValueError("Only a generation that streams has events.")
+
+    def cancel(self) -> None:
+        self._job.cancel()
+
+    def _assemble(self) -> JobResult:
+        return JobResult([self._tensors(number, each.padding) for number, each in enumerate(self._spec.captures)], [])
+
+    def _tensors(self, number: int, filled: Padding | None, n_keys: int | None = None) -> dict[str, Tensor]:
+        """A capture's result. `filled` is as much of its padding as the job reached."""
+        capture, buffers = self._spec.captures[number], self._take_buffers(number)
+        pads = None if filled is None or filled.is_full else (~filled.mask()).nonzero(as_tuple=True)
+
+        def finish(site: str, x: Tensor) -> Tensor:
+            if pads is not None:
+                x[pads] = pad_value(site)
+            return rearrange(x, "batch query head key -> batch head query key") if has_key_axis(site) else x
+
+        def shaped(site: str, x: Tensor) -> Tensor:
+            if capture.padding is None or filled is None:
+                return x
+            x = x.unflatten(0, (len(filled.lengths), capture.padding.width))
+            used = x[:, : filled.width, ..., : n_keys if has_key_axis(site) else None]
+            # A copy, so that the room that was kept for tokens never made is let go.
+            return finish(site, x if used.shape == x.shape else used.clone())
+
+        tensors = {site: shaped(site, x) for site, x in buffers.items()}
+        if filled is not None and capture.reduction == "loss":
+            return {LOGITS: self._losses(tensors[FINAL], filled).to(capture.device)}
+        if LOGITS in capture.sites:
+            logits = self._unembedding.uncapped(tensors[FINAL], capture.logit_tokens)
+            tensors[LOGITS] = finish(LOGITS, logits.to(tensors[FINAL].device))
+        if capture.reduction == "mean":
+            lengths = torch.tensor(list(map(len, capture.positions)), device=self._job.outputs[number].device)
+            means = {
+                site: torch.segment_reduce(tensors[site].float(), "mean", lengths=lengths) for site in capture.sites
+            }
+            return {site: mean.to(capture.device) for site, mean in means.items()}
+        return {site: tensors[site] for site in capture.sites}
+
+    def _take_buffers(self, number: int) -> dict[str, Tensor]:
+        output = self._job.outputs[number]
+        buffers, output.buffers = output.buffers, {}
+        # Shared pages hold a file descriptor, too scarce a thing to spend on each small cache.
+        unshares = self._job.shared and output.device.type == "cpu"
+        return {
+            site: plain_copy(x) if unshares and x.nbytes < OWN_PAGES_BYTES else x.to(output.device)
+            for site, x in buffers.items()
+        }
+
+    def _losses(self, hidden: Float[Tensor, "batch pos d_model"], padding: Padding) -> Float[Tensor, "batch pos-1"]:
+        real, tokens = padding.mask().to(hidden.device), padding.pad(self._spec.prompts, 0).to(hidden.device)
+        return self._unembedding.token_losses(hidden, tokens).masked_fill(~(real[:, :-1] & real[:, 1:]), 0.0)
+
+
+class GenerationHandle(LocalHandle):
+    """The handle of a job that generates, whose captures end where its sequences do."""
+
+    def __init__(self, spec: JobSpec, job: Job, unembedding: Unembedding, decoding: Decoding) -> None:
+        super().__init__(spec, job, unembedding)
+        self._decoding = decoding
+
+    async def events(self) -> AsyncIterator[TokenEvent]:
+        loop, changed, done = asyncio.get_running_loop(), asyncio.Event(), self._job.done
+
+        def notify(*_: object) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(changed.set)
+
+        self._decoding.notify = notify
+        done.add_done_callback(notify)
+        while not done.done() or self._decoding.ready:
+            if self._decoding.ready:
+                yield self._event(*self._decoding.ready.popleft())
+            else:
+                await changed.wait()
+                changed.clear()
+
+    def _event(self, prompt: int, index: int) -> TokenEvent:
+        sequence, activations = self._decoding.sequences[prompt], {}
+        position, column = len(sequence.prompt) + index, self._spec.padding.columns[prompt]
+        for number, capture in enumerate(self._spec.captures):
+            buffers, row = (
+                self._job.outputs[number].buffers,
+                self._job.plan.captures[number].first_rows[prompt] + position,
+            )
+            for site in capture.sites if capture.streamed else ():
+                x = (
+                    self._unembedding.uncapped(buffers[FINAL][row], capture.logit_tokens)
+                    if site == LOGITS
+                    else buffers[site][row]
+                )
+                own = x[:, column : column + position + 1] if has_key_axis(site) else x
+                activations[site] = own.to(capture.device, copy=True)
+        is_last = sequence.ended and index == len(sequence.tokens) - 1
+        return TokenEvent(prompt, position, sequence.tokens[index], is_last, activations)
+
+    def _assemble(self) -> JobResult:
+        generated = [sequence.tokens for sequence in self._decoding.sequences]
+        whole = self._spec.padding.grown(list(map(len, generated)))
+        n_run = [length - (not self._decoding.runs_last_token) for length in whole.lengths]
+        captures = []
+        for number, capture in enumerate(self._spec.captures):
+            assert capture.padding is not None
+            counts = [len(each.within(0, stop)[0]) for each, stop in zip(capture.positions, n_run, strict=True)]
+            filled = Padding([0] * len(counts), capture.padding.columns, 0).grown(counts)
+            captures.append(self._tensors(number, filled, whole.width))
+        return JobResult(captures, generated)

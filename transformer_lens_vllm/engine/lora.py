@@ -1,0 +1,100 @@
+"""LoRA adapters, checked before a worker sees them. The workers check that they fit the model."""
+
+import json
+import re
+from hashlib import sha256
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from vllm.config import LoRAConfig
+from vllm.lora.request import LoRARequest
+
+_VOCABULARY_MODULES = ("lm_head", "embed_out", "embed_tokens", "embed_in", "wte")
+# PEFT's options that vLLM applies, or that leave a trained adapter's function alone. Any other must be off.
+_FREE_OPTIONS = """
+    r lora_alpha use_rslora target_modules exclude_modules layers_to_transform layers_pattern auto_mapping
+    base_model_name_or_path revision peft_version task_type inference_mode lora_dropout fan_in_fan_out
+    ensure_weight_tying megatron_core qalora_group_size runtime_config eva_config corda_config loftq_config
+    lora_ga_config astra_config
+""".split()
+_ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    # The others, such as PiSSA, change the base weights when PEFT loads the adapter.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "lora_ga"),
+}
+
+
+class LoraRegistry:
+    """The adapters that have been checked, each with the id by which vLLM knows it."""
+
+    def __init__(self, lora_config: LoRAConfig | None) -> None:
+        self._config = lora_config
+        self._known: dict[str, LoRARequest] = {}
+        self._lock = Lock()
+
+    def get(self, location: str) -> LoRARequest:
+        """The adapter in a folder, or on the Hugging Face Hub."""
+        if self._config is None:
+            raise ValueError("To use `lora`, boot with from_pretrained(..., enable_lora=True).")
+        folder = Path(location).expanduser()
+        if not folder.exists() and location.count("/") == 1 and not location.startswith((".", "/", "~")):
+            folder = Path(snapshot_download(location))
+        folder = folder.resolve()
+        weights, config = folder / "adapter_model.safetensors", folder / "adapter_config.json"
+        if not (weights.is_file() and config.is_file()):
+            raise FileNotFoundError(f"{folder} needs an {config.name} and an {weights.name}, as PEFT saves them.")
+        # The name enters the prefix cache's keys, so an adapter that was changed is a new one. A copy can keep a
+        # file's time of modification, but not its time of change.
+        stat, text = weights.stat(), config.read_bytes()
+        name = f"{folder}@{stat.st_ino}.{stat.st_mtime_ns}.{stat.st_ctime_ns}.{sha256(text).hexdigest()}"
+        with self._lock:
+            if name not in self._known:
+                self._check(folder, text, weights, self._config.max_lora_rank)
+                self._known[name] = LoRARequest(name, len(self._known) + 1, str(folder))
+            return self._known[name]
+
+    def _check(self, folder: Path, text: bytes, weights: Path, max_rank: int) -> None:
+        try:
+            config = json.loads(text)
+            with safe_open(weights, "pt") as file:
+                shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        except (ValueError, SafetensorError) as error:
+            raise ValueError(f"The adapter in {folder} is damaged: {error}") from None
+        for option, value in config.items():
+            if value and option not in _FREE_OPTIONS and value not in _ALLOWED_VALUES.get(option, ()):
+                raise NotImplementedError(
+                    f"{folder} uses `{option}` ({value!r:.60}), which vLLM cannot apply. Merge it instead."
+                )
+        if "r" not in config or not shapes:
+            raise ValueError(f"{folder} holds no LoRA adapter: it has no rank `r`, or no tensors.")
+        if config["r"] > max_rank:
+            raise ValueError(f"{folder} has rank {config['r']}. Boot with max_lora_rank={config['r']} or more.")
+        if changed := {part for key in shapes for part in key.split(".")}.intersection(_VOCABULARY_MODULES):
+            raise NotImplementedError(
+                f"{folder} adapts {sorted(changed)}, and logits are computed from the base weights. Merge it instead."
+            )
+        for key in shapes:
+            module = re.sub(r"\.lora_[AB]\.weight$", "", key)
+            a, b = (shapes.get(f"{module}.lora_{side}.weight", []) for side in "AB")
+            if not (len(a) == len(b) == 2 and a[0] == b[1] == config["r"]):
+                raise ValueError(f"In {folder}, `{key}` is not one of a pair of LoRA matrices of rank {config['r']}.")
+            if not _is_targeted(module.removeprefix("base_model.model."), config):
+                raise ValueError(f"In {folder}, the config leaves `{key}` out of its targets, so PEFT would ignore it.")
+
+
+def _is_targeted(module: str, config: dict[str, Any]) -> bool:
+    def matches(names: str | list[str]) -> bool:
+        if isinstance(names, str):
+            return names == "all-linear" or bool(re.fullmatch(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    layers, layer = config.get("layers_to_transform"), re.search(r"\.(\d+)\.", module)
+    layers = [layers] if isinstance(layers, int) else layers
+    targets = config.get("target_modules") or "all-linear"
+    # PEFT takes a module that is named in full whatever its layer.
+    in_layers = not layers or module in targets or (layer is not None and int(layer[1]) in layers)
+    return matches(targets) and in_layers and not matches(config.get("exclude_modules") or [])

@@ -1,0 +1,147 @@
+"""How a generation samples and when it stops, from TransformerLens' arguments or from vLLM's SamplingParams."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...protocol.model_info import ModelInfo
+from ...protocol.spec import MOST_LISTED, Penalties, SamplerSpec
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+
+from ..._utils.checks import check_int, finite, token_ids
+
+_REAL_OPTIONS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_PASSED_ON = (*_REAL_OPTIONS, "top_k", "min_tokens", "logit_bias", "allowed_token_ids")
+_HANDLED_HERE = ("n", "seed", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "output_text_buffer_length")
+# Half of the room for stop tokens is kept for the model's own.
+_MOST_LISTED = {
+    "allowed_token_ids": MOST_LISTED["allowed_token_ids"],
+    "logit_bias": MOST_LISTED["logit_bias"],
+    "stop_token_ids": MOST_LISTED["stop_tokens"] // 2,
+}
+
+
+@dataclass(frozen=True)
+class SamplingArguments:
+    """TransformerLens' arguments, with its defaults, and `seed` and `n`."""
+
+    max_new_tokens: int = 10
+    stop_at_eos: bool = True
+    do_sample: bool = True
+    top_k: int | None = None
+    top_p: float | None = None
+    temperature: float = 1.0
+    freq_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    stop_strings: str | Sequence[str] | None = None
+    seed: int | None = None
+    n: int = 1
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A generation's checked settings, from either kind of arguments."""
+
+    # None: until the context is full.
+    max_new_tokens: int | None
+    n: int
+    seed: int | None
+    stop_at_eos: bool
+    stop_strings: tuple[str, ...]
+    sampler: SamplerSpec
+    stop_tokens: frozenset[int] = frozenset()
+    # Where TransformerLens' frequency penalty is on, both of its penalties are applied before the sampler.
+    penalties: Penalties | None = None
+
+    @classmethod
+    def of(cls, arguments: SamplingArguments, params: "SamplingParams | None", info: ModelInfo) -> "Sampling":
+        if params is None:
+            return cls._of_arguments(arguments, info.limits.samples)
+        if given := [each.name for each in fields(arguments) if getattr(arguments, each.name) != each.default]:
+            raise ValueError(f"Pass `{given[0]}` or `sampling_params`, not both.")
+        # Whoever has made one has imported vLLM, which this module must work without.
+        if not isinstance(params, getattr(sys.modules.get("vllm"), "SamplingParams", ())):
+            raise TypeError(f"sampling_params must be one vllm.SamplingParams, not a {type(params).__name__}.")
+        return cls._of_params(params, info.d_vocab)
+
+    @classmethod
+    def _of_params(cls, params: "SamplingParams", d_vocab: int) -> "Sampling":
+        default = type(params)()
+        for name in params.__struct_fields__:
+            known = name in _PASSED_ON or name in _HANDLED_HERE or name.startswith("_")
+            if not known and getattr(params, name) != getattr(default, name):
+                raise NotImplementedError(f"SamplingParams.{name} is not supported. Leave it at its default.")
+        listed = {name: token_ids(name, getattr(params, name) or (), d_vocab) for name in _MOST_LISTED}
+        for name, most in _MOST_LISTED.items():
+            # Stop tokens reach vLLM only so that `min_tokens` can mask them.
+            if len(listed[name]) > most and (name != "stop_token_ids" or params.min_tokens):
+                raise ValueError(f"SamplingParams.{name} can hold {most} tokens. For more, use logits_processors.")
+        biases = [finite("logit_bias", bias) for bias in (params.logit_bias or {}).values()]
+        options: dict[str, Any] = {
+            **{name: finite(name, getattr(params, name)) for name in _REAL_OPTIONS},
+            **{name: check_int(name, getattr(params, name)) for name in ("top_k", "min_tokens")},
+            "logit_bias": dict(zip(listed["logit_bias"], biases, strict=True)) or None,
+            "allowed_token_ids": None if params.allowed_token_ids is None else listed["allowed_token_ids"],
+        }
+        n_new = None if params.max_tokens is None else check_int("max_tokens", params.max_tokens, 1)
+        counts = n_new, check_int("n", params.n, 1), _seed(params.seed)
+        return cls(
+            *counts,
+            not params.ignore_eos,
+            _strings(params.stop),
+            SamplerSpec(**options),
+            frozenset(listed["stop_token_ids"]),
+        )
+
+    @classmethod
+    def _of_arguments(cls, given: SamplingArguments, most_samples: int) -> "Sampling":
+        temperature, frequency, repetition = (
+            finite(name, getattr(given, name)) for name in ("temperature", "freq_penalty", "repetition_penalty")
+        )
+        top_p = 1.0 if given.top_p is None else finite("top_p", given.top_p)
+        rules = [
+            (temperature >= 0, "temperature cannot be negative"),
+            (0 < top_p <= 1, "top_p must be above 0 and at most 1"),
+            (frequency >= 0, "freq_penalty cannot be negative"),
+            (repetition > 0, "repetition_penalty must be above 0"),
+        ]
+        for holds, rule in rules:
+            if not holds:
+                raise ValueError(f"{rule}.")
+        sampler = SamplerSpec(
+            temperature=temperature if given.do_sample else 0.0,
+            top_k=0 if given.top_k is None else check_int("top_k", given.top_k, 1),
+            top_p=top_p,
+            repetition_penalty=1.0 if frequency else repetition,
+        )
+        # vLLM's own frequency penalty counts only generated tokens, and acts before the temperature.
+        penalties = Penalties(frequency * (temperature or 1.0), repetition) if frequency else None
+        # The limit that SamplingParams has too. Far beyond it, the rows alone would fill the host's memory.
+        n_samples = check_int("n", given.n, 1, most_samples)
+        counts = check_int("max_new_tokens", given.max_new_tokens, 1), n_samples, _seed(given.seed)
+        return cls(*counts, given.stop_at_eos, _strings(given.stop_strings), sampler, penalties=penalties)
+
+    def seeds(self, n_rows: int) -> list[int | None]:
+        """With `seed`, a prompt's samples do not depend on its neighbours. Without, they follow torch's generator."""
+        if not self.sampler.temperature:
+            return [None] * n_rows
+        if self.seed is None:
+            return torch.randint(2**62, (n_rows,), device="cpu").tolist()
+        # vLLM takes 63 bits, and reads -1 as no seed.
+        return [(self.seed + row % self.n) % 2**63 for row in range(n_rows)]
+
+
+def _seed(given: Any) -> int | None:
+    return None if given is None else check_int("seed", given)
+
+
+def _strings(given: Any) -> tuple[str, ...]:
+    strings = () if given is None else tuple(given) if isinstance(given, list | tuple | set) else (given,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ValueError(f"A stop string must be text and cannot be empty: {given!r}. For ids, use eos_token_id.")
+    return strings

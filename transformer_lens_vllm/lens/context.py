@@ -1,0 +1,83 @@
+"""All that a call needs of its bridge. `harvest` and `patching` reach a bridge through this alone."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeVar
+
+import torch
+from transformer_lens.config import TransformerBridgeConfig
+
+from ..protocol.backend import Backend
+from ..protocol.logits import Unembedding
+from ..protocol.model_info import ModelInfo
+from .hooks.names import HookNames
+from .hooks.registry import HookRegistry
+from .recorder import Recorder
+from .text.codec import TextCodec
+from .weights.processing import Processing
+from .weights.store import WeightStore
+
+Device = str | torch.device | None
+_Model = TypeVar("_Model")
+
+
+@dataclass
+class BridgeContext:
+    """A bridge's parts. Compatibility mode makes a new context, so that work under way keeps its own."""
+
+    # The bridge itself, which caches refer to.
+    bridge: "HasContext"
+    backend: Backend
+    cfg: TransformerBridgeConfig
+    names: HookNames
+    hooks: HookRegistry
+    text: TextCodec
+    processing: Processing
+    weights: WeightStore
+    unembedding: Unembedding
+    early_exit: bool = True
+    recorders: list[Recorder] = field(default_factory=list)
+
+    @classmethod
+    def create(cls, bridge: "HasContext", backend: Backend, cfg: TransformerBridgeConfig) -> Self:
+        names, raw = HookNames(backend.info, cfg), Processing()
+        weights, unembedding = WeightStore(backend, raw), Unembedding(backend, centred=False)
+        return cls(bridge, backend, cfg, names, HookRegistry(names), TextCodec(backend, cfg), raw, weights, unembedding)
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.backend.info
+
+    def with_processing(self, processing: Processing) -> Self:
+        weights, unembedding = (
+            WeightStore(self.backend, processing),
+            Unembedding(self.backend, processing.center_unembed),
+        )
+        return replace(self, processing=processing, weights=weights, unembedding=unembedding)
+
+    def device(self, device: Device = None) -> torch.device:
+        """Where results go. By default that is where the model is."""
+        chosen = torch.device(self.info.device if device is None else device)
+        if chosen.type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f"device={device!r} was asked for, and this process sees no GPU.")
+        return torch.device("cuda", torch.cuda.current_device()) if chosen == torch.device("cuda") else chosen
+
+
+class HasContext:
+    """The base of each group of the bridge's methods."""
+
+    cfg: TransformerBridgeConfig
+    _context: BridgeContext
+
+
+def context_of(model: object) -> BridgeContext | None:
+    """None for a model that is no bridge of ours."""
+    return model._context if isinstance(model, HasContext) else None
+
+
+def with_frozen_hooks(model: _Model) -> _Model:
+    """A bridge for work of many calls, each of which gets the hooks and values that are attached now."""
+    if (context := context_of(model)) is None:
+        return model
+    frozen = object.__new__(type(model))
+    vars(frozen).update(vars(model), _context=replace(context, hooks=context.hooks.frozen()))
+    return frozen

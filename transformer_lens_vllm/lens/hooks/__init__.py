@@ -1,0 +1,1 @@
+"""Hook names, and the hooks that are attached to a bridge."""

@@ -1,0 +1,45 @@
+"""Copies of edits, so that a call keeps the values that they had when it was made."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from ...edits import Edit, PerPrompt
+
+
+def is_built_in(function: Any) -> bool:
+    """Whether the engine can do what calling this would do. A subclass may do anything."""
+    kind = type(function)
+    if isinstance(function, Edit):
+        return kind.__call__ is Edit.__call__ and kind.arranged is Edit.arranged
+    return isinstance(function, PerPrompt) and kind.__call__ is PerPrompt.__call__
+
+
+class Freezer:
+    """Copies each edit and tensor once, however many hooks and prompts share it."""
+
+    def __init__(self) -> None:
+        # The original is held too, so that its id stays its own.
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def hook(self, function: Any) -> Any:
+        if is_built_in(function):
+            return self._copy(function)
+        # As a method, a subclass is a Python hook like any other.
+        return function.__call__ if isinstance(function, Edit | PerPrompt) else function
+
+    def _copy(self, original: Tensor | Edit | PerPrompt) -> Any:
+        if id(original) not in self._copies:
+            self._copies[id(original)] = original, self._make(original)
+        return self._copies[id(original)][1]
+
+    def _make(self, original: Any) -> Any:
+        if isinstance(original, Tensor):
+            return original.detach().to("cpu", copy=True)
+        frozen = copy.copy(original)
+        if isinstance(original, Edit):
+            frozen.value, frozen.positions = self._copy(original.value), copy.copy(original.positions)
+        else:
+            frozen.edits = [self._copy(edit) if is_built_in(edit) else edit for edit in original.edits]
+        return frozen

@@ -1,0 +1,143 @@
+"""The bridge's hook methods."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, Self
+
+import torch
+from transformer_lens.hook_points import HookIntrospectionMixin, HookPoint
+from transformer_lens.utilities import SliceInput
+
+from ..context import HasContext
+from .names import Activations, NamesFilter
+from .registry import HookFunction, HookList, HookTarget, refuse_backward
+
+
+class HookMethods(HasContext, HookIntrospectionMixin):
+    """Attaching and removing hooks."""
+
+    hook_dict: dict[str, HookPoint]
+
+    def hook_points(self) -> list[HookPoint]:
+        return list(self.hook_dict.values())
+
+    def add_hook(
+        self,
+        name: HookTarget,
+        hook_fn: HookFunction,
+        dir: Literal["fwd", "bwd"] = "fwd",
+        is_permanent: bool = False,
+        level: int | None = None,
+        prepend: bool = False,
+    ) -> None:
+        """Attach a hook, by name or by filter, until `reset_hooks`."""
+        if dir != "fwd":
+            raise refuse_backward(f"dir={dir!r}")
+        for hook in self._context.hooks.resolve([(name, hook_fn)]):
+            hook.point.add_hook(hook.function, is_permanent=is_permanent, level=level, prepend=prepend)
+
+    def add_perma_hook(self, name: HookTarget, hook_fn: HookFunction, dir: Literal["fwd", "bwd"] = "fwd") -> None:
+        self.add_hook(name, hook_fn, dir, is_permanent=True)
+
+    def reset_hooks(
+        self,
+        clear_contexts: bool = True,
+        direction: Literal["fwd", "bwd", "both"] = "both",
+        including_permanent: bool = False,
+        level: int | None = None,
+    ) -> None:
+        self.remove_all_hook_fns(direction, including_permanent, level)
+        if clear_contexts:
+            self.clear_contexts()
+
+    def remove_all_hook_fns(
+        self,
+        direction: Literal["fwd", "bwd", "both"] = "both",
+        including_permanent: bool = False,
+        level: int | None = None,
+    ) -> None:
+        for point in self.hook_dict.values():
+            if point.fwd_hooks or point.bwd_hooks:
+                point.remove_hooks(direction, including_permanent=including_permanent, level=level)
+
+    def get_caching_hooks(
+        self,
+        names_filter: NamesFilter = None,
+        incl_bwd: bool = False,
+        device: str | torch.device | None = None,
+        remove_batch_dim: bool = False,
+        cache: dict[str, torch.Tensor] | None = None,
+        pos_slice: SliceInput = None,
+    ) -> tuple[dict[str, torch.Tensor], HookList, HookList]:
+        """A dict, Python hooks that fill it at each pass, and no backward hooks. `run_with_cache` is faster."""
+        if incl_bwd:
+            raise refuse_backward("incl_bwd")
+        if pos_slice is not None:
+            raise NotImplementedError("A hook cannot tell where each prompt ends. Pass pos_slice to `bridge.record`.")
+        kept = Activations(aliases=self._context.names.aliases) if cache is None else cache
+
+        def keep(activation: torch.Tensor, hook: HookPoint) -> None:
+            if remove_batch_dim and len(activation) > 1:
+                raise ValueError(f"remove_batch_dim needs one prompt, not {len(activation)}.")
+            kept[hook.name] = (activation[0] if remove_batch_dim else activation).to(device)
+
+        return kept, [(name, keep) for name in self._context.names.select(names_filter)], []
+
+    def add_caching_hooks(
+        self,
+        names_filter: NamesFilter = None,
+        incl_bwd: bool = False,
+        device: str | torch.device | None = None,
+        remove_batch_dim: bool = False,
+        cache: dict[str, torch.Tensor] | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """Attach the hooks of `get_caching_hooks` until `reset_hooks`, and return their dict."""
+        kept, hooks, _ = self.get_caching_hooks(names_filter, incl_bwd, device, remove_batch_dim, cache)
+        for name, hook in hooks:
+            self.add_hook(name, hook)
+        return kept
+
+    def clear_contexts(self) -> None:
+        for point in self.hook_dict.values():
+            if point.ctx:
+                point.clear_context()
+
+    @contextmanager
+    def hooks(
+        self,
+        fwd_hooks: HookList = (),
+        bwd_hooks: HookList = (),
+        reset_hooks_end: bool = True,
+        clear_contexts: bool = False,
+    ) -> Iterator[Self]:
+        """Attach hooks for the length of a `with` block, for this thread or task and the tasks made inside it.
+
+        >>> with bridge.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", edits.Scale(0.0))]):
+        ...     loss = bridge("Hello there", return_type="loss")
+        """
+        if bwd_hooks:
+            raise refuse_backward("bwd_hooks")
+        with self._context.hooks.block(
+            fwd_hooks, reset_hooks_end, self.clear_contexts if clear_contexts else lambda: None
+        ):
+            yield self
+
+    def set_use_attn_result(self, use_attn_result: bool) -> None:
+        """Turn on `attn.hook_result`, each head's own addition to the stream."""
+        self.cfg.use_attn_result = use_attn_result
+
+    def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
+        """Turn on `hook_mlp_in`, the MLP's own copy of the stream."""
+        self.cfg.use_hook_mlp_in = use_hook_mlp_in
+
+    def set_use_attn_in(self, use_attn_in: bool) -> None:
+        """Turn on `hook_attn_in`, each head's own copy of the stream."""
+        if use_attn_in and self.cfg.use_split_qkv_input:
+            raise ValueError("use_attn_in excludes use_split_qkv_input. Call set_use_split_qkv_input(False) first.")
+        self.cfg.use_attn_in = use_attn_in
+
+    def set_use_split_qkv_input(self, use_split_qkv_input: bool) -> None:
+        """Turn on `hook_q_input`, `hook_k_input` and `hook_v_input`."""
+        if use_split_qkv_input and self.cfg.use_attn_in:
+            raise ValueError("use_split_qkv_input excludes use_attn_in. Call set_use_attn_in(False) first.")
+        self.cfg.use_split_qkv_input = use_split_qkv_input

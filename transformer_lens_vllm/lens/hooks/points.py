@@ -1,0 +1,81 @@
+"""The bridge's `HookPoint`s."""
+
+import threading
+from collections.abc import Callable, Set
+from typing import Any, Literal
+
+from transformer_lens.hook_points import HookPoint, LensHandle
+
+from ..sealed import Sealed, refuse_change
+from .scopes import Scope, Scopes
+
+# Held while a point's hooks are read or changed, which is never while one runs.
+LOCK = threading.RLock()
+
+
+class BridgeHookPoint(Sealed, HookPoint):
+    """Notes that it was given a hook, so that a call need not look through a thousand points for the few that were."""
+
+    fwd_hooks: list[LensHandle]
+    _changeable = tuple(
+        "training ctx fwd_hooks bwd_hooks _is_adding _forward_hooks _backward_hooks _is_full_backward_hook".split()
+    )
+
+    def __init__(self, name: str, used: dict[str, "BridgeHookPoint"], scopes: Scopes) -> None:
+        super().__init__()
+        self.name, self._used, self._scopes, self._is_adding = name, used, scopes, False
+        self.seal(name)
+
+    def add_hook(
+        self,
+        hook: Callable[..., Any],
+        dir: Literal["fwd", "bwd"] = "fwd",
+        is_permanent: bool = False,
+        level: int | None = None,
+        prepend: bool = False,
+        alias_names: list[str] | None = None,
+    ) -> LensHandle:
+        if alias_names is not None:
+            raise NotImplementedError("alias_names is not supported. Attach the hook under each name.")
+        with LOCK:
+            self._used[self.name], self._is_adding = self, True
+            try:
+                return super().add_hook(hook, dir, is_permanent, level, prepend)
+            finally:
+                self._is_adding = False
+
+    def remove_hooks(self, *args: Any, **kwargs: Any) -> None:
+        """Spares the blocks of other tasks and threads."""
+        with LOCK:
+            everyones, self.fwd_hooks = self.fwd_hooks, self.handles_for(self._scopes.own())
+            try:
+                super().remove_hooks(*args, **kwargs)
+            finally:
+                self.fwd_hooks = [handle for handle in everyones if handle.hook.id in self._forward_hooks]
+
+    def remove_handle(self, handle: LensHandle) -> None:
+        handle.hook.remove()
+        self.fwd_hooks = [other for other in self.fwd_hooks if other is not handle]
+
+    def handles_for(self, scopes: Set[Scope]) -> list[LensHandle]:
+        """The bridge-wide hooks and those of these blocks, but for any removed through torch's handle."""
+        scope_of, seen = self._scopes.of_hook.get, {None, *scopes}
+        return [
+            each for each in self.fwd_hooks if scope_of(each.hook.id) in seen and each.hook.id in self._forward_hooks
+        ]
+
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_add_hook()
+        return super().register_forward_hook(*args, **kwargs)
+
+    def register_full_backward_hook(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_add_hook()
+        return super().register_full_backward_hook(*args, **kwargs)
+
+    def register_backward_hook(self, *args: Any, **kwargs: Any) -> Any:
+        raise refuse_change(self.name)
+
+    def _require_add_hook(self) -> None:
+        with LOCK:
+            if not self._is_adding:
+                raise refuse_change(self.name)

@@ -1,0 +1,117 @@
+"""Between prompts and token ids, by TransformerLens' rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformer_lens.config import TransformerBridgeConfig
+from transformer_lens.utilities import get_attention_mask
+from transformers import PreTrainedTokenizerBase
+
+from ..._utils.detokenizer import decode
+from ...protocol.backend import Backend
+from ...protocol.padding import Padding
+from .batch import Batch, padding_of_mask
+from .prompts import Prompts, as_list, chat_ids, checked_text, id_rows
+
+
+class TextCodec:
+    """Every entry point makes its ids here, so what runs is what `to_tokens` shows."""
+
+    def __init__(self, backend: Backend, cfg: TransformerBridgeConfig) -> None:
+        self._backend = backend
+        self._cfg = cfg
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self._backend.tokenizer
+
+    def batch(
+        self,
+        input: Prompts,
+        prepend_bos: bool | None = None,
+        padding_side: str | None = None,
+        attention_mask: Tensor | None = None,
+        default_side: str | None = None,
+        check: bool = True,
+    ) -> Batch:
+        side = self.side(padding_side or default_side)
+        prompts, kind = as_list(input)
+        rows = id_rows(prompts) if kind == "ids" else self.encode(prompts, kind, prepend_bos)
+        padding = Padding.on_side(list(map(len, rows)), side)
+        tokens = padding.pad(rows, self.pad_id())
+        is_grid = kind == "ids" and isinstance(input, Tensor | np.ndarray) and padding.is_full
+        if attention_mask is None and is_grid and padding_side:
+            attention_mask = self._mask_from_pad_tokens(tokens, prepend_bos, side)
+        if attention_mask is not None:
+            mask = torch.atleast_2d(torch.as_tensor(attention_mask)).cpu()
+            if mask.shape != tokens.shape:
+                raise ValueError(f"attention_mask has shape {tuple(mask.shape)} and the tokens {tuple(tokens.shape)}.")
+            padding = padding_of_mask(mask.bool() & padding.mask())
+            spans = zip(tokens.tolist(), padding.columns, padding.lengths, strict=True)
+            rows = [row[column : column + length] for row, column, length in spans]
+            side = padding_side or ("left" if any(padding.columns) else side)
+        batch = Batch(rows, padding, side, kind, tokens)
+        if check:
+            self._check(batch, prepend_bos)
+        return batch
+
+    def _check(self, batch: Batch, prepend_bos: bool | None) -> None:
+        d_vocab, n_ctx = self._cfg.d_vocab, self._cfg.n_ctx
+        for number, row in enumerate(batch.rows):
+            if not row:
+                raise ValueError(f"Prompt {number} has no tokens. Give it text, or pass prepend_bos=True.")
+            if len(row) > n_ctx:
+                raise ValueError(
+                    f"Prompt {number} has {len(row)} tokens and the context limit is {n_ctx}. Shorten it, for instance "
+                    "with to_tokens(truncate=True), or raise max_model_len if the model allows."
+                )
+            if prepend_bos and batch.kind == "ids" and row[0] != self.require_tokenizer().bos_token_id:
+                raise ValueError(f"Token ids run as given, and prompt {number} has no BOS. Use to_tokens to add one.")
+        ids = batch.tokens.numpy()
+        if ids.min() < 0 or ids.max() >= d_vocab:
+            for number, row in enumerate(batch.rows):
+                if outside := [token for token in row if not 0 <= token < d_vocab]:
+                    raise ValueError(f"Prompt {number} holds id {outside[0]}. Use ids from 0 to {d_vocab - 1}.")
+
+    def encode(self, prompts: Sequence[Any], kind: str, prepend_bos: bool | None) -> list[list[int]]:
+        tokenizer = self.require_tokenizer()
+        if kind == "chat":
+            rows = [chat_ids(tokenizer, number, chat) for number, chat in enumerate(prompts)]
+        else:
+            texts = [checked_text(number, prompt) for number, prompt in enumerate(prompts)]
+            rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        if prepend_bos is None:
+            # A chat template brings its own BOS, if its model wants one.
+            prepend_bos = kind != "chat" and self._cfg.default_prepend_bos
+        bos = tokenizer.bos_token_id
+        return [[bos, *row] if prepend_bos and row[:1] != [bos] else row for row in rows]
+
+    def _mask_from_pad_tokens(self, tokens: Tensor, prepend_bos: bool | None, side: str) -> Tensor:
+        tokenizer = self.require_tokenizer()
+        has_bos = self._cfg.default_prepend_bos if prepend_bos is None else prepend_bos
+        mask = get_attention_mask(tokenizer, tokens, has_bos, padding_side=side)
+        if side == "right" and has_bos and tokenizer.bos_token_id == tokenizer.pad_token_id:
+            mask[:, 0] = 1
+        return mask
+
+    def decode(self, ids: list[int]) -> str:
+        return decode(self.require_tokenizer(), ids)
+
+    def side(self, padding_side: str | None) -> str:
+        if padding_side not in (None, "left", "right"):
+            raise ValueError(f"padding_side must be 'left' or 'right', not {padding_side!r}.")
+        return padding_side or getattr(self.tokenizer, "padding_side", "right")
+
+    def pad_id(self) -> int:
+        return getattr(self.tokenizer, "pad_token_id", None) or 0
+
+    def require_tokenizer(self) -> PreTrainedTokenizerBase:
+        if self.tokenizer is None:
+            raise ValueError(
+                f"This bridge takes token ids only: {self._backend.why_no_tokenizer or 'its tokenizer was removed'}. "
+                "For text, pass `tokenizer=` to from_pretrained."
+            )
+        return self.tokenizer

@@ -1,0 +1,1 @@
+"""Weights in TransformerLens' layout, and the modules that show them."""

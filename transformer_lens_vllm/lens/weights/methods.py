@@ -1,0 +1,121 @@
+"""The bridge's weight attributes."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformer_lens import FactoredMatrix
+from transformer_lens.model_bridge.composition_scores import CompositionScores
+from transformer_lens.utilities import composition_scores
+
+from ..context import HasContext
+from ..text.methods import TextMethods
+from .views import output_value_circuit, query_key_circuit
+
+
+class _Weight:
+    """A read-only attribute for one weight, or for one of every block's, stacked."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"{self._module}.{name}"
+
+    def __get__(self, bridge: HasContext | None, owner: type | None = None) -> Any:
+        if bridge is None:
+            return self
+        weights = bridge._context.weights
+        return (weights.stacked if self._module in ("attn", "mlp") else weights.get)(self._name)
+
+    def __set__(self, bridge: HasContext, value: Any) -> None:
+        raise AttributeError(f"The engine's weights cannot be replaced. Use a hook in place of setting {self._name}.")
+
+
+def _weight(module: str) -> Any:
+    return _Weight(module)
+
+
+class WeightMethods(TextMethods):
+    """Each weight is a copy, made on first use. A bias that the model lacks is zeros."""
+
+    blocks: nn.ModuleList
+
+    W_E: Float[Tensor, "d_vocab d_model"] = _weight("embed")
+    W_pos: Float[Tensor, "n_ctx d_model"] = _weight("pos_embed")
+    W_U: Float[Tensor, "d_model d_vocab"] = _weight("unembed")
+    b_U: Float[Tensor, " d_vocab"] = _weight("unembed")
+    W_Q: Float[Tensor, "layer head d_model d_head"] = _weight("attn")
+    W_K: Float[Tensor, "layer kv_head d_model d_head"] = _weight("attn")
+    W_V: Float[Tensor, "layer kv_head d_model d_head"] = _weight("attn")
+    W_O: Float[Tensor, "layer head d_head d_model"] = _weight("attn")
+    b_Q: Float[Tensor, "layer head d_head"] = _weight("attn")
+    b_K: Float[Tensor, "layer kv_head d_head"] = _weight("attn")
+    b_V: Float[Tensor, "layer kv_head d_head"] = _weight("attn")
+    b_O: Float[Tensor, "layer d_model"] = _weight("attn")
+    W_in: Float[Tensor, "layer d_model d_mlp"] = _weight("mlp")
+    W_out: Float[Tensor, "layer d_mlp d_model"] = _weight("mlp")
+    b_in: Float[Tensor, "layer d_mlp"] = _weight("mlp")
+    b_out: Float[Tensor, "layer d_model"] = _weight("mlp")
+
+    @property
+    def W_gate(self) -> Float[Tensor, "layer d_model d_mlp"] | None:
+        return self._context.weights.stacked("mlp.W_gate") if "blocks.0.mlp.W_gate" in self._context.weights else None
+
+    @property
+    def W_E_pos(self) -> Float[Tensor, "d_vocab+n_ctx d_model"]:
+        return torch.cat([self.W_E, self.W_pos])
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return query_key_circuit(self.W_Q, self.W_K)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return output_value_circuit(self.W_V, self.W_O)
+
+    @property
+    def all_head_labels(self) -> list[str]:
+        return [f"L{layer}H{head}" for layer in range(self.cfg.n_layers) for head in range(self.cfg.n_heads)]
+
+    def all_composition_scores(self, mode: Literal["Q", "K", "V"]) -> CompositionScores:
+        """How much each head's output feeds each later head's queries, keys or values: `[layer, head, layer, head]`."""
+        if mode not in ("Q", "K", "V"):
+            raise ValueError(f"mode must be 'Q', 'K' or 'V', not {mode!r}.")
+        reader = self.OV if mode == "V" else self.QK if mode == "Q" else self.QK.T
+        scores = composition_scores(self.OV, reader, broadcast_dims=True)
+        by_layers = rearrange(scores, "layer head later later_head -> head later_head layer later").triu(1)
+        later_only = rearrange(by_layers, "head later_head layer later -> layer head later later_head").contiguous()
+        return CompositionScores(later_only, list(range(self.cfg.n_layers)), self.all_head_labels)
+
+    def tl_parameters(self) -> dict[str, Tensor]:
+        """Every weight by name. This copies the whole model."""
+        return dict(self.tl_named_parameters())
+
+    def tl_named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self._context.weights.get(name)) for name in self._context.weights.names())
+
+    def tokens_to_residual_directions(self, tokens: str | int | Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
+        """The tokens' columns of `W_U`. One token, however it is given, has shape `[d_model]`."""
+        ids = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
+        return self.W_U.T[int(ids) if ids.numel() == 1 else ids.to(self.W_U.device)]
+
+    def accumulated_bias(
+        self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
+    ) -> Float[Tensor, " d_model"]:
+        """The output biases that have been added to the stream before `layer`, or before its MLP."""
+        if not 0 <= layer <= self.cfg.n_layers - mlp_input:
+            raise IndexError(f"layer {layer} is outside this model's {self.cfg.n_layers} layers.")
+        blocks: list[Any] = list(self.blocks)
+        attention = blocks[: layer + (mlp_input and blocks[layer].mlp_input_includes_attn)]
+        biases = [self._get_block_variant_bias(block) for block in attention]
+        biases += [getattr(block.mlp, "b_out", None) for block in blocks[:layer] if include_mlp_biases]
+        zeros = torch.zeros(self.cfg.d_model, dtype=self.cfg.dtype, device=self.cfg.device)
+        return sum((bias for bias in biases if bias is not None), zeros) * blocks[0].residual_contribution_scale
+
+    def _get_block_variant_bias(self, block: Any) -> Tensor | None:
+        # ActivationCache calls this by name.
+        return getattr(block.attn, "b_O", None)

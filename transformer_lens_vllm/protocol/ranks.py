@@ -1,0 +1,89 @@
+"""What an engine tells its ranks to do, and what they report."""
+
+from msgspec import Struct
+
+from .model_info import SiteInfo
+from .ops import UNBOUNDED, CallbackOp, Positions, Write
+from .overlay import Overlay
+from .sites import has_key_axis
+
+# The key in `additional_config` and in each request's `extra_args`.
+KEY = "transformer_lens_vllm"
+# Where logits processors run. It has one row per request, where every other site has one per token.
+SAMPLER = "sampler"
+
+
+class BootSettings(Struct):
+    """What travels in `additional_config`."""
+
+    overlays: list[Overlay]
+    in_process: bool
+    size_kv_cache: bool
+
+
+class RankCapture(Struct):
+    """Copy each prompt's `positions` at `sites` into consecutive rows of a buffer, from that prompt's `first_rows`."""
+
+    sites: list[str]
+    positions: list[Positions]
+    first_rows: list[int]
+
+
+class RankPlan(Struct, kw_only=True):
+    """Everything that the workers do for one call. Its requests carry only the job's id and their prompt's index."""
+
+    id: int = 0
+    prompt_lengths: list[int]
+    writes: dict[str, list[Write]] = {}
+    captures: list[RankCapture] = []
+    # Attention scores and patterns lay each prompt's keys out from its column, in rows of this width.
+    columns: list[int] = []
+    width: int = 0
+    finite_mask: bool = True
+    # Blocks from this one on need not run.
+    depth: int | None = None
+    # The boot check's reference: take no CUDA graph.
+    eager: bool = False
+
+    def sites(self) -> set[str]:
+        return {*self.writes, *(site for capture in self.captures for site in capture.sites)} - {SAMPLER}
+
+    def has_python_hooks(self) -> bool:
+        writes = (write for site, at_site in self.writes.items() if site != SAMPLER for write in at_site)
+        return any(isinstance(write, CallbackOp) for write in writes)
+
+    def first_needed(self) -> list[int]:
+        """For each prompt, the first position that must run even if the prefix cache holds it."""
+        if self.has_python_hooks() or any(map(has_key_axis, self.sites())):
+            return [0] * len(self.prompt_lengths)
+        return [
+            min((each.positions[prompt].start for each in self.captures if each.positions[prompt]), default=UNBOUNDED)
+            for prompt in range(len(self.prompt_lengths))
+        ]
+
+
+class RankReport(Struct, kw_only=True):
+    """A rank's description of its share of the model."""
+
+    rank: int
+    pp_rank: int
+    tp_rank: int
+    device: str
+    overlay: Overlay
+    sites: dict[str, SiteInfo]
+    # Why this model lacks a hook that others have.
+    absent: dict[str, str]
+    norm_eps: dict[str, float]
+    weights: list[str]
+    branch_scale: float
+    logit_scale: float
+    logit_cap: float | None
+
+
+class AuditReport(Struct):
+    """What the boot check's audit met on one rank."""
+
+    # The shape of one token's value, each time that a site fired.
+    fired: dict[str, list[tuple[int, ...]]] = {}
+    # Site, what is wrong with it.
+    mismatches: list[tuple[str, str]] = []

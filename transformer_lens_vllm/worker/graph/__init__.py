@@ -1,0 +1,1 @@
+"""The graph lane: taps as Triton kernels inside CUDA graphs."""

@@ -1,0 +1,77 @@
+"""Faster forms of two of vLLM's kernels, which give a token one block and so leave most of a GPU idle in decoding."""
+
+import torch
+import triton
+import triton.language as tl
+
+_NEURONS_AT_ONCE = 1024
+_HEADS_AT_ONCE = 4
+
+
+@triton.jit
+def _silu_and_mul(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
+    linear = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside)
+    # Rounded where vLLM's kernel rounds.
+    tl.store(out + row * WIDTH + columns, (gate / (1 + tl.exp(-gate))).to(linear.dtype) * linear, inside)
+
+
+def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
+    """`x` is contiguous, with the gate in the first half of its last axis."""
+    width = x.shape[-1] // 2
+    out = x.new_empty(*x.shape[:-1], width)
+    _silu_and_mul[out.numel() // width, triton.cdiv(width, _NEURONS_AT_ONCE)](x, out, width, _NEURONS_AT_ONCE)
+    return out
+
+
+@triton.jit
+def _rotate(  # type: ignore[no-untyped-def]
+    positions,
+    table,
+    query,
+    key,
+    query_stride,
+    key_stride,
+    N_QUERIES: tl.constexpr,
+    N_KEYS: tl.constexpr,
+    D_HEAD: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HEADS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    # Key heads are numbered after the query heads.
+    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    angles = table + tl.load(positions + row) * 2 * HALF + columns
+    cos = tl.load(angles, columns < HALF).to(tl.float32)
+    sin = tl.load(angles + HALF, columns < HALF).to(tl.float32)
+    starts = tl.where(heads < N_QUERIES, query + row * query_stride, key + row * key_stride - N_QUERIES * D_HEAD)
+    first = starts + heads * D_HEAD + columns
+    inside = (heads < N_QUERIES + N_KEYS) & (columns < HALF)
+    x, y = tl.load(first, inside).to(tl.float32), tl.load(first + HALF, inside).to(tl.float32)
+    tl.store(first, x * cos - y * sin, inside)
+    tl.store(first + HALF, y * cos + x * sin, inside)
+
+
+def rotate(positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor, d_head: int, table: torch.Tensor) -> None:
+    """Rotate `[token, heads * d_head]` in place, pairing each head's halves. `table` has cosines, then sines."""
+    n_queries, n_keys, half = query.shape[1] // d_head, key.shape[1] // d_head, table.shape[1] // 2
+    _rotate[len(query), triton.cdiv(n_queries + n_keys, _HEADS_AT_ONCE)](
+        positions,
+        table,
+        query,
+        key,
+        query.stride(0),
+        key.stride(0),
+        n_queries,
+        n_keys,
+        d_head,
+        half,
+        triton.next_power_of_2(half),
+        _HEADS_AT_ONCE,
+        num_warps=1,
+    )

@@ -1,0 +1,131 @@
+"""A job as one rank holds it between steps."""
+
+from bisect import bisect_right
+from collections.abc import Container, Iterable
+from functools import cached_property
+
+import torch
+from msgspec.structs import replace
+
+from ..protocol.ops import UNBOUNDED, CallbackOp, EditOp
+from ..protocol.ranks import SAMPLER, RankPlan
+from ..protocol.sites import has_key_axis
+from .rows import upload
+from .transfer.sink import BufferSink, Sink
+
+
+class RankJob:
+    """A job's plan, values and progress on one rank."""
+
+    def __init__(
+        self,
+        plan: RankPlan,
+        tensors: list[torch.Tensor],
+        sink: Sink | None,
+        local_sites: Container[str],
+        table_sites: frozenset[str],
+        device: torch.device,
+    ) -> None:
+        self.plan = plan
+        # Only the first tensor-parallel rank has one, so that replicated values travel once.
+        self.sink = sink
+        self.error: str | None = None
+        self.sites = frozenset(site for site in plan.sites() if site in local_sites) | (plan.writes.keys() & {SAMPLER})
+        # Site -> the captures that hold it.
+        self.captures_of: dict[str, list[int]] = {}
+        for number, capture in enumerate(plan.captures):
+            for site in filter(self.sites.__contains__, capture.sites):
+                self.captures_of.setdefault(site, []).append(number)
+        # Prompt -> layer -> its keys and values so far, for attention patterns.
+        self.history: dict[int, dict[int, tuple[torch.Tensor, torch.Tensor]]] = {}
+        # For each prompt, the first position that has never run.
+        self.reached = [0] * len(plan.prompt_lengths)
+
+        # A step's lane decides its padding and its collectives, so every rank must choose the same. The choice
+        # therefore looks at the whole plan, and not only at this rank's sites.
+        self._table_sites = table_sites
+        self._writes = [(site, write) for site, writes in plan.writes.items() for write in writes]
+        hooked = [site for site, write in self._writes if isinstance(write, CallbackOp) and site != SAMPLER]
+        self.n_table_hooks = sum(site in table_sites for site in hooked)
+        self.always_eager = plan.eager or self.n_table_hooks < len(hooked) or any(map(has_key_axis, plan.sites()))
+        # Numbers of writes, so that a step looks only at those of its own prompts.
+        self._for_all: list[int] = []
+        self._for_prompt: dict[int, list[int]] = {}
+        for number, (_, write) in enumerate(self._writes):
+            if isinstance(write, CallbackOp) or write.prompts is None:
+                self._for_all.append(number)
+            else:
+                for prompt in write.prompts:
+                    self._for_prompt.setdefault(prompt, []).append(number)
+        self.eager_captures = [
+            number for number, capture in enumerate(plan.captures) if not table_sites.issuperset(capture.sites)
+        ]
+
+        self._tensors = tensors
+        self._uploaded: dict[int, torch.Tensor] = {}
+        self._device = device
+        self._needed = plan.first_needed()
+
+    def fail(self, error: str) -> None:
+        """Remember the first error. The job goes on, because the other ranks expect this one in their collectives."""
+        self.error = self.error or error
+
+    def release(self) -> None:
+        """The last step still refers to a closed job, and must not keep its memory alive."""
+        if isinstance(self.sink, BufferSink):
+            self.sink.buffers = []
+        self.history, self._tensors, self._uploaded = {}, [], {}
+
+    def advance(self, prompt: int, start: int, length: int) -> int:
+        """Note that these positions run now, and return how many of them ran before."""
+        reached = self.reached[prompt]
+        if start > max(reached, self._needed[prompt]):
+            self.fail(f"vLLM skipped positions before {start} of prompt {prompt}, which this call captures.")
+        self.reached[prompt] = max(reached, start + length)
+        return min(max(reached - start, 0), length)
+
+    def writes_for(self, prompts: Iterable[int]) -> list[tuple[str, EditOp | CallbackOp]]:
+        """The writes that reach these prompts, in order. Their edits name no other prompt."""
+        members: dict[int, list[int]] = {}
+        for prompt in prompts:
+            for number in self._for_prompt.get(prompt, ()):
+                members.setdefault(number, []).append(prompt)
+        writes = []
+        for number in sorted([*self._for_all, *members]):
+            site, write = self._writes[number]
+            writes.append((site, replace(write, prompts=tuple(members[number])) if number in members else write))
+        return writes
+
+    def fits_tables(self, site: str, write: EditOp | CallbackOp) -> bool:
+        return site in self._table_sites and (isinstance(write, CallbackOp) or not write.feature_index)
+
+    def values(self, edit: EditOp) -> torch.Tensor:
+        """An edit's value on the device, as `[places, *features]`."""
+        if edit.value not in self._uploaded:
+            self._uploaded[edit.value] = upload(self._tensors[edit.value], self._device)
+        return self._uploaded[edit.value][edit.row, edit.offset :]
+
+    def varies_by_position(self, edit: EditOp) -> bool:
+        return self._tensors[edit.value].shape[1] > 1
+
+    def steps_alike(self, prompt: int, position: int) -> int:
+        """For how many positions, from this one on, the same happens to a prompt's row."""
+        edges = self._boundaries[prompt]
+        return edges[bisect_right(edges, position)] - position
+
+    @cached_property
+    def edits_vary_by_position(self) -> bool:
+        edits = (write for site, write in self._writes if isinstance(write, EditOp) and self.fits_tables(site, write))
+        return any(map(self.varies_by_position, edits))
+
+    @cached_property
+    def _boundaries(self) -> list[list[int]]:
+        shared: set[int] = {UNBOUNDED}
+        own: list[set[int]] = [set() for _ in self.reached]
+        for edit in (write for _, write in self._writes if isinstance(write, EditOp)):
+            for edges in [shared] if edit.prompts is None else (own[prompt] for prompt in edit.prompts):
+                edges.update(edit.positions.boundaries())
+        for capture in self.plan.captures:
+            for edges, positions in zip(own, capture.positions, strict=True):
+                edges.update(positions.boundaries())
+        return [sorted(shared | edges) for edges in own]

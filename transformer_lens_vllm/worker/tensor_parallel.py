@@ -1,0 +1,93 @@
+"""Tensor parallelism: taps work on whole tensors, and every rank does the same to them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import distributed
+from vllm.distributed import get_tp_group
+
+# What ranks tell each other before a collective. The largest counts.
+_READY, _HAS_ANSWER, _FAILED = range(3)
+
+
+class PeerError(Exception):
+    """A tap failed on another rank, which reports it."""
+
+
+class CollectiveError(Exception):
+    """The ranks have lost each other, so the engine cannot go on."""
+
+
+class TensorParallel:
+    """This rank's place in its group, and the collectives that taps use."""
+
+    def __init__(self) -> None:
+        self._group = get_tp_group()
+        self.rank: int = self._group.rank_in_group
+        self.size: int = self._group.world_size
+
+    def together(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Run work that may hold collectives. If it raises on one rank, the others give up before their next one."""
+        if self.size == 1:
+            return work(*args)
+        try:
+            result = work(*args)
+        except (PeerError, CollectiveError):
+            raise
+        except Exception:
+            self._agree(_FAILED)
+            raise
+        self._agree(_READY)
+        return result
+
+    def own(self, whole: torch.Tensor, count: int) -> torch.Tensor:
+        """This rank's `count` entries of axis 1. With fewer heads than ranks, neighbours hold the same head."""
+        total = whole.shape[1]
+        start = 0 if count == total else self.rank * total // self.size
+        return whole[:, start : start + count]
+
+    def visit(self, x: torch.Tensor, total: int, visit: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """Visit a tensor whose axis 1 may be this rank's share of `total`. Returns `x` itself if nothing wrote."""
+        count = x.shape[1]
+        is_replicated = count == 1 and self.size % total == 0
+        # Any other width comes from a wrong overlay, and the boot check must see it as it is.
+        if count == total or not (count * self.size == total or is_replicated):
+            return visit(x)
+        own, shares = x.contiguous(), x.new_empty(self.size, *x.shape)
+        self._agree(_READY)
+        with _collective():
+            distributed.all_gather_into_tensor(shares.flatten(0, 1), own, group=self._group.device_group)
+        whole = shares[:: count * self.size // total].movedim(0, 1).flatten(1, 2)
+        edited = visit(whole)
+        return x if edited is whole else self.own(edited, count)
+
+    def ask_once(self, x: torch.Tensor, ask: Callable[[], torch.Tensor | None]) -> torch.Tensor | None:
+        """Let the first rank ask for a replacement of `x`, and give every rank its answer."""
+        answer = ask() if self.rank == 0 else None
+        if answer is not None:
+            answer = answer.to(x).contiguous()
+        if self.size == 1 or self._agree(_READY if answer is None else _HAS_ANSWER) == _READY:
+            return answer
+        answer = x.new_empty(x.shape) if answer is None else answer
+        self._agree(_READY)
+        with _collective():
+            return self._group.broadcast(answer)
+
+    def _agree(self, own: int) -> int:
+        # On the CPU, so that no rank waits for its GPU.
+        status = torch.tensor([own], dtype=torch.int32, device="cpu")
+        with _collective():
+            distributed.all_reduce(status, distributed.ReduceOp.MAX, group=self._group.cpu_group)
+        if (agreed := int(status)) == _FAILED != own:
+            raise PeerError
+        return agreed
+
+
+@contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CollectiveError(str(error)) from error

@@ -1,0 +1,1 @@
+"""Getting captured rows, and calls to Python hooks, from a rank to the client."""

@@ -1,0 +1,64 @@
+"""Getting captured rows out: into the tensors that the user will get, or into an outbox that the client drains."""
+
+from collections import deque
+from typing import NamedTuple
+
+import torch
+
+from ..rows import Rows
+from .host_copier import DecodeCopyBatch, HostCopier
+
+
+class RowChunk(NamedTuple):
+    """Captured values on their way to the client, and the buffer rows that they are for."""
+
+    job: int
+    capture: int
+    site: str
+    rows: torch.Tensor
+    values: torch.Tensor
+
+
+class OutboxSink:
+    """Keeps a job's rows for the client to drain, where this rank cannot reach its buffers."""
+
+    def __init__(self, job: int, outbox: deque[RowChunk]) -> None:
+        self._job = job
+        self._outbox = outbox
+
+    def store(self, capture: int, site: str, x: torch.Tensor, sources: Rows, targets: Rows) -> None:
+        values = sources.copy_from(x).cpu()
+        self._outbox.append(RowChunk(self._job, capture, site, torch.from_numpy(targets.array), values))
+
+
+class BufferSink:
+    """Writes a job's rows straight into its buffers."""
+
+    def __init__(self, buffers: list[dict[str, torch.Tensor]], copier: HostCopier | None) -> None:
+        self.buffers = buffers
+        self._copier = copier
+        self._written: torch.cuda.Event | DecodeCopyBatch | None = None
+
+    def store(self, capture: int, site: str, x: torch.Tensor, sources: Rows, targets: Rows) -> None:
+        buffer = self.buffers[capture][site]
+        if buffer.shape[1:] != x.shape[1:] or buffer.dtype != x.dtype:
+            raise ValueError(
+                f"{site} gave {x.dtype} {tuple(x.shape[1:])}, not {buffer.dtype} {tuple(buffer.shape[1:])}"
+            )
+        if buffer.device == x.device:
+            buffer[targets.index] = x[sources.index]
+        else:
+            assert self._copier is not None
+            self._copier.deliver(sources.copy_from(x), buffer, targets)
+
+    def end_step(self, written: torch.cuda.Event | DecodeCopyBatch) -> None:
+        self._written = written
+
+    def wait(self) -> None:
+        """Return once every row stored so far has arrived."""
+        if self._written is not None:
+            self._written.synchronize()
+
+
+# Each copies at once, because later kernels overwrite what it is given.
+Sink = OutboxSink | BufferSink
