@@ -106,8 +106,9 @@ def test_a_value_may_come_from_another_cache(llama):
     assert_close(patched[PRE][:, 0], cache[PRE][:, -1])
 
 
-def test_only_identical_edits_share_kv_blocks(llama, llama_oracle):
-    tokens, vector = random_tokens(1, 150, seed=12), V.clone()
+def test_only_identical_edits_share_kv_blocks(llama, _llama, llama_oracle):
+    # Both backends use one engine, and so one prefix cache.
+    tokens, vector = random_tokens(1, 150, seed=12 if llama is _llama else 1212), V.clone()
 
     def check(edit, n_expected):
         hooks, before = [(PRE, edit)] if edit else [], llama.step_counts.tokens

@@ -45,7 +45,7 @@ def two_at_a_time(tiny):
 
 
 @pytest.mark.parametrize("engine", ["llama", "two_at_a_time"])
-def test_stopping_criteria_see_the_padded_batch(request, llama_oracle, engine):
+def test_stopping_criteria_see_the_padded_batch(request, llama, llama_oracle, engine):
     bridge, longest = request.getfixturevalue(engine), StoppingCriteriaList([MaxLengthCriteria(9)])
     tokens, expected = (model.generate(TEXTS, stopping_criteria=longest, **TOKENS) for model in (bridge, llama_oracle))
     assert tokens.shape == (3, 9) and torch.equal(tokens.cpu(), expected)

@@ -70,8 +70,8 @@ def _tap(  # type: ignore[no-untyped-def]
 ):
     row = tl.program_id(0)
     cell = cells + row * cells_stride + first_site * 2
-    program = tl.arange(0, 8)
-    if tl.sum(tl.load(cell + program, program < N_SITES * 2, other=0)) != 0:
+    fields = tl.arange(0, 8)
+    if tl.sum(tl.load(cell + fields, fields < N_SITES * 2, other=0)) != 0:
         columns = tl.arange(0, BLOCK)
         inside = columns < WIDTH
         hidden_row = hidden_ptr + row * hidden_stride + columns
