@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,14 @@ GENERATION = GenerationSpec(max_new_tokens=2, sampler=SamplerSpec(), seeds=[1, 2
 def test_every_released_signature_is_kept():
     released = (ROOT / "tests/fixtures/public_api.txt").read_text().splitlines()
     assert len(released) > 100
-    assert sorted(set(released) - set(public_api())) == []
+    current = public_api()
+
+    def is_kept(line):
+        # Arguments with defaults may follow the released ones.
+        longer = re.compile(re.escape(line[:-1]) + r"(, (\*|\w+=[^,]+))*\)")
+        return any(each == line or longer.fullmatch(each) for each in current)
+
+    assert [line for line in released if not is_kept(line)] == []
 
 
 def test_the_public_modules_import_with_vllm_blocked():

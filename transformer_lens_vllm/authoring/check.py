@@ -1,7 +1,7 @@
 """Hold every hook of a bridge against Hugging Face."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -88,7 +88,7 @@ def _run_bridge(bridge: VLLMBridge) -> tuple[Tensor, Tensor, Values]:
     d_vocab, length = bridge.cfg.d_vocab, min(_PROMPT_TOKENS, bridge.cfg.n_ctx - _NEW_TOKENS)
     prompt = torch.randint(d_vocab // 8, d_vocab // 2, (1, length), generator=generator)
     stream = [name for name in bridge.coverage if split_site(name)[1] in STREAM_SITES]
-    tokens, generated = bridge.generate(
+    output = bridge.generate(
         prompt,
         max_new_tokens=_NEW_TOKENS,
         do_sample=False,
@@ -97,6 +97,7 @@ def _run_bridge(bridge: VLLMBridge) -> tuple[Tensor, Tensor, Values]:
         names_filter=stream,
         verbose=False,
     )
+    tokens, generated = cast(tuple[Tensor, Values], output)
     flags = {flag: getattr(bridge.cfg, flag) for flag in FLAGS.values()}
     try:
         for flag in flags:
