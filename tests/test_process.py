@@ -219,7 +219,8 @@ def test_plain_vllm_and_hugging_face_behave_as_if_we_were_not_there(tiny, tmp_pa
         bridge = VLLMBridge.from_pretrained({tiny("llama")!r}, model_impl="transformers")
         reply = bridge.generate(ids, 4, do_sample=False, stop_at_eos=False)[0, 3:].tolist()
         assert (torch.rand(1).item(), random.random()) == draws
-        assert (dict(os.environ), torch.get_num_threads(), type(model.model).__mro__) == (environment, threads, bases)
+        assert not (changed := dict(os.environ).items() ^ environment.items()), changed
+        assert (torch.get_num_threads(), type(model.model).__mro__) == (threads, bases)
         assert torch.equal(model(ids).logits, expected)
         assert torch.equal(transformers.AutoModelForCausalLM.from_pretrained({tiny("llama")!r})(ids).logits, expected)
         print("so far, silence", flush=True)

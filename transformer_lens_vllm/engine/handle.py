@@ -58,9 +58,10 @@ class LocalHandle:
             if capture.padding is None or filled is None:
                 return x
             x = x.unflatten(0, (len(filled.lengths), capture.padding.width))
-            used = x[:, : filled.width, ..., : n_keys if has_key_axis(site) else None]
-            # A copy, so that the room that was kept for tokens never made is let go.
-            return finish(site, x if used.shape == x.shape else used.clone())
+            if filled.width < capture.padding.width or (n_keys and has_key_axis(site) and n_keys < x.shape[-1]):
+                # A copy, so that the room that was kept for tokens never made is let go.
+                x = x[:, : filled.width, ..., : n_keys if has_key_axis(site) else None].clone()
+            return finish(site, x)
 
         tensors = {site: shaped(site, x) for site, x in buffers.items()}
         if filled is not None and capture.reduction == "loss":

@@ -21,8 +21,8 @@ _FEWER_LOGITS = "Pass a names_filter and return_type=None or 'loss', use positio
 
 def rank_plan(spec: JobSpec, info: ModelInfo) -> RankPlan:
     captures = [_rank_capture(capture) for capture in spec.captures]
-    depths = [depth_of(site, info.n_layers) for site in spec.hooked_sites().union(*(each.sites for each in captures))]
-    exits_early = spec.early_exit and not spec.generation and None not in depths
+    watched = spec.hooked_sites().union(*(each.sites for each in captures))
+    depths = [depth_of(site, info.n_layers) for site in watched] if spec.early_exit and not spec.generation else [None]
     return RankPlan(
         prompt_lengths=spec.padding.lengths,
         writes=dict(spec.writes),
@@ -30,7 +30,7 @@ def rank_plan(spec: JobSpec, info: ModelInfo) -> RankPlan:
         columns=spec.padding.columns,
         width=spec.padding.width + spec.n_new,
         finite_mask=spec.finite_mask,
-        depth=max(filter(None, depths), default=0) if exits_early else None,
+        depth=None if None in depths else max(filter(None, depths), default=0),
     )
 
 

@@ -51,7 +51,8 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
         listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output), repeatable)
         if not is_v1:
             _follow_v2_dispatch(runner, listener)
-        with precision():
+        # An empty step may run after a call has returned, when its caller would see the variable.
+        with precision() if dummy or output.num_scheduled_tokens else nullcontext():
             result = original(output, *args, **kwargs)
         listener.end_forward()
         return result
