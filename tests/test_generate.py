@@ -282,3 +282,8 @@ def test_bad_arguments_are_refused(llama, arguments, error, message):
     with pytest.raises(error, match=message):
         llama.generate(["w5", "w6 w7"], **arguments)
     assert llama.generate("w5", 1, **GREEDY).startswith("w5")
+
+
+def test_an_end_token_outside_the_vocabulary_never_stops_a_generation(llama, monkeypatch):
+    monkeypatch.setattr(llama.cfg, "eos_token_id", -1, raising=False)
+    assert llama.generate([5, 6], 3, do_sample=False).shape == (1, 5)

@@ -35,7 +35,7 @@ class Edit:
     """What the four edits share. `part` narrows an edit to an index of the feature axes, such as one head."""
 
     def __init__(
-        self, kind: EditKind, value: Any, positions: Where, scale: float = 1.0, part: tuple[int, ...] = ()
+        self, kind: EditKind, value: Tensor | float, positions: Where, scale: float = 1.0, part: tuple[int, ...] = ()
     ) -> None:
         if not isinstance(scale, Real) and not (isinstance(scale, Tensor) and scale.numel() == 1):
             raise TypeError(f"`scale` must be one number, not {scale!r}. For one for each prompt, use PerPrompt.")

@@ -113,7 +113,9 @@ def _run_bridge(bridge: VLLMBridge) -> tuple[Tensor, Tensor, Values]:
     return tokens, vector, {name: value[0].cpu() for name, value in values.items()}
 
 
-def _run_hugging_face(checkpoint: str, dtype: torch.dtype, tokens: Tensor, vector: Tensor, loading: Any) -> Values:
+def _run_hugging_face(
+    checkpoint: str, dtype: torch.dtype, tokens: Tensor, vector: Tensor, loading: dict[str, Any]
+) -> Values:
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = model_class(loading["config"]).from_pretrained(checkpoint, dtype=dtype, **plain, **loading)
     clean = trace(model, tokens)

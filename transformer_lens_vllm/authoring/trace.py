@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 _KIND_OF_FUNCTION = {
     **dict.fromkeys(("add", "add_", "__add__", "__iadd__"), "add"),
@@ -40,7 +41,7 @@ class Trace:
     logits: Tensor
 
 
-def find_blocks(model: Any) -> nn.ModuleList:
+def find_blocks(model: PreTrainedModel) -> nn.ModuleList:
     n_layers = model.config.get_text_config().num_hidden_layers
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == n_layers:
@@ -48,7 +49,7 @@ def find_blocks(model: Any) -> nn.ModuleList:
     raise NotImplementedError(f"Hugging Face's {type(model).__name__} keeps its {n_layers} blocks in no one list.")
 
 
-def trace(model: Any, tokens: Tensor) -> Trace:
+def trace(model: PreTrainedModel, tokens: Tensor) -> Trace:
     """The model must use eager attention, or it forms no pattern."""
     recorder = _Recorder()
     blocks = set(find_blocks(model))

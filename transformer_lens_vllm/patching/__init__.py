@@ -76,7 +76,7 @@ def generic_activation_patch(
     *,
     reduce: str = "scalar",
     baseline: bool = False,
-) -> Any:
+) -> Float[Tensor, "..."] | tuple[Float[Tensor, "..."], DataFrame] | PatchingResult:
     """For each cell, copy one piece of the clean run into the corrupted run, and measure the logits.
 
     A setter of your own, and attached hooks that look at the whole batch, need one call for each cell.

@@ -64,7 +64,8 @@ def _provenance(config: VllmConfig) -> Provenance:
         "random_weights": config.load_config.load_format == "dummy",
     }
     return Provenance(
-        revision=model.revision,
+        # The Hub's own subclass of str is not plain data.
+        revision=model.revision and str(model.revision),
         options={key: str(value) for key, value in options.items() if value and value != "auto"},
         has_own_config=bool(callable(model.hf_overrides) or model.hf_config_path),
         # vLLM names an engine by the time at which it was configured.

@@ -34,7 +34,7 @@ class Selection:
         return cls._picked(batch, [Slice.unwrap(pos_slice).slice] * len(batch), "pos_slice")
 
     @classmethod
-    def per_prompt(cls, batch: Batch, positions: Any) -> "Selection":
+    def per_prompt(cls, batch: Batch, positions: Sequence[int | Sequence[int]]) -> "Selection":
         if not hasattr(positions, "__len__") or len(positions) != len(batch):
             raise ValueError(
                 f"`positions` needs an entry for each of {len(batch)} prompts. For one rule, use pos_slice."
@@ -62,7 +62,7 @@ class Selection:
         return taken
 
 
-def pick(index: Any, length: int) -> Sequence[int]:
+def pick(index: int | slice | np.ndarray, length: int) -> Sequence[int]:
     """What the `slice` attribute of TransformerLens' `Slice` selects among `length` positions."""
     if isinstance(index, slice):
         return range(length)[index]

@@ -101,7 +101,7 @@ class ForwardPass:
             cached = builder.capture(sites, selection, device, with_logits=not shares_logits)
         builder.capture_for_recorders(with_logits=not self._logit_hooks)
 
-        def finish(result: JobResult) -> Any:
+        def finish(result: JobResult) -> ModelOutput | tuple[ModelOutput, ActivationCache]:
             output, uncapped = self._finish_output(result)
             builder.deliver_recordings(result, uncapped if self._logit_hooks else None)
             if cached is None or options is None:

@@ -187,7 +187,7 @@ class Generation:
         lists = [torch.as_tensor(each).flatten().tolist() for each in named if each is not None]
         if not lists:
             raise ValueError("This model names no end-of-sequence token. Pass eos_token_id, or stop_at_eos=False.")
-        return [token for token in dict.fromkeys(chain(*lists) if is_chat else lists[0]) if token < d_vocab]
+        return [token for token in dict.fromkeys(chain(*lists) if is_chat else lists[0]) if 0 <= token < d_vocab]
 
 
 def _select(kind: type[_T], arguments: Mapping[str, Any]) -> _T:

@@ -136,11 +136,11 @@ class Sampling:
         return [(self.seed + row % self.n) % 2**63 for row in range(n_rows)]
 
 
-def _seed(given: Any) -> int | None:
+def _seed(given: int | None) -> int | None:
     return None if given is None else check_int("seed", given)
 
 
-def _strings(given: Any) -> tuple[str, ...]:
+def _strings(given: str | Sequence[str] | None) -> tuple[str, ...]:
     strings = () if given is None else tuple(given) if isinstance(given, list | tuple | set) else (given,)
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"A stop string must be text and cannot be empty: {given!r}. For ids, use eos_token_id.")
