@@ -1,23 +1,20 @@
 """One contender's process: boot beside the others, then measure when its turn comes."""
 
-import gc
 import importlib
-import json
 import os
 import re
 import statistics
 import sys
 import time
-import traceback
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from .turns import reported, wait_for_turn
 from .work import ROWS, SHAPES, Row, Shape, Work, check
-
-READY = "benchmark: ready"
 
 
 def resident_bytes(field: str) -> int:
@@ -57,26 +54,23 @@ def measure(row: Row, shape: Shape, work: Work) -> dict[str, float]:
     }
 
 
-def main(name: str, model: str, shape_name: str, results_file: str, *row_names: str) -> None:
+def boot(name: str, model: str, shape: Shape) -> Any:
+    return importlib.import_module(f"{__package__}.contenders.{name}").Contender(model, shape)
+
+
+def main(name: str, model: str, shape_name: str, *row_names: str) -> None:
     shape = SHAPES[shape_name]
-    contender = importlib.import_module(f"{__package__}.contenders.{name}").Contender(model, shape)
-    gc.collect()
-    print(READY, flush=True)
-    sys.stdin.readline()
-    torch.seed()
-    results, measured = {}, {}
+    contender = boot(name, model, shape)
+    wait_for_turn()
+    measured = {}
     for row_name in row_names:
         row = ROWS[row_name]
-        try:
-            with torch.no_grad():
-                if work := contender.prepare(row):
-                    # Stock vLLM captures and edits nothing, so several rows are the same work to it.
-                    key = (row.n_prompts, row.length, row.new_tokens) if name == "stock" else row_name
-                    results[row_name] = measured[key] = measured.get(key) or measure(row, shape, work)
-        except Exception as error:
-            traceback.print_exc()
-            results[row_name] = {"error": f"{type(error).__name__}: {error}"[:200]}
-        Path(results_file).write_text(json.dumps(results))
+        with reported(row_name) as result, torch.no_grad():
+            if work := contender.prepare(row):
+                # Stock vLLM captures and edits nothing, so several rows are the same work to it.
+                key = (row.n_prompts, row.length, row.new_tokens) if name == "stock" else row_name
+                measured[key] = measured.get(key) or measure(row, shape, work)
+                result |= measured[key]
 
 
 if __name__ == "__main__":

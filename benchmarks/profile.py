@@ -1,8 +1,11 @@
 """Where this package's time goes on a GPU: `python -m benchmarks.profile SHAPE ROW ...`."""
 
 import argparse
+import cProfile
+import pstats
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -25,23 +28,40 @@ def covered(spans: list[tuple[float, float]]) -> float:
     return total
 
 
-@torch.no_grad()
-def print_profile(contender: Contender, row_name: str) -> None:
-    """The profiler slows the host, so the whole call is timed without it."""
-    row = ROWS[row_name]
-    work = contender.prepare(row)
-    seconds = measure(row, contender.shape, work)["seconds"]
+def device_profile(call: Callable[[], object], seconds: float, n_kernels: int) -> str:
+    """The profiler slows the host, so `seconds` is the whole call's time without it."""
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        work.run(row.fresh_prompts())
+        call()
         torch.cuda.synchronize()
     events = [event for event in recorded.events() if event.device_type == DeviceType.CUDA]
-    busy = covered([(event.time_range.start, event.time_range.end) for event in events])
-    print(f"{row_name}: {seconds * 1e3:.1f} ms, of which the GPU works for {busy / 1e3:.1f}")
+    busy = covered([(event.time_range.start, event.time_range.end) for event in events]) / 1e6
     by_kernel: Counter[str] = Counter()
     for event in events:
         by_kernel[event.name] += event.time_range.elapsed_us()
-    for name, microseconds in by_kernel.most_common(N_KERNELS):
-        print(f"{microseconds / 1e3:10.2f} ms  {name[:90]}")
+    head = f"{seconds * 1e3:.1f} ms, of which the GPU works for {busy * 1e3:.1f} ({busy / seconds:.0%})"
+    lines = [f"{micros / 1e3:10.2f} ms  {name[:90]}" for name, micros in by_kernel.most_common(n_kernels)]
+    return "\n".join([f"{head}, in {len(events)} kernels and copies", *lines])
+
+
+def host_profile(call: Callable[[], object], n_functions: int) -> str:
+    """Functions by their own time. From Python 3.12 on, cProfile sees the engine's thread too."""
+    with cProfile.Profile() as recorded:
+        call()
+    stats = pstats.Stats(recorded).sort_stats("tottime")
+    lines = ["    own ms   total ms   calls"]
+    for file, line, function in stats.fcn_list[:n_functions]:
+        _, n_calls, own, total, _ = stats.stats[file, line, function]
+        place = f"{'/'.join(Path(file).parts[-2:])}:{line} " if line else ""
+        lines.append(f"{own * 1e3:10.2f} {total * 1e3:10.2f} {n_calls:7}  {place}{function[:70]}")
+    return "\n".join(lines)
+
+
+@torch.no_grad()
+def print_profile(contender: Contender, row_name: str) -> None:
+    row = ROWS[row_name]
+    work = contender.prepare(row)
+    seconds = measure(row, contender.shape, work)["seconds"]
+    print(f"{row_name}: {device_profile(lambda: work.run(row.fresh_prompts()), seconds, N_KERNELS)}")
 
 
 def main() -> None:

@@ -61,7 +61,7 @@ def draw(shares: Figures, file: str) -> None:
         axes.barh(offsets, [shares[name].get(row, 0) for row in rows], height, label=LABELS[name])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [ROWS[row].title for row in rows])
-    axes.set_xlabel("Share of stock vLLM's speed when it captures nothing")
+    axes.set_xlabel("Share of stock vLLM's speed")
     axes.invert_yaxis()
     axes.legend()
     figure.savefig(file, dpi=90)

@@ -1,5 +1,6 @@
 """The models and the rows of work, and the check that a contender really did one."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,51 +11,69 @@ import torch
 D_VOCAB = 128256
 MAX_MODEL_LEN = 1024
 METRIC_TOKENS = (5, 6)
+N_COMPLETIONS = 4
+N_PROBES, TOP_K, CLAMP_LEVEL = 8, 64, 100.0
 # For vLLM's `SamplingParams`.
 GREEDY = {"temperature": 0.0, "ignore_eos": True, "detokenize": False}
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A Llama's sizes."""
+
     n_layers: int
     d_model: int
     d_mlp: int
     n_heads: int
-    # Room for two full steps.
-    kv_cache_bytes: int
+    # Room for two full steps. With None, the engine keeps all its default settings.
+    kv_cache_bytes: int | None = None
+    d_vocab: int = D_VOCAB
+    dtype: str = "bfloat16"
 
     def engine_options(self) -> dict[str, Any]:
         """For every contender that runs vLLM. The low share only lets several engines start on one card."""
-        return {
-            "load_format": "dummy",
-            "dtype": "bfloat16",
+        limits = {
             "max_model_len": MAX_MODEL_LEN,
             "kv_cache_memory_bytes": self.kv_cache_bytes,
             "gpu_memory_utilization": 0.05,
+        }
+        return {"load_format": "dummy", "dtype": self.dtype, **(limits if self.kv_cache_bytes else {})}
+
+    def family_settings(self) -> dict[str, Any]:
+        return {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "intermediate_size": self.d_mlp,
+            "num_key_value_heads": self.n_heads // 4,
+            "max_position_embeddings": 8192,
         }
 
     def save(self, folder: Path) -> None:
         """A config and a tokenizer. Weights are random, and never touch the disk."""
         from tokenizers import Tokenizer, models, pre_tokenizers
-        from transformers import LlamaConfig, PreTrainedTokenizerFast
+        from transformers import AutoConfig, PreTrainedTokenizerFast
 
-        LlamaConfig(
-            architectures=["LlamaForCausalLM"],
-            vocab_size=D_VOCAB,
+        AutoConfig.for_model(
+            **self.family_settings(),
+            vocab_size=self.d_vocab,
             hidden_size=self.d_model,
-            intermediate_size=self.d_mlp,
             num_hidden_layers=self.n_layers,
             num_attention_heads=self.n_heads,
-            num_key_value_heads=self.n_heads // 4,
-            max_position_embeddings=8192,
             bos_token_id=0,
             eos_token_id=0,
-            dtype="bfloat16",
+            dtype=self.dtype,
         ).save_pretrained(folder)
-        words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(D_VOCAB)}, unk_token="w1"))
+        words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(self.d_vocab)}, unk_token="w1"))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         special = {"bos_token": "w0", "eos_token": "w0", "pad_token": "w0"}
         PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+
+
+class GPT2Shape(Shape):
+    """A GPT-2's sizes."""
+
+    def family_settings(self) -> dict[str, Any]:
+        return {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_inner": self.d_mlp}
 
 
 SHAPES = {
@@ -76,6 +95,12 @@ class Row:
     - "early exit": blocks above the captured one need not run.
     - "harvest": the same, and the activations go to disk.
     - "patch": the grid of residual-stream patches, layers by positions. It returns that grid.
+    - "score": prompts come in equal fours, and then differ in their last `n_scored` tokens, the completions. It returns
+      those tokens' log-probabilities.
+    - "probes": at the first of four layers, add `vectors[i]` to prompt i's tokens that lie along `direction`. It
+      returns each layer's `[prompts, tokens, probe]`.
+    - "clamp": at eight layers, hold the stream along `direction` at `CLAMP_LEVEL` or more. It returns the last level.
+    - "sae": it returns the values and indices of an SAE's strongest features. Blocks above its layer need not run.
     """
 
     title: str
@@ -85,19 +110,31 @@ class Row:
     new_tokens: int = 0
     extra: str = ""
     repeats: int = 3
+    n_scored: int = 0
 
     @property
     def is_large(self) -> bool:
-        """The harvest and the row that shows that speed lasts. Peers skip both."""
+        """The harvest, the scores and the row that shows that speed lasts. Peers skip them."""
         return self.n_prompts * self.length > 128 * 512
+
+    @property
+    def is_readout(self) -> bool:
+        """Of the peers, only TransformerLens runs one of these, the SAE."""
+        return self.extra in ("probes", "clamp", "sae")
 
     def layers(self, shape: Shape) -> list[int]:
         if self.all_layers:
             return list(range(shape.n_layers))
+        if count := {"probes": 4, "clamp": 8}.get(self.extra):
+            return list(range(0, shape.n_layers, max(shape.n_layers // count, 1)))
         return [shape.n_layers // 2 - (self.extra in ("early exit", "harvest"))]
 
     def fresh_prompts(self) -> torch.Tensor:
-        return torch.randint(1, D_VOCAB, (self.n_prompts, self.length))
+        tokens = torch.randint(1, D_VOCAB, (self.n_prompts, self.length))
+        if self.n_scored:
+            firsts = torch.arange(self.n_prompts) // N_COMPLETIONS * N_COMPLETIONS
+            tokens[:, : -self.n_scored] = tokens[firsts, : -self.n_scored]
+        return tokens
 
     def vectors(self, shape: Shape) -> torch.Tensor:
         """Far longer than the stream, so that their effect is plain to see."""
@@ -105,6 +142,9 @@ class Row:
 
     def direction(self, shape: Shape) -> torch.Tensor:
         return torch.nn.functional.normalize(self.vectors(shape)[0], dim=0)
+
+    def probes(self, shape: Shape) -> torch.Tensor:
+        return torch.randn(shape.d_model, N_PROBES, generator=torch.Generator().manual_seed(1))
 
 
 ROWS = {
@@ -120,6 +160,10 @@ ROWS = {
     "early-exit": Row("128 x 512 tokens, early exit halfway", 128, 512, extra="early exit"),
     "harvest": Row("1024 x 512 tokens, early exit, to disk", 1024, 512, extra="harvest", repeats=1),
     "patching": Row("patching grid, all layers x 16 positions", 1, 16, extra="patch"),
+    "score": Row("score 4 x 16 tokens after each of 512 x 256", 2048, 272, extra="score", repeats=1, n_scored=16),
+    "probes": Row("decode, batch 64, 8 probes on 4 layers, a `When` for each", 64, 16, new_tokens=128, extra="probes"),
+    "clamp": Row("decode, batch 64, `Clamp` on 8 layers", 64, 16, new_tokens=128, extra="clamp"),
+    "sae": Row("128 x 512 tokens, an SAE's top 64 features", 128, 512, extra="sae"),
 }
 
 
@@ -142,6 +186,13 @@ TWICE = {"repeats": 1}
 ONCE = {"repeats": 1, "warm_up": False}
 
 
+def random_sae(shape: Shape, device: str) -> Any:
+    """SAELens' own, with 16 features for each dimension: 65,536 on the 8B shape."""
+    from sae_lens import StandardSAE, StandardSAEConfig
+
+    return StandardSAE(StandardSAEConfig(shape.d_model, 16 * shape.d_model, dtype=shape.dtype, device=device))
+
+
 def logit_difference(logits: torch.Tensor) -> torch.Tensor:
     """The patching row's metric, at the last position of one prompt."""
     return logits[0, -1, METRIC_TOKENS[0]] - logits[0, -1, METRIC_TOKENS[1]]
@@ -154,12 +205,39 @@ def with_clean_token(tokens: torch.Tensor, position: int) -> list[int]:
     return ids
 
 
+def check_readout(row: Row, shape: Shape, result: list[torch.Tensor]) -> None:
+    assert all(x.is_cpu and x.shape[:2] == (row.n_prompts, row.length + row.new_tokens) for x in result)
+    if row.extra == "sae":
+        values, indices = result
+        assert values.shape[2] == TOP_K and (values > 0).all() and (values.diff() <= 0).all(), (
+            "these are no top features"
+        )
+        assert (indices.sort().values.diff() > 0).all(), "a feature came twice"
+    elif row.extra == "clamp":
+        assert (result[0] > 0.98 * CLAMP_LEVEL).all(), "the stream was not clamped"
+    else:
+        assert len(result) == len(row.layers(shape)), f"{len(result)} layers came back"
+        # The stream is next to nothing beside a vector.
+        added = (row.vectors(shape) @ row.probes(shape))[:, None]
+        for x in result:
+            fired, idle = ((x - each).norm(dim=-1) < 0.1 * added.norm(dim=-1) for each in (added, 0))
+            assert (fired | idle).all() and fired.any() and idle.any(), "the vectors were not added at some tokens only"
+
+
 def check(row: Row, shape: Shape, work: Work, result: Any) -> None:
     if row.extra == "patch":
         assert result.shape == (shape.n_layers, row.length) and result.isfinite().all()
         # A patch at the last position reaches the logits from any layer; one at the first barely does from the top.
         assert (result[:, -1] != result[-1, 0]).float().mean() > 0.5, "the patches changed nothing"
         return
+    if row.extra == "score":
+        assert result.shape == (row.n_prompts, row.n_scored) and result.is_cpu, result.shape
+        # Under random weights a random token is about as likely as any other.
+        assert ((result + math.log(shape.d_vocab)).abs() < 5).all(), "these are not log-probabilities"
+        return
+    # Stock vLLM returns nothing.
+    if row.is_readout and result is not None:
+        check_readout(row, shape, result)
     if work.activations is None:
         return
     layers, vectors = work.activations(result), row.vectors(shape)

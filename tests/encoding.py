@@ -9,7 +9,7 @@ import torch
 
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.protocol import wire
-from transformer_lens_vllm.protocol.backend import JobResult, StepCounts, TokenEvent
+from transformer_lens_vllm.protocol.backend import JobResult, StepCounts, TokenEvent, WeightUpdate
 from transformer_lens_vllm.protocol.model_info import ModelInfo
 from transformer_lens_vllm.protocol.spec import JobSpec
 
@@ -44,7 +44,8 @@ class EncodingBackend:
         self.info = through_bytes(backend.info, ModelInfo)
         self.hf_config = copy.deepcopy(backend.hf_config)
         self.tokenizer, self.why_no_tokenizer = backend.tokenizer, backend.why_no_tokenizer
-        self.is_closed = backend.is_closed
+        self.is_closed, self.is_in_hook = backend.is_closed, backend.is_in_hook
+        self.reset_weights = backend.reset_weights
 
     def submit(self, spec, callbacks=(), blocking=False):
         def encoded(callback):
@@ -55,6 +56,9 @@ class EncodingBackend:
 
     def weight(self, name):
         return self._carry(self._backend.weight(name))
+
+    def set_weights(self, update):
+        self._backend.set_weights(through_bytes(update, WeightUpdate))
 
     def step_counts(self):
         return through_bytes(self._backend.step_counts(), StepCounts)

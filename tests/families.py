@@ -4,15 +4,16 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 import transformers as hf
 import vllm
 from packaging.version import Version
 
 from transformer_lens_vllm import VLLMBridge
-from transformer_lens_vllm.authoring.check import CONTEXT, compare
+from transformer_lens_vllm.authoring.check import CONTEXT, GRADIENT, compare
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
-from .support import HAS_GPU, word_tokenizer
+from .support import HAS_GPU, assert_close, random_vector, word_tokenizer
 
 # From 0.35 on, vLLM needs that package for a router in float32.
 NO_FLOAT32_ROUTER = HAS_GPU and Version(vllm.__version__).release >= (0, 35) and find_spec("cutlass") is None
@@ -145,6 +146,26 @@ def boot(folder, **options):
 def assert_matches_hugging_face(bridge, folder, but_scales=False):
     rows = compare(bridge, folder)
     assert {row.name for row in rows} > {*bridge.coverage, "logits", "logits after an edit"}
+    assert GRADIENT + "hook_embed" in {row.name for row in rows}, rows[-1].refusal
     biased = [row for row in rows if but_scales and row.name.endswith("hook_scale") and row.error < 0.01]
     failed = [row for row in rows if not row.passed and row not in biased]
     assert not failed, failed
+
+
+def assert_own_gradients(bridge, models, prompts, tolerance, before_backward=lambda: None, **options):
+    """Each prompt of a ragged batch has the logits and the gradient that its model gives it alone."""
+    kept = []
+    width, direction = max(map(len, prompts)), random_vector(bridge.cfg.d_vocab)
+    tokens = torch.tensor([prompt + [1] * (width - len(prompt)) for prompt in prompts])
+    mask = torch.arange(width) < torch.tensor([len(prompt) for prompt in prompts])[:, None]
+    with bridge.hooks(bwd_hooks=[("blocks.0.hook_resid_pre", lambda gradient, hook: kept.append(gradient.clone()))]):
+        logits = bridge(tokens, attention_mask=mask.long(), **options)
+        with torch.no_grad():
+            before_backward()
+        (logits.float().cpu() @ direction)[mask].sum().backward()
+    for row, (model, prompt) in enumerate(zip(models, prompts, strict=True)):
+        embeddings = model.get_input_embeddings()(torch.tensor([prompt])).detach().requires_grad_()
+        expected = model(inputs_embeds=embeddings).logits[0]
+        (expected @ direction).sum().backward()
+        assert_close(logits[row, : len(prompt)], expected, tolerance, f"logits of prompt {row}")
+        assert_close(kept[0][row, : len(prompt)], embeddings.grad[0], tolerance, f"gradient of prompt {row}")

@@ -1,5 +1,6 @@
 """Set-up for tests of several ranks. Each worker imports this module, as its `worker_extension_cls`."""
 
+import gc
 import os
 import signal
 from datetime import timedelta
@@ -20,9 +21,18 @@ _NO_PEERS = {
 
 
 def workers():
-    """This process's, in the order of their ranks."""
-    children = sorted(psutil.Process().children(), key=lambda child: (child.create_time(), child.pid))
-    return [child for child in children if "Worker" in child.name() + "".join(child.cmdline())]
+    """This process's, in no order: vLLM may start them side by side."""
+    return [child for child in psutil.Process().children() if "Worker" in child.name() + "".join(child.cmdline())]
+
+
+def ask_workers(bridge, question):
+    """Each rank's answer to a method of the extension."""
+    return bridge._context.backend.engine.runtime.loop._core.ask_workers(question)
+
+
+def workers_of(bridge):
+    """In the order of their ranks."""
+    return list(map(psutil.Process, ask_workers(bridge, "tests_pid")))
 
 
 def prepare_ranks(patch):
@@ -61,6 +71,11 @@ def _shorten_timeout(*_):
     torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2), get_tp_group().cpu_group)
 
 
+def _count_graphs(worker):
+    """The cuts that are alive, so that one which only a garbage collection would free counts too."""
+    return sum(type(each).__name__ == "_CutBackward" for each in gc.get_objects())
+
+
 def __getattr__(name):
     """A worker asks for the class before it joins the others."""
     if name != "Extension":
@@ -71,4 +86,4 @@ def __getattr__(name):
     signal.signal(FULL_MEMORY, _fill_memory)
     signal.signal(FAILING_STEP, lambda *_: torch.nn.modules.module.register_module_forward_pre_hook(_out_of_memory))
     signal.signal(SHORT_TIMEOUT, _shorten_timeout)
-    return type("Extension", (), {})
+    return type("Extension", (), {"tests_pid": lambda _: os.getpid(), "tests_graphs": _count_graphs})

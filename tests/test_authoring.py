@@ -197,6 +197,7 @@ def test_tiny_checks_a_70b_model_from_its_config_alone(tmp_path, capsys):
     assert tl_vllm("check-overlay", config_only(config, tmp_path), "--tiny") == 0
     table = capsys.readouterr().out
     assert re.search(r"blocks\.N\.attn\.hook_pattern +\d +\d\.\de-0[5-9] +1\.0e-03 +ok", table)
+    assert re.search(r"gradient at blocks\.N\.hook_resid_pre +\d +\d\.\de-0[5-9] +1\.0e-03 +ok", table)
     assert "MISMATCH" not in table
 
 
@@ -207,8 +208,16 @@ def test_the_check_finds_a_mistake_that_the_boot_check_cannot(tmp_path, capsys):
         tl_vllm("check-overlay", config_only(CONFIGS["granite"](), tmp_path / "model"), "--tiny", "--overlay", overlay)
         == 1
     )
-    failed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if "MISMATCH" in line}
-    assert failed == {"hook_embed"}
+    failed = {line.split("  ")[0] for line in capsys.readouterr().out.splitlines() if "MISMATCH" in line}
+    assert failed == {"hook_embed", "gradient at hook_embed"}
+
+
+def test_the_check_says_why_a_model_refuses_gradients(tiny, capsys):
+    dtype = ["--dtype", "float16"] if torch.cuda.is_available() else []
+    options = ["--vllm", "enable_lora=true", "--vllm", "fully_sharded_loras=true", "--vllm", "enforce_eager=true"]
+    assert tl_vllm("check-overlay", tiny("llama"), *dtype, *options) == 0
+    table = capsys.readouterr().out
+    assert re.search(r"gradients +refused: .*fully_sharded_loras", table) and "gradient at" not in table
 
 
 DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "deepseek_v3", "qwen3_5_wrapped"]

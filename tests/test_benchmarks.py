@@ -1,5 +1,6 @@
-"""The benchmark's rows run on our contender, and its check refuses work that was not done."""
+"""The benchmarks' rows run, and their checks refuse work that was not done."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,13 +10,21 @@ from hypothesis import strategies as st
 
 from benchmarks.contenders.ours import Contender
 from benchmarks.measure import measure
+from benchmarks.notebook import rows as notebook
+from benchmarks.notebook.__main__ import main
+from benchmarks.notebook.measure import Session
+from benchmarks.notebook.report import summarise
+from benchmarks.notebook.rows import OURS, THEIRS
 from benchmarks.profile import covered
 from benchmarks.work import ROWS, SHAPES, check
 
 SHAPE = SHAPES["tiny"]
+# The family and dtype of the 8B shape. The command's own tiny shape has those of gpt2.
+NOTEBOOK_SHAPE = replace(SHAPE, d_vocab=512, kv_cache_bytes=None)
 
 
 def shortened(row):
+    row = replace(row, n_scored=min(row.n_scored, 3))
     return replace(row, n_prompts=min(row.n_prompts, 3), length=8, new_tokens=min(row.new_tokens, 3), repeats=1)
 
 
@@ -44,6 +53,87 @@ def test_other_work_than_the_rows_fails_the_check(contender, asked, done, messag
         check(row, SHAPE, work, work.run(torch.arange(1, 25).view(3, 8)))
 
 
+@pytest.mark.parametrize(
+    ("name", "message"), [("probes", "at some tokens only"), ("clamp", "not clamped"), ("sae", "no top features")]
+)
+def test_a_readout_row_of_zeros_fails_the_check(contender, name, message):
+    row = shortened(ROWS[name])
+    work = contender.prepare(row)
+    with pytest.raises(AssertionError, match=message):
+        check(row, SHAPE, work, [0 * x for x in work.run(row.fresh_prompts())])
+
+
+def test_the_score_row_shares_prompts_and_refuses_what_is_no_log_probability(contender):
+    row = replace(shortened(ROWS["score"]), n_prompts=8)
+    tokens, work = row.fresh_prompts(), contender.prepare(row)
+    assert len(tokens[:, :-3].unique(dim=0)) == 2 and len(tokens.unique(dim=0)) == 8
+    scores = work.run(tokens)
+    scores[5, 1] = 0
+    with pytest.raises(AssertionError, match="not log-probabilities"):
+        check(row, SHAPE, work, scores)
+
+
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)).map(sorted)))
 def test_the_profile_counts_overlapping_work_once(spans):
     assert covered(spans) == len({tick for start, end in spans for tick in range(start, end)})
+
+
+@pytest.fixture(scope="module", params=[THEIRS, OURS])
+def session(request, tmp_path_factory):
+    session = Session(request.param, NOTEBOOK_SHAPE, tmp_path_factory.mktemp("notebook"))
+    yield session
+    if session.is_ours:
+        session.model.close()
+
+
+def small(name):
+    """With no ballast, which would starve other tests on the same card."""
+    return replace(notebook.ROWS[name], n_prompts=3, length=8, within_80_gb=False)
+
+
+@pytest.mark.parametrize("name", notebook.ROWS)
+def test_each_notebook_row_runs_and_passes_its_check(session, name):
+    session.measure(small(name), result := {}, row_seconds=0)
+    assert result["times"] == [result["seconds"]]
+    if session.on_gpu:
+        assert 0 <= result["peak_extra_bytes"] <= result["peak_reserved_bytes"] - result["before_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("logits", lambda x, hook: x * torch.nan, "not finite"),
+        ("last-token", lambda x, hook: x * 0, "all zeros"),
+        ("grid", lambda x, hook: torch.ones_like(x), "changed nothing"),
+    ],
+)
+def test_spoilt_notebook_work_fails_the_check(session, name, spoil, message):
+    with session.model.hooks(fwd_hooks=[("blocks.1.hook_resid_post", spoil)]):
+        _, check = session.run(small(name))
+    with pytest.raises(AssertionError, match=message):
+        check()
+
+
+def test_the_summary_is_of_forward_rows_and_names_those_that_failed():
+    rows = ["logits", "loss", "cache", "grid", "grad"]
+    ours = {row: {"seconds": 1.0} for row in rows} | {"cache": {"seconds": 1.0, "error": "wrong"}}
+    theirs = {row: {"seconds": each} for row, each in {"logits": 8, "loss": 0.5, "cache": 9, "grad": 0.1}.items()}
+    assert summarise({OURS: ours, THEIRS: theirs}, "8b", rows) == {
+        "ratios": {"logits": 8, "loss": 0.5, "grad": 0.1},
+        "missing": ["cache"],
+        "worst_row": "loss",
+        "geometric_mean": pytest.approx(2),
+    }
+
+
+@pytest.mark.slow
+def test_the_notebook_command_measures_both_libraries_and_profiles_ours(tmp_path, capsys):
+    file = tmp_path / "notebook.json"
+    assert main(["--shapes", "tiny", "--rows", "cache-small", "--profile", "hook-head", "--out", str(file)]) == 0
+    saved = json.loads(file.read_text())
+    ours, theirs = (saved["results"]["tiny"][name] for name in (OURS, THEIRS))
+    assert saved["summaries"]["tiny"]["ratios"] == {
+        row: theirs[row]["seconds"] / ours[row]["seconds"] for row in ("cache-small", "hook-head")
+    }
+    printed = capsys.readouterr().out
+    assert "geometric mean" in printed and ours["host profile of hook-head"]["text"] in printed

@@ -41,7 +41,7 @@ def test_what_we_cannot_serve_is_refused_by_name(tiny, name):
     ("keywords", "error", "message"),
     [
         ({"tensor_paralel_size": 2}, TypeError, "tensor_parallel_size"),
-        ({"fold_ln": True}, TypeError, "enable_compatibility_mode"),
+        ({"fold_lm": True}, TypeError, "fold_lm"),
         ({"tensor_parallel_size": 0}, ValueError, "at least 1"),
         ({"n_ctx": 1}, ValueError, "at least 2"),
         ({"device": "cuda:3"}, ValueError, "CUDA_VISIBLE_DEVICES"),

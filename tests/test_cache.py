@@ -158,7 +158,7 @@ def test_early_exit_skips_upper_layers_and_its_blocks_serve_no_deeper_request(ll
     before = llama.step_counts.early_exits
     assert_close(llama.run_with_cache(tokens, names_filter=low, return_type=None)[1][low], expected[low])
     assert llama.step_counts.early_exits > before
-    for name, n_expected in [(low, 6 * 8), ("blocks.2.hook_mlp_out", 1200), (POST, 1200)]:
+    for name, n_expected in [(low, 1200), (low, 6 * 8), ("blocks.2.hook_mlp_out", 1200), (POST, 1200)]:
         (_, cache), n_run = tokens_run(
             llama, lambda name=name: llama.run_with_cache(tokens, names_filter=name, pos_slice=-1, return_type=None)
         )
@@ -218,12 +218,12 @@ BAD_CALLS = {
         "GiB.*names_filter",
     ),
     "position outside": ({"input": TEXTS, "pos_slice": 3}, IndexError, "prompt 1 has 2 tokens"),
-    "gap in mask": ({"input": [[1, 2, 3]], "attention_mask": torch.tensor([[1, 0, 1]])}, ValueError, "gap"),
+    "empty mask": ({"input": [[1, 2, 3]], "attention_mask": torch.tensor([[0, 0, 0]])}, ValueError, "no tokens"),
     "batch axis": ({"input": TEXTS, "remove_batch_dim": True}, ValueError, "one prompt"),
     "return type": ({"return_type": "logit"}, ValueError, "return_type"),
     "unknown keyword": ({"name_filter": POST}, TypeError, "name_filter"),
-    "gradients": ({"incl_bwd": True}, NotImplementedError, "backward"),
-    "start_at_layer": ({"start_at_layer": 1}, NotImplementedError, "edits.Set"),
+    "gradients": ({"incl_bwd": True}, ValueError, "return_type='loss'"),
+    "start_at_layer": ({"start_at_layer": 1}, ValueError, "residual stream"),
     "beyond the stop": ({"names_filter": POST, "stop_at_layer": 2}, ValueError, "stop_at_layer"),
     "fractional stop": ({"stop_at_layer": 2.5}, TypeError, "whole number"),
     "no logit tokens": ({"logit_tokens": []}, ValueError, "at least one"),

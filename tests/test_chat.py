@@ -62,3 +62,53 @@ def test_a_bad_chat_is_named(llama, chat, message):
     for call in (llama, llama.to_tokens, llama.generate):
         with pytest.raises(ValueError, match=f"Prompt 1 .*{message}"):
             call([CHAT, chat])
+
+
+@pytest.fixture
+def thinker(llama, monkeypatch):
+    """w4 ends a turn, and w9 stands for an empty thought."""
+    turns = "{{ bos_token }}{% for message in messages %} w2 {{ message.content }} w4{% endfor %}"
+    reply = "{% if add_generation_prompt %} w3{% if enable_thinking is false %} w9{% endif %}{% endif %}"
+    monkeypatch.setattr(llama.tokenizer, "chat_template", turns + reply)
+    return llama
+
+
+def test_template_kwargs_reach_the_template_from_every_call(thinker, tmp_path):
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    ids = thinker.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, enable_thinking=False)["input_ids"]
+    assert ids[-1] == 9 and thinker.to_tokens(CHAT).tolist() == [ids[:-1]]
+    assert thinker.to_tokens(CHAT, **off).tolist() == [ids]
+    assert thinker.to_str_tokens(CHAT, **off)[-1] == "w9"
+    assert thinker(CHAT, **off).shape[1] == len(ids)
+    assert thinker.run_with_cache(CHAT, **off)[1].input_ids.tolist() == [ids]
+    assert thinker.generate(CHAT, 1, return_type="tokens", **off)[0, :-1].tolist() == ids
+    assert len(next(thinker.iter_activations([CHAT], "hook_embed", **off))["hook_embed"]) == len(ids)
+    assert len(thinker.harvest([CHAT], tmp_path, "hook_embed", verbose=False, **off)[:]["hook_embed"]) == len(ids)
+    with pytest.raises(ValueError, match="chat_template_kwargs changed"):
+        thinker.harvest([CHAT], tmp_path, "hook_embed", verbose=False)
+
+
+def test_template_kwargs_that_would_do_nothing_are_refused(thinker):
+    with pytest.raises(ValueError, match="does not read 'thinking'"):
+        thinker.generate(CHAT, chat_template_kwargs={"thinking": False})
+    for prompt in ("w5", [5]):
+        with pytest.raises(ValueError, match="needs chat messages"):
+            thinker(prompt, chat_template_kwargs={"enable_thinking": False})
+
+
+def test_generation_continues_the_assistants_final_message(thinker):
+    chat, closed = [*CHAT, {"role": "assistant", "content": "w11"}], [0, 2, 7, 8, 4, 2, 11, 4]
+    assert thinker.to_tokens(chat).tolist() == [closed]
+    assert thinker.to_tokens(chat, chat_template_kwargs={"continue_final_message": True}).tolist() == [closed[:-1]]
+    for given, ids in [
+        ({}, closed[:-1]),
+        ({"continue_final_message": False}, closed),
+        ({"add_generation_prompt": True}, [*closed, 3]),
+    ]:
+        assert thinker.generate(chat, 1, return_type="tokens", chat_template_kwargs=given)[0, :-1].tolist() == ids
+
+
+def test_the_reply_alone(llama):
+    chats = [CHAT, [*CHAT, {"role": "assistant", "content": "w11"}]]
+    assert llama.generate(chats, reply_only=True, **saying([12, 13])) == [" w12 w13"] * 2
+    assert llama.generate(chats, reply_only=True, return_type="tokens", **saying([12, 13])).tolist() == [[12, 13]] * 2

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import transformer_lens_vllm
-from transformer_lens_vllm import VLLMBridge, edits, harvest, patching
+from transformer_lens_vllm import VLLMBridge, edits, harvest, patching, readouts
 
 PACKAGE = Path(transformer_lens_vllm.__file__).parent
 SITE = "blocks.6.hook_resid_post"
@@ -42,7 +42,7 @@ def names(gpt2, tmp_path, monkeypatch):
     given = {
         **{name: getattr(harvest, name) for name in harvest.__all__},
         **{name: importlib.import_module(name) for name in ("asyncio", "torch")},
-        **{"VLLMBridge": VLLMBridge, "edits": edits, "patching": patching, "bridge": gpt2},
+        **{"VLLMBridge": VLLMBridge, "edits": edits, "patching": patching, "readouts": readouts, "bridge": gpt2},
         **{"texts": texts, "prompts": texts, "tokens": tokens, "vector": torch.ones(768)},
         **{"clean_tokens": tokens[:1, :3], "corrupted_tokens": tokens[1:, 3:], "metric": torch.mean},
         **{"batch": next(gpt2.iter_activations(texts, SITE)), "train": torch.Tensor.sum},

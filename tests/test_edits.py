@@ -19,7 +19,10 @@ V = random_vector(128)
 def written_out(d_model):
     """Each edit, and a hook that does the same without our code."""
     v = random_vector(d_model)
-    unit = v / v.norm()
+    unit, read = v / v.norm(), random_vector(d_model, seed=1) / d_model**0.5
+
+    def lack(level, low, high):
+        return (level.clamp(low, high) - level)[..., None]
 
     def at(positions, change):
         def hook(x, hook):
@@ -37,6 +40,15 @@ def written_out(d_model):
         "set": (edits.Set(v, positions=[1, 3]), at([1, 3], lambda x: v.expand_as(x))),
         "scale": (edits.Scale(0.5, positions=slice(2, None)), at(slice(2, None), lambda x: 0.5 * x)),
         "project out": (edits.ProjectOut(v), at(everywhere, lambda x: x - (x @ unit)[..., None] * unit)),
+        "clamp": (edits.Clamp(v, -0.2, 0.3), at(everywhere, lambda x: x + lack(x @ unit, -0.2, 0.3) * unit)),
+        "clamp a feature": (
+            edits.Clamp(v, min=1.0, read=read, bias=0.7, positions=[0, 2, 4]),
+            at([0, 2, 4], lambda x: x + lack(x @ read + 0.7, 1.0, None) * v),
+        ),
+        "when": (
+            edits.When(read, 0.1, edits.When(-unit, -0.5, edits.Add(v, 0.5))),
+            at(everywhere, lambda x: x + 0.5 * v * ((x @ read > 0.1) & (x @ unit < 0.5))[..., None]),
+        ),
     }
 
 
@@ -259,7 +271,7 @@ def test_values_are_fixed_when_a_sweep_begins(llama, shape):
 
 def test_a_tensor_that_many_prompts_share_is_copied_once(llama):
     each = edits.PerPrompt([edits.Add(V, scale) for scale in range(20_000)])
-    (uploaded,) = llama._forward_call([[5]] * 20_000, None, [(PRE, each)], return_type=None).spec.tensors
+    (uploaded,) = llama._forward_call([[5]] * 20_000, None, fwd_hooks=[(PRE, each)], return_type=None).spec.tensors
     assert torch.equal(uploaded.flatten(), V) and uploaded.data_ptr() != V.data_ptr()
 
 

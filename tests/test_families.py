@@ -49,7 +49,10 @@ def test_family(checkpoint, family, backend):
         assert_hooks_are_those_of_the_manual(bridge)
         assert_stream_adds_up(bridge, folder)
         assert_edits_act_and_identities_do_not(bridge)
+        assert_a_branchs_input_is_that_of_its_projections(bridge)
         assert_processed_weights_give_the_processed_activations(bridge)
+        assert_a_branchs_input_is_that_of_its_projections(bridge)
+        assert_weight_edits_act_as_hooks_would(bridge)
 
 
 def assert_hooks_are_those_of_the_manual(bridge):
@@ -57,6 +60,7 @@ def assert_hooks_are_those_of_the_manual(bridge):
     present = {split_site(hook)[1] for hook in bridge.coverage}
     # One checkpoint of these has either neurons or experts, say, and never all that the family can have.
     assert present <= hooks_of(overlay) if overlay.name in ("gemma4", "qwen3_5") else present == hooks_of(overlay)
+    assert [why for why in bridge.coverage.absent.values() if "boot check" in why] == []
     for hook in filter(is_hook, all_sites(bridge.cfg.n_layers)):
         if hook not in bridge.hook_dict:
             with pytest.raises(KeyError, match=f"has no '{hook}': (?!the overlay names)"):
@@ -116,6 +120,33 @@ def assert_processed_weights_give_the_processed_activations(bridge):
             x, weight, bias = cache[source].float(), *(getattr(module, f"{kind}_{letter}").float() for kind in "Wb")
             product = "bphd,hdm->bpm" if letter == "O" else "bpm,hmd->bphd" if letter in "QKV" else "bpm,md->bpd"
             assert_close(cache[target], torch.einsum(product, x, weight) + bias, tolerance, target)
+
+
+def assert_weight_edits_act_as_hooks_would(bridge):
+    exact = bridge.cfg.dtype == torch.float32
+    inputs = {"W_O": "hook_z", "W_out": "hook_post"}
+    parts = [(*name.rpartition(".")[::2], weight) for name, weight in bridge.named_parameters()]
+    writers = {f"{module}.{inputs[leaf]}": weight for module, leaf, weight in parts if leaf in inputs}
+    clean = bridge(TOKENS)
+    expected = bridge.run_with_hooks(TOKENS, fwd_hooks=[(hook, edits.Scale(-1.0)) for hook in writers])
+    for weight in writers.values():
+        weight.neg_()
+    assert_close(bridge(TOKENS), expected, 1e-4 if exact else 0.05)
+    # Processed embeddings are untied, for the sampler too.
+    bridge.W_E.neg_()
+    token = bridge.generate(TOKENS, 1, do_sample=False, stop_at_eos=False, return_type="tokens")[0, -1]
+    assert token in bridge(TOKENS)[0, -1].topk(1 if exact else 5).indices
+    bridge.reset_weights()
+    assert torch.equal(bridge(TOKENS), clean)
+
+
+def assert_a_branchs_input_is_that_of_its_projections(bridge):
+    assert torch.equal(bridge.run_with_cache(TOKENS, names_filter="embed.hook_in")[1]["embed.hook_in"].cpu(), TOKENS)
+    for branch, roles in (("blocks.1.attn", "qkv"), ("blocks.1.mlp", ("gate", "in"))):
+        if parts := [name for role in roles if (name := f"{branch}.{role}.hook_in") in bridge.hook_dict]:
+            hooks = ([(name, disturb) for name in names] for names in ([f"{branch}.hook_in"], parts, []))
+            whole, by_parts, clean = (bridge.run_with_hooks(TOKENS, each) for each in hooks)
+            assert relative_error(by_parts, whole) < 1e-5 < relative_error(clean, whole), branch
 
 
 def disturb(x, hook):

@@ -271,7 +271,6 @@ BAD_CALLS = {
     "logprobs": ({"sampling_params": SamplingParams(logprobs=1)}, NotImplementedError, "logprobs"),
     "filter alone": ({"names_filter": POST}, ValueError, "return_cache=True"),
     "right padding": ({"padding_side": "right"}, ValueError, "left"),
-    "no kv cache": ({"use_past_kv_cache": False}, NotImplementedError, "KV cache"),
     "bad processor": ({"logits_processors": [lambda ids, logits: None]}, ValueError, "must return logits"),
     "no lora": ({"lora": "some/folder"}, ValueError, "enable_lora"),
 }

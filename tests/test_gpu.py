@@ -29,7 +29,7 @@ from .test_hooks import assert_failing_hooks_lose_nothing
 pytestmark = pytest.mark.gpu
 
 PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
-V = random_vector(128)
+V, READ = random_vector(128), random_vector(128, seed=1) / 11
 ENGINES = {
     "default": {},
     "transformers": {"model_impl": "transformers"},
@@ -115,7 +115,7 @@ def test_dropped_pages_are_used_again_and_kept_ones_are_not(bridge):
 
 
 def test_each_request_is_steered_on_generated_positions_inside_graphs(bridge, llama_oracle):
-    prompts = [random_tokens(length, seed=length).tolist() for length in (3, 9, 5, 7, 4, 6)]
+    prompts = [random_tokens(length, seed=length).tolist() for length in (3, 9, 5, 7, 4, 8, 2, 6)]
 
     def hooks_for(positions):
         own = [
@@ -124,6 +124,8 @@ def test_each_request_is_steered_on_generated_positions_inside_graphs(bridge, ll
             edits.Set(V, positions(2)),
             edits.Scale(0.3, positions(3)),
             edits.ProjectOut(V, positions(4)),
+            edits.Clamp(V, 1.0, 2.0, positions=positions(5)),
+            edits.When(READ, 0.0, edits.When(-V, -20.0, edits.Clamp(V, max=-0.2, read=READ, positions=positions(6)))),
             None,
         ]
         sites = ["blocks.0.hook_attn_out", "blocks.0.hook_resid_mid", "blocks.0.hook_mlp_out", PRE, PRE]
@@ -140,7 +142,7 @@ def test_each_request_is_steered_on_generated_positions_inside_graphs(bridge, ll
     assert torch.equal(tokens, eager_tokens)
     assert_caches_close(cache, eager)
     plain = bridge.generate(prompts, names_filter=POST, **options)[1]
-    assert [relative_error(cache[POST][row], plain[POST][row]) > 0.01 for row in range(6)] == [True] * 5 + [False]
+    assert [relative_error(cache[POST][row], plain[POST][row]) > 0.01 for row in range(8)] == [True] * 7 + [False]
     absolute = hooks_for(lambda row: slice(len(prompts[row]), None))
 
     def in_place(edit):
@@ -238,7 +240,7 @@ def test_a_hook_that_changes_nothing_changes_no_bit(tiny, dtype):
 def test_a_prefix_hit_that_the_hooked_call_lacks_differs_by_rounding_alone(tiny, dtype, bound):
     tokens, idle = random_tokens(4, 300), [("blocks.1.attn.hook_z", lambda x, hook: x.clone())]
     with boot(tiny("llama"), "default", dtype=dtype) as bridge:
-        bridge(tokens)
+        bridge(tokens, positions=[-1] * 4)
         before = bridge.step_counts.tokens
         plain = bridge(tokens, positions=[-1] * 4)
         assert bridge.step_counts.tokens - before < 300
@@ -292,6 +294,9 @@ def test_twin_kernels_equal_vllms(dtype, n_queries, n_keys, d_head, d_rotary):
     theirs, expected = ours.clone(), ours.new_empty(7, ours.shape[1] // 2)
     torch.ops._C.silu_and_mul(expected, ours)
     assert_close(elementwise.silu_and_mul(ours), expected, 2 * torch.finfo(dtype).eps)
+    gate, linear = (leaf := ours.detach().float().requires_grad_()).chunk(2, dim=1)
+    (gradient,) = torch.autograd.grad(torch.nn.functional.silu(gate) * linear, leaf, expected.float())
+    assert_close(elementwise.silu_and_mul_backward(ours, expected), gradient, 8 * torch.finfo(dtype).eps)
     positions, table = random_tokens(7).cuda(), random_vector(320, d_rotary, seed=1).to(ours)
     widths = [n_queries * d_head, n_keys * d_head, n_keys * d_head]
     elementwise.rotate(positions, *ours.split(widths, dim=1)[:2], d_head, table)

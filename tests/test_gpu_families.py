@@ -4,6 +4,7 @@ import pytest
 import vllm
 from packaging.version import Version
 
+from transformer_lens_vllm.authoring.check import GRADIENT, compare
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
 from .families import CONFIGS, assert_matches_hugging_face, boot
@@ -34,6 +35,9 @@ def test_fp8_llama_is_near_bfloat16(tmp_path):
         logits, cache = bridge.run_with_cache(tokens, device="cpu")
         with pytest.raises(NotImplementedError, match="quantised"):
             _ = bridge.W_Q
+        assert {name.rpartition(".")[2] for name, _ in bridge.named_parameters()} == {"W_E", "W_U", "w"}
+        *rows, gradients = compare(bridge, folder)
+        assert "quantised" in gradients.refusal and not any(row.name.startswith(GRADIENT) for row in rows)
     with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
         exact_logits, exact = bridge.run_with_cache(tokens, device="cpu")
     errors = {name: relative_error(cache[name], exact[name]) for name in cache}

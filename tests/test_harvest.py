@@ -181,7 +181,7 @@ def test_other_settings_or_input_are_refused(llama, tmp_path):
         ([[1.5]], {}, "integer token ids"),
         ([[1, 2]], {"prepend_bos": True}, "no BOS"),
         (["w1", ""], {"prepend_bos": False}, "Row 1 .* no tokens"),
-        (TEXTS, {"names_filter": None}, "which hooks"),
+        (TEXTS, {"names_filter": None}, "Say what to keep"),
         (TEXTS, {"names_filter": "blocks.0.attn.hook_pattern"}, "run_with_cache"),
         (TEXTS, {"pool": "max"}, "`pool` must"),
         (TEXTS, {"pack": 513}, "pack.*at most 512"),

@@ -181,28 +181,12 @@ def test_an_edit_of_padding_alone_is_warned_of(llama):
         llama.run_with_hooks(["w5", "w6 w7"], fwd_hooks=[(PRE, last_column)])
 
 
-def test_a_batch_too_large_for_one_step_names_the_setting(tiny):
+def test_a_generation_too_large_for_one_step_names_the_setting(tiny):
     with VLLMBridge.from_pretrained(tiny("llama"), max_num_batched_tokens=32, max_num_seqs=4) as bridge:
         for shape, setting in [((3, 11), "max_num_batched_tokens"), ((5, 2), "max_num_seqs")]:
             with pytest.raises(ValueError, match=setting):
-                bridge.run_with_hooks(random_tokens(*shape), fwd_hooks=[(PRE, steer)])
-        assert bridge.run_with_hooks(random_tokens(4, 8), fwd_hooks=[(PRE, steer)]).shape == (4, 8, 320)
-
-
-def test_gradients_and_weight_changes_are_refused(llama):
-    with pytest.raises(NotImplementedError, match="backward"):
-        llama.run_with_hooks("w5", bwd_hooks=[(PRE, steer)])
-    with pytest.raises(NotImplementedError, match="backward"):
-        llama.add_hook(PRE, steer, dir="bwd")
-    with pytest.raises(NotImplementedError, match="backward"):
-        llama.requires_grad_(False).eval().requires_grad_()
-    with pytest.raises(AttributeError, match="cannot be replaced"):
-        llama.blocks[0].attn.W_O = torch.zeros(1)
-    llama.blocks[0].attn.W_O[1] = 0
-    with pytest.raises(RuntimeError, match="changed in place"):
-        llama("w5")
-    assert llama.blocks[0].attn.W_O[1].any()
-    assert llama("w5").shape == (1, 2, 320)
+                bridge.generate(random_tokens(*shape), fwd_hooks=[(PRE, steer)])
+        assert bridge.generate(random_tokens(4, 8), stop_at_eos=False, fwd_hooks=[(PRE, steer)]).shape == (4, 18)
 
 
 MODULE_CHANGES = [
@@ -224,7 +208,6 @@ MODULE_CHANGES = [
     "bridge.blocks[1].hook_in.add_hook(print, alias_names=['a'])",
     "bridge.blocks[1].set_submodule('attn.hook_z', other)",
     "bridge.ln_final.eps = 1.0",
-    "list(bridge.blocks[1].mlp.parameters())",
 ]
 
 
@@ -246,6 +229,7 @@ def test_modules_can_be_sliced_copied_annotated_and_held_by_ones_own(llama):
     x = random_vector(2, 128).to(llama.cfg.device)
     lens = torch.nn.Sequential(copy.deepcopy(llama.ln_final), llama.unembed).to(llama.cfg.device).train()
     assert_close(lens(x), llama.unembed(llama.ln_final(x)))
+    lens.eval()
 
 
 def test_a_hook_that_was_removed_through_its_handle_stops_acting(llama, llama_oracle):

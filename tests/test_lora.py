@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from transformer_lens_vllm import VLLMBridge
 
-from .families import boot, save_family
+from .families import assert_own_gradients, boot, save_family
 from .support import HAS_GPU, TINY_CONFIGS, assert_close, random_tokens
 
 # vLLM's LoRA kernels for the GPU take half precision only.
@@ -62,14 +62,41 @@ def test_base_and_adapters_in_one_batch(bridge, tiny, tmp_path):
         tokens.repeat(5, 1), 4, stop_at_eos=False, lora=folders, return_cache=True, names_filter=MID
     )
     last = bridge(tokens.repeat(5, 1), positions=[-1] * 5, lora=folders)
+    scores = bridge.score(grown[:, :70], grown[:, 70:], lora=folders)
     for row, model in enumerate(models):
         expected = model(grown[row, None].cpu(), output_hidden_states=True)
         assert_close(logits[row], expected.logits[0, :70], TOLERANCE)
         assert_close(last[row], expected.logits[0, 69:70], TOLERANCE)
+        assert_close(scores[row], expected.logits[0, 69:73].log_softmax(-1)[range(4), grown[row, 70:].cpu()], TOLERANCE)
         assert_close(cache[MID][row], expected.hidden_states[2][0, :70], TOLERANCE)
         assert_close(grown_cache[MID][row], expected.hidden_states[2][0], TOLERANCE)
     assert (logits[0] - logits[1]).norm() > 0.1 * logits[0].norm()
     assert (bridge.step_counts.graph_replays > replays) == HAS_GPU
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_each_prompt_has_the_gradients_of_its_own_adapter(bridge, tiny, tmp_path, monkeypatch, recompute):
+    monkeypatch.setattr(bridge, "recompute", recompute)
+    # More adapters than the engine has slots for, or keeps in memory.
+    folders = [tmp_path / "a", None, *(tmp_path / name for name in "bcd")]
+    base = AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    models = [make_adapter(tiny("llama"), folder, seed) if folder else base for seed, folder in enumerate(folders)]
+    prompts = [random_tokens(length, seed=length).tolist() for length in (9, 30, 2, 17, 5)]
+
+    def give_the_slots_away():
+        bridge(TOKENS.repeat(2, 1), lora=folders[2:4])
+
+    assert_own_gradients(bridge, models, prompts, TOLERANCE * 2, give_the_slots_away, lora=folders)
+
+
+def test_an_adapter_acts_on_top_of_edited_weights(bridge, tiny, tmp_path):
+    model = make_adapter(tiny("llama"), tmp_path, 0)
+    model.get_base_model().model.layers[1].mlp.down_proj.base_layer.weight.data.neg_()
+    try:
+        bridge.blocks[1].mlp.W_out.neg_()
+        assert_close(bridge(TOKENS, lora=tmp_path), model(TOKENS).logits, TOLERANCE)
+    finally:
+        bridge.reset_weights()
 
 
 def test_what_an_adapter_would_make_wrong_is_refused(bridge, tiny, tmp_path):
@@ -194,10 +221,11 @@ def test_an_adapter_may_reach_into_a_vision_tower(tmp_path):
 @pytest.mark.usefixtures("ranks")
 def test_a_failed_load_leaves_nothing_on_any_rank(tiny, tmp_path):
     base = tiny("llama_one_kv_head")
-    make_adapter(base, tmp_path / "fine", 0)
+    model = make_adapter(base, tmp_path / "fine", 0)
     make_adapter(tiny("llama"), tmp_path / "wide", 0)
     with boot(base, dtype=DTYPE, enable_lora=True, tensor_parallel_size=2, enforce_eager=True) as bridge:
         for _ in range(2):
             with pytest.raises(RuntimeError, match=r"v_proj.*another width"):
                 bridge(TOKENS, lora=tmp_path / "wide")
         assert_matches_peft(bridge, base, tmp_path / "fine")
+        assert_own_gradients(bridge, [model], TOKENS.tolist(), TOLERANCE * 2, lora=tmp_path / "fine")

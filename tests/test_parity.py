@@ -62,7 +62,10 @@ def pair(request, tiny):
         for model in (bridge, oracle) if mode == "processed" else ():
             model.enable_compatibility_mode()
         tokens = oracle.to_tokens(texts)[:, :7] if "/" in name else random_tokens(2, 9)
-        yield SimpleNamespace(bridge=bridge, oracle=oracle, tokens=tokens, tolerance=3e-3 if name == PYTHIA else 1e-4)
+        tolerance = 3e-3 if name == PYTHIA else 1e-4
+        yield SimpleNamespace(
+            bridge=bridge, oracle=oracle, tokens=tokens, tolerance=tolerance, is_encoded=bool(encoded)
+        )
 
 
 @pytest.fixture(params=FLAGS)
@@ -102,7 +105,9 @@ def test_transformer_lens_4_names_read_the_same(pair):
     assert {"blocks.0.hook_in", "blocks.1.hook_out", "blocks.1.ln1.hook_out", "ln_final.hook_out"} <= set(names)
     cache = pair.bridge.run_with_cache(pair.tokens, names_filter=names)[1]
     for name in names:
-        assert_close(cache[name], expected[name], pair.tolerance, name)
+        # TransformerLens' positions have one row for the whole batch.
+        reference = expected[name].expand_as(pair.tokens) if name == "pos_embed.hook_in" else expected[name]
+        assert_close(cache[name], reference, pair.tolerance, name)
 
 
 def perturb(x, hook):
@@ -135,6 +140,19 @@ def test_every_legacy_hook_writes_the_same(pair, flag):
         assert_close(logits, expected, pair.tolerance, role)
         assert_close(edited_cache[last], expected_cache[last], pair.tolerance, f"stream under {role}")
         assert_close(logits - our_plain, expected - plain, 10 * pair.tolerance, f"the edit's own effect at {role}")
+
+
+def test_every_legacy_hook_has_the_same_gradient(pair, flag):
+    if pair.is_encoded:
+        pytest.skip("a graph does not pass through bytes")
+    expected = pair.oracle.run_with_cache(pair.tokens, return_type="loss", incl_bwd=True)[1]
+    pair.oracle.zero_grad()
+    names = [name for name in legacy_names(pair.oracle, expected) if flag is None or role_of(name) in FLAGS[flag]]
+    cache = pair.bridge.run_with_cache(pair.tokens, names_filter=names, return_type="loss", incl_bwd=True)[1]
+    for name in names:
+        # TransformerLens 4.5 has this hook beside the skip connection. What is added there has the stream's gradient.
+        theirs = expected[name.replace("hook_resid_mid", "hook_attn_out") + "_grad"]
+        assert_close(cache[f"{name}_grad"], theirs, 10 * pair.tolerance, name)
 
 
 WEIGHTS = "W_E W_pos W_U b_U W_Q W_K W_V W_O W_in W_gate W_out b_Q b_K b_V b_O b_in b_out".split()

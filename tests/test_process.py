@@ -9,6 +9,7 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -74,6 +75,17 @@ def test_a_real_models_weights_come_back_too(tiny):
         assert memory_in_use() - start < 250 * MIB
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
+def test_nothing_keeps_a_closed_bridges_modules(tiny, family):
+    modules = weakref.WeakSet()
+    with VLLMBridge.from_pretrained(tiny(family)) as bridge:
+        with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: modules.add(module)):
+            bridge.run_with_cache("w5")
+        assert any(list(module.parameters()) for module in modules)
+    gc.collect()
+    assert not any(list(module.parameters()) for module in modules)
+
+
 def test_memory_comes_back_after_the_engine_died(tiny):
     def fail(module, args):
         if type(module).__name__ == "LlamaMLP":
@@ -82,7 +94,7 @@ def test_memory_comes_back_after_the_engine_died(tiny):
     start = memory_at_rest(tiny)
     bridge = VLLMBridge.from_pretrained(tiny("llama"), kv_cache_memory_bytes=600 * MIB)
     with torch.nn.modules.module.register_module_forward_pre_hook(fail), pytest.raises(RuntimeError) as death:
-        bridge.run_with_cache("w5")
+        bridge.generate("w5", 2)
     bridge.close()
     assert memory_in_use() - start < 300 * MIB
     assert "died (OutOfMemoryError: no room)" in str(death.value) and "in fail" in str(death.value.__cause__)

@@ -6,7 +6,7 @@ import pytest
 
 from transformer_lens_vllm import VLLMBridge
 
-from .ranks import FAILING_STEP, SHORT_TIMEOUT, workers
+from .ranks import FAILING_STEP, SHORT_TIMEOUT, workers, workers_of
 from .support import engine_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120, func_only=True)]
@@ -20,13 +20,13 @@ def bridge(tiny, ranks):
 
 
 def test_a_step_that_fails_on_the_second_rank_gives_its_cause(bridge):
-    workers()[1].send_signal(FAILING_STEP)
+    workers_of(bridge)[1].send_signal(FAILING_STEP)
     with pytest.raises(RuntimeError, match=r"died.*Rank 1.*this rank is full"):
-        bridge("w5 w6")
+        bridge.generate("w5 w6")
 
 
 def test_a_hook_that_outlasts_the_collectives_timeout_gives_an_error(bridge):
     assert engine_of(bridge).runtime.configuration.vllm.parallel_config.cpu_distributed_timeout_seconds > 24 * 3600
-    workers()[1].send_signal(SHORT_TIMEOUT)
+    workers_of(bridge)[1].send_signal(SHORT_TIMEOUT)
     with pytest.raises(RuntimeError, match=r"died.*Rank 1.*Timed out"):
         bridge.run_with_hooks("w5 w6", fwd_hooks=[("hook_embed", lambda x, hook: time.sleep(6))])

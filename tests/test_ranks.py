@@ -12,11 +12,13 @@ import torch
 
 from transformer_lens_vllm import VLLMBridge, edits
 
-from .ranks import FULL_MEMORY, workers
+from .ranks import FULL_MEMORY, workers, workers_of
+from .readouts import assert_cache_matches, assert_replies_stop_where_they_fire, every_kind, named
 from .support import assert_caches_close, assert_close, engine_of, random_tokens, random_vector
 from .test_generate import GREEDY, assert_logits_processors_keep_to_their_prompts
 from .test_hooks import assert_failing_hooks_lose_nothing
 from .test_parity import perturb
+from .test_weights import assert_direction_is_removed, assert_gradients_follow_an_edit, edit_writers
 
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
@@ -75,6 +77,8 @@ def both(pair):
     """The parallel bridge, and a single rank's."""
     yield (bridges := pair.open())
     for bridge in bridges:
+        if "closed" not in repr(bridge):
+            bridge.reset_weights()
         if bridge.compatibility_mode:
             bridge.enable_compatibility_mode(no_processing=True)
 
@@ -96,6 +100,15 @@ def test_coverage_knows_each_hooks_ranks(both):
     (row,) = [line for line in str(parallel.coverage).splitlines() if line.startswith("blocks.N.attn.hook_z")]
     assert row.count("N = ") == n_ranks
     assert ("2-3" in row) == (layout.pipeline_parallel_size == 2)
+
+
+def test_readouts_conditional_edits_and_stop_when(both):
+    (bridge, single), kinds = both, every_kind()
+    hooks = [(PRE, edits.When(V, 0.0, edits.Clamp(V, max=0.1))), (Z, edits.Clamp(V[:32], min=0.2))]
+    options = {"readouts": named(kinds), "fwd_hooks": hooks, "device": "cpu"}
+    for call in (bridge.run_with_cache, partial(bridge.generate, return_cache=True, **GREEDY)):
+        assert_cache_matches(kinds, call(TEXTS, **options)[1], single, hooks)
+    assert_replies_stop_where_they_fire(bridge, random_tokens(5, 4, seed=3), 20)
 
 
 def test_every_hook_and_weight_comes_back_whole(both):
@@ -160,6 +173,26 @@ def test_a_failing_hook_gives_its_error_and_a_hook_may_read_weights(both):
     assert_same_run(both)
 
 
+def test_weight_edits_reach_every_rank(both):
+    parallel = both[0]
+    length = min(parallel.cfg.n_ctx - 10, 200)
+    # GPT-2's context ends before the CPU's first KV block does.
+    assert assert_direction_is_removed(parallel, parallel.cfg.model_name, random_tokens(1, length)) or length < 200
+    assert_gradients_follow_an_edit(*both)
+    for bridge in both:
+        for seed, weight in enumerate(bridge.parameters()):
+            weight += 0.05 * random_vector(*weight.shape, seed=seed).to(weight.device)
+    assert_same_run(both)
+    for bridge in both:
+        bridge.enable_compatibility_mode()
+        edit_writers(bridge)
+    assert_same_run(both)
+    assert torch.equal(*(bridge.generate(TEXTS, 5, return_type="tokens", **GREEDY) for bridge in both))
+    for bridge in both:
+        bridge.reset_weights()
+    assert_same_run(both)
+
+
 def test_ctrl_c_reaches_the_workers_too_and_the_next_call_works(both):
     def interrupt(x, hook):
         for pid in [*(worker.pid for worker in workers()), os.getpid()]:
@@ -174,7 +207,7 @@ def test_ctrl_c_reaches_the_workers_too_and_the_next_call_works(both):
 @pytest.mark.timeout(120, func_only=True)
 def test_a_tap_that_fails_on_one_rank_fails_its_call_alone(both):
     pattern_and_result = lambda name: name.endswith(("hook_pattern", "hook_result"))  # noqa: E731
-    for rank, worker in enumerate(workers()):
+    for rank, worker in enumerate(workers_of(both[0])):
         worker.send_signal(FULL_MEMORY)
         with pytest.raises(RuntimeError, match=f"Rank {rank}.*this rank is full"):
             both[0].run_with_cache(TEXTS, names_filter=pattern_and_result, fwd_hooks=[(pattern_and_result, perturb)])

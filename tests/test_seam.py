@@ -37,8 +37,10 @@ def test_every_released_signature_is_kept():
     current = public_api()
 
     def is_kept(line):
-        # Arguments with defaults may follow the released ones.
-        longer = re.compile(re.escape(line[:-1]) + r"(, (\*|\w+=[^,]+))*\)")
+        # Arguments with defaults may follow the released ones, and any of those may gain a default.
+        named, rest = re.fullmatch(r"(.*?)((?:, \*\*\w+)?.)", line).groups()
+        kept = "(=None)?, ".join(map(re.escape, named.split(", ")))
+        longer = re.compile(kept + r"(=None)?(, (\*|\w+=[^,]+))*" + re.escape(rest))
         return any(each == line or longer.fullmatch(each) for each in current)
 
     assert [line for line in released if not is_kept(line)] == []

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_lens_vllm.protocol.ops import EditOp, Positions, apply_edit
+from transformer_lens_vllm.protocol.ops import Bounds, Condition, EditOp, Positions, apply_edit
 from transformer_lens_vllm.protocol.ranks import RankCapture, RankPlan
-from transformer_lens_vllm.worker.graph.program import EDIT_CODES, TapProgram, demand_of
+from transformer_lens_vllm.worker.graph.program import EDIT_CODES, HIGH, NUMBER, TapProgram, demand_of
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.job_slice import JobSlice, Span
 from transformer_lens_vllm.worker.step import Step
@@ -22,8 +22,13 @@ KINDS = list(EDIT_CODES)
 positions = st.lists(st.integers(0, LENGTH - 1), unique=True).map(Positions.of)
 some_prompts = st.lists(st.integers(0, N_PROMPTS - 1), unique=True, min_size=1)
 edits = st.builds(
-    lambda *fields: EditOp(*fields),
-    st.sampled_from(KINDS[:-1]),
+    lambda kind, by_prompt, bounds, conditions, *fields: EditOp(
+        kind, *fields, by_prompt=by_prompt, bounds=bounds if kind == "clamp" else None, conditions=tuple(conditions)
+    ),
+    st.sampled_from([kind for kind in KINDS if kind not in ("matmul", "show", "when")]),
+    st.booleans(),
+    st.builds(Bounds, st.sampled_from([None, 0, 2]), st.sampled_from([-np.inf, -0.5]), st.sampled_from([np.inf, 0.25])),
+    st.lists(st.builds(Condition, st.sampled_from([0, 2]), st.sampled_from([-1.0, 0.5])), max_size=2),
     st.integers(0, 1),
     positions,
     st.none() | some_prompts.map(tuple),
@@ -41,13 +46,15 @@ def steps(draw):
         writes = {site: draw(st.lists(edits, max_size=3)) for site in SITES}
         plan = RankPlan(id=number, prompt_lengths=[LENGTH] * N_PROMPTS, writes=writes, captures=[capture])
         sink = BufferSink([{site: torch.zeros(N_PROMPTS * LENGTH, WIDTH) for site in SITES}], None)
-        tensors = [random_vector(1, places, WIDTH, seed=places + number) for places in (1, LENGTH)]
+        tensors = [
+            random_vector(N_PROMPTS, places, WIDTH, seed=3 * number + n) for n, places in enumerate((1, LENGTH, 1))
+        ]
         spans = []
         for prompt in draw(some_prompts):
             start = draw(st.integers(0, LENGTH - 1))
-            spans.append(Span(f"{number}.{prompt}", prompt, start, draw(st.integers(1, LENGTH - start))))
+            spans.append(Span(prompt, start, draw(st.integers(1, LENGTH - start)), f"{number}.{prompt}"))
             lengths[spans[-1].request_id] = spans[-1].length
-        slices.append(JobSlice(RankJob(plan, tensors, sink, SITES, frozenset(SITES), CPU), spans, CPU))
+        slices.append(JobSlice.of_spans(RankJob(plan, tensors, sink, SITES, frozenset(SITES), CPU), spans))
     step = Step(slices, lengths, None, None)
     step.place(draw(st.permutations(list(lengths))))
     return step
@@ -58,8 +65,13 @@ def run_tables(program, rows, x, column, arena):
     entries, x = np.concatenate(program.entries), x.clone()
     for row, (entry, slot) in zip(rows, program.cells[:, column], strict=True):
         while entry:
-            kind, vector, scale, entry = entries[entry]
-            x[row] = apply_edit(KINDS[kind], x[row], torch.cat(program.vectors)[vector], float(scale.view(np.float32)))
+            (kind, vector, _, following, other, *_), vectors = entries[entry], torch.cat(program.vectors)
+            number, high = entries[entry].view(np.float32)[[NUMBER, HIGH]].tolist()
+            if KINDS[kind] == "when":
+                entry = following if x[row] @ vectors[vector] > number else other
+            else:
+                bounds = Bounds(vectors[other], number, high)
+                x[row], entry = apply_edit(KINDS[kind], x[row], vectors[vector], number, bounds), following
         arena[slot] = x[row]
     return x
 

@@ -32,12 +32,17 @@ def start_node(address, *role):
     subprocess.run(command, env={**os.environ, "VLLM_HOST_IP": address}, check=True, stdout=subprocess.DEVNULL)
 
 
-def main(model):
+def main(model, *harvest_arguments):
     bring_loopback_up()
     os.environ.update(VLLM_HOST_IP=HEAD, GLOO_SOCKET_IFNAME="lo", VLLM_CPU_OMP_THREADS_BIND="nobind")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     start_node(HEAD, "--head", "--port=6379", "--include-dashboard=false")
     start_node(OTHER, f"--address={HEAD}:6379")
+
+    command = [Path(sys.executable).with_name("tl-vllm"), "harvest", model, *harvest_arguments, "--replicas"]
+    refused = subprocess.run([*command, "3"], capture_output=True, text=True)
+    assert "room for 2 replicas" in refused.stderr, refused.stderr
+    subprocess.run([*command, "2"], check=True)
 
     import ray
     import torch
@@ -74,4 +79,4 @@ def main(model):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,46 +1,49 @@
 """The class that users boot and call."""
 
 import weakref
-from collections.abc import Generator, Iterable
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
-from transformer_lens.utilities import SliceInput
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ._utils.checks import check_int
 from ._utils.memory import return_free_memory
 from ._utils.tensors import dtype_name
-from .harvest.batches import ActivationBatch
-from .harvest.prompts import TooLong, require_rows
-from .harvest.reader import Harvest
-from .harvest.stream import ActivationStream, Pool
-from .harvest.tokenization import Tokenization
-from .harvest.writer import write_harvest
+from .harvest.methods import HarvestMethods
 from .lens import tl_internals
-from .lens.calls.methods import RunMethods
-from .lens.config import make_cfg, official_name
+from .lens.calls.scoring import ScoringMethods
+from .lens.config import make_cfg
 from .lens.context import BridgeContext, Device
 from .lens.coverage import Coverage
-from .lens.hooks.names import NamesFilter
-from .lens.hooks.registry import refuse_backward
-from .lens.recorder import Recorder, RecordRequest
-from .lens.sealed import refuse_change
+from .lens.interface.module import ModuleMethods
+from .lens.interface.processing import ProcessingMethods
+from .lens.interface.refusals import Refusals
+from .lens.interface.running import RunningMethods
+from .lens.interface.structure import StructureMethods
+from .lens.loading import Checkpoint
+from .lens.saes.methods import SAEMethods
 from .lens.weights.methods import WeightMethods
-from .lens.weights.processing import Processing
-from .lens.weights.store import WeightStore
 from .lens.weights.views import EmbedView, NormView, UnembedView, make_views
 from .protocol.backend import Backend, StepCounts
-from .protocol.logits import Unembedding
 
-_MODULES = ("embed", "pos_embed", "hook_embed", "hook_pos_embed", "blocks", "ln_final", "unembed")
+_PROCESSING_FLAGS = (
+    "fold_ln center_writing_weights center_unembed fold_value_biases refactor_factored_attn_matrices".split()
+)
 
 
-class VLLMBridge(RunMethods, WeightMethods):
-    """A language model on vLLM's engine, with TransformerLens' interface.
+class VLLMBridge(
+    StructureMethods,
+    RunningMethods,
+    ScoringMethods,
+    SAEMethods,
+    WeightMethods,
+    ProcessingMethods,
+    HarvestMethods,
+    ModuleMethods,
+    Refusals,
+):
+    """A language model on vLLM's engine. It is a `TransformerBridge`.
 
     >>> bridge = VLLMBridge.from_pretrained("gpt2")
     >>> logits, cache = bridge.run_with_cache("The capital of France is")
@@ -62,28 +65,92 @@ class VLLMBridge(RunMethods, WeightMethods):
         device: Device = None,
         tokenizer: PreTrainedTokenizerBase | str | Path | None = None,
         n_ctx: int | None = None,
+        n_devices: int | None = None,
+        hf_model: PreTrainedModel | None = None,
+        hf_config_overrides: dict[str, Any] | None = None,
+        checkpoint_index: int | None = None,
+        checkpoint_value: int | None = None,
+        cache_dir: str | Path | None = None,
+        default_prepend_bos: bool | None = None,
+        default_padding_side: str | None = None,
+        fold_ln: bool | None = None,
+        center_writing_weights: bool | None = None,
+        center_unembed: bool | None = None,
+        fold_value_biases: bool | None = None,
+        refactor_factored_attn_matrices: bool | None = None,
         **vllm_options: Any,
     ) -> Self:
         """Boot an engine, and check that every hook is where the overlay says.
 
-        `dtype` is float32 by default, as in TransformerLens; "bfloat16" is what makes a GPU fast.
-        Other keywords go to vLLM.
+        `dtype` is float32 by default, as in TransformerLens; "bfloat16" is what makes a GPU fast. `n_devices` divides
+        the layers between devices. `hf_model` gives the weights, and `model_name` then only the tokenizer. With any of
+        the five processing flags the bridge is in compatibility mode, where the others have their defaults; with none,
+        its weights are raw. `max_readout_bytes` bounds the readouts' weights that stay on a device. Other keywords go
+        to vLLM.
 
         >>> bridge = VLLMBridge.from_pretrained(  # doctest: +SKIP
         ...     "meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4
         ... )
         """
+        flags = {name: value for name, value in locals().items() if name in _PROCESSING_FLAGS and value is not None}
         # Nothing else here needs vLLM.
         from .engine.backend import LocalBackend
 
-        if n_ctx is not None and vllm_options.setdefault("max_model_len", check_int("n_ctx", n_ctx, 2)) != n_ctx:
-            raise ValueError("n_ctx and max_model_len are the same setting. Pass one.")
-        backend = LocalBackend(official_name(model_name), overlay, device, tokenizer, {**vllm_options, "dtype": dtype})
-        try:
-            return cls(backend)
-        except BaseException:
-            backend.close()
-            raise
+        if default_padding_side not in (None, "left", "right"):
+            raise ValueError(f"default_padding_side must be 'left' or 'right', not {default_padding_side!r}.")
+        options = {**vllm_options, "dtype": dtype, "tokenizer": tokenizer}
+        checkpoint = Checkpoint.named(
+            model_name, options, n_ctx=n_ctx, n_devices=n_devices, hf_config_overrides=hf_config_overrides
+        )
+        if checkpoint_index is not None or checkpoint_value is not None:
+            if hf_model is not None:
+                raise ValueError("hf_model brings its own weights. Leave out checkpoint_index and checkpoint_value.")
+            checkpoint.choose_step(checkpoint_index, checkpoint_value)
+        if cache_dir is not None:
+            checkpoint.download_to(cache_dir, with_weights=hf_model is None)
+        with ExitStack() as files, ExitStack() as on_error:
+            if hf_model is not None:
+                checkpoint.save(hf_model, files)
+            tokenizer = checkpoint.options.pop("tokenizer")
+            backend = LocalBackend(checkpoint.source, overlay, device, tokenizer, checkpoint.options)
+            on_error.callback(backend.close)
+            bridge = cls(backend)
+            vars(bridge.cfg).update(checkpoint.facts)
+            if default_prepend_bos is not None:
+                bridge.cfg.default_prepend_bos = default_prepend_bos
+            if default_padding_side is not None:
+                bridge._context.text.require_tokenizer().padding_side = default_padding_side
+            if flags:
+                bridge.enable_compatibility_mode(**flags)
+            bridge._files = files.pop_all()
+            on_error.pop_all()
+        return bridge
+
+    @classmethod
+    def from_pretrained_no_processing(cls, model_name: str | Path, **options: Any) -> Self:
+        """As HookedTransformer's: compatibility mode, with each processing flag off unless it is given."""
+        flags: dict[str, Any] = dict.fromkeys(_PROCESSING_FLAGS, False)
+        return cls.from_pretrained(model_name, **flags | options)
+
+    @classmethod
+    def boot_transformers(
+        cls,
+        model_name: str | Path,
+        hf_config_overrides: dict[str, Any] | None = None,
+        device: Device = None,
+        dtype: str | torch.dtype | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        **options: Any,
+    ) -> Self:
+        """`from_pretrained`, under TransformerBridge's name and with its order of arguments."""
+        return cls.from_pretrained(
+            model_name,
+            hf_config_overrides=hf_config_overrides,
+            device=device,
+            dtype=dtype,
+            tokenizer=tokenizer,
+            **options,
+        )
 
     def __init__(self, backend: Backend) -> None:
         """Use `from_pretrained`."""
@@ -92,23 +159,9 @@ class VLLMBridge(RunMethods, WeightMethods):
             backend.tokenizer = tl_internals.configure_tokenizer(backend.tokenizer, self.cfg)
         self._context = BridgeContext.create(self, backend, self.cfg)
         self._coverage = Coverage(backend.info)
-        self.hook_dict = self._context.hooks.points
-        views = make_views(self, backend.info)
-        self.__dict__.update(views)
-        self.mod_dict = {
-            path: module for name, view in views.items() for path, module in view.named_modules(prefix=name)
-        } | self.hook_dict
+        self._files = ExitStack()
+        self._mount(make_views(self, backend.info))
         weakref.finalize(self, backend.close, wait=False).atexit = False
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _MODULES:
-            raise refuse_change(name)
-        super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if name in _MODULES:
-            raise refuse_change(name)
-        super().__delattr__(name)
 
     def __repr__(self) -> str:
         cfg, ranks = self.cfg, self._context.info.ranks
@@ -123,6 +176,8 @@ class VLLMBridge(RunMethods, WeightMethods):
             facts.append(f"tp={ranks[-1].tp_rank + 1} pp={ranks[-1].pp_rank + 1}")
         facts += ["compatibility mode"] * self.compatibility_mode + ["closed"] * self._context.backend.is_closed()
         return f"VLLMBridge({', '.join(facts)})"
+
+    __str__ = __repr__
 
     def __enter__(self) -> Self:
         return self
@@ -143,7 +198,8 @@ class VLLMBridge(RunMethods, WeightMethods):
         """Shut the engine down and give its memory back. Caches that it returned stay valid."""
         context = self._context
         context.backend.close()
-        context.weights = WeightStore(context.backend, context.processing)
+        context.weights.release()
+        self._files.close()
         return_free_memory()
 
     @property
@@ -166,128 +222,23 @@ class VLLMBridge(RunMethods, WeightMethods):
         self._context.early_exit = allowed
 
     @property
-    def compatibility_mode(self) -> bool:
-        return self._context.processing.compatibility_mode
+    def recompute(self) -> bool | None:
+        """Whether a backward pass runs each block again, which saves most of a graph's memory for a third more time.
 
-    @property
-    def adapter(self) -> Unembedding:
-        return self._context.unembedding
-
-    def enable_compatibility_mode(
-        self,
-        disable_warnings: bool = False,
-        no_processing: bool = False,
-        fold_ln: bool = True,
-        center_writing_weights: bool = True,
-        center_unembed: bool = True,
-        fold_value_biases: bool = True,
-        refactor_factored_attn_matrices: bool = False,
-    ) -> None:
-        """Give activations, edits and weights the meaning that they have under HookedTransformer's processed weights.
-
-        Calling it again replaces the flags.
+        None, the default, does so where the graph would take more than half of the free memory.
         """
-        if refactor_factored_attn_matrices:
-            raise NotImplementedError(
-                "refactor_factored_attn_matrices is not supported. Use `bridge.OV.svd()` and `bridge.QK.svd()`."
-            )
-        flags = () if no_processing else (fold_ln, center_writing_weights, center_unembed, fold_value_biases)
-        wanted = replace(Processing(*flags), compatibility_mode=True)
-        processing = wanted.possible_on(self._context.info, self._architecture, warn=not disable_warnings)
-        self._context = self._context.with_processing(processing)
-        self.cfg.layer_norm_folding = processing.fold_ln
+        return self._context.recompute
 
-    def record(self, names_filter: NamesFilter, pos_slice: SliceInput = None, device: Device = "cpu") -> Recorder:
-        """Keep these hooks' activations from every later call, blocking or async, request by request.
-
-        >>> with bridge.record("blocks.6.hook_resid_post", pos_slice=-1) as recorder:
-        ...     await asyncio.gather(*(bridge.agenerate(prompt) for prompt in prompts))
-        >>> recorder.collect()[0].activations
-        """
-        recorders = self._context.recorders
-
-        def detach(recorder: Recorder) -> None:
-            with suppress(ValueError):
-                recorders.remove(recorder)
-
-        recorder = Recorder(
-            RecordRequest(self._context.names.select(names_filter), pos_slice, self._context.device(device)), detach
-        )
-        recorders.append(recorder)
-        return recorder
-
-    def iter_activations(
-        self,
-        texts: Iterable[Any],
-        names_filter: NamesFilter,
-        *,
-        pool: Pool = None,
-        pack: int | None = None,
-        max_length: int | None = None,
-        too_long: TooLong = "refuse",
-        prepend_bos: bool | None = None,
-        batch_tokens: int | None = None,
-        device: Device = "cpu",
-    ) -> Generator[ActivationBatch, None, None]:
-        """Stream the activations of any number of texts, id lists or chats. The engine works ahead of the loop.
-
-        `pool` keeps one vector for each prompt. `pack` joins the rows and cuts them into contexts of that length.
-        `too_long` says what becomes of a row over `max_length`, which is the context limit by default.
-
-        >>> for batch in bridge.iter_activations(texts, "blocks.6.hook_resid_post", pack=128):
-        ...     train(batch["blocks.6.hook_resid_post"])
-        """
-        require_rows(texts)
-        stream = ActivationStream(self._context, names_filter, pool, batch_tokens, device)
-        return stream.run(
-            stream.batches(Tokenization(self._context, prepend_bos, max_length, too_long, pack).prompts(texts))
-        )
-
-    def harvest(
-        self,
-        texts: Iterable[Any],
-        out_dir: str | Path,
-        names_filter: NamesFilter,
-        *,
-        pool: Pool = None,
-        pack: int | None = None,
-        max_length: int | None = None,
-        too_long: TooLong = "refuse",
-        prepend_bos: bool | None = None,
-        batch_tokens: int | None = None,
-        shard_tokens: int | None = None,
-        verbose: bool = True,
-    ) -> Harvest:
-        """Write what `iter_activations` yields to safetensors shards. The same call resumes after an interruption.
-
-        >>> harvest = bridge.harvest(texts, "out/", "blocks.6.hook_resid_post", pool="last")
-        >>> harvest[:]["blocks.6.hook_resid_post"].shape == (len(texts), bridge.cfg.d_model)
-        True
-        """
-        require_rows(texts)
-        stream = ActivationStream(self._context, names_filter, pool, batch_tokens, "cpu")
-        tokenization = Tokenization(self._context, prepend_bos, max_length, too_long, pack)
-        return write_harvest(stream, tokenization, texts, Path(out_dir).expanduser(), shard_tokens, verbose)
-
-    def to(self, device: str | torch.device) -> Self:
-        """Accepts the device that the engine is on, which cannot move."""
-        if isinstance(device, torch.dtype) or self._context.device(device) != self._context.device():
-            raise NotImplementedError(
-                f"The engine stays on {self.cfg.device} in {self.cfg.dtype}. Boot another bridge."
-            )
-        return self
-
-    def cpu(self) -> Self:
-        return self.to("cpu")
-
-    def cuda(self, device: int | torch.device | None = None) -> Self:
-        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
-
-    def eval(self) -> Self:
-        """The engine is always in evaluation mode."""
-        return self
+    @recompute.setter
+    def recompute(self, choice: bool | None) -> None:
+        self._context.recompute = None if choice is None else bool(choice)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        if requires_grad:
-            raise refuse_backward("requires_grad_(True)")
+        """From now on, in grad mode, every activation and result has a graph. The weights stay frozen.
+
+        >>> logits, cache = bridge.requires_grad_(True).run_with_cache("Hello", names_filter="hook_embed")
+        >>> (gradient,) = torch.autograd.grad(logits[0, -1, 42], cache["hook_embed"])
+        >>> _ = bridge.requires_grad_(False)
+        """
+        self._context.requires_grad = bool(requires_grad)
         return self

@@ -26,7 +26,7 @@ class Contender:
     def prepare(self, row: Row) -> Work | None:
         # This backend runs no Python hooks and no edit of its overwrites an activation. It has no writer, and a long
         # job is only more of the same batches.
-        if row.extra in ("hook", "patch") or row.is_large:
+        if row.extra in ("hook", "patch") or row.is_large or row.is_readout:
             return None
         points, vectors = [Address("resid_post", layer) for layer in row.layers(self.shape)], row.vectors(self.shape)
         steering = [None] * row.n_prompts

@@ -30,7 +30,7 @@ class Contender:
     def prepare(self, row: Row) -> Work | None:
         self.model.clear_edits()
         # It has no writer, and a long job is only more of the same batches.
-        if row.is_large:
+        if row.is_large or row.is_readout:
             return None
         if row.extra == "patch":
             self._install_patch_reader()

@@ -2,9 +2,11 @@
 
 import tempfile
 
-from transformer_lens_vllm import VLLMBridge, edits, patching
+from transformer_lens_vllm import VLLMBridge, edits, patching, readouts
 
-from ..work import Row, Shape, Work, logit_difference
+from ..work import CLAMP_LEVEL, TOP_K, Row, Shape, Work, logit_difference, random_sae
+
+GREEDY = {"do_sample": False, "stop_at_eos": False, "verbose": False}
 
 
 class Contender:
@@ -15,11 +17,15 @@ class Contender:
     def prepare(self, row: Row) -> Work | None:
         bridge, vectors = self.bridge, row.vectors(self.shape)
         names = [f"blocks.{layer}.hook_resid_post" for layer in row.layers(self.shape)]
-        bridge.early_exit = row.extra in ("early exit", "harvest")
+        bridge.early_exit = row.extra in ("early exit", "harvest", "sae")
         if row.extra == "patch":
             return Work(self._patch, None)
+        if row.extra == "score":
+            return Work(lambda tokens: bridge.score(*tokens.tensor_split([-row.n_scored], dim=1)).cpu(), None)
         if row.extra == "harvest":
             return self._harvest(names)
+        if row.is_readout:
+            return self._read_out(row, names)
         on_device = vectors[0].to(bridge.cfg.device, bridge.cfg.dtype)
         hook = {
             "steer": edits.PerPrompt([edits.Add(vector) for vector in vectors]),
@@ -27,14 +33,34 @@ class Contender:
             "hook": lambda stream, hook: stream + on_device,
         }.get(row.extra)
         capture = {"names_filter": names, "device": "cpu", "fwd_hooks": [(name, hook) for name in names if hook]}
-        greedy = {"do_sample": False, "stop_at_eos": False, "verbose": False}
 
         def run(tokens):
             if row.new_tokens:
-                return bridge.generate(tokens, row.new_tokens, return_cache=True, **greedy, **capture)[1]
+                return bridge.generate(tokens, row.new_tokens, return_cache=True, **GREEDY, **capture)[1]
             return bridge.run_with_cache(tokens, return_type=None, **capture)[1]
 
         return Work(run, lambda cache: [cache[name] for name in names], warm_up=not row.is_large)
+
+    def _read_out(self, row: Row, names: list[str]) -> Work:
+        bridge, direction = self.bridge, row.direction(self.shape)
+        if row.extra == "sae":
+            hooks, named = [], {"sae": readouts.Features(names[0], random_sae(self.shape, bridge.cfg.device), TOP_K)}
+        elif row.extra == "clamp":
+            hooks = [(name, edits.Clamp(direction, min=CLAMP_LEVEL)) for name in names]
+            named = {"level": readouts.Linear(names[-1], direction)}
+        else:
+            gated = [edits.When(direction, 0.0, edits.Add(vector)) for vector in row.vectors(self.shape)]
+            hooks = [(names[0], edits.PerPrompt(gated))]
+            named = {f"probes{n}": readouts.Linear(name, row.probes(self.shape)) for n, name in enumerate(names)}
+        options = {"readouts": named, "fwd_hooks": hooks, "device": "cpu"}
+
+        def run(tokens):
+            if row.new_tokens:
+                return list(bridge.generate(tokens, row.new_tokens, return_cache=True, **GREEDY, **options)[1].values())
+            cache = bridge.run_with_cache(tokens, return_type=None, **options)[1]
+            return [cache["sae.values"], cache["sae.indices"]]
+
+        return Work(run, None)
 
     def _patch(self, tokens):
         clean = self.bridge.run_with_cache(tokens.flip(1), names_filter=lambda name: name.endswith("resid_pre"))[1]

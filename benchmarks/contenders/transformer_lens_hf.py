@@ -5,7 +5,7 @@ from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from ..work import ONCE, TWICE, Row, Shape, Work, logit_difference
+from ..work import ONCE, TOP_K, TWICE, Row, Shape, Work, logit_difference, random_sae
 
 # As many as one of vLLM's steps takes. Attention scores are held whole, so more would only cost memory.
 BATCH_TOKENS = 16384
@@ -16,28 +16,31 @@ NEW_TOKENS = 32
 class Contender:
     def __init__(self, model: str, shape: Shape) -> None:
         self.shape, self.device = shape, "cuda" if torch.cuda.is_available() else "cpu"
+        dtype = getattr(torch, shape.dtype)
         with torch.device(self.device):
             weights = AutoModelForCausalLM.from_config(
-                AutoConfig.from_pretrained(model), dtype=torch.bfloat16, attn_implementation="eager"
+                AutoConfig.from_pretrained(model), dtype=dtype, attn_implementation="eager"
             )
         self.bridge = TransformerBridge.boot_transformers(
             model,
             hf_model=weights.eval(),
             tokenizer=AutoTokenizer.from_pretrained(model),
             device=self.device,
-            dtype=torch.bfloat16,
+            dtype=dtype,
         )
         with torch.no_grad():
             self._generate(torch.ones(2, 16, dtype=torch.long), [], [], 2)
 
     def prepare(self, row: Row) -> Work | None:
         # It has no writer, and a long job is only more of the same batches.
-        if row.is_large:
+        if row.is_large or row.extra in ("probes", "clamp"):
             return None
         if row.extra == "patch":
             return Work(self._patch, None, **ONCE)
         layers = row.layers(self.shape)
         names = [f"blocks.{layer}.hook_out" for layer in layers]
+        if row.extra == "sae":
+            return self._features(row, names[0], layers[0] + 1)
         vectors = row.vectors(self.shape).to(self.device, torch.bfloat16)
         unit = row.direction(self.shape).to(self.device, torch.bfloat16)
         edit = {
@@ -66,6 +69,17 @@ class Contender:
         if row.n_prompts == 1:
             return Work(run, activations)
         return Work(run, activations, n_prompts=(8 if row.all_layers else 64) if row.length > 16 else None, **TWICE)
+
+    def _features(self, row: Row, name: str, stop: int) -> Work:
+        sae = random_sae(self.shape, self.device)
+        options = {"names_filter": name, "stop_at_layer": stop, "output_attentions": False, "use_cache": False}
+
+        def run(tokens):
+            batches = tokens.to(self.device).split(BATCH_TOKENS // row.length)
+            tops = [sae.encode(self.bridge.run_with_cache(batch, **options)[1][name]).topk(TOP_K) for batch in batches]
+            return [torch.cat(part).cpu() for part in zip(*tops, strict=True)]
+
+        return Work(run, None, **TWICE)
 
     def _generate(self, tokens, names, edits, n_new):
         """`return_cache` takes one prompt only, and runs it a second time, so hooks keep each step's rows."""

@@ -12,6 +12,11 @@ def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
+def added_text(before: str, after: str) -> str:
+    """`before` may end inside a character, which `after` completes."""
+    return after[len(commonprefix([before, after])) :]  # noqa: RUF071
+
+
 class Detokenizer:
     """As the tokenizers library's `DecodeStream`, which serves only its own tokenizers and cannot be drained."""
 
@@ -28,7 +33,7 @@ class Detokenizer:
         """What this token adds to the text; nothing while a character is incomplete."""
         self._ids.append(token)
         text = self._decode(self._ids)
-        piece = text[len(commonprefix([self.context, text])) :]  # noqa: RUF071
+        piece = added_text(self.context, text)
         if text.endswith(_INCOMPLETE) and not is_last:
             self.held = piece.rstrip(_INCOMPLETE)
             return ""

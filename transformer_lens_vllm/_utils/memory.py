@@ -22,17 +22,24 @@ _UNCHECKED_BYTES = 64 * 2**20
 
 
 def require_memory(size: int, device: torch.device, what: str, remedy: str, reusable: Callable[[], int] = int) -> None:
-    if size < _UNCHECKED_BYTES:
+    if size < _UNCHECKED_BYTES or (device.type == "cuda" and size <= _cached_bytes(device)):
         return
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = host_bytes_free() + reusable()
+    free = bytes_free(device) + (0 if device.type == "cuda" else reusable())
     if size > free:
-        raise MemoryError(
-            f"{what} needs {readable_bytes(size)} on {device}, where {readable_bytes(free)} are free. {remedy}."
-        )
+        lack = f"{what} needs {readable_bytes(size)} on {device}, where {readable_bytes(free)} are free."
+        raise MemoryError(f"{lack} {remedy}." if remedy else lack)
+
+
+def bytes_free(device: torch.device) -> int:
+    if device.type != "cuda":
+        return host_bytes_free()
+    return torch.cuda.mem_get_info(device)[0] + _cached_bytes(device)
+
+
+def _cached_bytes(device: torch.device) -> int:
+    # `memory_reserved` flattens every statistic first, which takes a millisecond.
+    counts = torch.cuda.memory_stats_as_nested_dict(device)
+    return counts["reserved_bytes"]["all"]["current"] - counts["allocated_bytes"]["all"]["current"] if counts else 0
 
 
 def host_bytes_free() -> int:

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from .. import edits
 from ..bridge import VLLMBridge
 from ..protocol.sites import FLAGS, LOGITS, STREAM_SITES, block_site, has_key_axis, split_site
-from .reference import Values, hook_values
+from .reference import Values, has_gradient, hook_gradients, hook_values
 from .tiny import model_class
 from .trace import find_blocks, trace
 
@@ -20,28 +20,36 @@ _PROMPT_TOKENS = 56
 _NEW_TOKENS = 4
 CONTEXT = 64
 _LOGITS, _EDITED, _GENERATING = "logits", "logits after an edit", " in generation"
+GRADIENT = "gradient at "
 
 
 @dataclass
 class Row:
-    """`error` is None where no counterpart was found in Hugging Face's model."""
+    """`error` is None where no counterpart was found in Hugging Face's model, or where the bridge gave a `refusal`."""
 
     name: str
     error: float | None
     limit: float
+    refusal: str | None = None
 
     @property
     def passed(self) -> bool:
-        return self.error is not None and self.error <= self.limit
+        # To refuse is not to give a wrong value.
+        return self.refusal is not None or (self.error is not None and self.error <= self.limit)
 
 
 def compare(bridge: VLLMBridge, checkpoint: str, **loading: Any) -> list[Row]:
-    """One row for each hook, for the logits, for the logits after an edit, and for the stream during generation.
+    """Rows for the hooks, their gradients, the logits, the logits after an edit, and the stream during generation.
 
     Keywords go to Hugging Face's `from_pretrained`. Its model runs on the CPU.
     """
     loading = {"config": loading.get("config") or AutoConfig.from_pretrained(checkpoint, **loading), **loading}
     tokens, vector, ours = _run_bridge(bridge)
+    refused = []
+    try:
+        ours |= _bridge_gradients(bridge, tokens)
+    except NotImplementedError as error:
+        refused.append(Row("gradients", None, FLOAT32_LIMIT, str(error)))
     exact = _run_hugging_face(checkpoint, torch.float32, tokens, vector, loading)
     is_half = bridge.cfg.dtype != torch.float32
     rounded = _run_hugging_face(checkpoint, bridge.cfg.dtype, tokens, vector, loading) if is_half else {}
@@ -56,7 +64,7 @@ def compare(bridge: VLLMBridge, checkpoint: str, **loading: Any) -> list[Row]:
         own_error = relative_error(key, rounded[key], exact[key], by_median) if key in rounded else 0.0
         limit = max(FLOAT32_LIMIT, HALF_PRECISION_FACTOR * own_error)
         rows.append(Row(name, relative_error(key, value, exact[key], by_median), limit))
-    return rows
+    return rows + refused
 
 
 def relative_error(name: str, ours: Tensor, reference: Tensor, by_median: bool = False) -> float:
@@ -113,13 +121,26 @@ def _run_bridge(bridge: VLLMBridge) -> tuple[Tensor, Tensor, Values]:
     return tokens, vector, {name: value[0].cpu() for name, value in values.items()}
 
 
+def _bridge_gradients(bridge: VLLMBridge, tokens: Tensor) -> Values:
+    hooks = [name for name in bridge.coverage if has_gradient(name) and bridge.coverage.sites[name].writable]
+    with torch.enable_grad():
+        _, cache = bridge.run_with_cache(tokens, names_filter=hooks, return_type="loss", incl_bwd=True)
+    gradients = {name: cache[name + "_grad"][0].cpu() for name in hooks}
+    for keys in (name for name in hooks if name.endswith("hook_k")):
+        # Where one layer gives both keys and values, Hugging Face has one tensor for the two.
+        if (values := keys.replace("hook_k", "hook_v")) in hooks and torch.equal(cache[keys], cache[values]):
+            gradients[keys] = gradients[values] = gradients[keys] + gradients[values]
+    return {GRADIENT + name: gradient for name, gradient in gradients.items()}
+
+
 def _run_hugging_face(
     checkpoint: str, dtype: torch.dtype, tokens: Tensor, vector: Tensor, loading: dict[str, Any]
 ) -> Values:
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = model_class(loading["config"]).from_pretrained(checkpoint, dtype=dtype, **plain, **loading)
-    clean = trace(model, tokens)
+    clean = trace(model.requires_grad_(False), tokens, gradients=True)
     blocks = find_blocks(model)
     with blocks[len(blocks) // 2].register_forward_pre_hook(lambda _, args: (args[0] + vector.to(args[0]), *args[1:])):
         edited = trace(model, tokens)
-    return hook_values(clean) | {_LOGITS: clean.logits[0], _EDITED: edited.logits[0]}
+    gradients = {GRADIENT + name: gradient for name, gradient in hook_gradients(clean).items()}
+    return hook_values(clean) | gradients | {_LOGITS: clean.logits[0], _EDITED: edited.logits[0]}

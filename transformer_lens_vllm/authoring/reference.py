@@ -1,15 +1,22 @@
 """Each hook's value in Hugging Face's model, found by following its tensors. No overlay is read here."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from ..protocol.sites import EMBED, FINAL, LOGITS, POS_EMBED, block_site
+from ..protocol.sites import EMBED, FINAL, HEAD_INPUTS, LOGITS, POS_EMBED, block_site
 from .trace import Event, Trace, same
 
 Values = dict[str, Tensor]
+# No tensor of Hugging Face's has these hooks' gradients: it never forms them, or uses them for more than one thing.
+_NO_GRADIENT = (
+    *HEAD_INPUTS,
+    *("hook_mlp_in", "hook_scale", "hook_normalized", "hook_result", "hook_rot_k", "hook_expert_indices"),
+)
 
 
 def hook_values(trace: Trace) -> Values:
@@ -21,6 +28,25 @@ def hook_values(trace: Trace) -> Values:
         values |= _norm_values("ln_final", ln_final)
     unembed = _of_kind(trace.after, "linear")[-1]
     return values | {FINAL: _rows(unembed.inputs[0]), LOGITS: _rows(unembed.outputs[0])}
+
+
+def has_gradient(hook: str) -> bool:
+    return not hook.endswith(_NO_GRADIENT)
+
+
+def hook_gradients(trace: Trace) -> Values:
+    """Each of these hooks picks elements of a traced tensor. As a tangent, its gradient is picked alike."""
+
+    def duals(tensors: list[Tensor]) -> list[Tensor]:
+        return [x if x.grad is None else forward_ad.make_dual(x, x.grad) for x in tensors]
+
+    def carry(events: list[Event]) -> list[Event]:
+        return [replace(each, inputs=duals(each.inputs), outputs=duals(each.outputs)) for each in events]
+
+    with forward_ad.dual_level():
+        values = hook_values(Trace(carry(trace.before), [*map(carry, trace.blocks)], carry(trace.after), trace.logits))
+        tangents = {name: forward_ad.unpack_dual(x).tangent for name, x in values.items() if has_gradient(name)}
+    return {name: x for name, x in tangents.items() if x is not None}
 
 
 def final_norm(trace: Trace) -> Event | None:

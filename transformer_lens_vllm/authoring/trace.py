@@ -49,8 +49,11 @@ def find_blocks(model: PreTrainedModel) -> nn.ModuleList:
     raise NotImplementedError(f"Hugging Face's {type(model).__name__} keeps its {n_layers} blocks in no one list.")
 
 
-def trace(model: PreTrainedModel, tokens: Tensor) -> Trace:
-    """The model must use eager attention, or it forms no pattern."""
+def trace(model: PreTrainedModel, tokens: Tensor, gradients: bool = False) -> Trace:
+    """The model must use eager attention, or it forms no pattern.
+
+    With `gradients`, each copy's `grad` is that of the next-token loss. The weights should be frozen.
+    """
     recorder = _Recorder()
     blocks = set(find_blocks(model))
     stretches: list[list[Event]] = []
@@ -65,8 +68,13 @@ def trace(model: PreTrainedModel, tokens: Tensor) -> Trace:
     def leave(kind: str, path: str, module: nn.Module, args: Any, output: Any) -> None:
         recorder.events.append(Event(kind, recorder.open_calls.pop(), _copies(output), module, path))
 
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, torch.set_grad_enabled(gradients):
         for path, module in model.named_modules():
+            if gradients and isinstance(module, nn.Embedding):
+                stack.enter_context(module.register_forward_hook(lambda _, __, rows: rows.requires_grad_().clone()))
+            if gradients and module in blocks:
+                # Gemma 4 reads the first block's input elsewhere too, and that share is not the block's.
+                stack.enter_context(module.register_forward_pre_hook(lambda _, args: (args[0].clone(), *args[1:])))
             if kind := "block" if module in blocks else _kind_of(module):
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(partial(leave, kind, path)))
@@ -75,7 +83,9 @@ def trace(model: PreTrainedModel, tokens: Tensor) -> Trace:
                 stack.enter_context(module.register_forward_hook(cut))
         with recorder:
             logits = model(input_ids=tokens.to(model.device), use_cache=False).logits
-    return Trace(stretches[0], stretches[1::2], recorder.events, logits.cpu())
+        if gradients:
+            nn.functional.cross_entropy(logits[0, :-1].float(), tokens[0, 1:].to(logits.device)).backward()
+    return Trace(stretches[0], stretches[1::2], recorder.events, logits.detach().cpu())
 
 
 def same(a: Tensor, b: Tensor) -> bool:
@@ -114,7 +124,14 @@ def _kind_of(module: nn.Module) -> str | None:
 
 
 def _copies(value: Any) -> list[Tensor]:
-    return [tensor.detach().to("cpu", copy=True) for tensor in _tensors(value)]
+    return [_copy(tensor) for tensor in _tensors(value)]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().to("cpu", copy=True)
+    if tensor.requires_grad:
+        tensor.register_hook(lambda grad: setattr(copy, "grad", grad.to("cpu", copy=True)))
+    return copy
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -1,17 +1,19 @@
 """`tl-vllm check-overlay`."""
 
 import argparse
+import re
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 
 from .._utils.hints import aligned
 from ..protocol.overlay import load_overlay
-from ..protocol.sites import any_layer, split_site
 from .arguments import add_model_arguments, add_overlay_argument, checkpoint_of, token_only_options
+
+_LAYER = re.compile(r"(?<=blocks\.)\d+")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("check-overlay", help="compare every hook with Hugging Face")
+    parser = commands.add_parser("check-overlay", help="compare every hook and its gradient with Hugging Face")
     parser.set_defaults(run=_run)
     add_model_arguments(parser)
     add_overlay_argument(parser)
@@ -38,17 +40,19 @@ def _run(arguments: argparse.Namespace) -> int:
         bridge = stack.enter_context(VLLMBridge.from_pretrained(checkpoint, overlay=arguments.overlay, **options))
         rows = compare(bridge, checkpoint, config=config, **hub_options(options))
 
+    refused, rows = [row for row in rows if row.refusal], [row for row in rows if not row.refusal]
     # Of each hook's layers, the first that fails or else the one nearest to its limit.
     shown = {}
-    for name in dict.fromkeys(any_layer(row.name) for row in rows):
-        own = [row for row in rows if any_layer(row.name) == name]
+    for name in dict.fromkeys(_LAYER.sub("N", row.name) for row in rows):
+        own = [row for row in rows if _LAYER.sub("N", row.name) == name]
         failing = [row for row in own if not row.passed]
         shown[name] = failing[0] if failing else max(own, key=lambda row: (row.error or 0) / row.limit)
     table = [("hook", "layer", "relative error", "limit", "")]
     for name, row in shown.items():
-        layer, error = split_site(row.name)[0], "not found in Hugging Face" if row.error is None else f"{row.error:.1e}"
+        layer, error = _LAYER.search(row.name), "not found in Hugging Face" if row.error is None else f"{row.error:.1e}"
         verdict = "ok" if row.passed else "MISMATCH"
-        table.append((name, "" if layer is None else str(layer), error, f"{row.limit:.1e}", verdict))
+        table.append((name, layer[0] if layer else "", error, f"{row.limit:.1e}", verdict))
+    table += [(row.name, "", "", "", f"refused: {row.refusal}") for row in refused]
     n_passed = sum(row.passed for row in rows)
     print(
         f"{aligned(table)}\n\nOverlay {bridge.coverage.overlay!r}: {n_passed} of {len(rows)} values match Hugging Face."

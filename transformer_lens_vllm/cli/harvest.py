@@ -2,17 +2,23 @@
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
 from itertools import islice
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .arguments import add_model_arguments, boot_options
 
 if TYPE_CHECKING:
+    from ..bridge import VLLMBridge
+    from ..harvest.harvester import BridgeHarvester, Harvester
     from ..harvest.inputs import Texts
 
 _READING = ("column", "format", "encoding", "subset", "split")
-_HARVESTING = ("pool", "pack", "max_length", "too_long", "prepend_bos", "batch_tokens", "shard_tokens")
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "n_devices")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -29,6 +35,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     add("--hook", action="append", required=True, metavar="NAME", help="such as blocks.6.hook_resid_post; repeatable")
     add("--overlay", metavar="FILE", help="an overlay for a model that has none")
     add("--compatibility-mode", action="store_true", help="use HookedTransformer's processed weights")
+    add("--replicas", type=_count, metavar="N", help="run N engines, on this machine or its Ray cluster")
     add("--quiet", action="store_true", help="show no estimate and no progress bar")
 
     add = parser.add_argument_group("reading INPUT").add_argument
@@ -78,15 +85,58 @@ def _harvest(texts: "Texts", arguments: argparse.Namespace) -> None:
         raise ValueError(f"{', '.join(arguments.input)} holds no prompts.")
     check_folder(arguments.out)
 
-    from ..bridge import VLLMBridge
-    from ..protocol.sites import FLAGS, split_site
+    from ..harvest.writer import write_harvest
 
-    options = {name: getattr(arguments, name) for name in _HARVESTING}
-    with VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **boot_options(arguments)) as bridge:
-        if arguments.compatibility_mode:
-            bridge.enable_compatibility_mode()
-        for flag in filter(None, (FLAGS.get(split_site(name)[1]) for name in arguments.hook)):
-            getattr(bridge, f"set_{flag}")(True)
-        harvest = bridge.harvest(texts, arguments.out, arguments.hook, verbose=not arguments.quiet, **options)
+    with (_replicas if arguments.replicas else _one_engine)(arguments) as harvester:
+        harvest = write_harvest(
+            harvester, texts, arguments.out.expanduser(), arguments.shard_tokens, not arguments.quiet
+        )
     note = f" Rows without text: {n_blank:,}." if texts.is_local and n_blank else ""
     print(f"{arguments.out} holds {harvest.n_prompts:,} prompts and {harvest.n_tokens:,} tokens.{note}")
+
+
+@contextmanager
+def _one_engine(arguments: argparse.Namespace) -> Iterator["Harvester"]:
+    with _boot(arguments) as bridge:
+        yield _harvester(bridge, arguments)
+
+
+def _replicas(arguments: argparse.Namespace) -> AbstractContextManager["Harvester"]:
+    from .._utils.checks import check_int
+
+    options = boot_options(arguments)
+    if options.get("distributed_executor_backend") == "ray":
+        raise ValueError("A replica stays on one machine. Leave out distributed_executor_backend, or --replicas.")
+    if find_spec("ray") is None:
+        raise ImportError('--replicas needs Ray: pip install "transformer-lens-vllm[ray]".')
+    n_ranks = prod(check_int(name, options.get(name, 1), 1) for name in _PARALLEL_SIZES)
+
+    from ..harvest.replicas import replicas
+
+    # A replica has another working directory.
+    for name in ("model", "overlay"):
+        if (given := getattr(arguments, name)) and Path(given).exists():
+            setattr(arguments, name, str(Path(given).absolute()))
+    return replicas(lambda: _harvester(_boot(arguments), arguments), arguments.replicas, n_ranks)
+
+
+def _boot(arguments: argparse.Namespace) -> "VLLMBridge":
+    from ..bridge import VLLMBridge
+
+    return VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **boot_options(arguments))
+
+
+def _harvester(bridge: "VLLMBridge", arguments: argparse.Namespace) -> "BridgeHarvester":
+    from ..harvest.harvester import BridgeHarvester
+    from ..harvest.stream import ActivationStream
+    from ..harvest.tokenization import Tokenization
+    from ..protocol.sites import FLAGS, split_site
+
+    if arguments.compatibility_mode:
+        bridge.enable_compatibility_mode()
+    for flag in filter(None, (FLAGS.get(split_site(name)[1]) for name in arguments.hook)):
+        getattr(bridge, f"set_{flag}")(True)
+    context = bridge._context
+    stream = ActivationStream(context, arguments.hook, None, arguments.pool, arguments.batch_tokens, "cpu")
+    cutting = (arguments.prepend_bos, arguments.max_length, arguments.too_long, arguments.pack)
+    return BridgeHarvester(stream, Tokenization(context.text, *cutting))

@@ -27,12 +27,9 @@ class Admission:
         self._kv_blocks = 0
         self._loras: Counter[str] = Counter()
 
-    def check_alone(self, job: Job) -> None:
-        """Refuse a job that would not fit even an idle engine."""
-        capacity = self._capacity
-        if not job.lockstep:
-            return
-        load, n_loras = self._load(job.requests), len(_lora_names(job.requests))
+    def why_not_alone(self, requests: list[Request]) -> str | None:
+        """Why these cannot move in lockstep even in an idle engine."""
+        capacity, load, n_loras = self._capacity, self._load(requests), len(_lora_names(requests))
         limits = [
             ("tokens", load.step_tokens, capacity.step_tokens, "max_num_batched_tokens"),
             ("prompts", load.requests, capacity.requests, "max_num_seqs"),
@@ -41,10 +38,11 @@ class Admission:
         ]
         for what, needed, available, setting in limits:
             if needed > available:
-                raise ValueError(
+                return (
                     f"Python hooks see the whole batch in one step. This batch needs {needed} {what} and the engine "
                     f"has {available}. Raise `{setting}` in from_pretrained, pass fewer prompts, or use `edits`."
                 )
+        return None
 
     def how_many(self, job: Job, n_entered: int, lockstep_is_running: bool) -> int:
         """How many more of a job's requests may enter now."""

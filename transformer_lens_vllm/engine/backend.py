@@ -2,26 +2,32 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from jaxtyping import Shaped
+from msgspec.structs import replace
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..protocol.backend import Callback, JobHandle, StepCounts
+from .._utils.checks import check_int
+from ..protocol.backend import Callback, StepCounts, WeightUpdate
 from ..protocol.logits import Unembedding
+from ..protocol.model_info import READOUT_BYTES
 from ..protocol.spec import JobSpec
+from .boot.direct_check import direct_problem
 from .boot.options import check_device
 from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer
 from .decoding import Decoding
 from .engine import Engine
 from .handle import GenerationHandle, LocalHandle
+from .job import Job
 from .lora import LoraRegistry
-from .lowering import forward_job, generation_job, rank_plan
-
-_UNEMBEDDING = ("unembed.W_U", "unembed.b_U")
+from .lowering import capture_buffers, direct_plan, forward_job, forward_requests, generation_job, rank_plan
+from .readouts import ReadoutUpload
+from .weights import EngineWeights
 
 
 class LocalBackend:
@@ -35,8 +41,10 @@ class LocalBackend:
         tokenizer: PreTrainedTokenizerBase | str | Path | None,
         options: dict[str, Any],
     ) -> None:
-        """`options` are vLLM's."""
+        """`options` are vLLM's, and `max_readout_bytes`."""
         check_device(device)
+        options = dict(options)
+        readout_bytes = check_int("max_readout_bytes", options.pop("max_readout_bytes", READOUT_BYTES), 0)
         if isinstance(tokenizer, str | Path):
             options, tokenizer = options | {"tokenizer": os.path.expanduser(tokenizer)}, None
         elif tokenizer is not None:
@@ -46,7 +54,8 @@ class LocalBackend:
             options = {"skip_tokenizer_init": True} | options
         self.engine = Engine(name, overlay, options)
         config = self.engine.runtime.configuration.vllm
-        self.info = self.engine.runtime.info
+        info = self.engine.runtime.info
+        self.info = replace(info, limits=replace(info.limits, readout_bytes=readout_bytes))
         self.hf_config = config.model_config.hf_config
         try:
             self.tokenizer, self.why_no_tokenizer = (
@@ -56,33 +65,63 @@ class LocalBackend:
             self.engine.close()
             raise
         self._loras = LoraRegistry(config.lora_config)
-        self._unembeddings = {centred: Unembedding(self, centred) for centred in (False, True)}
-        # Most calls need the unembedding, which may have to be gathered from several ranks.
-        self._kept_weights: dict[str, Tensor | None] = {}
+        self._weights = EngineWeights(self.engine)
 
-    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> JobHandle:
+    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> LocalHandle:
         self.engine.require_ready()
         spec.validate(self.info, len(callbacks))
-        plan, unembedding = rank_plan(spec, self.info), self._unembeddings[spec.centre_logits]
-        if spec.generation is None:
-            job = forward_job(spec, plan, callbacks, self.info)
-            handle = LocalHandle(spec, job, unembedding)
-        else:
-            decoding = Decoding(spec, callbacks, self, unembedding, lambda: self.engine.runtime.loop.flush(plan.id))
-            job = generation_job(spec, plan, callbacks, self.info, decoding)
-            handle = GenerationHandle(spec, job, unembedding, decoding)
-        loras = {location: self._loras.get(location) for location in set(spec.loras.values())}
-        for prompt, location in spec.loras.items():
-            job.requests[prompt].lora = loras[location]
+        with self._weights.submitting(spec) as unembedding:
+            return self._start(spec, callbacks, blocking, unembedding)
+
+    def _start(
+        self, spec: JobSpec, callbacks: Sequence[Callback], blocking: bool, unembedding: Unembedding
+    ) -> LocalHandle:
+        plan = rank_plan(spec, self.info)
+        readouts = ReadoutUpload(plan, self.info, spec.centre_logits, self._weights.for_logit_lens)
+        adapters = {location: self._loras.get(location) for location in set(spec.loras.values())}
+        loras = {prompt: adapters[location] for prompt, location in spec.loras.items()}
+        if spec.generation is not None:
+            outputs, loop = capture_buffers(spec, self.info), self.engine.runtime.loop
+            decoding = Decoding(spec, callbacks, self, unembedding, outputs, lambda: loop.flush(plan.id))
+            job = generation_job(spec, plan, callbacks, outputs, decoding, loras)
+            job.readouts = readouts
+            self._submit(job, spec, blocking)
+            return GenerationHandle(spec, job, unembedding, decoding)
+        runtime = self.engine.runtime
+
+        def fits_in_lockstep() -> bool:
+            return runtime.loop.admission.why_not_alone(forward_requests(spec, loras)) is None
+
+        if runtime.lanes.takes_direct(spec, plan, blocking, fits_in_lockstep):
+            plan.direct = direct_plan(spec, loras)
+        if spec.gradients and self._why_no_gradients:
+            raise NotImplementedError(f"This model has no gradients here: {self._why_no_gradients}.")
+        job = forward_job(spec, plan, callbacks, self.info, loras)
+        job.readouts = readouts
+        self._submit(job, spec, blocking)
+        return LocalHandle(spec, job, unembedding)
+
+    def _submit(self, job: Job, spec: JobSpec, blocking: bool) -> None:
+        job.cache_salt, job.group = spec.cache_salt, spec.group
         self.engine.submit(job, blocking)
-        return handle
+
+    @cached_property
+    def _why_no_gradients(self) -> str | None:
+        """Found on the first call that wants them."""
+        known = self.engine.runtime.lanes.support.why_no_gradients
+        return known or direct_problem(self.info, self.engine.run, gradients=True)
 
     def weight(self, name: str) -> Shaped[Tensor, "..."] | None:
-        if name not in _UNEMBEDDING:
-            return self.engine.weight(name)
-        if name not in self._kept_weights:
-            self._kept_weights[name] = self.engine.weight(name)
-        return self._kept_weights[name]
+        return self._weights.weight(name)
+
+    def set_weights(self, update: WeightUpdate) -> None:
+        self._weights.set(update)
+
+    def reset_weights(self) -> None:
+        self._weights.reset()
+
+    def is_in_hook(self) -> bool:
+        return self.engine.is_in_hook()
 
     def step_counts(self) -> StepCounts:
         return self.engine.step_counts()
@@ -93,5 +132,5 @@ class LocalBackend:
     def close(self, wait: bool = True) -> None:
         if wait:
             self.engine.refuse_reentry()
-        self._kept_weights.clear()
+        self._weights.forget()
         self.engine.close(wait)

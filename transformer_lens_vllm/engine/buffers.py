@@ -11,6 +11,7 @@ from .._utils.memory import require_memory
 from .._utils.pages import Pages, SharedTensor, tensor_on
 from .._utils.tensors import dtype_named, raw_bytes
 from ..protocol.model_info import SiteInfo
+from ..protocol.ranks import RankCapture
 from .job import Job
 from .page_pool import PagePool, close_all, pinned_pages, shared_pages
 
@@ -24,7 +25,7 @@ _SMALLER_CAPTURE = (
 
 @dataclass
 class BufferSpec:
-    """One site's buffer in one capture."""
+    """The buffer of one site, or of one part of a readout, in one capture."""
 
     capture: int
     site: str
@@ -65,7 +66,10 @@ class Allocator:
         on_device: list[BufferSpec] = []
         needs: dict[torch.device, int] = {}
         for number, (capture, output) in enumerate(zip(job.plan.captures, job.outputs, strict=True)):
-            specs = [self._buffer_spec(number, site, output.n_rows, job.plan.width) for site in capture.sites]
+            specs = [
+                BufferSpec(number, name, (output.n_rows, *shape), dtype)
+                for name, (shape, dtype) in self._contents(capture, job.plan.width).items()
+            ]
             direct = output.device.type == "cuda" and output.device == self._worker_device
             (on_device if direct else on_host).extend(specs)
             for device in {output.device} if direct else {output.device, torch.device("cpu")}:
@@ -74,7 +78,7 @@ class Allocator:
             remedy = _SMALLER_CAPTURE + (", or pass device='cpu'" if device.type == "cuda" else "")
             require_memory(size, device, "This capture", remedy, self._pool.idle_bytes if self._pool else int)
         self._allocate_plain(job, on_device, self._worker_device)
-        if on_device:
+        if on_device and job.plan.direct is None:
             # The engine's stream will write to memory that kernels on the caller's may still be using.
             torch.cuda.current_stream(self._worker_device).synchronize()
         if self._pool is None or not on_host:
@@ -91,9 +95,10 @@ class Allocator:
         if self._pool is not None:
             self._pool.close()
 
-    def _buffer_spec(self, capture: int, site: str, n_rows: int, width: int) -> BufferSpec:
-        info = self._sites[site]
-        return BufferSpec(capture, site, (n_rows, *info.token_shape(site, width)), info.dtype)
+    def _contents(self, capture: RankCapture, width: int) -> dict[str, tuple[tuple[int, ...], str]]:
+        if capture.readout:
+            return capture.readout.parts(self._sites[capture.sites[0]].shape)
+        return {site: (self._sites[site].token_shape(site, width), self._sites[site].dtype) for site in capture.sites}
 
     def _allocate_plain(self, job: Job, specs: list[BufferSpec], device: torch.device | None) -> None:
         for wanted in specs:

@@ -54,5 +54,6 @@ class StepJudge:
                 scores[row] = sequence.processed.pop(step)
         tokens = [each.tokens[step] if step < len(each.tokens) else None for each in self._sequences]
         for sequence, stops in zip(self._sequences, self._callback(tokens, scores), strict=True):
-            if stops:
-                sequence.stop_after(step + 1)
+            # A row that ended earlier keeps its own reason.
+            if stops and step < len(sequence.tokens):
+                sequence.stop_after(step + 1, "stopping_criteria")

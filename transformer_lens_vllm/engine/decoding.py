@@ -14,6 +14,10 @@ from ..protocol.spec import JobSpec
 from .criteria import StepJudge
 from .job import CaptureBuffers
 from .sequences import SequenceState
+from .stop_when import ReadoutWatch
+
+# How far a reply may run past its `stop_when`, where nobody sees those tokens.
+_UNWATCHED_TOKENS = 8
 
 
 class Decoding:
@@ -25,6 +29,7 @@ class Decoding:
         callbacks: Sequence[Callback],
         backend: Backend,
         unembedding: Unembedding,
+        outputs: list[CaptureBuffers],
         flush: Callable[[], None],
     ) -> None:
         """`flush` waits until the rows captured so far can be read."""
@@ -57,10 +62,20 @@ class Decoding:
         self._unembedding = unembedding
         self._flush = flush
         self._n_run, self._n_announced = [0] * n_prompts, [0] * n_prompts
+        self._watch = None
+        if rule := generation.stop_when:
+            padding, period = (
+                spec.captures[rule.capture].padding,
+                1 if callbacks or self._streams else _UNWATCHED_TOKENS,
+            )
+            assert padding is not None
+            self._watch = ReadoutWatch(rule, outputs[rule.capture], padding.first_rows(), period, flush)
 
     def on_token(self, prompt: int, token: int) -> bool:
         """Whether the prompt's request is over."""
         sequence = self.sequences[prompt]
+        if self._watch is not None:
+            self._watch.check(prompt, sequence)
         n_before, had_ended = len(sequence.tokens), sequence.ended
         if not had_ended:
             sequence.take(token)

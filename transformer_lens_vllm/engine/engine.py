@@ -10,6 +10,7 @@ import warnings
 from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,21 @@ from .._utils.memory import return_free_memory
 from ..protocol.backend import StepCounts
 from ..protocol.model_info import ModelInfo
 from ..protocol.overlay import Overlay, load_overlay
-from ..protocol.ranks import RankReport
+from ..protocol.ranks import RankPlan, RankReport
 from .boot import options
 from .boot.check import check_boot
 from .boot.configuration import Configuration
-from .boot.describe import describe_model
+from .boot.describe import describe_lanes, describe_model
+from .boot.direct_check import direct_problem
 from .buffers import Allocator
+from .direct import DirectRun
 from .errors import boot_error, summary, trace_of
+from .hook_graph import HookGraph
 from .internals.core import Core
 from .internals.isolation import THREAD_NAME, Isolation, undisturbed_process
 from .job import Job, engines_in_user_code
-from .loop import Loop
+from .lanes import Lanes
+from .loop import Errand, Loop
 from .ranks import EngineDeadError, connect
 
 _CLOSED = "This bridge is closed."
@@ -58,6 +63,7 @@ class Runtime:
     configuration: Configuration
     reports: list[RankReport]
     info: ModelInfo
+    lanes: Lanes
     loop: Loop
     allocator: Allocator
 
@@ -74,7 +80,7 @@ class Engine:
         if self._in_process and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
             raise RuntimeError("Inside a torch.distributed job, pass distributed_executor_backend='mp'.")
         self._pid = os.getpid()
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Job | Errand | None] = queue.SimpleQueue()
         self._ids = itertools.count(1)
         self._booted: Future[Runtime] = Future()
         # Its result is the first reason to stop.
@@ -90,6 +96,8 @@ class Engine:
                 self.runtime = runtime = self._booted.result()
                 with runtime.configuration.explaining_guesses():
                     check_boot(runtime.info, runtime.reports, runtime.loop.ranks, self.run)
+                support = runtime.lanes.support
+                support.why_not = support.why_not or direct_problem(runtime.info, self.run, gradients=False)
         except BaseException as error:
             # An interrupted boot cannot be cut short; the thread shuts the engine down when it is through.
             self.close(wait=self._booted.done())
@@ -101,13 +109,15 @@ class Engine:
 
     def submit(self, job: Job, blocking: bool) -> None:
         """Start a job. With `blocking`, its hooks wait for the caller to be in `job.wait`."""
-        self.runtime.loop.admission.check_alone(job)
+        if job.lockstep and (problem := self.runtime.loop.admission.why_not_alone(job.requests)):
+            raise ValueError(problem)
         job.plan.id, job.engine, job.runs_hooks_in_caller = next(self._ids), self, blocking
         with torch.inference_mode(False):
             self.runtime.allocator.allocate(job)
+            job.direct = self._direct_run(job.plan) if job.plan.direct else None
         try:
             with self._stop_lock:
-                self._raise_if_stopped()
+                self.raise_if_stopped()
                 self._inbox.put(job)
         except BaseException:
             # After Ctrl-C, nobody would wait for it.
@@ -118,29 +128,59 @@ class Engine:
         self.submit(job, blocking=True)
         job.wait()
 
-    def weight(self, name: str) -> torch.Tensor | None:
-        self._raise_if_stopped()
-        first, *others = (self.runtime.loop.ranks[rank] for rank in self.runtime.info.ranks_of_weight[name])
-        tensor, axis, total = first.call("weight", name)
-        if tensor is not None and total is not None and tensor.shape[axis] < total:
-            tensor = torch.cat([tensor, *(rank.call("weight", name)[0] for rank in others)], dim=axis)
-            # With fewer KV heads than ranks, neighbours hold the same head.
-            tensor = tensor[(slice(None),) * axis + (slice(None, None, tensor.shape[axis] // total),)]
-        return None if tensor is None else tensor.to(self.runtime.info.device)
+    def _direct_run(self, plan: RankPlan) -> DirectRun:
+        device, graph = torch.device(self.runtime.info.device), None
+        stream = torch.cuda.current_stream(device) if self._in_process and device.type == "cuda" else None
+        if plan.direct and plan.direct.gradients and not self._in_process:
+            graph = HookGraph(partial(self._send_back, plan.id), partial(self._release_graph, plan.id))
+        return DirectRun(plan, self.runtime.lanes.pieces(plan), self.runtime.info, stream, graph)
+
+    def _send_back(self, job: int, stage: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> torch.Tensor:
+        """Take a gradient through the model from one hook to the one before, on ranks in other processes."""
+        places = zip(self.runtime.loop.ranks, self.runtime.info.ranks, strict=True)
+        ranks = [rank for rank, place in places if place.pp_rank == stage]
+
+        def work() -> torch.Tensor:
+            for rank in ranks:
+                rank.call("send_back", job, cut, given if rank is ranks[0] else None, resumes)
+            reached = [rank.call("gradient_reached", job) for rank in ranks]
+            return reached[0]
+
+        self.refuse_reentry()
+        given = None if gradient is None else gradient.cpu()
+        return self.start(Errand(work)).result()
+
+    def start(self, errand: Errand) -> Future[Any]:
+        with self._stop_lock:
+            self.raise_if_stopped()
+            self._inbox.put(errand)
+        return errand.done
+
+    def _release_graph(self, job: int) -> None:
+        """A garbage collection may call this on any thread, so it takes no lock."""
+        self._inbox.put(Errand(lambda: [rank.call("release_graph", job) for rank in self.runtime.loop.ranks]))
 
     def step_counts(self) -> StepCounts:
-        self._raise_if_stopped()
+        self.raise_if_stopped()
         return msgspec.structs.replace(self.runtime.loop.ranks[-1].call("counts", returns=StepCounts))
+
+    def check_workers(self) -> None:
+        """Stop if a worker has died. Without this, an idle engine would learn of that from its next job."""
+        if self.runtime.loop.has_lost_a_worker():
+            self._stop(_CrashError("a worker's process has ended"))
 
     def is_stopped(self) -> bool:
         return self._stopped.done()
 
     def require_ready(self) -> None:
         self.refuse_reentry()
-        self._raise_if_stopped()
+        self.raise_if_stopped()
+
+    def is_in_hook(self) -> bool:
+        return self in engines_in_user_code() or threading.current_thread() is self._thread
 
     def refuse_reentry(self) -> None:
-        if self in engines_in_user_code() or threading.current_thread() is self._thread:
+        if self.is_in_hook():
             raise RuntimeError(
                 "A hook cannot run or close its own bridge, which is waiting for that hook. It may read weights."
             )
@@ -160,7 +200,7 @@ class Engine:
         if self._booted.done() and not self._booted.exception():
             self._booted.result().loop.cancel_all(reason)
 
-    def _raise_if_stopped(self) -> None:
+    def raise_if_stopped(self) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError(_FORKED)
         if self._stopped.done():
@@ -210,7 +250,9 @@ class Engine:
             info.sites, torch.device(info.device) if self._in_process else None, forget if sharing else None
         )
         after_core.callback(allocator.close)
-        return Runtime(configuration, reports, info, loop, allocator)
+        return Runtime(
+            configuration, reports, info, describe_lanes(configuration.vllm, reports, info, core), loop, allocator
+        )
 
     def _serve(self, loop: Loop) -> None:
         try:
@@ -228,8 +270,12 @@ class Engine:
     def _take_jobs(self, loop: Loop, wait: bool) -> None:
         with suppress(queue.Empty):
             while True:
-                if job := self._inbox.get(block=wait):
+                job = self._inbox.get(block=wait)
+                if isinstance(job, Errand) and job.alone and not self._stopped.done():
+                    loop.run_alone(job)
+                elif job:
                     loop.add(job)
+                del job
                 wait = False
         if self._stopped.done():
             loop.cancel_all(self._stopped.result())

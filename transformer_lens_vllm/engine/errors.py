@@ -6,6 +6,7 @@ A notebook keeps its last error, and a traceback's frames would keep the model i
 import textwrap
 import traceback
 
+import torch
 from pydantic import ValidationError
 
 _LONGEST_MESSAGE = 400
@@ -21,6 +22,16 @@ def trace_of(error: BaseException) -> EngineTraceback:
 
 def summary(error: BaseException) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_MESSAGE)
+
+
+class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
+    """A call did not fit, and the engine goes on. Handlers for torch's error and for Python's both catch it."""
+
+
+def out_of_memory(rank: int, cause: str, remedy: str) -> OutOfMemoryError:
+    # torch goes on to advise on its allocator.
+    cause = cause.partition(" Including non-PyTorch")[0].rstrip(".")
+    return OutOfMemoryError(f"Rank {rank} is out of memory: {textwrap.shorten(cause, _LONGEST_MESSAGE)}. {remedy}.")
 
 
 def boot_error(error: BaseException) -> BaseException:

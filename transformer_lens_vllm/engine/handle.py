@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from einops import rearrange
-from jaxtyping import Float
 from torch import Tensor
 
 from ..protocol.backend import JobResult, TokenEvent
 from ..protocol.logits import Unembedding
+from ..protocol.ops import lengths_of
 from ..protocol.padding import Padding
+from ..protocol.readouts import pooled
 from ..protocol.sites import FINAL, LOGITS, has_key_axis, pad_value
 from ..protocol.spec import JobSpec
 from .buffers import OWN_PAGES_BYTES, plain_copy
@@ -41,6 +42,10 @@ class LocalHandle:
     def cancel(self) -> None:
         self._job.cancel()
 
+    def when_done(self, notify: Callable[[], None]) -> None:
+        """Call this, on any thread, once the engine has let go of the job."""
+        self._job.done.add_done_callback(lambda _: notify())
+
     def _assemble(self) -> JobResult:
         return JobResult([self._tensors(number, each.padding) for number, each in enumerate(self._spec.captures)], [])
 
@@ -64,13 +69,21 @@ class LocalHandle:
             return finish(site, x)
 
         tensors = {site: shaped(site, x) for site, x in buffers.items()}
+        if capture.readout and capture.reduction:
+            means = pooled(tensors, torch.tensor(lengths_of(capture.positions)), capture.readout.d_out)
+            return {part: mean.to(capture.device) for part, mean in means.items()}
+        if capture.readout:
+            return tensors
         if filled is not None and capture.reduction == "loss":
-            return {LOGITS: self._losses(tensors[FINAL], filled).to(capture.device)}
+            losses = self._unembedding.token_losses(tensors[FINAL], filled.pad(self._spec.prompts, 0), filled.mask())
+            return {LOGITS: losses.to(capture.device)}
+        if capture.targets is not None:
+            return {LOGITS: self._unembedding.log_probs(tensors[FINAL], capture.targets).to(capture.device)}
         if LOGITS in capture.sites:
             logits = self._unembedding.uncapped(tensors[FINAL], capture.logit_tokens)
             tensors[LOGITS] = finish(LOGITS, logits.to(tensors[FINAL].device))
         if capture.reduction == "mean":
-            lengths = torch.tensor(list(map(len, capture.positions)), device=self._job.outputs[number].device)
+            lengths = torch.tensor(lengths_of(capture.positions), device=self._job.outputs[number].device)
             means = {
                 site: torch.segment_reduce(tensors[site].float(), "mean", lengths=lengths) for site in capture.sites
             }
@@ -86,10 +99,6 @@ class LocalHandle:
             site: plain_copy(x) if unshares and x.nbytes < OWN_PAGES_BYTES else x.to(output.device)
             for site, x in buffers.items()
         }
-
-    def _losses(self, hidden: Float[Tensor, "batch pos d_model"], padding: Padding) -> Float[Tensor, "batch pos-1"]:
-        real, tokens = padding.mask().to(hidden.device), padding.pad(self._spec.prompts, 0).to(hidden.device)
-        return self._unembedding.token_losses(hidden, tokens).masked_fill(~(real[:, :-1] & real[:, 1:]), 0.0)
 
 
 class GenerationHandle(LocalHandle):
@@ -116,13 +125,16 @@ class GenerationHandle(LocalHandle):
                 changed.clear()
 
     def _event(self, prompt: int, index: int) -> TokenEvent:
-        sequence, activations = self._decoding.sequences[prompt], {}
+        sequence, activations, readouts = self._decoding.sequences[prompt], {}, {}
         position, column = len(sequence.prompt) + index, self._spec.padding.columns[prompt]
         for number, capture in enumerate(self._spec.captures):
             buffers, row = (
                 self._job.outputs[number].buffers,
                 self._job.plan.captures[number].first_rows[prompt] + position,
             )
+            if capture.streamed and capture.readout:
+                readouts[number] = {part: x[row].to(capture.device, copy=True) for part, x in buffers.items()}
+                continue
             for site in capture.sites if capture.streamed else ():
                 x = (
                     self._unembedding.uncapped(buffers[FINAL][row], capture.logit_tokens)
@@ -132,7 +144,11 @@ class GenerationHandle(LocalHandle):
                 own = x[:, column : column + position + 1] if has_key_axis(site) else x
                 activations[site] = own.to(capture.device, copy=True)
         is_last = sequence.ended and index == len(sequence.tokens) - 1
-        return TokenEvent(prompt, position, sequence.tokens[index], is_last, activations)
+        reason, request = sequence.stop_reason if is_last else None, self._job.requests[prompt]
+        event = TokenEvent(prompt, position, sequence.tokens[index], is_last, activations, readouts, reason)
+        event.logprobs = request.logprobs[index] if request.logprobs else None
+        event.prompt_logprobs = None if index else request.prompt_logprobs or None
+        return event
 
     def _assemble(self) -> JobResult:
         generated = [sequence.tokens for sequence in self._decoding.sequences]
@@ -144,4 +160,8 @@ class GenerationHandle(LocalHandle):
             counts = [len(each.within(0, stop)[0]) for each, stop in zip(capture.positions, n_run, strict=True)]
             filled = Padding([0] * len(counts), capture.padding.columns, 0).grown(counts)
             captures.append(self._tensors(number, filled, whole.width))
-        return JobResult(captures, generated)
+        result = JobResult(captures, generated, [each.stop_reason or "length" for each in self._decoding.sequences])
+        for request, tokens in zip(self._job.requests, generated, strict=True):
+            result.logprobs.append(request.logprobs[: len(tokens)])
+            result.prompt_logprobs.append(request.prompt_logprobs)
+        return result

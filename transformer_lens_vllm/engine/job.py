@@ -4,17 +4,20 @@ import asyncio
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from vllm.lora.request import LoRARequest
 
 from .._utils.pages import SharedTensor
-from ..protocol.backend import HookCallback, Spans
+from ..protocol.backend import HookCallback, Logprobs, Spans
 from ..protocol.ranks import SAMPLER, RankPlan
+from .direct import DirectRun
+from .readouts import ReadoutUpload
 
 _running_user_code = threading.local()
 
@@ -28,6 +31,9 @@ class Request:
     sampling: dict[str, Any] = field(default_factory=lambda: {"max_tokens": 1, "temperature": 0.0})
     stop_tokens: frozenset[int] = frozenset()
     lora: LoRARequest | None = None
+    # Filled by the loop, where `sampling` asks for them.
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     @property
     def most_tokens(self) -> int:
@@ -66,9 +72,15 @@ class Job:
         self.outputs = outputs
         self.tensors = tensors or []
         self.on_token = on_token
-        self.lockstep = plan.has_python_hooks()
+        # For a job of the direct lane, whose requests serve only to name adapters.
+        self.direct: DirectRun | None = None
+        self.readouts: ReadoutUpload | None = None
+        self.lockstep = plan.has_python_hooks() and plan.direct is None
         self.one_step_at_a_time = self.lockstep or SAMPLER in plan.writes
         self.n_finished = 0
+        # As in the spec.
+        self.cache_salt: str | None = None
+        self.group: int | None = None
         self.done: Future[None] = Future()
         # Set by the engine.
         self.engine: object = None
@@ -82,6 +94,9 @@ class Job:
         # Reentrant, because a garbage collection may cancel the job at any moment.
         self._fail_lock = threading.RLock()
         self._mailbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[torch.Tensor | None] = queue.SimpleQueue()
+        # A rank stops waiting for its hook when the job fails.
+        self.when_failed(partial(self._replies.put, None))
         # Nothing may cancel `done`: it alone says that the ranks have let go of the buffers.
         self.done.set_running_or_notify_cancel()
         mailbox = self._mailbox
@@ -101,25 +116,48 @@ class Job:
     def cancel(self) -> None:
         self.fail(RuntimeError("The call was cancelled."))
 
-    def call_back(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+    def call_back(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | Literal[False] | None:
         """Run user code for a waiting worker. In a blocking call it runs on the caller's thread, like the rest."""
-        if self.error is not None:
-            return None
-        if not self.runs_hooks_in_caller:
+        answer = self._answer(hook, spans, rows) if self.error is None else None
+        return False if self.error is not None and self.direct else answer
+
+    def _answer(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+        if not self.runs_hooks_in_caller or (hook >= 0 and getattr(self._callbacks[hook], "runs_anywhere", False)):
             with torch.inference_mode(False):
                 return self._run(hook, spans, rows)
-        reply: Future[Any] = Future()
-        self._mailbox.put(lambda: reply.set_result(self._run(hook, spans, rows)))
-        wait([reply, self._failure], return_when=FIRST_COMPLETED)
-        return reply.result() if reply.done() else None
+        run = partial(self._run_on_stream, torch.cuda.current_stream(rows.device)) if rows.is_cuda else self._run
+        self._mailbox.put(lambda: self._replies.put(run(hook, spans, rows)))
+        return self._replies.get()
+
+    def _run_on_stream(self, stream: torch.cuda.Stream, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
+        """The rows were made on `stream`, which will read the answer."""
+        own = torch.cuda.current_stream(stream.device)
+        if own == stream:
+            return self._run(hook, spans, rows)
+        self._turn.record(stream)
+        own.wait_event(self._turn)
+        answer = self._run(hook, spans, rows)
+        self._turn.record(own)
+        stream.wait_event(self._turn)
+        if answer is not None and answer.is_cuda:
+            answer.record_stream(stream)
+        return answer
+
+    @cached_property
+    def _turn(self) -> torch.cuda.Event:
+        return torch.cuda.Event()
 
     def _run(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
         engines_in_user_code().append(self.engine)
         try:
-            answer = self._callbacks[hook](spans, rows)
-            if answer is not None and answer.is_cuda:
-                torch.cuda.current_stream(answer.device).synchronize()
-            return answer
+            # A backward pass inside a hook stays on this thread, where a call to the waiting engine is refused.
+            with torch.autograd.set_multithreading_enabled(False):
+                if self.direct:
+                    answer = self.direct.call_back(self._callbacks, hook, spans, rows)
+                else:
+                    answer = self._callbacks[hook](spans, rows)
+            # Another thread will send it, from another stream.
+            return answer.cpu() if answer is not None and not rows.is_cuda else answer
         except BaseException as error:
             self.fail(error)
             return None

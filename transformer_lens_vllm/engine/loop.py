@@ -2,15 +2,19 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 
 from ..protocol.backend import Spans
 from .admission import Admission
+from .direct import PassError
 from .internals.core import Core
+from .internals.sampling import has_broken_grammar, keep_logprobs
 from .job import Job
 from .ranks import EngineDeadError, Link, LocalRank
 from .salts import cache_salts
@@ -31,6 +35,24 @@ class _Run:
     aborted: set[str] = field(default_factory=set)
     # Ranks that cannot reach the job's buffers, and hold its rows until they are drained.
     paged_on: list[Link] = field(default_factory=list)
+    # The turn of its latest flush, which serves every token of that turn.
+    flushed_in: int = -1
+
+
+@dataclass
+class Errand:
+    """Work on the ranks that must not run beside a step."""
+
+    work: Callable[[], Any]
+    # Whether all earlier jobs must be over first, and all later ones wait.
+    alone: bool = False
+    done: Future[Any] = field(default_factory=Future)
+
+    def run(self) -> None:
+        try:
+            self.done.set_result(self.work())
+        except Exception as error:
+            self.done.set_exception(error)
 
 
 class Loop:
@@ -46,33 +68,58 @@ class Loop:
         self._waiting: OrderedDict[int, _Run] = OrderedDict()
         self._started: dict[int, _Run] = {}
         self._failed: deque[int] = deque()
+        # Direct jobs and errands, which take turns with each other and with the scheduler's steps.
+        self._between_steps: deque[_Run | Errand] = deque()
         self._by_request: dict[str, tuple[_Run, int]] = {}
         self._loaded_loras: set[int] = set()
         self._salt_epoch = 0
+        self._n_turns = 0
 
-    def serve_hook(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+    def serve_hook(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
         run = self._runs.get(job)
         return run.job.call_back(hook, spans, rows) if run else None
 
-    def add(self, job: Job) -> None:
-        self._runs[job.plan.id] = self._waiting[job.plan.id] = _Run(job)
+    def add(self, job: Job | Errand) -> None:
+        if isinstance(job, Errand):
+            self._between_steps.append(job)
+            return
+        run = self._runs[job.plan.id] = _Run(job)
+        if job.direct:
+            self._between_steps.append(run)
+        else:
+            self._waiting[job.plan.id] = run
         job.when_failed(partial(self._failed.append, job.plan.id))
 
+    def run_alone(self, errand: Errand) -> None:
+        try:
+            while not self.is_idle():
+                self.turn()
+        finally:
+            # After a crash too, so that its caller is told.
+            self.add(errand)
+        self.turn()
+
     def is_idle(self) -> bool:
-        return not self._runs and not self._core.is_busy()
+        return not self._runs and not self._between_steps and not self._core.is_busy()
+
+    def has_lost_a_worker(self) -> bool:
+        """Any thread may ask."""
+        return self._core.has_lost_a_worker()
 
     def turn(self) -> None:
         """Admit, run one step, and finish whatever is over."""
-        outputs = []
+        outputs, self._n_turns = [], self._n_turns + 1
         with self._isolated():
             self._drop_failed()
+            if self._between_steps and not self._core.is_busy():
+                self._run_between_steps(self._between_steps.popleft())
             self._admit()
             if self._core.is_busy() or any(run.living for run in self._started.values()):
                 careful = any(run.living and run.job.one_step_at_a_time for run in self._started.values())
-                outputs = self._core.step(careful)
+                outputs = self._core.step(careful or bool(self._between_steps))
         # Outside the isolation, because a stopping criterion may call another bridge.
         for output in outputs:
-            self._take_output(output.request_id, output.new_token_ids, output.finished)
+            self._take_output(output)
         self._drop_failed()
         self._collect_chunks()
         for run in [run for run in self._started.values() if self._is_over(run)]:
@@ -80,9 +127,15 @@ class Loop:
 
     def flush(self, job: int) -> None:
         """Make sure that the rows of every step that has come back are in the job's buffers."""
-        for rank in self._runs[job].opened_on:
-            rank.call("flush", job)
-        self._collect_chunks()
+        if (run := self._runs[job]).flushed_in < self._n_turns:
+            for rank in run.opened_on:
+                rank.call("flush", job)
+            self._collect_chunks()
+            run.flushed_in = self._n_turns
+
+    def forget_prefixes(self) -> None:
+        """No later job may reuse what the prefix cache holds now."""
+        self._salt_epoch += 1
 
     def cancel_all(self, error: BaseException) -> None:
         for run in list(self._runs.values()):
@@ -92,8 +145,38 @@ class Loop:
         self.cancel_all(error)
         for jobs in (self._by_request, self._waiting, self._started):
             jobs.clear()
+        while self._between_steps:
+            if isinstance(errand := self._between_steps.pop(), Errand):
+                errand.done.set_exception(error)
         while self._runs:
             self._runs.popitem()[1].job.done.set_result(None)
+
+    def _run_between_steps(self, run: _Run | Errand) -> None:
+        if isinstance(run, Errand):
+            run.run()
+            return
+        job, direct = run.job, run.job.direct
+        assert direct is not None
+        if job.error is not None or not (run.opened_on or self._try(run, partial(self._open, run))):
+            return
+        try:
+            job.n_finished += direct.run_piece(self._core.ask_workers)
+        except PassError as error:
+            job.fail(error.args[0])
+        if direct.pieces:
+            self._between_steps.append(run)
+
+    def _try(self, run: _Run, work: Callable[[], None]) -> bool:
+        """An error fails the job alone."""
+        try:
+            work()
+        except EngineDeadError:
+            raise
+        except Exception as error:
+            run.job.fail(error)
+            self._drop(run)
+            return False
+        return True
 
     def _admit(self) -> None:
         while self._waiting:
@@ -101,16 +184,7 @@ class Loop:
             job = run.job
             lockstep_is_running = any(other.living and other.job.lockstep for other in self._started.values())
             count = self.admission.how_many(job, run.n_entered, lockstep_is_running)
-            try:
-                if count and not run.n_entered:
-                    self._open(run)
-                for _ in range(count):
-                    self._enter(run)
-            except EngineDeadError:
-                raise
-            except Exception as error:
-                job.fail(error)
-                self._drop(run)
+            if count and not self._try(run, partial(self._enter_many, run, count)):
                 continue
             if run.n_entered < len(job.requests):
                 return
@@ -124,26 +198,38 @@ class Loop:
             if lora.lora_int_id not in self._loaded_loras:
                 self._core.load_lora(lora)
                 self._loaded_loras.add(lora.lora_int_id)
-        run.salts = cache_salts(job.plan, job.tensors, self._salt_epoch)
-        run.first_needed = job.plan.first_needed()
         for rank in self.ranks:
+            if job.readouts:
+                job.readouts.send_to(rank)
             buffers = [output.buffers for output in job.outputs] if isinstance(rank, LocalRank) else job.shared
             if rank.call("open", job.plan, job.tensors, buffers if rank.shares_memory and not job.paged else None):
                 run.paged_on.append(rank)
             run.opened_on.append(rank)
 
+    def _enter_many(self, run: _Run, count: int) -> None:
+        if not run.n_entered:
+            self._open(run)
+            run.salts = cache_salts(run.job.plan, run.job.tensors, self._salt_epoch)
+            run.first_needed = run.job.plan.first_needed()
+        for _ in range(count):
+            self._enter(run)
+
     def _enter(self, run: _Run) -> None:
         job_id, prompt = run.job.plan.id, run.n_entered
         request = run.job.requests[prompt]
         name = f"{job_id}.{prompt}"
-        self._core.add(name, request, job_id, prompt, run.first_needed[prompt], run.salts[prompt])
+        salt = f"{run.job.cache_salt}.{run.salts[prompt]}" if run.job.cache_salt else run.salts[prompt]
+        self._core.add(name, request, job_id, prompt, run.first_needed[prompt], salt, run.job.lockstep)
         run.living[prompt], self._by_request[name] = name, (run, prompt)
         run.n_entered += 1
         self.admission.enter(request)
 
-    def _take_output(self, name: str, tokens: list[int], finished: bool) -> None:
-        run, prompt = self._by_request[name]
-        job, stopped = run.job, False
+    def _take_output(self, output: Any) -> None:
+        run, prompt = self._by_request[output.request_id]
+        job, tokens, finished, stopped = run.job, output.new_token_ids, output.finished, False
+        if finished and has_broken_grammar(output, job.requests[prompt]):
+            job.fail(ValueError(f"vLLM could not compile the grammar of prompt {prompt}, or no token could follow it."))
+        keep_logprobs(output, job.requests[prompt])
         if job.on_token is not None and job.error is None:
             try:
                 for token in tokens:
@@ -173,10 +259,14 @@ class Loop:
     def _drop(self, run: _Run) -> None:
         self._waiting.pop(run.job.plan.id, None)
         self._started[run.job.plan.id] = run
+        if run.job.direct:
+            run.job.direct.pieces.clear()
         if run.living:
             self._end(run, list(run.living), abort=True)
 
     def _is_over(self, run: _Run) -> bool:
+        if run.job.direct:
+            return not run.job.direct.pieces
         # Ranks must agree on what a step holds, so a job stays open until its last step has come back.
         return not run.living and run.job.plan.id not in self._waiting and not self._core.is_in_flight(run.aborted)
 
@@ -195,5 +285,7 @@ class Loop:
             if error := rank.call("close", job.plan.id):
                 job.fail(RuntimeError(f"Rank {rank.number}: {error}"))
                 self._salt_epoch += 1
+        if job.direct and job.direct.graph:
+            job.direct.graph.end()
         del self._runs[job.plan.id], self._started[job.plan.id]
         job.done.set_result(None)

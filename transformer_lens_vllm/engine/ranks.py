@@ -20,6 +20,7 @@ from .._utils.version import __version__
 from ..protocol import wire
 from ..protocol.backend import Spans
 from ..protocol.overlay import OverlayError
+from .errors import out_of_memory
 from .internals.core import Core
 from .internals.isolation import Isolation
 
@@ -38,20 +39,18 @@ class Failure(NamedTuple):
 class HookServer(Protocol):
     """Answers a rank that waits for a Python hook."""
 
-    def __call__(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None: ...
+    def __call__(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any: ...
 
 
 class LocalRank:
     """The one rank of an engine that runs in this process."""
 
     def __init__(self, rank: Any, serve_hook: HookServer, isolation: Isolation) -> None:
-        def ask_user(job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
-            if rows.is_cuda:
-                torch.cuda.current_stream().synchronize()
+        def ask_user(job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
             with isolation.suspended():
                 return serve_hook(job, hook, spans, rows)
 
-        rank.ask_user = ask_user
+        rank.ask_user, rank.direct.between_steps = ask_user, isolation.while_running
         self.number = 0
         self.shares_memory = True
         self.failure: Failure | None = None
@@ -88,6 +87,8 @@ class RemoteRank:
             )
         except (EOFError, OSError) as error:
             raise EngineDeadError(f"The worker of rank {self.number} has died. Boot a new bridge.") from error
+        if problem == "OutOfMemoryError":
+            raise out_of_memory(self.number, reply, "Pass fewer or shorter prompts, or drop earlier results")
         if problem:
             kind = getattr(builtins, problem) if problem in ("NotImplementedError", "MemoryError") else RuntimeError
             raise kind(f"Rank {self.number}: {reply}")

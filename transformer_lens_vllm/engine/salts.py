@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from functools import cache
 from typing import assert_never
 
 import msgspec
@@ -14,13 +15,13 @@ from ..protocol.sites import has_key_axis
 
 
 def cache_salts(plan: RankPlan, tensors: list[torch.Tensor], epoch: int) -> list[str | None]:
-    """A salt for each prompt. `epoch` changes whenever a worker may have left wrong blocks behind."""
+    """A salt for each prompt. `epoch` changes whenever the cache may hold wrong or outdated blocks."""
     n_prompts = len(plan.prompt_lengths)
     if plan.has_python_hooks():
         return [secrets.token_hex(16)] * n_prompts
     # Early exit leaves the upper layers' blocks unwritten, so the depth is part of what was done.
     histories = [[] if plan.depth is None else [b"depth %d" % plan.depth] for _ in range(n_prompts)]
-    values: dict[tuple[int, int], bytes] = {}
+    digest = cache(lambda value, row: _digest(tensors[value][row]))
     for site in sorted(plan.writes):
         # A pattern's edit addresses keys by their column in the padded batch.
         by_column = has_key_axis(site)
@@ -30,22 +31,16 @@ def cache_salts(plan: RankPlan, tensors: list[torch.Tensor], epoch: int) -> list
                 continue
             if not isinstance(edit, EditOp):
                 assert_never(edit)
-            if (edit.value, edit.row) not in values:
-                values[edit.value, edit.row] = _digest(tensors[edit.value][edit.row])
-            what = (
-                site,
-                edit.kind,
-                edit.positions,
-                edit.scale,
-                edit.offset,
-                edit.feature_index,
-                values[edit.value, edit.row],
+            levels = (edit.bounds and edit.bounds[1:], [each.above for each in edit.conditions])
+            directions = [digest(each, 0) for each in edit.directions()]
+            what = msgspec.msgpack.encode(
+                (site, edit.kind, edit.positions, edit.scale, edit.offset, edit.feature_index, levels, directions)
             )
-            description = msgspec.msgpack.encode(what)
             for prompt in range(n_prompts) if edit.prompts is None else edit.prompts:
+                description = what + digest(edit.value, edit.row + prompt * edit.by_prompt)
                 histories[prompt].append(description + b"@%d" % plan.columns[prompt] if by_column else description)
     return [
-        hashlib.sha256(msgspec.msgpack.encode((epoch, history))).hexdigest() if history else None
+        hashlib.sha256(msgspec.msgpack.encode((epoch, history))).hexdigest() if history or epoch else None
         for history in histories
     ]
 

@@ -4,7 +4,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from .._utils.detokenizer import StopStrings
-from ..protocol.backend import LogitsCallback
+from ..protocol.backend import LogitsCallback, StopReason
 from ..protocol.spec import GenerationSpec, Penalties
 
 # Answers return to the sampler in the model's dtype, which may be float16.
@@ -23,7 +23,7 @@ class SequenceState:
     ) -> None:
         self.prompt = prompt
         self.tokens: list[int] = []
-        self.ended = False
+        self.stop_reason: StopReason | None = None
         self.needs_logits = bool(on_logits or spec.penalties)
         self._spec = spec
         self._on_logits = on_logits
@@ -36,15 +36,21 @@ class SequenceState:
         # Step -> its logits after the processors, until the stopping criteria have seen them.
         self.processed: dict[int, torch.Tensor] = {}
 
+    @property
+    def ended(self) -> bool:
+        return self.stop_reason is not None
+
     def take(self, token: int) -> None:
         self.tokens.append(token)
-        self.ended = len(self.tokens) == self._limit or self._meets_a_stop()
+        self.stop_reason = self._stop_met() or ("length" if len(self.tokens) == self._limit else None)
 
-    def stop_after(self, n_tokens: int) -> None:
+    def stop_after(self, n_tokens: int, reason: StopReason) -> bool:
+        """Whether that is allowed, which it is not before `min_tokens`."""
         if n_tokens > self._min_tokens:
             del self.tokens[n_tokens:]
-            self.processed.clear()
-            self.ended = True
+            self.processed = {step: logits for step, logits in self.processed.items() if step < n_tokens}
+            self.stop_reason = reason
+        return n_tokens > self._min_tokens
 
     def process(self, n_run: int, logits: torch.Tensor) -> torch.Tensor:
         """The logits after `n_run` positions, which are processed only if they choose this sequence's next token."""
@@ -58,10 +64,12 @@ class SequenceState:
             self.processed[len(self.tokens)] = logits.to("cpu", copy=True)
         return _fit_to_sample(logits) if self._on_logits else logits
 
-    def _meets_a_stop(self) -> bool:
+    def _stop_met(self) -> StopReason | None:
         token = self.tokens[-1]
         ends_a_string = self._stop_strings is not None and self._stop_strings.ends_with(token)
-        return len(self.tokens) > self._min_tokens and (ends_a_string or token in self._stop_tokens)
+        if len(self.tokens) <= self._min_tokens:
+            return None
+        return "stop_token" if token in self._stop_tokens else "stop_string" if ends_a_string else None
 
 
 def _penalise(penalties: Penalties, tokens: list[int], logits: torch.Tensor) -> torch.Tensor:

@@ -7,10 +7,17 @@ if TYPE_CHECKING:
     from .batches import ActivationBatch
     from .inputs import Texts
     from .reader import Harvest
+    from .top_activations import Example, TopActivations
 
-__all__ = ["ActivationBatch", "Harvest", "Texts"]
+__all__ = ["ActivationBatch", "Example", "Harvest", "Texts", "TopActivations"]
 
-_HOMES = {"ActivationBatch": ".batches", "Harvest": ".reader", "Texts": ".inputs"}
+_HOMES = {
+    "ActivationBatch": ".batches",
+    "Harvest": ".reader",
+    "Texts": ".inputs",
+    "Example": ".top_activations",
+    "TopActivations": ".top_activations",
+}
 
 
 def __getattr__(name: str) -> object:

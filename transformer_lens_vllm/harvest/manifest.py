@@ -89,7 +89,13 @@ class Manifest(Struct, kw_only=True):
     def save(self, folder: Path) -> None:
         partial = folder / (MANIFEST + PARTIAL)
         partial.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
-        publish(partial)
+        publish(partial, folder / MANIFEST)
+
+    def add(self, shard: Shard, partial: Path) -> None:
+        """Make a finished file the harvest's next shard."""
+        publish(partial, partial.parent / shard.file)
+        self.shards.append(shard)
+        self.save(partial.parent)
 
 
 class _Versioned(Struct):
@@ -110,10 +116,10 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06d}.safetensors"
 
 
-def publish(partial: Path) -> None:
+def publish(partial: Path, path: Path) -> None:
     """Give a file its real name, once neither its bytes nor that name can be lost with the machine's power."""
     _sync(partial)
-    partial.replace(partial.with_suffix(""))
+    partial.replace(path)
     _sync(partial.parent)
 
 
@@ -123,3 +129,8 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def remove_partial_shards(folder: Path) -> None:
+    for partial in folder.glob(f"shard-*{PARTIAL}"):
+        partial.unlink()

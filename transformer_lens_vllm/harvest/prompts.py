@@ -75,3 +75,14 @@ def grouped(items: Iterable[_T], size: Callable[[_T], int], most_size: int, most
         total += size(item)
     if group:
         yield group
+
+
+class Batching(NamedTuple):
+    """The most that a batch holds, and the size of what is kept of one token, or with a pool of one prompt."""
+
+    n_tokens: int
+    n_prompts: int
+    entry_bytes: int
+
+    def batches(self, prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
+        return grouped(prompts, lambda prompt: len(prompt.ids), self.n_tokens, self.n_prompts)

@@ -6,26 +6,35 @@ import random
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sized
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from huggingface_hub import try_to_load_from_cache
+from xxhash import xxh3_128
 
 from .._utils.tensors import raw_bytes
 from ..edits import Edit
+from ..lens.calls.readouts import BoundReadout
 from ..lens.hooks.registry import AttachedHook
+from ..lens.saes.attached import AttachedSAE
+from ..lens.weights.ledger import Ledger
 from ..protocol.overlay import Conventions, Overlay
+from ..protocol.readouts import ReadoutOp, ReadoutWeights
 from .digests import digest, in_threads, remembered_digest
 from .inputs import Texts
 from .manifest import Settings
 from .rows import Blank, RowError, checked_kind, rows_of
+from .shards import INDEX
 from .stream import ActivationStream
 from .tokenization import Tokenization
 
 _SAMPLE_ROWS = 256
+# Names that a shard or a harvest's item already has.
+_RESERVED = frozenset([*INDEX, "row", "token_id", "position", "__metadata__"])
 _WINDOWS, _WINDOW_BYTES = 64, 4096
 # Weights, configs and code. The tokenizer's effect is in each shard's token ids, and a trainer's state has none.
 _MODEL_FILE = re.compile(
@@ -36,7 +45,7 @@ _MODEL_FILE = re.compile(
 
 def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Settings:
     context, info = stream.context, stream.context.info
-    name = context.cfg.model_name
+    name = info.name
     folder = Path(name).resolve() if Path(name).is_dir() else None
     digests = {"overlay": _overlay_digest(info.overlay)}
     if info.provenance.has_own_config:
@@ -44,14 +53,25 @@ def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Setting
             key: x for key, x in context.backend.hf_config.to_diff_dict().items() if key != "transformers_version"
         }
         digests["config"] = digest(json.dumps(config, sort_keys=True, default=str))
+    if tokenization.chat_template_kwargs:
+        digests["chat_template_kwargs"] = digest(
+            json.dumps(tokenization.chat_template_kwargs, sort_keys=True, default=str)
+        )
+    if stream.readouts:
+        digests["readouts"] = digest(json.dumps(sorted(map(_describe_readout, stream.readouts))))
     return Settings(
         model=folder.name if folder else name,
         revision=_fingerprint(folder) if folder else _commit(name, info.provenance.revision),
         dtype=info.dtype,
         engine={"overlay": info.overlay.name, **info.provenance.options},
         hooks=stream.hooks,
-        processing=asdict(stream.context.processing),
-        edits=list(map(_describe, stream.attached)),
+        # Early harvests do not name this flag.
+        processing={
+            flag: on
+            for flag, on in asdict(context.processing).items()
+            if on or flag != "refactor_factored_attn_matrices"
+        },
+        edits=[*_edited_weights(context.weights.ledger), *map(_describe, stream.attached)],
         pool=stream.pool,
         pack=tokenization.pack,
         max_length=tokenization.max_length,
@@ -70,7 +90,7 @@ def _overlay_digest(overlay: Overlay) -> str:
 
 def checkpoint_digest(stream: ActivationStream) -> Callable[[], dict[str, str]]:
     """A function that reads all of a local checkpoint, which can take minutes, and gives its entry of `digests`."""
-    folder = Path(stream.context.cfg.model_name).absolute()
+    folder = Path(stream.context.info.name).absolute()
     if not folder.is_dir():
         return dict
     paths = sorted(path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name) and path.is_file())
@@ -105,18 +125,52 @@ def _fingerprint(folder: Path) -> str:
     return f"files-{sampled.hexdigest()[:32]}"
 
 
+def _edited_weights(ledger: Ledger) -> Iterator[str]:
+    for name in sorted(ledger.edited):
+        if (raw := ledger.raw(name)) is not None:
+            value = xxh3_128(raw_bytes(raw.cpu().float().contiguous())).hexdigest()
+            kind = "processed weight" if name.rpartition(".")[0] in ledger.uncentred else "weight"
+            yield f"{name}: edited {kind} {value}"
+
+
 def _describe(hook: AttachedHook) -> str:
     edit = hook.function
-    if not isinstance(edit, Edit) or any(
-        getattr(type(edit), name) is not getattr(Edit, name) for name in ("__call__", "resolve", "arranged")
-    ):
+    if isinstance(edit, AttachedSAE):
+        raise ValueError(
+            f"An SAE is attached to {edit.hook_name}, and a manifest cannot record what it does. "
+            "Call bridge.reset_saes(), or stream with iter_activations."
+        )
+    if not (isinstance(edit, Edit) and edit.is_plain()):
         raise ValueError(
             f"A Python hook is attached to {hook.point.name}, and a manifest cannot record what it does. "
             "Detach it, use `edits`, or stream with iter_activations."
         )
-    value = hashlib.sha256(raw_bytes(edit.value.detach().cpu().float().contiguous())).hexdigest()[:32]
+    value, *directions = (
+        hashlib.sha256(raw_bytes(x.detach().cpu().float().contiguous())).hexdigest()[:32]
+        for x in (edit.value, *edit.directions())
+    )
     where = f"positions={edit.positions}" + (f" part={edit.part}" if edit.part else "")
+    if edit.bounds or edit.conditions:
+        levels = [*(edit.bounds or ())[1:], *(each.above for each in edit.conditions)]
+        where += f" along={directions} levels={levels}"
     return f"{hook.site}: {edit.kind} {tuple(edit.value.shape)} {value} scale={edit.scale} {where}"
+
+
+def _describe_readout(readout: BoundReadout) -> str:
+    op = readout.op
+    if taken := _RESERVED.intersection(readout.names.values()):
+        raise ValueError(f"A harvest has its own {min(taken)!r}. Give that readout another name.")
+    if isinstance(op, ReadoutOp):
+        return f"{readout.name} {readout.site}: {op.kind} {op.weights and op.weights.key} {op.n_active}"
+    if not isinstance(op.sae, torch.nn.Module):
+        raise ValueError(
+            f"The encoder of readout {readout.name!r} is no torch module, so a manifest cannot record its weights. "
+            "Make it one, or stream with iter_activations."
+        )
+    weights = ReadoutWeights.of({name: x.cpu().contiguous() for name, x in op.sae.state_dict().items()})
+    # Anything else may print its address.
+    settings = config if is_dataclass(config := getattr(op.sae, "cfg", None)) else None
+    return f"{readout.name} {readout.site}: {type(op.sae).__qualname__} {weights.key} {settings}"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from math import prod
 from pathlib import Path
+from secrets import token_hex
 from typing import Self
 
 import torch
@@ -21,7 +22,7 @@ from safetensors import SafetensorError, safe_open
 from .._utils.tensors import dtype_named, raw_bytes
 from .batches import ActivationBatch
 from .digests import file_digest, in_threads
-from .manifest import PARTIAL, Hook, Manifest, Shard, publish, shard_name
+from .manifest import PARTIAL, Manifest, Settings, Shard, remove_partial_shards, shard_name
 from .prompts import Prompt
 
 INDEX = ("token_ids", "offsets", "rows")
@@ -61,11 +62,11 @@ def verify_shards(folder: Path, shards: list[Shard]) -> None:
     in_threads(lambda shard: verify_shard(folder, shard), shards)
 
 
-class _OpenShard:
+class OpenShard:
     """A shard's file while its batches arrive."""
 
-    def __init__(self, path: Path, prompts: list[Prompt], hooks: dict[str, Hook], pooled: bool) -> None:
-        index = index_of(prompts)
+    def __init__(self, path: Path, prompts: list[Prompt], settings: Settings) -> None:
+        index, hooks, pooled = index_of(prompts), settings.hooks, settings.pool is not None
         n_tokens = len(index["token_ids"])
         layout = {name: ([len(x)], "int64") for name, x in index.items()}
         layout |= {name: ([len(prompts) if pooled else n_tokens, *h.shape], h.dtype) for name, h in hooks.items()}
@@ -78,7 +79,8 @@ class _OpenShard:
         header += b" " * (-len(header) % 8)
         header = struct.pack("<Q", len(header)) + header
 
-        self.partial = path.with_name(path.name + PARTIAL)
+        # A replica that was given up on may still be writing the same shard.
+        self.partial = path.with_name(f"{path.name}.{token_hex(4)}{PARTIAL}")
         self.record = Shard(path.name, len(prompts), n_tokens, len(header) + size, digest_of(index))
         self.prompts_left = len(prompts)
         self.writes: list[Future[None]] = []
@@ -118,7 +120,7 @@ class ShardWriter:
         self._folder = folder
         self._manifest = manifest
         self._n_begun = len(manifest.shards)
-        self._open: deque[_OpenShard] = deque()
+        self._open: deque[OpenShard] = deque()
         self._writers = ThreadPoolExecutor(_PENDING_BATCHES, "harvest-write")
         self._hashers = ThreadPoolExecutor(_PENDING_SHARDS, "harvest-hash")
         self._committer = ThreadPoolExecutor(1, "harvest-commit")
@@ -134,14 +136,12 @@ class ShardWriter:
         self._writers.shutdown()
         self._hashers.shutdown()
         self._committer.shutdown()
-        for partial in self._folder.glob(f"shard-*.safetensors{PARTIAL}"):
-            partial.unlink()
+        remove_partial_shards(self._folder)
         if kind is None:
             self._last_commit.result()
 
     def begin(self, prompts: list[Prompt]) -> None:
-        settings, path = self._manifest.settings, self._folder / shard_name(self._n_begun)
-        self._open.append(_OpenShard(path, prompts, settings.hooks, settings.pool is not None))
+        self._open.append(OpenShard(self._folder / shard_name(self._n_begun), prompts, self._manifest.settings))
         self._n_begun += 1
 
     def add(self, batch: ActivationBatch) -> None:
@@ -156,13 +156,11 @@ class ShardWriter:
             self._last_commit = self._committer.submit(self._commit, shard, whole, self._last_commit)
             self._commits.append(self._last_commit)
 
-    def _commit(self, shard: _OpenShard, whole: Future[None], previous: Future[None]) -> None:
+    def _commit(self, shard: OpenShard, whole: Future[None], previous: Future[None]) -> None:
         # A shard that failed must stop those after it, or the harvest would have a gap.
         previous.result()
         whole.result()
-        publish(shard.partial)
-        self._manifest.shards.append(shard.record)
-        self._manifest.save(self._folder)
+        self._manifest.add(shard.record, shard.partial)
 
 
 def _wait_for_room(pending: deque[Future[None]], most: int) -> None:

@@ -5,7 +5,6 @@ import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,12 @@ from tqdm.auto import tqdm
 from .._utils.checks import check_int
 from .._utils.hints import readable_bytes
 from .._utils.version import __version__
+from .harvester import Harvester
 from .manifest import LOCK, MANIFEST, Manifest, check_folder
 from .prompts import Prompt, grouped
-from .provenance import Survey, checkpoint_digest, settings_of, survey
+from .provenance import Survey, survey
 from .reader import Harvest
-from .shards import ShardWriter, digest_of, index_of, verify_shards
-from .stream import ActivationStream
-from .tokenization import Tokenization
+from .shards import digest_of, index_of, verify_shards
 
 _SHARD_BYTES = 512 * 2**20
 # A shard's prompts are tokenized before its first batch runs.
@@ -32,32 +30,31 @@ _NEW_FOLDER = "Use the same as before to resume it, or harvest to a new folder."
 
 
 def write_harvest(
-    stream: ActivationStream,
-    tokenization: Tokenization,
-    texts: Iterable[Any],
-    folder: Path,
-    shard_tokens: int | None,
-    verbose: bool,
+    harvester: Harvester, texts: Iterable[Any], folder: Path, shard_tokens: int | None, verbose: bool
 ) -> Harvest:
+    settings, batching, tokenization = harvester.settings, harvester.batching, harvester.tokenization
     if shard_tokens is None:
-        fitting = _SHARD_TOKENS if stream.pool else min(_SHARD_TOKENS, _SHARD_BYTES // stream.entry_bytes)
-        shard_tokens = max(fitting, stream.batch_tokens)
+        fitting = _SHARD_TOKENS if settings.pool else min(_SHARD_TOKENS, _SHARD_BYTES // batching.entry_bytes)
+        shard_tokens = max(fitting, batching.n_tokens)
     shard_tokens = check_int("shard_tokens", shard_tokens, 1)
-    stream.batch_tokens = min(stream.batch_tokens, shard_tokens)
-    settings = settings_of(stream, tokenization)
+    batching = batching._replace(n_tokens=min(batching.n_tokens, shard_tokens))
     check_folder(folder)
-    read_checkpoint = checkpoint_digest(stream)
     seen = survey(texts, tokenization)
     wanted = Manifest(written_by=__version__, settings=settings, input_sha256=seen.sha256 if seen else None)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / LOCK, timeout=0):
-            manifest = _resumed(folder, wanted, read_checkpoint)
+            manifest = _resumed(folder, wanted, harvester.read_checkpoint)
             prompts = _unwritten(tokenization.prompts(texts), manifest, folder)
             verify_shards(folder, manifest.shards)
             if not manifest.complete:
-                with _progress_bar(stream, manifest, seen, folder, verbose) as bar:
-                    _write(stream, prompts, manifest, folder, shard_tokens, bar, read_checkpoint)
+                plans = grouped(batching.batches(prompts), _n_tokens, shard_tokens, shard_tokens)
+                with _progress_bar(batching.entry_bytes, manifest, seen, folder, verbose) as bar:
+                    manifest.save(folder)
+                    harvester.write(plans, manifest, folder, bar.update)
+                    bar.total = bar.n
+                manifest.complete = True
+                manifest.save(folder)
     except Timeout:
         raise RuntimeError(f"Another harvest is writing to {folder}. Wait for it, or use a new folder.") from None
     except OSError as error:
@@ -111,14 +108,12 @@ def _unwritten(prompts: Iterator[Prompt], manifest: Manifest, folder: Path) -> I
     return chain(following, prompts)
 
 
-def _progress_bar(
-    stream: ActivationStream, manifest: Manifest, seen: Survey | None, folder: Path, verbose: bool
-) -> tqdm:
-    free = shutil.disk_usage(folder).free
+def _progress_bar(entry_bytes: int, manifest: Manifest, seen: Survey | None, folder: Path, verbose: bool) -> tqdm:
+    free, pool = shutil.disk_usage(folder).free, manifest.settings.pool
     if seen is None:
-        size = f"{readable_bytes(stream.entry_bytes * 10**6)} for each million {'prompts' if stream.pool else 'tokens'}"
+        size = f"{readable_bytes(entry_bytes * 10**6)} for each million {'prompts' if pool else 'tokens'}"
     else:
-        total = (seen.n_prompts if stream.pool else seen.n_tokens) * stream.entry_bytes + 8 * seen.n_tokens
+        total = (seen.n_prompts if pool else seen.n_tokens) * entry_bytes + 8 * seen.n_tokens
         size = f"about {seen.n_tokens:,} tokens and {readable_bytes(total)}"
         if total - sum(shard.n_bytes for shard in manifest.shards) > free:
             warnings.warn(f"This harvest has {size}, and only {readable_bytes(free)} are free.", stacklevel=4)
@@ -129,32 +124,5 @@ def _progress_bar(
     return tqdm(total=seen and seen.n_tokens, initial=done, unit="token", unit_scale=True, disable=not verbose)
 
 
-def _write(
-    stream: ActivationStream,
-    prompts: Iterator[Prompt],
-    manifest: Manifest,
-    folder: Path,
-    shard_tokens: int,
-    bar: tqdm,
-    read_checkpoint: Callable[[], dict[str, str]],
-) -> None:
-    def n_tokens(batch: list[Prompt]) -> int:
-        return sum(len(prompt.ids) for prompt in batch)
-
-    def announced() -> Iterator[list[Prompt]]:
-        for batches in grouped(stream.batches(prompts), n_tokens, shard_tokens, shard_tokens):
-            writer.begin(list(chain.from_iterable(batches)))
-            yield from batches
-
-    def note_checkpoint() -> None:
-        if not manifest.shards:
-            manifest.settings.digests |= read_checkpoint()
-
-    manifest.save(folder)
-    with ShardWriter(folder, manifest, note_checkpoint) as writer, closing(stream.run(announced())) as results:
-        for batch in results:
-            writer.add(batch)
-            bar.update(len(batch.token_ids))
-    bar.total = bar.n
-    manifest.complete = True
-    manifest.save(folder)
+def _n_tokens(batch: list[Prompt]) -> int:
+    return sum(len(prompt.ids) for prompt in batch)

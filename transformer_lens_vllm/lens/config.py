@@ -42,6 +42,8 @@ def make_cfg(backend: Backend) -> tuple[TransformerBridgeConfig, ArchitectureAda
     cfg.d_vocab = cfg.d_vocab_out = info.d_vocab
     cfg.normalization_type = "LN" if conventions.norm == "layer" else "RMS"
     cfg.parallel_attn_mlp = conventions.residual == "parallel"
+    # A bridge's norms show their whole gain, where Gemma's checkpoints store one less.
+    cfg.rmsnorm_uses_offset = False
     if adapter is None:
         cfg.gated_mlp = block_site(0, "mlp.hook_pre_linear") in info.sites
         cfg.final_rms = cfg.uses_rms_norm = conventions.norm != "layer"

@@ -13,8 +13,9 @@ from .hooks.names import HookNames
 from .hooks.registry import HookRegistry
 from .recorder import Recorder
 from .text.codec import TextCodec
+from .weights.copies import WeightCopies
+from .weights.ledger import Ledger
 from .weights.processing import Processing
-from .weights.store import WeightStore
 
 Device = str | torch.device | None
 _Model = TypeVar("_Model")
@@ -32,27 +33,45 @@ class BridgeContext:
     hooks: HookRegistry
     text: TextCodec
     processing: Processing
-    weights: WeightStore
-    unembedding: Unembedding
+    weights: WeightCopies
     early_exit: bool = True
+    requires_grad: bool = False
+    recompute: bool | None = None
     recorders: list[Recorder] = field(default_factory=list)
+    # Set for work of many calls, all of which must see the same weights.
+    weights_revision: int | None = None
 
     @classmethod
     def create(cls, bridge: "HasContext", backend: Backend, cfg: TransformerBridgeConfig) -> Self:
         names, raw = HookNames(backend.info, cfg), Processing()
-        weights, unembedding = WeightStore(backend, raw), Unembedding(backend, centred=False)
-        return cls(bridge, backend, cfg, names, HookRegistry(names), TextCodec(backend, cfg), raw, weights, unembedding)
+        weights = WeightCopies(backend, raw, Ledger(backend))
+        return cls(bridge, backend, cfg, names, HookRegistry(names), TextCodec(backend, cfg), raw, weights)
 
     @property
     def info(self) -> ModelInfo:
         return self.backend.info
 
+    @property
+    def unembedding(self) -> Unembedding:
+        return self.weights.ledger.unembeddings.get(self.processing.center_unembed)
+
     def with_processing(self, processing: Processing) -> Self:
-        weights, unembedding = (
-            WeightStore(self.backend, processing),
-            Unembedding(self.backend, processing.center_unembed),
-        )
-        return replace(self, processing=processing, weights=weights, unembedding=unembedding)
+        return replace(self, processing=processing, weights=self.weights.with_processing(processing))
+
+    def with_fixed_weights(self) -> Self:
+        """For work of many calls. An edit that is made meanwhile waits for a call of another context."""
+        self.sync_weights()
+        return replace(self, weights_revision=self.weights.ledger.revision)
+
+    def sync_weights(self) -> None:
+        """Before each call: have the engine hold the weights that the call must see."""
+        if self.weights_revision is None:
+            self.weights.apply_edits()
+        elif self.weights_revision != self.weights.ledger.revision:
+            raise RuntimeError(
+                "The weights were changed while this work was under way, and its results would mix two models. "
+                "Finish it before calling the edited model, or start it again."
+            )
 
     def device(self, device: Device = None) -> torch.device:
         """Where results go. By default that is where the model is."""
@@ -79,5 +98,5 @@ def with_frozen_hooks(model: _Model) -> _Model:
     if (context := context_of(model)) is None:
         return model
     frozen = object.__new__(type(model))
-    vars(frozen).update(vars(model), _context=replace(context, hooks=context.hooks.frozen()))
+    vars(frozen).update(vars(model), _context=replace(context.with_fixed_weights(), hooks=context.hooks.frozen()))
     return frozen

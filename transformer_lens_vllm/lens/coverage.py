@@ -5,17 +5,21 @@ from itertools import groupby
 
 from .._utils.hints import aligned
 from ..protocol.model_info import ModelInfo
-from ..protocol.sites import any_layer, is_hook, split_site
+from ..protocol.sites import any_layer, is_hook, is_module_hook, split_site
 
 
 class Coverage(Mapping[str, tuple[int, ...]]):
-    """The ranks on which each hook fired during the boot check. It prints as a table."""
+    """The ranks on which each hook fired during the boot check. It prints as a table.
+
+    It leaves out the hooks around modules, such as `mlp.hook_in`, which no overlay describes.
+    """
 
     def __init__(self, info: ModelInfo) -> None:
         self._ranks = info.ranks
         self._fired = {
             site: tuple(number for number, rank in enumerate(info.ranks) if site in rank.sites)
             for site in filter(is_hook, info.sites)
+            if not is_module_hook(site)
         }
         self.sites = info.sites
         self.absent = info.absent

@@ -3,13 +3,16 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from transformer_lens.utilities import SliceInput
 
 from ..protocol.padding import Padding
 from ..protocol.sites import has_key_axis
+
+if TYPE_CHECKING:
+    from .calls.readouts import BoundReadout
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class RecordRequest(NamedTuple):
     sites: dict[str, str]
     pos_slice: SliceInput
     device: torch.device
+    readouts: "list[BoundReadout]"
 
 
 class Recorder:

@@ -15,7 +15,7 @@ def refuse_change(what: str) -> AttributeError:
     )
 
 
-class _SealedTable(dict[str, Any]):
+class SealedTable(dict[str, Any]):
     """One of a module's dicts, which can be read and not changed."""
 
     def __init__(self, entries: dict[str, Any], path: str) -> None:
@@ -40,7 +40,7 @@ class Sealed(nn.Module):
 
     def seal(self, path: str) -> None:
         state = vars(self)
-        state.update({name: _SealedTable(state[name], path) for name in _TABLES if name not in self._changeable})
+        state.update({name: SealedTable(state[name], path) for name in _TABLES if name not in self._changeable})
         state.update(_sealed_names=frozenset({*state, *self._modules}), _sealed_path=path)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -116,12 +116,12 @@ class Sweep:
         )
         batch = Batch(rows, Padding.on_side(list(map(len, rows)), "right"), "right", "ids", tokens)
         builder, whole = JobBuilder(self._context, batch), Selection.whole(batch.padding)
-        builder.add(Capture([FINAL], whole.positions, whole.padding, self._context.info.device))
+        final = builder.add(Capture([FINAL], whole.positions, whole.padding, self._context.info.device))
         at_name: dict[str, dict[int, _Cell]] = {}
         for number, cell in enumerate(cells):
             at_name.setdefault(cell.name, {})[number] = cell
         patches = {self._context.names.site_of(name): _patch(self._clean[name], own) for name, own in at_name.items()}
-        return builder.build(self._hooks, lambda result: result.captures[0][FINAL], patches=patches)
+        return builder.build(self._hooks, lambda result: result.captures[final][FINAL], patches=patches)
 
     def _checked(self, name: str, cache: ActivationCache) -> torch.Tensor:
         """The clean activation on the host, as `[batch, pos, ...]` even if it is a pattern."""
@@ -158,8 +158,6 @@ def _patch(clean: Tensor, cells: dict[int, _Cell]) -> Patch:
     for place, (number, (_, positions, index)) in enumerate(cells.items()):
         where: tuple[slice | int, ...] = (slice(None), slice(positions.start, positions.stop), *index)
         pieces.append(clean[where])
-        edits += [
-            EditOp("set", 0, positions, (number * n_prompts + row,), row=place * n_prompts + row, feature_index=index)
-            for row in range(n_prompts)
-        ]
+        prompts, row = tuple(range(number * n_prompts, (number + 1) * n_prompts)), (place - number) * n_prompts
+        edits.append(EditOp("set", 0, positions, prompts, row=row, feature_index=index, by_prompt=True))
     return Patch(torch.cat(pieces).float().contiguous(), edits)

@@ -1,34 +1,50 @@
 """The seam: all that the bridge asks of whatever runs the model."""
 
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from jaxtyping import Float, Shaped
 from msgspec import Struct
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from .model_info import ModelInfo
+from .model_info import W_E, W_U, ModelInfo
 from .spec import JobSpec
 
 # (prompt, first position, length), in the order of the prompts.
 Spans = list[tuple[int, int, int]]
-# A step's rows at one site -> other rows, or None to keep them.
+# A step's rows at one site -> other rows, or None to keep them. In a job with gradients, both have a graph.
+# One with a true attribute `runs_anywhere` holds no code of the user's, and need not wait for the caller's thread.
 HookCallback = Callable[[Spans, Shaped[Tensor, "token ..."]], Shaped[Tensor, "token ..."] | None]
 # A prompt's new tokens so far, and the logits for the next -> other logits.
 LogitsCallback = Callable[[list[int], Float[Tensor, " d_vocab"]], Float[Tensor, " d_vocab"]]
 # Each prompt's token at one step, None after its end, and their logits -> which prompts stop there.
 StopCallback = Callable[[list[int | None], Float[Tensor, "batch d_vocab"]], list[bool]]
 Callback = Callable[..., Any]
+StopReason = Literal["length", "stop_token", "stop_string", "stopping_criteria", "stop_when"]
+
+
+class Logprobs(Struct, array_like=True):
+    """At one position, the token that is there and then the likeliest ones, before any temperature or penalty."""
+
+    tokens: list[int]
+    values: list[float]
+    # Of the first token; the likeliest has rank 1.
+    rank: int
 
 
 class JobResult(Struct):
     """All that comes back from a job."""
 
     # For each capture, site -> its tensor. Scores and patterns are `[batch, head, query, key]`.
+    # A readout has its parts in place of its site.
     captures: list[dict[str, Shaped[Tensor, "..."]]]
     # Each prompt's new tokens.
     generated: list[list[int]]
+    stop_reasons: list[StopReason] = []
+    # Where the sampler asks for them: those of each prompt's new tokens, and of its own from the second on.
+    logprobs: list[list[Logprobs]] = []
+    prompt_logprobs: list[list[Logprobs]] = []
 
 
 class TokenEvent(Struct):
@@ -39,6 +55,13 @@ class TokenEvent(Struct):
     token: int
     is_last: bool
     activations: dict[str, Shaped[Tensor, "..."]]
+    # By the number of their capture, the parts of streamed readouts.
+    readouts: dict[int, dict[str, Shaped[Tensor, "..."]]] = {}
+    # Only the last token has one.
+    stop_reason: StopReason | None = None
+    logprobs: Logprobs | None = None
+    # With a prompt's first new token.
+    prompt_logprobs: list[Logprobs] | None = None
 
 
 class StepCounts(Struct):
@@ -46,10 +69,30 @@ class StepCounts(Struct):
 
     graph_replays: int = 0
     eager: int = 0
+    # Of the eager ones, those that were passes of the direct lane.
+    direct: int = 0
     early_exits: int = 0
     tokens: int = 0
     # Tokens that ran twice, because their request was preempted.
     recomputed_tokens: int = 0
+
+
+class WeightUpdate(Struct, frozen=True):
+    """New values for whole weights, by name."""
+
+    values: dict[str, Shaped[Tensor, "..."]]
+    # Whether tied embeddings stay one matrix, which is then given under both names.
+    tied: bool
+    # Some of a job's writes are computed from weights. From now on, a job of another `weights_epoch` is refused.
+    epoch: int
+
+    def validate(self, info: ModelInfo) -> None:
+        for name, value in self.values.items():
+            weight = info.weights.get(name)
+            if weight is None or not weight.writable or value.shape != weight.shape:
+                raise ValueError(f"This model has no weight {name} of shape {tuple(value.shape)} that can be set.")
+        if self.tied and info.tied_embeddings and (W_E in self.values) != (W_U in self.values):
+            raise ValueError(f"{W_E} and {W_U} are tied, so they are set together.")
 
 
 class JobHandle(Protocol):
@@ -80,6 +123,15 @@ class Backend(Protocol):
 
     def weight(self, name: str) -> Shaped[Tensor, "..."] | None:
         """A whole weight, which may be the model's own memory. None for a bias that the model lacks."""
+
+    def set_weights(self, update: WeightUpdate) -> None:
+        """Wait for the jobs that were submitted, and write. Later jobs reuse nothing of earlier ones."""
+
+    def reset_weights(self) -> None:
+        """The same, back to the weights that were loaded, and to epoch 0."""
+
+    def is_in_hook(self) -> bool:
+        """Whether a job is waiting for code that this thread runs."""
 
     def step_counts(self) -> StepCounts: ...
 

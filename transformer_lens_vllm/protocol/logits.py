@@ -1,48 +1,95 @@
 """Logits and loss from a backend's unembedding."""
 
+import threading
+import weakref
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy
 
-from .backend import Backend
+from .model_info import B_U, W_U, ModelInfo
+from .spec import Targets
 from .unembed import cap_and_scale, project
 
-_LOSS_ROWS_AT_ONCE = 1024
+_LOSS_LOGITS_AT_ONCE = 2**27
+
+
+class HasWeights(Protocol):
+    """The part of a backend that gives the unembedding."""
+
+    info: ModelInfo
+
+    def weight(self, name: str) -> Tensor | None: ...
 
 
 class Unembedding:
     """Logits and loss in float32. As `bridge.adapter`, its last two methods serve `ActivationCache`."""
 
-    def __init__(self, backend: Backend, centred: bool) -> None:
+    def __init__(self, backend: HasWeights, centred: bool) -> None:
         self._backend = backend
         self._centred = centred
+        self._copies: tuple[Tensor, Tensor | None] | None = None
+        self._lock = threading.Lock()
 
     def uncapped(
         self, hidden: Float[Tensor, "*rows d_model"], tokens: list[int] | None = None
     ) -> Float[Tensor, "*rows d_vocab"]:
         """The value of `unembed.hook_out`, for the whole vocabulary or for `tokens`."""
-        matrix, bias = self._weights()
-        if tokens is not None:
-            matrix, bias = matrix[:, tokens], None if bias is None else bias[tokens]
-        hidden = hidden.to(matrix.device)
-        logits = project(hidden, matrix, bias)
-        return logits.sub_(project(hidden, *self._mean_weights)) if self._centred else logits
+        with self._lock:
+            matrix, bias = self._weights()
+            if tokens is not None:
+                matrix, bias = matrix[:, tokens], None if bias is None else bias[tokens]
+            hidden = hidden.to(matrix.device)
+            logits = project(hidden, matrix, bias)
+            return logits.sub_(project(hidden, *self._mean_weights)) if self._centred else logits
+
+    def copy_weights(self) -> None:
+        with self._lock:
+            matrix, bias = self._weights()
+            self._copies = matrix.clone(), None if bias is None else bias.clone()
 
     def logits(self, hidden: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows d_vocab"]:
         return self.apply_output_logits_transform(self.uncapped(hidden))
 
     def token_losses(
-        self, hidden: Float[Tensor, "batch pos d_model"], tokens: Int[Tensor, "batch pos"]
+        self,
+        hidden: Float[Tensor, "batch pos d_model"],
+        tokens: Int[Tensor, "batch pos"],
+        real: Bool[Tensor, "batch pos"],
     ) -> Float[Tensor, "batch pos-1"]:
-        """The loss at each position but the last, without holding all the logits at once."""
+        """The loss at each position but the last, and 0 beside padding, without holding all the logits at once."""
+        # Without blocking: a plain copy would wait for the whole forward pass.
+        real, tokens = (x.to(hidden.device, non_blocking=True) for x in (real, tokens))
         rows = rearrange(hidden[:, :-1], "batch pos d_model -> (batch pos) d_model")
-        pairs = zip(rows.split(_LOSS_ROWS_AT_ONCE), tokens[:, 1:].flatten().split(_LOSS_ROWS_AT_ONCE), strict=True)
-        losses = [cross_entropy(self.logits(some), targets, reduction="none") for some, targets in pairs]
-        return rearrange(torch.cat(losses), "(batch pos) -> batch pos", batch=len(tokens))
+        # A masked place may hold any id.
+        targets = (tokens * real)[:, 1:].flatten()
+        losses = self._losses(rows.split(self._rows_at_once), targets)
+        losses = rearrange(losses, "(batch pos) -> batch pos", batch=len(tokens))
+        return losses.masked_fill(~(real[:, :-1] & real[:, 1:]), 0.0)
+
+    def log_probs(self, hidden: Float[Tensor, "rows d_model"], targets: Targets) -> Float[Tensor, " targets"]:
+        """Each target's log-probability, without holding all the logits at once."""
+        rows, tokens = torch.tensor([targets.rows, targets.tokens], device=hidden.device)
+        return -self._losses((hidden[each] for each in rows.split(self._rows_at_once)), tokens)
+
+    @property
+    def _rows_at_once(self) -> int:
+        return max(_LOSS_LOGITS_AT_ONCE // self._backend.info.d_vocab, 1)
+
+    def _losses(self, pieces: Iterable[Tensor], targets: Tensor) -> Tensor:
+        def loss(rows: Tensor, own: Tensor) -> Tensor:
+            return _WithGradient.apply(self._loss, rows, own) if rows.requires_grad else self._loss(rows, own)
+
+        return torch.cat(list(map(loss, pieces, targets.split(self._rows_at_once))))
+
+    def _loss(self, rows: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(self.logits(rows), targets, reduction="none")
 
     def output_logits_scale(self) -> float:
         return self._backend.info.logit_scale
@@ -51,11 +98,50 @@ class Unembedding:
         return cap_and_scale(logits, self._backend.info.logit_scale, self._backend.info.logit_cap)
 
     def _weights(self) -> tuple[Tensor, Tensor | None]:
-        matrix = self._backend.weight("unembed.W_U")
+        if self._copies:
+            return self._copies
+        matrix = self._backend.weight(W_U)
         assert matrix is not None
-        return matrix, self._backend.weight("unembed.b_U")
+        return matrix, self._backend.weight(B_U)
 
     @cached_property
     def _mean_weights(self) -> tuple[Tensor, Tensor | None]:
         matrix, bias = self._weights()
         return matrix.mean(dim=1, keepdim=True, dtype=torch.float32), None if bias is None else bias.float().mean()
+
+
+class _WithGradient(torch.autograd.Function):
+    """Each row's loss. Its gradient is one vector, so that is made at once and kept in place of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Callable[[Tensor, Tensor], Tensor], rows: Tensor, targets: Tensor) -> Tensor:
+        with torch.enable_grad():
+            losses = loss(rows := rows.detach().requires_grad_(), targets)
+            ctx.save_for_backward(*torch.autograd.grad(losses.sum(), rows))
+        return losses.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        return None, gradient[:, None] * ctx.saved_tensors[0], None
+
+
+class Unembeddings:
+    """A call takes its unembedding as it begins, and may use it long after the weights were edited."""
+
+    def __init__(self, backend: HasWeights) -> None:
+        self._backend = backend
+        self._current: dict[bool, Unembedding] = {}
+
+    def get(self, centred: bool) -> Unembedding:
+        return self._current.setdefault(centred, Unembedding(self._backend, centred))
+
+    def renew(self) -> Callable[[], None]:
+        """Later calls get new ones. Run the result before the edit: it gives a copy to those that are still held."""
+        earlier, self._current = list(map(weakref.ref, self._current.values())), {}
+
+        def copy_weights() -> None:
+            for unembedding in filter(None, (each() for each in earlier)):
+                unembedding.copy_weights()
+
+        return copy_weights

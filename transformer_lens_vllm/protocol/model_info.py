@@ -3,7 +3,11 @@
 from msgspec import Struct
 
 from .overlay import Overlay
-from .sites import has_key_axis
+from .readouts import ReadoutOp
+from .sites import FINAL, has_key_axis
+
+W_E, W_U, B_U = "embed.W_E", "unembed.W_U", "unembed.b_U"
+READOUT_BYTES = 4 * 2**30
 
 
 class SiteInfo(Struct, frozen=True):
@@ -18,6 +22,13 @@ class SiteInfo(Struct, frozen=True):
         return (*self.shape, n_keys) if has_key_axis(site) else self.shape
 
 
+class WeightInfo(Struct, frozen=True):
+    """A whole weight, in TransformerLens' layout."""
+
+    shape: tuple[int, ...]
+    writable: bool
+
+
 class Limits(Struct, frozen=True):
     """The most that a prompt, a step and a call can hold."""
 
@@ -26,6 +37,8 @@ class Limits(Struct, frozen=True):
     step_prompts: int
     # Of one prompt, in a generation.
     samples: int
+    # Of the readouts' weights that a rank keeps.
+    readout_bytes: int = READOUT_BYTES
 
 
 class Provenance(Struct, frozen=True):
@@ -37,6 +50,15 @@ class Provenance(Struct, frozen=True):
     # Whether the config was changed in a way that `options` cannot show.
     has_own_config: bool
     booted_ns: int
+
+
+class DirectSupport(Struct):
+    """What keeps a model from the direct lane, or from gradients in it."""
+
+    why_not: str | None = None
+    why_no_gradients: str | None = None
+    # Whether the lane runs a layer in plain torch that has a far faster kernel.
+    is_slower: bool = False
 
 
 class RankInfo(Struct, frozen=True):
@@ -65,6 +87,9 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     absent: dict[str, str]
     norm_eps: dict[str, float]
     ranks_of_weight: dict[str, list[int]]
+    # In the model's order, without the biases that it lacks and without quantised weights.
+    weights: dict[str, WeightInfo]
+    tied_embeddings: bool
     branch_scale: float
     logit_scale: float
     logit_cap: float | None
@@ -73,3 +98,26 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     limits: Limits
     provenance: Provenance
     ranks: list[RankInfo]
+
+    def vocabulary_weights(self) -> tuple[str, ...]:
+        """Those whose memory the unembedding reads."""
+        return (W_U, B_U, W_E) if self.tied_embeddings else (W_U, B_U)
+
+    def why_no_readout(self, site: str, readout: ReadoutOp) -> str | None:
+        if site not in self.sites or has_key_axis(site) or "float" not in self.sites[site].dtype:
+            return f"{site} is not one vector of the model's for each token, so no readout can read it"
+        if not readout.fits(shape := self.sites[site].shape):
+            return f"it reads vectors of width {readout.d_in}, and {site} has the shape {shape} at each token"
+        if readout.weights and readout.weights.nbytes > self.limits.readout_bytes:
+            return (
+                f"its weights take {readout.weights.nbytes} bytes, and the engine keeps {self.limits.readout_bytes} "
+                "for readouts. Raise `max_readout_bytes` in from_pretrained, or use half precision"
+            )
+        if readout.kind != "top_tokens":
+            return None
+        if site == FINAL or site.startswith("ln_final."):
+            return f"the logit lens applies the final norm, and {site} has been through it. Read the residual stream"
+        unembedding = self.weights.get(W_U)
+        if "ln_final" not in self.norm_eps or not unembedding or unembedding.shape != (readout.d_in, readout.d_out):
+            return "the logit lens needs a final norm that an unquantised unembedding follows directly"
+        return None

@@ -1,7 +1,7 @@
 """Positions in a prompt, and the writes that a job makes at them."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -10,7 +10,9 @@ from torch import Tensor
 
 UNBOUNDED = 2**31
 
-EditKind = Literal["add", "add_matched", "set", "scale", "project_out"]
+EditKind = Literal["add", "add_matched", "set", "scale", "project_out", "clamp", "matmul"]
+# A tensor, or its number among a job's tensors.
+_Vector = TypeVar("_Vector", int, Tensor)
 
 
 class Positions(Struct, frozen=True, array_like=True):
@@ -52,11 +54,38 @@ class Positions(Struct, frozen=True, array_like=True):
         return [edge for position in self.picks for edge in (position, position + 1)]
 
 
+def choosing_positions(prompt_lengths: list[int], n_new: int) -> list[Positions]:
+    """In each prompt, those whose logits choose its new tokens."""
+    return [Positions(length - 1, length - 1 + n_new) for length in prompt_lengths]
+
+
+def lengths_of(positions: Sequence[Positions]) -> list[int]:
+    """Most prompts of a batch share theirs, and `len` is slow."""
+    return list(map({each: len(each) for each in set(positions)}.__getitem__, positions))
+
+
+class Bounds(NamedTuple, Generic[_Vector]):
+    """A clamp holds `x @ read` between these. With no `read`, it reads along its own value."""
+
+    read: _Vector | None
+    low: float
+    high: float
+
+
+class Condition(NamedTuple, Generic[_Vector]):
+    """An edit acts only where `x @ direction > above`."""
+
+    direction: _Vector
+    above: float
+
+
 class EditOp(Struct, frozen=True, tag=True):
     """One declarative change to a site.
 
-    `value` indexes the job's tensors, each `[rows, places, *features]`. The edit reads row `row`; with more than one
-    place, its n-th position reads place `offset + n`. `feature_index` narrows it, for instance to one head.
+    `value` indexes the job's tensors, each `[rows, places, *features]`. The edit reads row `row`, or with
+    `by_prompt` row `row + prompt`. With more than one place, its n-th position reads place `offset + n`.
+    `feature_index` narrows it, for instance to one head. The tensors of `bounds` and `conditions` have one row and
+    one place.
     """
 
     kind: EditKind
@@ -67,19 +96,43 @@ class EditOp(Struct, frozen=True, tag=True):
     row: int = 0
     offset: int = 0
     feature_index: tuple[int, ...] = ()
+    by_prompt: bool = False
+    bounds: Bounds[int] | None = None
+    conditions: tuple[Condition[int], ...] = ()
+
+    def directions(self) -> list[int]:
+        """The tensors along which it reads, beside its value."""
+        read = [] if self.bounds is None or self.bounds.read is None else [self.bounds.read]
+        return read + [each.direction for each in self.conditions]
+
+    def apply(self, x: Float[Tensor, "token ..."], value: Tensor, tensor: Callable[[int], Tensor]) -> Tensor:
+        """`value` is what these tokens read of its value. `tensor` gives one of the job's tensors."""
+        bounds: Bounds[Tensor] | None = None
+        if self.bounds is not None:
+            read, low, high = self.bounds
+            bounds = Bounds(None if read is None else tensor(read)[0], low, high)
+        conditions = [Condition(tensor(direction)[0], above) for direction, above in self.conditions]
+        return apply_edit(self.kind, x, value, self.scale, bounds, conditions)
 
 
 class CallbackOp(Struct, frozen=True, tag=True):
     """Hand the site's rows to the job's callback of this number, and go on with its answer."""
 
     callback: int
+    # Its answer has the values that it was given, and differs only in its graph.
+    keeps_values: bool = False
 
 
 Write = EditOp | CallbackOp
 
 
 def apply_edit(
-    kind: EditKind, x: Float[Tensor, "..."], value: Float[Tensor, "..."], scale: float
+    kind: EditKind,
+    x: Float[Tensor, "..."],
+    value: Float[Tensor, "..."],
+    scale: float | Tensor,
+    bounds: Bounds[Tensor] | None = None,
+    conditions: Sequence[Condition[Tensor]] = (),
 ) -> Float[Tensor, "..."]:
     """The arithmetic of every edit. For `add_matched` and `project_out`, `value` has unit length."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -92,6 +145,18 @@ def apply_edit(
         edited = value.expand_as(wide)
     elif kind == "scale":
         edited = wide * value
+    elif kind == "clamp":
+        assert bounds is not None
+        level = _along(wide, value if bounds.read is None else bounds.read)
+        edited = wide + (level.clamp(bounds.low, bounds.high) - level) * value
+    elif kind == "matmul":
+        edited = torch.einsum("...hd,hde->...he", wide, value[0])
     else:
-        edited = wide - (wide * value).sum(-1, keepdim=True) * value
+        edited = wide - _along(wide, value) * value
+    for direction, above in conditions:
+        edited = torch.where(_along(wide, direction) > above, edited, wide)
     return edited.to(x.dtype)
+
+
+def _along(x: Tensor, direction: Tensor) -> Tensor:
+    return (x * direction.to(x)).sum(-1, keepdim=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -24,13 +25,14 @@ class Padding:
 
     @cached_property
     def is_full(self) -> bool:
-        return all(length == self.width for length in self.lengths)
+        return set(self.lengths) <= {self.width}
 
     def holds(self, lengths: list[int]) -> bool:
         """Whether rows of these lengths lie inside the grid."""
         if self.lengths != lengths or len(self.columns) != len(lengths):
             return False
-        return all(0 <= column <= self.width - length for column, length in zip(self.columns, lengths, strict=True))
+        kinds = set(zip(self.columns, lengths, strict=True))
+        return all(0 <= column <= self.width - length for column, length in kinds)
 
     def mask(self) -> Bool[Tensor, "batch pos"]:
         places = np.arange(self.width) - np.array(self.columns)[:, None]
@@ -38,7 +40,7 @@ class Padding:
 
     def first_rows(self) -> list[int]:
         """Where each prompt starts once the grid is flattened."""
-        return [row * self.width + column for row, column in enumerate(self.columns)]
+        return (np.arange(len(self.columns)) * self.width + self.columns).tolist()
 
     def grown(self, extra: list[int]) -> "Padding":
         lengths = [length + more for length, more in zip(self.lengths, extra, strict=True)]
@@ -46,6 +48,5 @@ class Padding:
 
     def pad(self, rows: list[list[int]], filler: int) -> Int[Tensor, "batch pos"]:
         grid = np.full((len(rows), self.width), filler, dtype=np.int64)
-        for line, row, column in zip(grid, rows, self.columns, strict=True):
-            line[column : column + len(row)] = row
+        grid[self.mask().numpy()] = np.fromiter(chain.from_iterable(rows), np.int64)
         return torch.from_numpy(grid)

@@ -1,16 +1,20 @@
 """What an engine tells its ranks to do, and what they report."""
 
+import numpy as np
 from msgspec import Struct
 
-from .model_info import SiteInfo
+from .model_info import DirectSupport, SiteInfo
 from .ops import UNBOUNDED, CallbackOp, Positions, Write
 from .overlay import Overlay
+from .readouts import ReadoutOp
 from .sites import has_key_axis
 
 # The key in `additional_config` and in each request's `extra_args`.
 KEY = "transformer_lens_vllm"
 # Where logits processors run. It has one row per request, where every other site has one per token.
 SAMPLER = "sampler"
+# The callbacks through which, in the direct lane, a pipeline stage hands the stream to the client and takes it back.
+STAGE_OUTPUT, STAGE_INPUT = -1, -2
 
 
 class BootSettings(Struct):
@@ -27,6 +31,22 @@ class RankCapture(Struct):
     sites: list[str]
     positions: list[Positions]
     first_rows: list[int]
+    # Its weights have only their key here. The buffers are those of its parts.
+    readout: ReadoutOp | None = None
+
+
+class DirectPlan(Struct, kw_only=True):
+    """What the direct lane needs beyond a plan. The fields are `JobSpec`'s."""
+
+    prompts: list[list[int]]
+    position_ids: list[list[int]] | None = None
+    first_layer: int = 0
+    gradients: bool = False
+    recompute: bool | None = None
+    # vLLM's id of each prompt's adapter, or 0.
+    loras: list[int] = []
+    # Whether to look for kernels that have no backward.
+    watches_kernels: bool = False
 
 
 class RankPlan(Struct, kw_only=True):
@@ -44,6 +64,9 @@ class RankPlan(Struct, kw_only=True):
     depth: int | None = None
     # The boot check's reference: take no CUDA graph.
     eager: bool = False
+    generates: bool = False
+    # None for a job of the scheduler.
+    direct: DirectPlan | None = None
 
     def sites(self) -> set[str]:
         return {*self.writes, *(site for capture in self.captures for site in capture.sites)} - {SAMPLER}
@@ -56,10 +79,23 @@ class RankPlan(Struct, kw_only=True):
         """For each prompt, the first position that must run even if the prefix cache holds it."""
         if self.has_python_hooks() or any(map(has_key_axis, self.sites())):
             return [0] * len(self.prompt_lengths)
-        return [
-            min((each.positions[prompt].start for each in self.captures if each.positions[prompt]), default=UNBOUNDED)
-            for prompt in range(len(self.prompt_lengths))
-        ]
+        return self.first_captured()
+
+    def first_captured(self) -> list[int]:
+        starts = [[UNBOUNDED] * len(self.prompt_lengths)]
+        for capture in self.captures:
+            start_of = {each: each.start if each else UNBOUNDED for each in set(capture.positions)}
+            starts.append(list(map(start_of.__getitem__, capture.positions)))
+        return np.min(starts, axis=0).tolist()
+
+
+class WeightShard(Struct):
+    """A rank's share of a weight. Ranks may split `axis`, whose whole size is `total`."""
+
+    shape: tuple[int, ...]
+    axis: int
+    total: int | None
+    writable: bool
 
 
 class RankReport(Struct, kw_only=True):
@@ -75,9 +111,14 @@ class RankReport(Struct, kw_only=True):
     absent: dict[str, str]
     norm_eps: dict[str, float]
     weights: list[str]
+    shards: dict[str, WeightShard]
+    tied_embeddings: bool
     branch_scale: float
     logit_scale: float
     logit_cap: float | None
+    direct: DirectSupport
+    # The most tokens that a CUDA graph of prompts holds.
+    prompt_graph_tokens: int
 
 
 class AuditReport(Struct):

@@ -8,11 +8,27 @@ FINAL = "unembed.hook_in"
 LOGITS = "unembed.hook_out"
 NORM_LEAVES = ("hook_scale", "hook_normalized", "hook_out")
 HEAD_INPUTS = ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input")
+# No hook: it is what a `hook_in` beside it means once the norm before it is folded.
+FOLDED_INPUT = "normalized_input"
+_NORMS = ("ln1", "ln1_post", "ln2", "ln2_post", "ln_final")
+_READERS = ("attn", "attn.q", "attn.k", "attn.v", "mlp", "mlp.gate", "mlp.in")
+# TransformerBridge's hooks around modules, at points that HookedTransformer has no name for.
+MODULE_HOOKS = frozenset(
+    [
+        *(f"{module}.hook_in" for module in ("embed", "pos_embed", *_NORMS, *_READERS)),
+        "attn.hook_hidden_states",
+        "mlp.out.hook_out",
+    ]
+)
 
 
 def _norm(name: str) -> tuple[str, ...]:
     # `reader_input` is no hook: it is where processed weights re-centre an edited `hook_normalized`.
-    return tuple(f"{name}.{leaf}" for leaf in ("hook_scale", "hook_normalized", "reader_input", "hook_out"))
+    return tuple(f"{name}.{leaf}" for leaf in ("hook_in", "hook_scale", "hook_normalized", "reader_input", "hook_out"))
+
+
+def _inputs(branch: str) -> tuple[str, ...]:
+    return tuple(f"{name}.{leaf}" for name in _READERS if name.startswith(branch) for leaf in ("hook_in", FOLDED_INPUT))
 
 
 # In the order of HookedTransformer's cache.
@@ -20,6 +36,7 @@ BLOCK_SITES = (
     "hook_resid_pre",
     *HEAD_INPUTS,
     *_norm("ln1"),
+    *_inputs("attn"),
     "attn.hook_q",
     "attn.hook_k",
     "attn.hook_v",
@@ -28,19 +45,24 @@ BLOCK_SITES = (
     "attn.hook_attn_scores",
     "attn.hook_pattern",
     "attn.hook_z",
+    # No hook: it is where refactored weights bring `hook_z` back to the basis that the output projection reads.
+    "attn.o.reader_input",
     "attn.hook_result",
     "attn.o.hook_out",
+    "attn.hook_hidden_states",
     *_norm("ln1_post"),
     "hook_attn_out",
     "hook_resid_mid",
     "hook_mlp_in",
     *_norm("ln2"),
+    *_inputs("mlp"),
     "mlp.hook_router_logits",
     "mlp.hook_expert_weights",
     "mlp.hook_expert_indices",
     "mlp.hook_pre",
     "mlp.hook_pre_linear",
     "mlp.hook_post",
+    "mlp.out.hook_out",
     *_norm("ln2_post"),
     "hook_mlp_out",
     "hook_per_layer_out",
@@ -49,7 +71,8 @@ BLOCK_SITES = (
 STREAM_SITES = tuple(
     "hook_resid_pre hook_attn_out hook_resid_mid hook_mlp_out hook_per_layer_out hook_resid_post".split()
 )
-_BEFORE_BLOCKS = (EMBED, POS_EMBED)
+ID_SITES = ("embed.hook_in", "pos_embed.hook_in")
+BEFORE_BLOCKS = (ID_SITES[0], EMBED, ID_SITES[1], POS_EMBED)
 _AFTER_BLOCKS = (*_norm("ln_final")[:-1], FINAL, LOGITS)
 
 # TransformerLens 4's names for the same points.
@@ -102,7 +125,7 @@ def any_layer(site: str) -> str:
 def all_sites(n_layers: int) -> list[str]:
     """Every site that a model of this depth could have, in order."""
     in_blocks = [block_site(layer, role) for layer in range(n_layers) for role in BLOCK_SITES]
-    return [*_BEFORE_BLOCKS, *in_blocks, *_AFTER_BLOCKS]
+    return [*BEFORE_BLOCKS, *in_blocks, *_AFTER_BLOCKS]
 
 
 def has_key_axis(name: str) -> bool:
@@ -119,16 +142,20 @@ def is_hook(site: str) -> bool:
     return "hook_" in site
 
 
+def is_module_hook(site: str) -> bool:
+    return split_site(site)[1] in MODULE_HOOKS
+
+
 def is_legacy(site: str) -> bool:
     """Whether HookedTransformer has this hook, so that a cache with no filter holds it."""
-    return is_hook(site) and (site == LOGITS or not site.endswith(".hook_out"))
+    return is_hook(site) and not is_module_hook(site) and (site == LOGITS or not site.endswith(".hook_out"))
 
 
 def depth_of(site: str, n_layers: int) -> int | None:
     """How many blocks must run for this site to have its value; None if the whole model must."""
     layer, role = split_site(site)
     if layer is None:
-        return 0 if site in _BEFORE_BLOCKS else None
+        return 0 if site in BEFORE_BLOCKS else None
     depth = layer if role == "hook_resid_pre" else layer + 1
     return depth if depth < n_layers else None
 
@@ -151,7 +178,7 @@ def aliases_of(sites: set[str]) -> dict[str, str]:
         # Behind a post-norm, a branch's own output is not what it adds to the stream.
         post_norm = {"hook_attn_out": "ln1_post", "hook_mlp_out": "ln2_post"}.get(role)
         if post_norm and block_site(layer, f"{post_norm}.hook_scale") in sites:
-            alias = None
-        if alias:
+            site = block_site(layer, f"{post_norm}.hook_in")
+        if alias and site in sites and block_site(layer, alias) not in sites:
             aliases[block_site(layer, alias)] = site
     return aliases

@@ -14,6 +14,7 @@ from ..protocol.ops import CallbackOp
 from ..protocol.ranks import AuditReport
 from ..protocol.sites import EMBED, FINAL, LOGITS, block_site, split_site
 from ..protocol.unembed import unembed
+from .attention import KeyLayout, QueryLayout
 from .internals.modules import attention_core, bias_of, input_width, quantises_input, without_lora
 from .job_slice import JobSlice
 from .layout import Block, Layout, NamedModule
@@ -21,7 +22,6 @@ from .projections import Projection, head_projections, neuron_projections
 from .step import Step
 from .taps.heads import project_heads
 from .taps.norms import Norm, norm_input
-from .taps.patterns import mix_values
 from .taps.registry import TapRegistry, main_output, tensor_arguments
 
 # Between neighbouring neurons a sound overlay has about a hundredth, and a missed or swapped gate over a fifth.
@@ -170,8 +170,10 @@ class Audit:
 
         def check_pattern(inputs: list[Tensor], output: Tensor) -> None:
             step = taps.step
-            _, values = step.slices[0].job.history[0][block.layer]
-            z = mix_values(step.tp.own(self._shown[pattern], core.n_heads), values)
+            whole, owner = step.slices[0], core.kv_owner(taps.config)
+            _, *heads = core.split_heads([inputs[0], *step.scratch.get(owner, inputs[1:3])])
+            values = KeyLayout.of(whole).by_column(block.layer, *heads)[1]
+            z = QueryLayout.of(whole, KeyLayout.of(whole)).mix(step.tp.own(self._shown[pattern], core.n_heads), values)
             kernels = output.view(step.n_tokens, core.n_heads, -1)
             self._compare(pattern, "it does not give the attention kernel's output", z, kernels, slack=3)
 

@@ -29,7 +29,7 @@ from .rank import Rank
 from .transfer.server import RankServer
 
 # What the KV cache holds unless the user sizes it, memory allowing. The rest stays free for activations.
-_KV_TOKENS = {"cuda": 2**17, "cpu": 2**13}
+_KV_TOKENS = {"cuda": 2**17, "cpu": 2**14}
 _KV_SHARE_OF_FREE_MEMORY = {"cuda": 0.5, "cpu": 0.25}
 
 

@@ -17,6 +17,10 @@ class ReportsFailures:
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         return self._reporting(super().sample_tokens, *args, **kwargs)  # type: ignore[misc]
 
+    def lens_run_direct(self, *args: int) -> tuple[str, str] | None:
+        assert self._lens is not None
+        return self._reporting(self._lens.run_direct, *args)
+
     def _reporting(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return method(*args, **kwargs)

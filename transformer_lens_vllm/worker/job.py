@@ -1,16 +1,20 @@
 """A job as one rank holds it between steps."""
 
 from bisect import bisect_right
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from functools import cached_property
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 
 from ..protocol.ops import UNBOUNDED, CallbackOp, EditOp
 from ..protocol.ranks import SAMPLER, RankPlan
+from ..protocol.readouts import read
 from ..protocol.sites import has_key_axis
-from .rows import upload
+from ..protocol.tokens import Ranges, SpanTable
+from .key_history import KeyHistory
+from .rows import Rows, upload
 from .transfer.sink import BufferSink, Sink
 
 
@@ -27,6 +31,7 @@ class RankJob:
         device: torch.device,
     ) -> None:
         self.plan = plan
+        self.device = device
         # Only the first tensor-parallel rank has one, so that replicated values travel once.
         self.sink = sink
         self.error: str | None = None
@@ -36,10 +41,11 @@ class RankJob:
         for number, capture in enumerate(plan.captures):
             for site in filter(self.sites.__contains__, capture.sites):
                 self.captures_of.setdefault(site, []).append(number)
-        # Prompt -> layer -> its keys and values so far, for attention patterns.
-        self.history: dict[int, dict[int, tuple[torch.Tensor, torch.Tensor]]] = {}
+        self.captured = [Ranges.per_prompt(capture.positions, capture.first_rows) for capture in plan.captures]
+        self.lengths, self.columns = np.array(plan.prompt_lengths), np.array(plan.columns)
+        self.history = KeyHistory(plan.width)
         # For each prompt, the first position that has never run.
-        self.reached = [0] * len(plan.prompt_lengths)
+        self.reached = np.zeros_like(self.lengths)
 
         # A step's lane decides its padding and its collectives, so every rank must choose the same. The choice
         # therefore looks at the whole plan, and not only at this rank's sites.
@@ -63,8 +69,8 @@ class RankJob:
 
         self._tensors = tensors
         self._uploaded: dict[int, torch.Tensor] = {}
-        self._device = device
-        self._needed = plan.first_needed()
+        # By the number of their capture, the weights of the readouts that this rank computes.
+        self.readout_weights: dict[int, dict[str, torch.Tensor]] = {}
 
     def fail(self, error: str) -> None:
         """Remember the first error. The job goes on, because the other ranks expect this one in their collectives."""
@@ -74,20 +80,38 @@ class RankJob:
         """The last step still refers to a closed job, and must not keep its memory alive."""
         if isinstance(self.sink, BufferSink):
             self.sink.buffers = []
-        self.history, self._tensors, self._uploaded = {}, [], {}
+        self.history, self.readout_weights = KeyHistory(self.plan.width), {}
+        # No step refers to a direct job, and its graph may yet run a block again.
+        if self.plan.direct is None:
+            self._tensors, self._uploaded = [], {}
 
-    def advance(self, prompt: int, start: int, length: int) -> int:
+    def store(self, capture: int, site: str, x: torch.Tensor, sources: Rows, targets: Rows) -> None:
+        """Send these rows of `x`, or their readout, to those rows of a capture's buffers."""
+        assert self.sink is not None
+        if (readout := self.plan.captures[capture].readout) is None:
+            self.sink.store(capture, site, x, sources, targets)
+            return
+        try:
+            every_row = Rows(np.arange(len(sources)), self.device)
+            for part, y in read(readout, self.readout_weights[capture], sources.of(x)).items():
+                self.sink.store(capture, part, y, every_row, targets)
+        except torch.OutOfMemoryError as error:
+            self.fail(f"the readout at {site} ran out of memory. Use a smaller one, or fewer prompts: {error}")
+
+    def advance(self, spans: SpanTable) -> int:
         """Note that these positions run now, and return how many of them ran before."""
-        reached = self.reached[prompt]
-        if start > max(reached, self._needed[prompt]):
+        prompts, starts, lengths, _ = spans
+        reached = self.reached[prompts]
+        if (skipped := starts > np.maximum(reached, self._needed[prompts])).any():
+            start, prompt = starts[skipped][0], prompts[skipped][0]
             self.fail(f"vLLM skipped positions before {start} of prompt {prompt}, which this call captures.")
-        self.reached[prompt] = max(reached, start + length)
-        return min(max(reached - start, 0), length)
+        self.reached[prompts] = np.maximum(reached, starts + lengths)
+        return int((reached - starts).clip(0, lengths).sum())
 
-    def writes_for(self, prompts: Iterable[int]) -> list[tuple[str, EditOp | CallbackOp]]:
+    def writes_for(self, prompts: np.ndarray) -> list[tuple[str, EditOp | CallbackOp]]:
         """The writes that reach these prompts, in order. Their edits name no other prompt."""
         members: dict[int, list[int]] = {}
-        for prompt in prompts:
+        for prompt in prompts.tolist() if self._for_prompt else ():
             for number in self._for_prompt.get(prompt, ()):
                 members.setdefault(number, []).append(prompt)
         writes = []
@@ -99,14 +123,14 @@ class RankJob:
     def fits_tables(self, site: str, write: EditOp | CallbackOp) -> bool:
         return site in self._table_sites and (isinstance(write, CallbackOp) or not write.feature_index)
 
-    def values(self, edit: EditOp) -> torch.Tensor:
-        """An edit's value on the device, as `[places, *features]`."""
-        if edit.value not in self._uploaded:
-            self._uploaded[edit.value] = upload(self._tensors[edit.value], self._device)
-        return self._uploaded[edit.value][edit.row, edit.offset :]
+    def tensor(self, number: int) -> torch.Tensor:
+        """One of the edits' tensors on the device, as `[rows, places, *features]`."""
+        if number not in self._uploaded:
+            self._uploaded[number] = upload(self._tensors[number], self.device)
+        return self._uploaded[number]
 
-    def varies_by_position(self, edit: EditOp) -> bool:
-        return self._tensors[edit.value].shape[1] > 1
+    def n_places(self, edit: EditOp) -> int:
+        return self._tensors[edit.value].shape[1]
 
     def steps_alike(self, prompt: int, position: int) -> int:
         """For how many positions, from this one on, the same happens to a prompt's row."""
@@ -116,12 +140,16 @@ class RankJob:
     @cached_property
     def edits_vary_by_position(self) -> bool:
         edits = (write for site, write in self._writes if isinstance(write, EditOp) and self.fits_tables(site, write))
-        return any(map(self.varies_by_position, edits))
+        return any(self.n_places(edit) > 1 for edit in edits)
+
+    @cached_property
+    def _needed(self) -> np.ndarray:
+        return np.array(self.plan.first_needed())
 
     @cached_property
     def _boundaries(self) -> list[list[int]]:
         shared: set[int] = {UNBOUNDED}
-        own: list[set[int]] = [set() for _ in self.reached]
+        own: list[set[int]] = [set() for _ in self.plan.prompt_lengths]
         for edit in (write for _, write in self._writes if isinstance(write, EditOp)):
             for edges in [shared] if edit.prompts is None else (own[prompt] for prompt in edit.prompts):
                 edges.update(edit.positions.boundaries())

@@ -1,26 +1,25 @@
 """Which of a step's rows belong to one job, and which of those it edits and captures."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from ..protocol.ops import CallbackOp, EditOp, Positions
+from ..protocol.backend import Spans
+from ..protocol.ops import CallbackOp, EditOp
+from ..protocol.tokens import TokenTable
 from .job import RankJob
-from .rows import Rows
+from .rows import Rows, upload
 
 
-@dataclass(slots=True)
-class Span:
-    """Consecutive positions of one prompt."""
+class Span(NamedTuple):
+    """Consecutive positions of one prompt, which one of vLLM's requests runs."""
 
-    request_id: str
     prompt: int
     start: int
     length: int
-    # Of its first token, among its slice's tokens.
-    offset: int = 0
+    request_id: str
 
 
 class JobSlice:
@@ -28,75 +27,77 @@ class JobSlice:
 
     rows: Rows
 
-    def __init__(self, job: RankJob, spans: list[Span], device: torch.device) -> None:
+    def __init__(self, job: RankJob, tokens: TokenTable, request_ids: Sequence[str] = ()) -> None:
         self.job = job
-        self.spans = sorted(spans, key=lambda span: span.prompt)
-        self.n_tokens = 0
-        for span in self.spans:
-            span.offset = self.n_tokens
-            self.n_tokens += span.length
-        self._device = device
-        self._spans_of: dict[int, list[Span]] = {}
-        for span in self.spans:
-            self._spans_of.setdefault(span.prompt, []).append(span)
+        self.tokens = tokens
+        self.n_tokens = len(tokens)
+        self.request_ids = request_ids
         self.writes: dict[str, list[EditOp | CallbackOp]] = {}
         self.table_writes: list[tuple[str, EditOp | CallbackOp]] = []
         self._eager_edits: list[EditOp] = []
-        for site, write in job.writes_for(self._spans_of):
+        for site, write in job.writes_for(tokens.spans.prompts):
             self.writes.setdefault(site, []).append(write)
             if job.fits_tables(site, write):
                 self.table_writes.append((site, write))
             elif isinstance(write, EditOp):
                 self._eager_edits.append(write)
         self.table_edits = [write for _, write in self.table_writes if isinstance(write, EditOp)]
-        self._narrowed: dict[bytes, JobSlice] = {}
-        self._picked: dict[object, tuple[np.ndarray, np.ndarray]] = {}
-        self._rows: dict[object, Rows] = {}
+        # What has been worked out for these tokens, so that the layers of a step share it.
+        self.memo: dict[object, Any] = {}
+
+    @classmethod
+    def of_spans(cls, job: RankJob, spans: list[Span]) -> Self:
+        prompts, starts, lengths, request_ids = zip(*sorted(spans), strict=True)
+        return cls(job, TokenTable.of_spans(*map(np.array, (prompts, starts, lengths))), request_ids)
 
     def place(self, first_rows: dict[str, int]) -> None:
-        shifts = np.array([first_rows[span.request_id] - span.offset for span in self.spans])
-        lengths = [span.length for span in self.spans]
-        self.rows = Rows(np.arange(self.n_tokens) + shifts.repeat(lengths), self._device)
+        spans = self.tokens.spans
+        shifts = np.array([first_rows[request_id] for request_id in self.request_ids]) - spans.offsets
+        self.rows = Rows(np.arange(self.n_tokens) + shifts.repeat(spans.lengths), self.job.device)
+
+    def spans(self) -> Spans:
+        if "spans" not in self.memo:
+            self.memo["spans"] = list(zip(*(column.tolist() for column in self.tokens.spans[:3]), strict=True))
+        return self.memo["spans"]
 
     def is_followed_by(self, starts: dict[str, int]) -> bool:
         """Whether each of these one-token spans goes on at its next position, which has never run."""
-        reached = self.job.reached
-        return all(starts[span.request_id] == reached[span.prompt] == span.start + 1 for span in self.spans)
+        reached = self.job.reached[self.tokens.prompts].tolist()
+        return list(map(starts.__getitem__, self.request_ids)) == reached == (self.tokens.positions + 1).tolist()
 
     def move_on(self) -> None:
-        reached = self.job.reached
-        for span in self.spans:
-            span.start += 1
-            reached[span.prompt] += 1
-        self._picked.clear()
-        self._rows.clear()
-        self._narrowed.clear()
+        self.tokens = TokenTable(self.tokens.prompts, self.tokens.positions + 1)
+        self.job.reached[self.tokens.prompts] += 1
+        self.memo.clear()
 
     def steps_alike(self) -> int:
         """For how many steps, this one included, the same would happen to each row if the slice kept moving on."""
-        if self.n_tokens > len(self.spans) or self.job.edits_vary_by_position:
+        if self.n_tokens > len(self.request_ids) or self.job.edits_vary_by_position:
             return 1
-        return min(self.job.steps_alike(span.prompt, span.start) for span in self.spans)
+        return min(map(self.job.steps_alike, self.tokens.prompts.tolist(), self.tokens.positions.tolist()))
 
     def edited_tokens(self, edit: EditOp) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that an edit touches, and the place of each among the edit's positions."""
-        key = (edit.positions, edit.prompts)
-        if key not in self._picked:
-            prompts = self._spans_of if edit.prompts is None else edit.prompts
-            self._picked[key] = _pick((span, edit.positions, 0) for each in prompts for span in self._spans_of[each])
-        return self._picked[key]
+        if (key := (edit.positions, edit.prompts)) not in self.memo:
+            self.memo[key] = self.tokens.edited_by(edit)
+        return self.memo[key]
+
+    def value_indices(self, edit: EditOp) -> np.ndarray | slice:
+        return self.tokens.value_indices(edit, *self.edited_tokens(edit), self.job.n_places(edit))
+
+    def edit_values(self, edit: EditOp) -> torch.Tensor:
+        """One value for each of those tokens, or one for all."""
+        values, index = self.job.tensor(edit.value), self.value_indices(edit)
+        return values.flatten(0, 1)[index if isinstance(index, slice) else upload(index, values.device)]
 
     def captured_tokens(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that a capture keeps, and the buffer row of each."""
-        if number not in self._picked:
-            capture = self.job.plan.captures[number]
-            selections = (
-                (span, capture.positions[span.prompt], capture.first_rows[span.prompt]) for span in self.spans
-            )
-            self._picked[number] = _pick(selections)
-        return self._picked[number]
+        if number not in self.memo:
+            prompts = self.tokens.prompts
+            self.memo[number] = self.tokens.select(self.job.captured[number].between(prompts[0], prompts[-1]))
+        return self.memo[number]
 
-    def narrowed(self, sites: Iterable[str]) -> "JobSlice":
+    def narrowed(self, sites: Iterable[str]) -> "JobSlice | None":
         """Only the tokens that are captured or edited at these sites, whose values are large and made on demand."""
         wanted = np.zeros(self.n_tokens, dtype=bool)
         for site in sites:
@@ -104,18 +105,14 @@ class JobSlice:
                 wanted[self.edited_tokens(write)[0] if isinstance(write, EditOp) else slice(None)] = True
             for number in self.job.captures_of.get(site, ()):
                 wanted[self.captured_tokens(number)[0]] = True
+        n_wanted = np.count_nonzero(wanted)
         # Scattered tokens cost the host more, so they must save a good deal.
-        if wanted.mean() > 0.25:
-            return self
-        if (key := wanted.tobytes()) not in self._narrowed:
-            spans = [
-                Span(span.request_id, span.prompt, span.start + first, length)
-                for span in self.spans
-                for _, first, length in Rows(np.flatnonzero(wanted[span.offset :][: span.length]), self._device).runs
-            ]
-            self._narrowed[key] = JobSlice(self.job, spans, self._device)
-            self._narrowed[key].rows = Rows(self.rows.array[wanted], self._device)
-        return self._narrowed[key]
+        if not 0 < n_wanted <= self.n_tokens / 4:
+            return self if n_wanted else None
+        if (key := wanted.tobytes()) not in self.memo:
+            self.memo[key] = JobSlice(self.job, TokenTable(self.tokens.prompts[wanted], self.tokens.positions[wanted]))
+            self.memo[key].rows = Rows(self.rows.array[wanted], self.job.device)
+        return self.memo[key]
 
     def needs_eager(self) -> bool:
         return (
@@ -126,28 +123,6 @@ class JobSlice:
 
     def as_rows(self, key: object, indices: np.ndarray, in_step: bool) -> Rows:
         """Indices into this slice's tokens or into the whole step's rows, kept so that each is uploaded once."""
-        if (key, in_step) not in self._rows:
-            self._rows[key, in_step] = Rows(self.rows.array[indices] if in_step else indices, self._device)
-        return self._rows[key, in_step]
-
-
-def _pick(selections: Iterable[tuple[Span, Positions, int]]) -> tuple[np.ndarray, np.ndarray]:
-    tokens: list[int] = []
-    places: list[int] = []
-    for span, positions, first_place in selections:
-        if span.length == 1 and positions.picks is None:
-            # Decoding, where this runs for every request at every step.
-            if positions.start <= span.start < positions.stop:
-                tokens.append(span.offset)
-                places.append(first_place + span.start - positions.start)
-            continue
-        inside, own_places = positions.within(span.start, span.start + span.length)
-        tokens += _shifted(inside, span.offset - span.start)
-        places += _shifted(own_places, first_place)
-    return np.array(tokens, dtype=np.int64), np.array(places, dtype=np.int64)
-
-
-def _shifted(numbers: Sequence[int], by: int) -> Sequence[int]:
-    if isinstance(numbers, range):
-        return range(numbers.start + by, numbers.stop + by)
-    return [number + by for number in numbers]
+        if (key := ("rows", key, in_step)) not in self.memo:
+            self.memo[key] = Rows(self.rows.array[indices] if in_step else indices, self.job.device)
+        return self.memo[key]

@@ -54,7 +54,9 @@ def head_projections(
             [count * width * core.d_head for count, width in zip(counts, widths, strict=True)]
             for counts in (totals, (core.n_heads, core.n_kv_heads, core.n_kv_heads))
         )
-        return alone(index, x.split(whole if x.shape[-1] == sum(whole) else own, dim=-1)[index])
+        sizes = whole if x.shape[-1] == sum(whole) else own
+        # Autograd lets no view from `split` be written to.
+        return alone(index, x.narrow(-1, sum(sizes[:index]), sizes[index]))
 
     interleaved = fused and conventions.qkv_layout == "per_head" and not is_regrouped_qkv(fused.module)
     select = per_head if interleaved else chunks if fused else alone
@@ -69,8 +71,8 @@ def neuron_projections(block: Block, d_mlp: int) -> dict[str, Projection]:
     """The MLP's first layer: `in`, and `gate` before it if the MLP is gated."""
     if merged := block.roles.get("mlp_gate_in"):
         return {
-            "gate": Projection(merged, d_mlp, lambda x: x.chunk(2, dim=-1)[0]),
-            "in": Projection(merged, d_mlp, lambda x: x.chunk(2, dim=-1)[1]),
+            "gate": Projection(merged, d_mlp, lambda x: x[..., : x.shape[-1] // 2]),
+            "in": Projection(merged, d_mlp, lambda x: x[..., x.shape[-1] // 2 :]),
         }
     names = [name for name in ("gate", "in") if f"mlp_{name}" in block.roles]
     return {name: Projection(block.roles[f"mlp_{name}"], d_mlp, lambda x: x) for name in names}

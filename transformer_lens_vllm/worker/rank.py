@@ -14,16 +14,18 @@ from ..protocol.ranks import AuditReport, RankPlan, RankReport
 from ..protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, all_sites, split_site
 from ..protocol.wire import PAGE_BYTES
 from .audit import Audit, AuditStep
-from .internals.graphs import graph_rows
+from .direct.lane import DirectLane
+from .internals.graphs import graph_rows, records_prompts
 from .internals.modules import logit_transform
 from .internals.runner import Schedule
 from .job import RankJob
 from .job_slice import JobSlice, Span
 from .layout import Layout
-from .step import AskUser, Lane, Step
+from .readout_store import ReadoutStore
+from .step import LAST_OUTPUT, AskUser, Lane, Step
 from .taps.install import install_taps
-from .taps.stream import LAST_OUTPUT
-from .tensor_parallel import TensorParallel
+from .taps.registry import TapRegistry
+from .tensor_parallel import CollectiveError, PeerError, TensorParallel
 from .transfer.host_copier import DecodeCopyBatch, HostCopier
 from .transfer.sink import BufferSink, OutboxSink, RowChunk, Sink
 
@@ -38,8 +40,10 @@ class Rank:
     def __init__(self, config: VllmConfig, model: nn.Module, layout: Layout, number: int, device: torch.device) -> None:
         self.device = device
         self._number = number
-        self._taps = install_taps(config, layout)
-        self._tp = TensorParallel()
+        self._taps, self._tp = TapRegistry(config, layout.overlay, device), TensorParallel()
+        self.direct = DirectLane(model, layout, self._taps, self._tp)
+        install_taps(self._taps, layout)
+        self._taps.weights.find_head(model)
         self._pp_rank = get_pp_group().rank_in_group
         self._logit_transform = logit_transform(model) if "unembed" in layout.roles else (1.0, None)
         self._copier = HostCopier(device) if device.type == "cuda" else None
@@ -51,6 +55,7 @@ class Rank:
             self._taps.tables = TapTables(
                 sites, len(self._table_sites), self._taps.d_model, self._taps.dtype, max_rows, self._copier
             )
+        self._readouts = ReadoutStore(device)
         self._last_layer = layout.blocks[-1].layer
         self._jobs: dict[int, RankJob] = {}
         self._requests: dict[str, tuple[int, int]] = {}
@@ -76,9 +81,13 @@ class Rank:
             absent=taps.absent,
             norm_eps=taps.norm_eps,
             weights=taps.weights.names(),
+            shards=taps.weights.shards(),
+            tied_embeddings=taps.weights.is_tied(),
             branch_scale=taps.branch_scale,
             logit_scale=self._logit_transform[0],
             logit_cap=self._logit_transform[1],
+            direct=self.direct.support,
+            prompt_graph_tokens=graph_rows(taps.config) if records_prompts(taps.config) else 0,
         )
 
     def open(self, plan: RankPlan, tensors: list[torch.Tensor], buffers: list[dict[str, torch.Tensor]] | None) -> bool:
@@ -86,8 +95,18 @@ class Rank:
         sink: Sink | None = None
         if self._tp.rank == 0:
             sink = OutboxSink(plan.id, self._outbox) if buffers is None else BufferSink(buffers, self._copier)
-        self._jobs[plan.id] = RankJob(plan, tensors, sink, self._taps.sites, self._table_sites, self.device)
+        job = RankJob(plan, tensors, sink, self._taps.sites, self._table_sites, self.device)
+        for number, capture in enumerate(plan.captures if sink else ()):
+            if capture.readout and capture.readout.weights and capture.sites[0] in job.sites:
+                job.readout_weights[number] = self._readouts[capture.readout.weights.key]
+        self._jobs[plan.id] = job
         return isinstance(sink, OutboxSink) and bool(plan.captures)
+
+    def make_room_for_readouts(self, sizes: dict[str, int], limit: int) -> list[str]:
+        return self._readouts.make_room(sizes, limit)
+
+    def add_readout(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
+        self._readouts.add(key, tensors)
 
     def flush(self, job: int) -> None:
         if isinstance(sink := self._jobs[job].sink, BufferSink):
@@ -111,8 +130,46 @@ class Rank:
     def weight(self, name: str) -> tuple[torch.Tensor | None, int, int | None]:
         return self._taps.weights.read(name)
 
+    def set_weight(self, name: str, shard: torch.Tensor, tied: bool) -> None:
+        self._taps.weights.write(name, shard, tied)
+
+    def reset_weights(self) -> None:
+        self._taps.weights.reset()
+
     def counts(self) -> StepCounts:
         return self._counts
+
+    def run_direct(self, job_id: int, first: int, stop: int, stage: int) -> tuple[str, str] | None:
+        """Run these prompts if this rank is of that pipeline stage. Returns the kind and the text of any error."""
+        if stage != self._pp_rank:
+            return None
+        job = self._jobs[job_id]
+        try:
+            self._counts.early_exits += self.direct.run(job, range(first, stop), self.ask_user)
+        except CollectiveError:
+            raise
+        except PeerError:
+            pass
+        except Exception as error:
+            return type(error).__name__, str(error)
+        finally:
+            # Buffers on the device are the caller's, and were filled on its own stream.
+            if self._copier and isinstance(job.sink, BufferSink) and job.sink.is_on_host():
+                job.sink.end_step(self._copier.checkpoint())
+        self._counts.eager += 1
+        self._counts.direct += 1
+        self._counts.tokens += sum(job.plan.prompt_lengths[first:stop])
+        return None
+
+    def send_back(self, job: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> None:
+        self.direct.graphs[job].send_back(cut, gradient, resumes)
+
+    def gradient_reached(self, job: int) -> torch.Tensor | None:
+        return self.direct.graphs[job].gradient_reached()
+
+    def release_graph(self, job: int) -> None:
+        if graph := self.direct.graphs.pop(job, None):
+            graph.end_pass()
 
     def begin_audit(self) -> None:
         """The next job must be one step of one prompt, with a Python hook on every site."""
@@ -129,7 +186,7 @@ class Rank:
         for request_id in schedule.finished:
             job_id, prompt = self._requests.pop(request_id, (-1, -1))
             if job := self._jobs.get(job_id):
-                job.history.pop(prompt, None)
+                job.history.forget(prompt)
         self._requests.update(schedule.new)
         taps = self._taps
         if not taps.step.move_on(schedule.lengths, schedule.starts):
@@ -184,6 +241,9 @@ class Rank:
         if written:
             for sink in sinks:
                 sink.end_step(written)
+        # The step is kept until the next, and its masks may be large.
+        for job_slice in step.slices:
+            job_slice.memo.clear()
 
     def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
         self._taps.step.logits_made(hidden, logits)
@@ -193,10 +253,10 @@ class Rank:
         for request_id, length in schedule.lengths.items():
             if request_id in self._requests:
                 job_id, prompt = self._requests[request_id]
-                start = schedule.starts[request_id]
-                spans.setdefault(job_id, []).append(Span(request_id, prompt, start, length))
-                self._counts.recomputed_tokens += self._jobs[job_id].advance(prompt, start, length)
-        return [JobSlice(self._jobs[job_id], spans[job_id], self.device) for job_id in sorted(spans)]
+                spans.setdefault(job_id, []).append(Span(prompt, schedule.starts[request_id], length, request_id))
+        slices = [JobSlice.of_spans(self._jobs[job_id], spans[job_id]) for job_id in sorted(spans)]
+        self._counts.recomputed_tokens += sum(each.job.advance(each.tokens.spans) for each in slices)
+        return slices
 
 
 def _table_sites(config: VllmConfig, layout: Layout) -> frozenset[str]:

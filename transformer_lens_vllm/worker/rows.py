@@ -35,18 +35,22 @@ class Rows:
 
     @cached_property
     def index(self) -> slice | torch.Tensor:
-        if len(self.runs) == 1:
-            _, first, length = self.runs[0]
+        first, length = int(self.array[0]) if len(self) else 0, len(self)
+        if length and self.array[-1] == first + length - 1 and (np.diff(self.array) == 1).all():
             return slice(first, first + length)
         return upload(self.array, self._device)
+
+    def of(self, x: torch.Tensor) -> torch.Tensor:
+        """These rows of `x`, which may be a view of it, or `x` itself."""
+        if not isinstance(self.index, slice):
+            return x.index_select(0, self.index)
+        return x if self.covers(x) else x[self.index]
+
+    def covers(self, x: torch.Tensor) -> bool:
+        return isinstance(self.index, slice) and len(self.array) == x.shape[0]
 
     def copy_from(self, x: torch.Tensor) -> torch.Tensor:
         """These rows of `x`, in memory of their own."""
         if isinstance(self.index, slice):
             return x[self.index].clone(memory_format=torch.contiguous_format)
         return x.index_select(0, self.index).contiguous()
-
-
-def changed_rows(edited: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
-    """Which vectors along the last axis differ. Only those are written back, so that the rest keep their bits."""
-    return (edited != original).any(dim=-1, keepdim=True)

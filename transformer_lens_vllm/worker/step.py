@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from ..protocol.backend import Spans
-from ..protocol.ops import CallbackOp, apply_edit
+from ..protocol.ops import CallbackOp
 from ..protocol.ranks import SAMPLER
 from .job_slice import JobSlice
-from .rows import Rows, upload
+from .rows import Rows
 from .tensor_parallel import CollectiveError, PeerError, TensorParallel
 
 # (job, hook, [(prompt, first position, length)], rows) -> other rows, or None to keep them.
-AskUser = Callable[[int, int, Spans, torch.Tensor], torch.Tensor | None]
+# A direct job that has failed is answered False.
+AskUser = Callable[[int, int, Spans, torch.Tensor], torch.Tensor | Literal[False] | None]
+# In `Step.scratch`: what the last block that ran returned.
+LAST_OUTPUT = "last output"
 
 
 class Lane(Enum):
@@ -32,6 +35,10 @@ class Lane(Enum):
 
 class Step:
     """One forward pass of the engine, over the slices of any number of jobs."""
+
+    # Only a direct pass builds a graph, or skips the blocks below one.
+    gradients = False
+    first_layer = 0
 
     def __init__(self, slices: list[JobSlice], lengths: dict[str, int], tp: TensorParallel, ask_user: AskUser) -> None:
         self.slices = slices
@@ -107,6 +114,21 @@ class Step:
         if edited is not x:
             x.copy_(edited)
 
+    def changed_rows(self, *pairs: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        """Which vectors along the last axis differ in any (edited, original). The others keep their bits."""
+        if self.gradients:
+            # The gradient must pass through a hook, even where its answer is what it was given.
+            return pairs[0][0].new_ones((), dtype=torch.bool)
+        changes = [(own != given).any(dim=-1, keepdim=True) for own, given in pairs if own is not given]
+        return reduce(torch.logical_or, changes)
+
+    def run_block(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return block(*args, **kwargs)
+
+    def exit_early(self) -> Any:
+        """What a block returns in place of running, once no job needs it. The first must run."""
+        return self.scratch.get(LAST_OUTPUT)
+
     def fail(self, sites: frozenset[str], problem: str) -> None:
         """Fail the jobs that wanted one of these sites."""
         for job_slice in self.slices_wanting(sites):
@@ -133,43 +155,56 @@ class Step:
             for write in job_slice.writes.get(SAMPLER, ()):
                 assert isinstance(write, CallbackOp)
                 places = {request_id: place for place, request_id in enumerate(self.request_ids)}
-                rows = Rows(np.array([places[span.request_id] for span in job_slice.spans]), logits.device)
+                rows = Rows(np.array([places[each] for each in job_slice.request_ids]), logits.device)
                 answer = self.call_back(job_slice, write, rows.copy_from(logits))
                 if answer is not None:
                     logits[rows.index] = answer
 
     def call_back(self, job_slice: JobSlice, callback: CallbackOp, rows: torch.Tensor) -> torch.Tensor | None:
-        spans = [(span.prompt, span.start, span.length) for span in job_slice.spans]
-        return self.tp.ask_once(rows, partial(self._ask_user, job_slice.job.plan.id, callback.callback, spans, rows))
+        return self.tp.ask_once(rows, partial(self._ask, job_slice, callback.callback, rows))
+
+    def _ask(self, job_slice: JobSlice, callback: int, rows: torch.Tensor) -> torch.Tensor | None:
+        answer = self._ask_user(job_slice.job.plan.id, callback, job_slice.spans(), rows)
+        if answer is False:
+            raise RuntimeError("The call was cancelled.")
+        return answer
 
     def _write(self, job_slice: JobSlice, site: str, x: torch.Tensor, in_step: bool, owned: bool) -> torch.Tensor:
         for write in job_slice.writes.get(site, ()):
             if isinstance(write, CallbackOp):
-                rows = job_slice.as_rows("all", np.arange(job_slice.n_tokens), in_step)
-                answer = self.call_back(job_slice, write, x[rows.index])
-                where: tuple[Any, ...] = (rows.index,)
+                rows = job_slice.rows if in_step else job_slice.as_rows("all", np.arange(job_slice.n_tokens), False)
+                answer = self.call_back(job_slice, write, rows.of(x))
+                features: tuple[int, ...] = ()
             else:
-                tokens, places = job_slice.edited_tokens(write)
-                if not len(tokens):
+                if not len(tokens := job_slice.edited_tokens(write)[0]):
                     continue
-                where = (
-                    job_slice.as_rows((write.positions, write.prompts), tokens, in_step).index,
-                    *write.feature_index,
+                rows, features = (
+                    job_slice.as_rows((write.positions, write.prompts), tokens, in_step),
+                    write.feature_index,
                 )
-                values = job_slice.job.values(write)
-                value = values[upload(places, x.device)] if job_slice.job.varies_by_position(write) else values[:1]
-                answer = apply_edit(write.kind, x[where], value, write.scale)
-            if answer is not None:
+                # Autograd may keep what an edit reads, and taps write in place.
+                given = x[rows.index, *features].clone() if self.gradients else x[rows.index, *features]
+                answer = write.apply(given, job_slice.edit_values(write), job_slice.job.tensor)
+            if answer is None:
+                continue
+            if rows.covers(x) and not features:
+                x, owned = answer, False
+            else:
                 x, owned = x if owned else x.clone(), True
-                x[where] = answer
+                x[rows.index, *features] = answer
         return x
 
     def _capture(self, job_slice: JobSlice, site: str, x: torch.Tensor, in_step: bool) -> None:
-        sink = job_slice.job.sink
-        if sink is None:
+        if job_slice.job.sink is None:
             return
         for number in job_slice.job.captures_of.get(site, ()):
             tokens, targets = job_slice.captured_tokens(number)
             if len(tokens):
                 source = job_slice.as_rows(number, tokens, in_step)
-                sink.store(number, site, x, source, job_slice.as_rows((number, "targets"), targets, False))
+                job_slice.job.store(
+                    number,
+                    site,
+                    x.detach() if self.gradients else x,
+                    source,
+                    job_slice.as_rows((number, "targets"), targets, False),
+                )

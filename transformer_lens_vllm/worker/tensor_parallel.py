@@ -55,11 +55,7 @@ class TensorParallel:
         # Any other width comes from a wrong overlay, and the boot check must see it as it is.
         if count == total or not (count * self.size == total or is_replicated):
             return visit(x)
-        own, shares = x.contiguous(), x.new_empty(self.size, *x.shape)
-        self._agree(_READY)
-        with _collective():
-            distributed.all_gather_into_tensor(shares.flatten(0, 1), own, group=self._group.device_group)
-        whole = shares[:: count * self.size // total].movedim(0, 1).flatten(1, 2)
+        whole = self.all_gather(x)[:: count * self.size // total].movedim(0, 1).flatten(1, 2)
         edited = visit(whole)
         return x if edited is whole else self.own(edited, count)
 
@@ -67,13 +63,29 @@ class TensorParallel:
         """Let the first rank ask for a replacement of `x`, and give every rank its answer."""
         answer = ask() if self.rank == 0 else None
         if answer is not None:
-            answer = answer.to(x).contiguous()
+            answer = answer.to(x) if self.size == 1 else answer.to(x).contiguous()
         if self.size == 1 or self._agree(_READY if answer is None else _HAS_ANSWER) == _READY:
             return answer
         answer = x.new_empty(x.shape) if answer is None else answer
         self._agree(_READY)
         with _collective():
             return self._group.broadcast(answer)
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """The sum over ranks. A replicated tensor's gradient is held as one term on each rank, so it is summed too."""
+        return _AllReduce.apply(x, self) if self.size > 1 else x
+
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        """Each rank's, along a new first axis."""
+        return _AllGather.apply(x, self)
+
+    def any(self, own: bool) -> bool:
+        return own if self.size == 1 else self._agree(_HAS_ANSWER if own else _READY) == _HAS_ANSWER
+
+    def _run(self, collective: Callable[..., Any], *tensors: torch.Tensor) -> None:
+        self._agree(_READY)
+        with _collective():
+            collective(*tensors, group=self._group.device_group)
 
     def _agree(self, own: int) -> int:
         # On the CPU, so that no rank waits for its GPU.
@@ -83,6 +95,34 @@ class TensorParallel:
         if (agreed := int(status)) == _FAILED != own:
             raise PeerError
         return agreed
+
+
+class _AllReduce(torch.autograd.Function):
+    """`TensorParallel.all_reduce`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, tp: TensorParallel) -> torch.Tensor:
+        ctx.tp, total = tp, x.clone(memory_format=torch.contiguous_format)
+        tp._run(distributed.all_reduce, total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.tp.all_reduce(gradient), None
+
+
+class _AllGather(torch.autograd.Function):
+    """`TensorParallel.all_gather`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, tp: TensorParallel) -> torch.Tensor:
+        ctx.tp, shares = tp, x.new_empty(tp.size, *x.shape)
+        tp._run(distributed.all_gather_into_tensor, shares.flatten(0, 1), x.contiguous())
+        return shares
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.tp.all_reduce(gradient)[ctx.tp.rank], None
 
 
 @contextmanager

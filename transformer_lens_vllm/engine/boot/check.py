@@ -10,7 +10,7 @@ from ...protocol.model_info import ModelInfo
 from ...protocol.ops import CallbackOp, Positions
 from ...protocol.overlay import OverlayError
 from ...protocol.ranks import AuditReport, RankCapture, RankPlan, RankReport
-from ...protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, is_hook, split_site
+from ...protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, is_hook, is_module_hook, split_site
 from ..job import CaptureBuffers, Job, Request
 from ..ranks import EngineDeadError, Link
 
@@ -26,11 +26,10 @@ _Finding = tuple[str, int | None, str]
 
 def check_boot(info: ModelInfo, reports: list[RankReport], ranks: list[Link], run: Callable[[Job], None]) -> None:
     """Raise an OverlayError with all that is wrong."""
-    n_tokens = min(_LONG_PROBE_TOKENS, info.limits.n_ctx - 1, info.limits.step_tokens - 1)
-    tokens = [(info.d_vocab // 3 + 7 * step) % info.d_vocab for step in range(n_tokens)]
+    tokens = probe_tokens(info)
     stream = [site for site in info.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
     norms = [site for site in info.sites if split_site(site)[1] in ("ln1.hook_out", "ln2.hook_out")]
-    eager = _probe(stream + norms, [tokens[:_PROBE_TOKENS]], eager=True, hooked=info.sites)
+    eager = probe(stream + norms, [tokens[:_PROBE_TOKENS]], eager=True, hooked=info.sites)
     for rank in ranks:
         rank.call("begin_audit")
     try:
@@ -47,10 +46,15 @@ def check_boot(info: ModelInfo, reports: list[RankReport], ranks: list[Link], ru
     )
 
     # The same sites again as most calls reach them: in CUDA graphs where there are any, and through a decode step.
-    usual = _probe(stream, [tokens[:_PROBE_TOKENS]], n_decoded=1)
+    usual = probe(stream, [tokens[:_PROBE_TOKENS]], n_decoded=1)
     run(usual)
     _raise_for(info, _stream_findings(info, usual.outputs[0].buffers))
     _raise_for(info, decode_findings(info, tokens, run, reports[0].device != "cpu"))
+
+
+def probe_tokens(info: ModelInfo) -> list[int]:
+    n_tokens = min(_LONG_PROBE_TOKENS, info.limits.n_ctx - 1, info.limits.step_tokens - 1)
+    return [(info.d_vocab // 3 + 7 * step) % info.d_vocab for step in range(n_tokens)]
 
 
 def decode_findings(info: ModelInfo, tokens: list[int], run: Callable[[Job], None], on_gpu: bool) -> list[_Finding]:
@@ -70,11 +74,11 @@ def decode_findings(info: ModelInfo, tokens: list[int], run: Callable[[Job], Non
         trials.append(([tokens, short[::-1], short[-1:]], None))
     for prompts, hook_at in trials:
         sampled: dict[int, int] = {}
-        together = _probe([pre, site], prompts, n_decoded=1, hooked=filter(None, [hook_at]))
+        together = probe([pre, site], prompts, n_decoded=1, hooked=filter(None, [hook_at]))
         together.on_token = partial(_keep_first, sampled)
         run(together)
         for number, prompt in enumerate(prompts):
-            alone = _probe([pre, site], [[*prompt, sampled[number]]], eager=True)
+            alone = probe([pre, site], [[*prompt, sampled[number]]], eager=True)
             run(alone)
             ours, theirs = _rows_of(together, number), _rows_of(alone, 0)
             if not _is_near(ours[pre][-1], theirs[pre][-1]):
@@ -94,7 +98,7 @@ def _is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return bool(theirs.isfinite().all() and (ours - theirs).norm() <= 0.1 * theirs.norm())
 
 
-def _probe(
+def probe(
     sites: list[str],
     prompts: list[list[int]],
     n_decoded: int = 0,
@@ -111,6 +115,7 @@ def _probe(
         columns=[0] * len(prompts),
         width=max(lengths),
         eager=eager,
+        generates=n_decoded > 0,
     )
     requests = [Request(prompt, {"max_tokens": n_decoded + 1, "temperature": 0.0}) for prompt in prompts]
     return Job(plan, requests, [CaptureBuffers(n_rows, torch.device("cpu"))], callbacks=[lambda spans, rows: rows])
@@ -139,7 +144,12 @@ def _audit_findings(info: ModelInfo, reports: list[RankReport], ranks: list[Link
     for layer in range(info.n_layers):
         if (site := block_site(layer, "hook_resid_post")) not in info.sites:
             findings.append((site, None, "it fired on no rank"))
-    return findings
+    # No overlay names these, so none can be mended to fit them. The model does without one that misfires.
+    for site, _, problem in findings:
+        if is_module_hook(site) and site in info.sites:
+            del info.sites[site]
+            info.absent[site] = f"in the boot check {problem}"
+    return [finding for finding in findings if not is_module_hook(finding[0])]
 
 
 def _stream_findings(info: ModelInfo, values: dict[str, torch.Tensor]) -> list[_Finding]:

@@ -5,10 +5,12 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
 from ..._utils.tensors import dtype_name
-from ...protocol.model_info import Limits, ModelInfo, Provenance, RankInfo
+from ...protocol.model_info import DirectSupport, Limits, ModelInfo, Provenance, RankInfo, WeightInfo
 from ...protocol.overlay import OverlayError
-from ...protocol.ranks import RankReport
-from ...protocol.sites import all_sites
+from ...protocol.ranks import RankReport, WeightShard
+from ...protocol.sites import all_sites, split_site
+from ..internals.core import Core
+from ..lanes import Lanes
 from .options import device_type
 
 
@@ -21,6 +23,7 @@ def describe_model(name: str, config: VllmConfig, reports: list[RankReport], ste
     for report in reports:
         for weight in report.weights:
             ranks_of_weight.setdefault(weight, []).append(report.rank)
+    shards = {name: shard for report in reports for name, shard in report.shards.items()}
     on_gpu = device_type() == "cuda" and torch.cuda.is_available()
     is_here = config.parallel_config.distributed_executor_backend != "ray"
     return ModelInfo(
@@ -36,6 +39,8 @@ def describe_model(name: str, config: VllmConfig, reports: list[RankReport], ste
         absent={site: why for report in reports for site, why in report.absent.items() if site not in sites},
         norm_eps={norm: eps for report in reports for norm, eps in report.norm_eps.items()},
         ranks_of_weight=ranks_of_weight,
+        weights={name: _whole(shards[name]) for name in sorted(shards, key=lambda name: _depth(name, n_layers))},
+        tied_embeddings=reports[-1].tied_embeddings,
         branch_scale=reports[0].branch_scale,
         logit_scale=reports[-1].logit_scale,
         logit_cap=reports[-1].logit_cap,
@@ -47,6 +52,33 @@ def describe_model(name: str, config: VllmConfig, reports: list[RankReport], ste
         # The boot check passes only if each site fires on every rank that reports it.
         ranks=[RankInfo(report.pp_rank, report.tp_rank, frozenset(report.sites)) for report in reports],
     )
+
+
+def describe_lanes(config: VllmConfig, reports: list[RankReport], info: ModelInfo, core: Core) -> Lanes:
+    supports = [report.direct for report in reports]
+    support = DirectSupport(
+        next((each.why_not for each in supports if each.why_not), None),
+        next((each.why_no_gradients for each in supports if each.why_no_gradients), None),
+        any(each.is_slower for each in supports),
+    )
+    return Lanes(
+        support,
+        info.limits,
+        graph_tokens=min(report.prompt_graph_tokens for report in reports),
+        block_size=min(core.block_sizes()) if config.cache_config.enable_prefix_caching else None,
+        is_pipeline=config.parallel_config.pipeline_parallel_size > 1,
+    )
+
+
+def _depth(weight: str, n_layers: int) -> int:
+    layer = split_site(weight)[0]
+    return layer if layer is not None else -1 if weight.startswith(("embed", "pos_embed")) else n_layers
+
+
+def _whole(shard: WeightShard) -> WeightInfo:
+    shape = list(shard.shape)
+    shape[shard.axis] = shard.total or shape[shard.axis]
+    return WeightInfo(tuple(shape), shard.writable)
 
 
 def _eos_tokens(model: ModelConfig) -> list[int]:

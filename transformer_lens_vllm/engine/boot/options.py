@@ -41,7 +41,6 @@ _REFUSED: dict[str, tuple[object, str]] = {
     "generation_config": ("vllm", "sampling follows the arguments of `generate` alone"),
     "override_generation_config": (None, "sampling follows the arguments of `generate` alone"),
 }
-_WEIGHT_PROCESSING = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
 _KNOWN = {field.name for field in dataclasses.fields(EngineArgs)}
 _WORKER = f"{__name__.partition('.')[0]}.worker"
 # Other ranks wait in a collective while a Python hook runs, which may sit in a debugger.
@@ -175,8 +174,6 @@ def _n_ranks(options: dict[str, Any]) -> int:
 
 
 def _check(name: str, value: Any) -> None:
-    if name in _WEIGHT_PROCESSING:
-        raise TypeError(f"`{name}` belongs to `bridge.enable_compatibility_mode(...)`; call that after loading.")
     if name not in _KNOWN:
         raise TypeError(f"Neither from_pretrained nor vLLM has an argument `{name}`. {nearest(name, _KNOWN)}")
     if name in _REFUSED and value not in (None, _REFUSED[name][0]):

@@ -11,11 +11,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from vllm import SamplingParams, envs, forward_context
+from vllm import envs, forward_context
 from vllm.config import ModelConfig, VllmConfig
 from vllm.config import model as model_module
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
+from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.models import registry
@@ -29,9 +30,8 @@ from vllm.v1.worker import workspace
 from ..._utils.wrapping import replaced, wrap
 from ...protocol.ranks import KEY
 from ..job import Request
+from .sampling import sampling_params
 
-# Below this, vLLM decodes greedily.
-_LEAST_TEMPERATURE = 1e-5
 # Longer than vLLM takes to go from asking a worker to end to killing it.
 _KILL_SECONDS = 15
 
@@ -174,25 +174,22 @@ class Core:
     def ask_workers(self, method: str, *args: Any) -> list[Any]:
         return self._executor.collective_rpc(method, args=args)
 
-    def add(self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None) -> None:
-        temperature = request.sampling["temperature"]
-        params = SamplingParams(
-            **{**request.sampling, "temperature": float(temperature >= _LEAST_TEMPERATURE)},
-            # We stop requests ourselves, because a cache needs one more step after the stop token.
-            ignore_eos=True,
-            detokenize=False,
-            skip_clone=True,
-            skip_reading_prefix_cache=first_needed == 0,
-            extra_args={KEY: (job, prompt, first_needed)},
-        )
-        # The constructor raises a low temperature and refuses one over 2. The sampler, like TransformerLens, takes any.
-        params.temperature *= temperature
-        # `min_tokens` masks these.
-        params.all_stop_token_ids.update(request.stop_tokens)
+    def add(
+        self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None, lockstep: bool
+    ) -> None:
+        params = sampling_params(request, first_needed, {KEY: (job, prompt, first_needed)})
         prompt_input = {"type": "token", "prompt_token_ids": request.tokens, "cache_salt": salt}
-        checked = self._engine.input_processor.process_inputs(
-            name, prompt_input, params, supported_tasks=("generate",), lora_request=request.lora
-        )
+        try:
+            checked = self._engine.input_processor.process_inputs(
+                name, prompt_input, params, supported_tasks=("generate",), lora_request=request.lora
+            )
+        except VLLMValidationError as error:
+            raise ValueError(str(error)) from None
+        if grammar := request.sampling.get("structured_outputs"):
+            checked.reasoning_ended = grammar.reasoning_ended
+            checked.reasoning_parser_kwargs = grammar.reasoning_parser_kwargs
+            # A request that waited for its grammar would fall behind its batch.
+            self._core.structured_output_manager._use_async_grammar_compilation = not lockstep
         # Straight to the core. vLLM's output processor makes text and result objects, which would slow every step.
         self._client.add_request(checked)
 
@@ -214,6 +211,9 @@ class Core:
     def is_busy(self) -> bool:
         """Whether a step has been sent to the workers and has not come back."""
         return bool(self._core.batch_queue)
+
+    def has_lost_a_worker(self) -> bool:
+        return getattr(self._executor, "is_failed", False)
 
     def is_in_flight(self, request_ids: set[str]) -> bool:
         steps = self._core.batch_queue or ()

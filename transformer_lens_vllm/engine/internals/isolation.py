@@ -48,6 +48,14 @@ class Isolation:
             self._leave()
 
     @contextmanager
+    def while_running(self) -> Iterator[None]:
+        """`entered`, for a thread that cannot know whether the engine still lives."""
+        with self.entered():
+            if self not in self._living:
+                raise RuntimeError("This bridge is closed, and the backward pass needs its model.")
+            yield
+
+    @contextmanager
     def suspended(self) -> Iterator[None]:
         """Step aside while a user's hook runs, which may call another bridge."""
         self._leave()

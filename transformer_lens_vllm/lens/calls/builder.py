@@ -1,6 +1,6 @@
 """Putting a job together: what every call does, whether it generates or not."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
+from ...edits import Edit
 from ...protocol.backend import JobResult
 from ...protocol.padding import Padding
 from ...protocol.sites import FLAGS, LOGITS, split_site
@@ -17,9 +18,12 @@ from ..context import BridgeContext
 from ..hooks.names import Activations
 from ..hooks.registry import AttachedHook
 from ..recorder import Recorder
+from ..saes.names import is_sae_hook
+from ..saes.run import SAERun
 from ..text.batch import Batch
 from .call import Call
 from .captures import CaptureRequest, Selection, pick
+from .readouts import BoundReadout, ReadoutRequest
 from .writes import Patch, Writes
 
 Lora = str | Path | Sequence[str | Path | None] | None
@@ -27,10 +31,11 @@ _T = TypeVar("_T")
 _FROM_WEIGHTS = set(FLAGS) - {"hook_mlp_in"}
 # TransformerLens' arguments that we cannot honour, each with what to do in its place.
 _UNSUPPORTED = {
-    "start_at_layer": "put an `edits.Set` on that layer's hook_resid_pre",
+    "start_at_layer": "only a forward pass takes it",
+    "readouts": "pass them to run_with_cache, which returns their results",
     "labels": "pass the logits to `bridge.loss_fn`",
     "past_key_values": "vLLM's prefix cache reuses shared prefixes by itself",
-    "position_ids": "positions count from each prompt's first real token",
+    "position_ids": "in generation, positions count from each prompt's first real token",
     "pixel_values": "only a multimodal model's text part is served",
     "input_values": "only text models are served",
     "forced_bos_token_id": "only decoder-only models are served",
@@ -48,12 +53,16 @@ def refuse_others(arguments: dict[str, Any]) -> None:
 class JobBuilder:
     """Collects one batch's captures and writes, and makes a `Call` of them."""
 
-    def __init__(self, context: BridgeContext, batch: Batch, n_new: int = 0) -> None:
+    def __init__(self, context: BridgeContext, batch: Batch, n_new: int = 0, keeps_graph: bool = False) -> None:
         """`n_new` is the most tokens that each prompt may generate."""
-        context.weights.refuse_changes()
-        self.writes = Writes(batch, n_new, context.info.sites, context.device())
+        context.sync_weights()
+        self.writes = Writes(batch, n_new, context.info.sites, context.device(), keeps_graph)
+        self.saes = SAERun(context, batch, n_new, keeps_graph)
+        # Site -> how many writes come before the user's hooks.
+        self.first_hooks: dict[str, int] = {}
         self._context = context
         self._batch = batch
+        self._keeps_graph = keeps_graph
         self._captures: list[Capture] = []
         self._recorded: list[tuple[Recorder, CaptureRequest, int]] = []
 
@@ -70,12 +79,23 @@ class JobBuilder:
         *,
         with_logits: bool = True,
         streamed: bool = False,
+        with_gaps: bool = True,
+        readouts: Sequence[BoundReadout] = (),
     ) -> CaptureRequest:
         """Capture hooks by name, with the meaning that compatibility mode gives them."""
         actual = self.actual_sites(sites)
         wanted = [site for site in dict.fromkeys(actual.values()) if with_logits or site != LOGITS]
-        number = self.add(Capture(wanted, selection.positions, selection.padding, str(device), streamed=streamed))
-        return CaptureRequest(number, actual, selection, device)
+        of_saes = self.saes.capture(wanted, selection, device, with_gaps)
+        wanted = [site for site in wanted if not is_sae_hook(site)]
+        capture = Capture(wanted, selection.positions, selection.padding, str(device), streamed=streamed)
+        return CaptureRequest(
+            self.add(capture), actual, selection, device, of_saes, self.add_readouts(readouts, capture)
+        )
+
+    def add_readouts(self, readouts: Sequence[BoundReadout], like: Capture) -> ReadoutRequest:
+        """With the positions, padding, device and reduction of `like`."""
+        device = self._context.info.device
+        return ReadoutRequest({self.add(each.capture(like, device)): each for each in readouts}, like)
 
     def actual_sites(self, sites: dict[str, str]) -> dict[str, str]:
         return {name: self._actual(site) for name, site in sites.items()}
@@ -83,9 +103,14 @@ class JobBuilder:
     def capture_for_recorders(self, whole: Selection | None = None, with_logits: bool = True) -> None:
         """A generation gives `whole`, because a `pos_slice` cannot be applied until it has ended."""
         for recorder in self._context.recorders.copy():
-            sites, pos_slice, device = recorder._request
+            sites, pos_slice, device, readouts = recorder._request
             request = self.capture(
-                sites, whole or Selection.sliced(self._batch, pos_slice), device, with_logits=with_logits
+                sites,
+                whole or Selection.sliced(self._batch, pos_slice),
+                device,
+                with_logits=with_logits,
+                with_gaps=False,
+                readouts=readouts,
             )
             self._recorded.append((recorder, request, recorder._reserve(len(self._batch))))
 
@@ -96,16 +121,25 @@ class JobBuilder:
         lora: Lora = None,
         generation: GenerationSpec | None = None,
         patches: Mapping[str, Patch] | None = None,
+        inputs: Mapping[str, Edit] | None = None,
+        backward_sites: Iterable[str] = (),
     ) -> Call[_T]:
-        """`patches` are by site, and follow the hooks."""
+        """By site, `inputs` come before an SAE, that before the hooks, and `patches` after them."""
         context = self._context
-        hooks = [AttachedHook(self._actual(hook.site), hook.point, hook.function) for hook in hooks]
+        hooks = [
+            AttachedHook(self._actual(hook.site), hook.point, hook.function) for hook in self.saes.take_hooks(hooks)
+        ]
         patches = {self._actual(site): patch for site, patch in (patches or {}).items()}
-        written = {*(hook.site for hook in hooks), *patches}
-        seen = written.union(*(capture.sites for capture in self._captures))
-        built_in = context.processing.edits(context.info, seen, written, context.weights.bias_shift)
-        for site, edit in built_in:
+        inputs = {self._actual(site): edit for site, edit in (inputs or {}).items()}
+        read, written = self.saes.sites()
+        written |= {*(hook.site for hook in hooks), *patches, *inputs, *backward_sites}
+        seen = written.union(read, *(capture.sites for capture in self._captures))
+        weights_epoch = context.weights.ledger.epoch
+        built_in = context.weights.built_in_edits(seen, written)
+        for site, edit in (*built_in, *inputs.items()):
             self.writes.add_edit(site, edit)
+        self.saes.add_to(self.writes)
+        self.first_hooks = {site: len(writes) for site, writes in self.writes.at.items()}
         for hook in hooks:
             self.writes.add_hook(hook)
         for site, patch in patches.items():
@@ -123,25 +157,30 @@ class JobBuilder:
             writes=self.writes.at,
             tensors=self.writes.tensors,
             captures=self._captures,
-            generation=generation,
+            generation=self.saes.with_sampled_tokens(generation, self.writes),
             loras=loras,
             centre_logits=context.processing.center_unembed,
             finite_mask=not context.processing.compatibility_mode,
             early_exit=context.early_exit,
+            weights_epoch=weights_epoch,
         )
-        return Call(context.backend, spec, self.writes.callbacks, finish)
+        call = Call(context.backend, spec, self.writes.callbacks, finish)
+        # A pass that may have a graph adds callbacks of its own, and these after them.
+        return call if self._keeps_graph else self.saes.with_transcoder_inputs(call)
 
     def cache(
         self, tensors: dict[str, Tensor], padding: Padding, tokens: Tensor, device: torch.device
     ) -> ActivationCache:
         cache = ActivationCache(Activations(tensors, self._context.names.aliases), self._context.bridge)
-        cache.attention_mask = padding.mask().to(device, torch.long)
-        cache.input_ids = tokens.to(device)
+        cache.attention_mask = (self._batch.mask() if padding is self._batch.padding else padding.mask()).to(
+            device, torch.long
+        )
+        cache.input_ids = tokens.to(device) if self._batch.has_ids else None
         return cache
 
     def deliver_recordings(self, result: JobResult, edited_logits: Tensor | None = None) -> None:
         """`edited_logits` are all of the batch's, where hooks have had them."""
-        rows, keys = self._batch.rows, self._batch.padding
+        rows, keys = self._batch.rows if self._batch.has_ids else [[]] * len(self._batch), self._batch.padding
         if result.generated:
             rows = [prompt + tokens for prompt, tokens in zip(rows, result.generated, strict=True)]
             keys = keys.grown(list(map(len, result.generated)))
@@ -152,8 +191,13 @@ class JobBuilder:
                 [column + each for each in pick(index, length)]
                 for column, length in zip(filled.columns, filled.lengths, strict=True)
             ]
-            logits = None if edited_logits is None else request.selection.take(edited_logits, keys)
-            recorder._keep(first, rows, request.tensors(result, logits), places, keys)
+            logits = (
+                None
+                if edited_logits is None
+                else request.selection.take(self._batch.gaps_closed(edited_logits.detach()), keys)
+            )
+            tensors = request.tensors(result, logits) | request.readouts.tensors(result, filled)
+            recorder._keep(first, rows, tensors, places, keys)
 
     def _actual(self, site: str) -> str:
         return self._context.processing.actual_site(site, self._context.info)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -14,6 +15,10 @@ _T = TypeVar("_T")
 _SECONDS_BEFORE_PROGRESS_BAR = 2.0
 
 
+class Restart(Exception):
+    """Raised by a callback, to end its job and run the call's `restart` in its place."""
+
+
 @dataclass
 class Call(Generic[_T]):
     """A job, and the function that makes the user's value of its result."""
@@ -24,29 +29,41 @@ class Call(Generic[_T]):
     finish: Callable[[JobResult], _T]
     # Runs when the job is over, even if it failed.
     on_end: Callable[[], None] = lambda: None
+    restart: Callable[[], "Call[_T]"] | None = None
 
     def submit(self, blocking: bool) -> JobHandle:
         return self.backend.submit(self.spec, self.callbacks, blocking)
 
     def run(self, show_progress: bool = True) -> _T:
+        try:
+            with suppress(Restart):
+                return self.finish(self._result(show_progress))
+            return self._restarted().run(show_progress)
+        finally:
+            self.on_end()
+
+    async def run_async(self) -> _T:
+        try:
+            with suppress(Restart):
+                return self.finish(await self.submit(blocking=False))
+            return await self._restarted().run_async()
+        finally:
+            self.on_end()
+
+    def _result(self, show_progress: bool) -> JobResult:
         bar = _LateProgressBar(len(self.spec.prompts))
         handle = self.submit(blocking=True)
         try:
-            result = handle.result(bar.update if show_progress else None)
+            return handle.result(bar.update if show_progress else None)
         except BaseException:
             handle.cancel()
             raise
         finally:
             bar.close()
-            self.on_end()
-        return self.finish(result)
 
-    async def run_async(self) -> _T:
-        try:
-            result = await self.submit(blocking=False)
-        finally:
-            self.on_end()
-        return self.finish(result)
+    def _restarted(self) -> "Call[_T]":
+        assert self.restart is not None
+        return self.restart()
 
 
 def awaitable(build: Callable[[], Call[_T]]) -> Coroutine[Any, Any, _T]:

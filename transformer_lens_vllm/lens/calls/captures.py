@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from transformer_lens.utilities import Slice, SliceInput
 
-from ...protocol.backend import JobResult
-from ...protocol.ops import Positions
+from ...protocol.backend import JobResult, TokenEvent
+from ...protocol.ops import Positions, lengths_of
 from ...protocol.padding import Padding
 from ...protocol.sites import LOGITS
+from ...protocol.tokens import Ranges, TokenTable
 from ..text.batch import Batch
+
+if TYPE_CHECKING:
+    from ..saes.captures import SAECapture
+    from .readouts import ReadoutRequest
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,8 @@ class Selection:
 
     @classmethod
     def whole(cls, padding: Padding) -> "Selection":
-        return cls([Positions(0, length) for length in padding.lengths], padding)
+        of_length = {length: Positions(0, length) for length in set(padding.lengths)}
+        return cls(list(map(of_length.__getitem__, padding.lengths)), padding)
 
     @classmethod
     def sliced(cls, batch: Batch, pos_slice: SliceInput) -> "Selection":
@@ -43,23 +49,31 @@ class Selection:
 
     @classmethod
     def _picked(cls, batch: Batch, indices: list[Any], argument: str) -> "Selection":
-        positions = []
-        for prompt, (index, length) in enumerate(zip(indices, batch.padding.lengths, strict=True)):
+        keys = list(zip(map(id, indices), batch.padding.lengths, strict=True))
+        known: dict[tuple[int, int], Positions] = {}
+        # The first prompt of each kind.
+        for prompt in sorted(dict(zip(keys[::-1], range(len(keys))[::-1], strict=True)).values()):
+            index, length = indices[prompt], keys[prompt][1]
             try:
-                positions.append(Positions.of(pick(index, length)))
+                known[keys[prompt]] = Positions.of(pick(index, length))
             except IndexError:
                 raise IndexError(f"`{argument}` names {index}, and prompt {prompt} has {length} tokens.") from None
+        positions = list(map(known.__getitem__, keys))
         if not any(positions):
             raise IndexError(f"`{argument}` selects no position of any prompt.")
-        return cls(positions, Padding.on_side(list(map(len, positions)), batch.side))
+        return cls(positions, Padding.on_side(lengths_of(positions), batch.side))
 
     def take(self, whole: torch.Tensor, padding: Padding) -> torch.Tensor:
         """These positions of a tensor that holds all of them."""
         taken = whole.new_zeros(len(whole), self.padding.width, *whole.shape[2:])
-        for row, positions in enumerate(self.positions):
-            picks = [padding.columns[row] + position for position in positions.within(0, padding.width)[0]]
-            taken[row, self.padding.columns[row] :][: len(picks)] = whole[row, picks]
+        tokens, places = self.tokens_of(padding)
+        taken.flatten(0, 1)[places] = whole.flatten(0, 1)[np.flatnonzero(padding.mask())[tokens]]
         return taken
+
+    def tokens_of(self, padding: Padding) -> tuple[np.ndarray, np.ndarray]:
+        """Which of a batch's packed tokens these are, and the place of each in the flattened result."""
+        ranges = Ranges.per_prompt(self.positions, self.padding.first_rows())
+        return TokenTable.of_prompts(padding.lengths).select(ranges)
 
 
 def pick(index: int | slice | np.ndarray, length: int) -> Sequence[int]:
@@ -77,10 +91,18 @@ class CaptureRequest:
     sites: dict[str, str]
     selection: Selection
     device: torch.device
+    # Takes the sites that lie inside SAEs.
+    of_saes: "SAECapture | None"
+    readouts: "ReadoutRequest"
+
+    def at(self, event: TokenEvent) -> dict[str, torch.Tensor]:
+        """The values at one streamed token."""
+        found = event.activations | (self.of_saes.at(event.prompt, event.position) if self.of_saes else {})
+        return {name: found[site] for name, site in self.sites.items()} | self.readouts.at(event)
 
     def tensors(self, result: JobResult, logits: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
-        """`logits` stands for `unembed.hook_out`, where that was left out of the capture."""
-        captured = result.captures[self.number]
+        """Of the hooks. `logits` stands for `unembed.hook_out`, where that was left out of the capture."""
+        captured = result.captures[self.number] | (self.of_saes.result(result) if self.of_saes else {})
         if logits is not None and LOGITS in self.sites.values():
             captured = captured | {LOGITS: logits.to(self.device)}
         return {name: captured[site] for name, site in self.sites.items()}

@@ -12,27 +12,31 @@ from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..._utils.checks import token_ids
-from ..._utils.detokenizer import Detokenizer
-from ...protocol.backend import JobResult
-from ...protocol.ops import Positions
+from ..._utils.detokenizer import Detokenizer, added_text
+from ...protocol.backend import JobResult, StopReason
+from ...protocol.ops import Positions, choosing_positions
 from ...protocol.padding import Padding
+from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import LOGITS
-from ...protocol.spec import Capture, GenerationSpec
+from ...protocol.spec import Capture, GenerationSpec, StopRule
+from ...readouts import Threshold
 from ..context import BridgeContext, Device
+from ..hooks.frozen import is_built_in
 from ..hooks.names import NamesFilter
 from ..hooks.registry import AttachedHook, HookList
 from ..text.batch import Batch
-from ..text.prompts import Prompts
+from ..text.prompts import Prompts, TemplateKwargs
 from .builder import JobBuilder, Lora, refuse_others
 from .call import Call
 from .callbacks import LogitsProcessors, StoppingCriteria, processors_by_row, run_processors, stop_callback
 from .captures import CaptureRequest, Selection
+from .readouts import BoundReadout, Readouts, bind_readouts, select_beside
 from .sampling import Sampling, SamplingArguments
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
 
-# Text or tokens. The cache and the input's tokens follow them in a tuple, where they are asked for.
+# Text or tokens. The cache, the input's tokens and the stop reasons follow in a tuple, where they are asked for.
 GenerationOutput: TypeAlias = str | list[str] | Int[Tensor, "batch pos"] | GenerateDecoderOnlyOutput | tuple[Any, ...]
 _RETURN_TYPES = ("input", "str", "tokens", "tensor")
 _T = TypeVar("_T")
@@ -48,8 +52,10 @@ class StreamedToken:
     token: int
     # What the token adds to its row's text. It is empty while a character is incomplete.
     text: str
-    # At this token's own position, with no batch or position axis.
+    # Hooks and readouts at this token's own position, with no batch or position axis.
     activations: dict[str, torch.Tensor]
+    # Why its row ends here; None for every token but the last.
+    stop_reason: StopReason | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,11 @@ class GenerationOptions:
     logits_processors: LogitsProcessors
     lora: Lora
     fwd_hooks: HookList
+    chat_template_kwargs: TemplateKwargs
+    reply_only: bool
+    readouts: Readouts
+    stop_when: Threshold | None
+    return_stop_reasons: bool
     unsupported: dict[str, Any]
 
 
@@ -84,12 +95,18 @@ class Generation:
         self._context = context
         self._options = options = _select(GenerationOptions, arguments)
         refuse_others(options.unsupported)
-        if not options.use_past_kv_cache:
-            raise NotImplementedError("vLLM always uses its KV cache. Leave out use_past_kv_cache=False.")
         batch = context.text.batch(
-            options.input, options.prepend_bos, options.padding_side, options.attention_mask, default_side="left"
+            options.input,
+            options.prepend_bos,
+            options.padding_side,
+            options.attention_mask,
+            default_side="left",
+            chat_template_kwargs=options.chat_template_kwargs,
+            continues=True,
         )
         sampling = Sampling.of(_select(SamplingArguments, arguments), options.sampling_params, context.info)
+        if sampling.sampler.logprobs is not None or sampling.sampler.prompt_logprobs is not None:
+            raise NotImplementedError("SamplingParams.logprobs is not supported. Pass output_logits=True.")
         self._hooks = context.hooks.snapshot(options.fwd_hooks)
         self._batch = batch = batch.repeated(sampling.n)
         n_new = _checked_length(batch, sampling.max_new_tokens, context.cfg.n_ctx)
@@ -104,14 +121,17 @@ class Generation:
         criteria = stop_callback(options.stopping_criteria, batch.tokens, self._filler)
 
         if options.output_logits:
-            # It is the job's first capture.
-            steps = [Positions(length - 1, length - 1 + n_new) for length in batch.padding.lengths]
-            builder.add(Capture([LOGITS], steps, Padding.on_side([n_new] * len(batch), "right"), context.info.device))
+            steps, layout = (
+                choosing_positions(batch.padding.lengths, n_new),
+                Padding.on_side([n_new] * len(batch), "right"),
+            )
+            self._logits = builder.add(Capture([LOGITS], steps, layout, context.info.device))
         whole = Selection.whole(batch.padding.grown([n_new] * len(batch)))
         self._cached: CaptureRequest | None = None
         if options.return_cache:
-            sites, device = context.names.select(options.names_filter), context.device(options.device)
-            self._cached = builder.capture(sites, whole, device, streamed=streams)
+            readouts, device = bind_readouts(context, options.readouts), context.device(options.device)
+            sites = select_beside(context, options.names_filter, readouts)
+            self._cached = builder.capture(sites, whole, device, streamed=streams, readouts=readouts)
         builder.capture_for_recorders(whole)
         self._spec = GenerationSpec(
             max_new_tokens=n_new,
@@ -126,22 +146,29 @@ class Generation:
                 if own
             },
             stop_callback=None if criteria is None else builder.writes.add_callback(criteria),
+            stop_when=None if options.stop_when is None else self._stop_rule(options.stop_when, n_new),
             streams=streams,
         )
 
+    def run(self, show_progress: bool) -> GenerationOutput:
+        return self.call().run(show_progress)
+
     def call(self) -> Call[GenerationOutput]:
+        if self._reruns_prompts():
+            raise NotImplementedError(
+                "Only `generate` shows Python hooks the whole sequence, as use_past_kv_cache=False asks."
+            )
         return self._builder.build(self._hooks, self._finish, self._options.lora, self._spec)
 
     async def stream(self, call: Call[GenerationOutput]) -> AsyncIterator[StreamedToken]:
         """Yield each token once its own position has run."""
         texts = [Detokenizer(self._tokenizer, row) for row in self._batch.rows] if self._tokenizer else []
-        sites = self._cached.sites if self._cached else {}
         handle = call.submit(blocking=False)
         try:
             async for event in handle.events():
                 text = texts[event.prompt].step(event.token, event.is_last) if texts else ""
-                activations = {name: event.activations[site] for name, site in sites.items()}
-                yield StreamedToken(event.prompt, event.position, event.token, text, activations)
+                activations = self._cached.at(event) if self._cached else {}
+                yield StreamedToken(event.prompt, event.position, event.token, text, activations, event.stop_reason)
             self._builder.deliver_recordings(await handle)
         finally:
             handle.cancel()
@@ -154,23 +181,48 @@ class Generation:
         tokens[:, : batch.padding.width] = batch.tokens
         self._builder.deliver_recordings(result)
 
-        output: Any = tokens.to(device)
+        output: Any = tokens[:, batch.padding.width * options.reply_only :].to(device)
         if options.output_logits:
             made = reached.mask()[:, batch.padding.width :]
             logits = self._context.unembedding.apply_output_logits_transform(
-                result.captures[0][LOGITS][:, : made.shape[1]]
+                result.captures[self._logits][LOGITS][:, : made.shape[1]]
             )
             logits[~made] = 0.0
             output = GenerateDecoderOnlyOutput(sequences=output, logits=logits.unbind(dim=1))
         elif self._returns_text():
-            texts = self._context.text.require_tokenizer().batch_decode(rows, skip_special_tokens=True)
+            decode = partial(self._context.text.require_tokenizer().batch_decode, skip_special_tokens=True)
+            texts = decode(rows)
+            if options.reply_only:
+                # Decoded alone, a reply may lose its leading space.
+                texts = list(map(added_text, decode(batch.rows), texts))
             output = texts[0] if len(texts) == 1 else texts
-        extras = []
+        extras: list[Any] = []
         if self._cached is not None:
-            extras.append(self._builder.cache(self._cached.tensors(result), reached, tokens, self._cached.device))
+            tensors = self._cached.tensors(result) | self._cached.readouts.tensors(result, reached)
+            extras.append(self._builder.cache(tensors, reached, tokens, self._cached.device))
         if options.return_input_tokens:
             extras.append(batch.tokens.to(device))
+        if options.return_stop_reasons:
+            extras.append(result.stop_reasons)
         return (output, *extras) if extras else output
+
+    def _stop_rule(self, threshold: Threshold, n_new: int) -> StopRule:
+        if not isinstance(threshold, Threshold):
+            raise TypeError(f"`stop_when` takes a readout's threshold, such as probe.above(0.9), not {threshold!r}.")
+        readout, lengths = BoundReadout.of(self._context, "stop_when", threshold.readout), self._batch.padding.lengths
+        if not isinstance(readout.op, ReadoutOp):
+            raise NotImplementedError(
+                f"`stop_when` is judged in the engine, which cannot run {type(readout.op.sae).__name__}.encode. "
+                "Give the feature's encoder to a Linear readout."
+            )
+        generated = [Positions(length, length + n_new) for length in lengths]
+        like = Capture([], generated, Padding.on_side([n_new] * len(lengths), "right"))
+        (number,) = self._builder.add_readouts([readout], like).readouts
+        return StopRule(number, threshold.value, threshold.index)
+
+    def _reruns_prompts(self) -> bool:
+        """Only a Python hook can tell whether the KV cache is used."""
+        return not self._options.use_past_kv_cache and not all(is_built_in(hook.function) for hook in self._hooks)
 
     def _returns_text(self) -> bool:
         kind = self._options.return_type
@@ -211,18 +263,22 @@ def _check(batch: Batch, hooks: list[AttachedHook], sampling: Sampling, options:
     ends_together = all(
         column + length == padding.width for column, length in zip(padding.columns, padding.lengths, strict=True)
     )
-    for_cache = options.names_filter is not None or options.device is not None
+    for_cache = any(each is not None for each in (options.names_filter, options.device, options.readouts))
     problems = [
         (options.return_type not in _RETURN_TYPES, f"return_type must be one of {_RETURN_TYPES}."),
         (
             options.output_logits and options.return_type == "str",
             "output_logits returns tokens, not return_type='str'.",
         ),
-        (for_cache and not options.return_cache, "names_filter and device describe a cache. Pass return_cache=True."),
+        (
+            for_cache and not options.return_cache,
+            "readouts, names_filter and device describe a cache. Pass return_cache=True.",
+        ),
         (
             options.eos_token_id is not None and not sampling.stop_at_eos,
             "eos_token_id has no effect with stop_at_eos=False.",
         ),
+        (batch.gapped_mask is not None, "attention_mask has a gap inside a prompt. Generation can mask only padding."),
         (not ends_together, "Generation continues from the right edge. Pad on the left, with padding_side='left'."),
         (
             any(hook.site == LOGITS for hook in hooks),

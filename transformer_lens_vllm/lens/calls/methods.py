@@ -13,16 +13,21 @@ from transformer_lens.hook_points import HookPoint
 from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 
 from ...edits import Edit, PerPrompt
+from ...readouts import Threshold
 from ..context import Device
 from ..hooks.methods import HookMethods
 from ..hooks.names import NamesFilter
-from ..hooks.registry import HookFunction, HookList, refuse_backward
-from ..text.prompts import Prompts
+from ..hooks.points import Direction
+from ..hooks.registry import HookFunction, HookList
+from ..text.prompts import Prompts, TemplateKwargs
 from .builder import Lora
 from .call import Call, awaitable
 from .callbacks import LogitsProcessors, StoppingCriteria
+from .extent import Extent
 from .forward import CacheOptions, ForwardPass, ModelOutput
 from .generation import Generation, GenerationOutput, StreamedToken
+from .readouts import Readouts
+from .uncached import UncachedGeneration
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -43,7 +48,7 @@ def _takes_arguments_of(method: Callable[_P, Any]) -> Callable[[Callable[..., _T
     return decorate
 
 
-def _arguments_of(method: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+def arguments_of(method: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
     """What `locals()` would be at the start of this call."""
     bound = _signature(method).bind(*args, **kwargs)
     bound.apply_defaults()
@@ -70,11 +75,16 @@ class RunMethods(HookMethods):
         logit_tokens: Sequence[int] | None = None,
         lora: Lora = None,
         fwd_hooks: HookList = (),
+        bwd_hooks: HookList = (),
+        start_at_layer: int | None = None,
+        position_ids: Int[Tensor, "batch pos"] | None = None,
+        chat_template_kwargs: TemplateKwargs = None,
         **unsupported: Any,
     ) -> ModelOutput:
         """Return logits `[batch, pos, d_vocab]` in float32, the loss, both, or None.
 
         `positions` gives each prompt its own positions to read, and `logit_tokens` narrows the vocabulary.
+        A float input `[batch, pos, d_model]` is the embeddings, or with `start_at_layer` that layer's stream.
 
         >>> logits = bridge(["The capital of France is", "Hello"], positions=[-1, -1], logit_tokens=[6342, 11])
         """
@@ -91,6 +101,10 @@ class RunMethods(HookMethods):
             logit_tokens=logit_tokens,
             lora=lora,
             fwd_hooks=fwd_hooks,
+            bwd_hooks=bwd_hooks,
+            start_at_layer=start_at_layer,
+            position_ids=position_ids,
+            chat_template_kwargs=chat_template_kwargs,
             **unsupported,
         )
         return call.run()
@@ -111,9 +125,13 @@ class RunMethods(HookMethods):
         clear_contexts: bool = False,
         *,
         device: Device = None,
+        readouts: Readouts = None,
         **kwargs: Any,
     ) -> CacheOutput:
         """Return the model's output and an `ActivationCache`. Other keywords are those of `forward`.
+
+        With `incl_bwd` and `return_type="loss"`, the cache also holds each hook's gradient, as its name and "_grad".
+        With `readouts` it holds their results by name, and hooks only if a `names_filter` asks for them.
 
         >>> _, cache = bridge.run_with_cache(prompts, names_filter="blocks.3.hook_resid_post", return_type=None)
         """
@@ -122,20 +140,17 @@ class RunMethods(HookMethods):
     @_takes_arguments_of(run_with_cache)
     def arun_with_cache(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, CacheOutput]:
         """`run_with_cache`, to be awaited. Calls that are under way together share the engine's steps."""
-        return awaitable(lambda: self._cache_call(_arguments_of(RunMethods.run_with_cache, self, *args, **kwargs)))
+        return awaitable(lambda: self._cache_call(arguments_of(RunMethods.run_with_cache, self, *args, **kwargs)))
 
-    def _forward_call(
-        self, input: Prompts, cache: CacheOptions | None, /, fwd_hooks: HookList = (), **kwargs: Any
-    ) -> Call[Any]:
+    def _forward_call(self, input: Prompts, cache: CacheOptions | None, /, **kwargs: Any) -> Call[Any]:
         context = self._context
-        of_batch = {name: kwargs.pop(name, None) for name in ("prepend_bos", "padding_side", "attention_mask")}
-        return ForwardPass(
-            context, context.text.batch(input, **of_batch), context.hooks.snapshot(fwd_hooks), cache, **kwargs
-        ).call()
+        extent = Extent.of(context, input, kwargs.pop("start_at_layer", None), kwargs.pop("stop_at_layer", None))
+        of_batch = [
+            kwargs.pop(name, None) for name in ("prepend_bos", "padding_side", "attention_mask", "chat_template_kwargs")
+        ]
+        return ForwardPass.of(context, extent.batch(context, input, *of_batch), extent, cache, **kwargs).call()
 
     def _cache_call(self, arguments: dict[str, Any]) -> Call[CacheOutput]:
-        if arguments["incl_bwd"]:
-            raise refuse_backward("incl_bwd")
         if not arguments["reset_hooks_end"]:
             raise NotImplementedError(
                 "To keep caching after this call, use `bridge.record` in place of reset_hooks_end=False."
@@ -177,21 +192,31 @@ class RunMethods(HookMethods):
         logits_processors: LogitsProcessors = None,
         lora: Lora = None,
         fwd_hooks: HookList = (),
+        chat_template_kwargs: TemplateKwargs = None,
+        reply_only: bool = False,
+        readouts: Readouts = None,
+        stop_when: Threshold | None = None,
+        return_stop_reasons: bool = False,
         **unsupported: Any,
     ) -> GenerationOutput:
         """Continue each prompt, and return text or tokens as the input was, prompt included.
 
-        With `return_cache`, also a cache that has a row for every returned token.
+        `reply_only` leaves the prompt out. With `return_cache`, also a cache that has a row for every token of both.
+        A chat that ends with the assistant's message goes on inside that message.
+
+        `readouts` go into the cache. `stop_when`, which is a readout's `above(...)`, ends each reply with the token at
+        which it fires. `return_stop_reasons` adds a list to the result, which says for each row why it ended.
 
         >>> text, cache = bridge.generate("Once", max_new_tokens=8, return_cache=True, names_filter="hook_embed")
         """
-        return Generation(self._context, locals()).call().run(show_progress=verbose)
+        generation = (Generation if use_past_kv_cache else UncachedGeneration)(self._context, locals())
+        return generation.run(verbose)
 
     @_takes_arguments_of(generate)
     def agenerate(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, GenerationOutput]:
         """`generate`, to be awaited. Calls that are under way together share the engine's steps."""
         return awaitable(
-            lambda: Generation(self._context, _arguments_of(RunMethods.generate, self, *args, **kwargs)).call()
+            lambda: Generation(self._context, arguments_of(RunMethods.generate, self, *args, **kwargs)).call()
         )
 
     def astream(self, input: Prompts, names_filter: NamesFilter = None, **kwargs: Any) -> AsyncIterator[StreamedToken]:
@@ -200,11 +225,19 @@ class RunMethods(HookMethods):
         >>> async for step in bridge.astream("Once", names_filter="blocks.6.hook_resid_post"):
         ...     print(step.text, step.activations["blocks.6.hook_resid_post"].norm())
         """
-        if shaping := kwargs.keys() & {"return_type", "output_logits", "return_cache", "return_input_tokens"}:
+        if shaping := kwargs.keys() & {
+            "return_type",
+            "output_logits",
+            "return_cache",
+            "return_input_tokens",
+            "reply_only",
+            "return_stop_reasons",
+        }:
             raise TypeError(f"astream yields tokens one by one, and takes no `{min(shaping)}`.")
-        wanted = {"names_filter": names_filter, "return_cache": names_filter is not None, "return_type": "tokens"}
+        keeps_any = names_filter is not None or kwargs.get("readouts") is not None
+        wanted = {"names_filter": names_filter, "return_cache": keeps_any, "return_type": "tokens"}
         generation = Generation(
-            self._context, _arguments_of(RunMethods.generate, self, input, **wanted, **kwargs), streams=True
+            self._context, arguments_of(RunMethods.generate, self, input, **wanted, **kwargs), streams=True
         )
         return generation.stream(generation.call())
 
@@ -227,17 +260,17 @@ class RunMethods(HookMethods):
         ...     z[:, :, 3] = 0
         >>> loss = bridge.run_with_hooks(tokens, fwd_hooks=[("blocks.5.attn.hook_z", ablate)], return_type="loss")
         """
-        if bwd_hooks:
-            raise refuse_backward("bwd_hooks")
+        given: dict[Direction, HookList] = {"fwd": fwd_hooks, "bwd": bwd_hooks}
         if remove_batch_dim:
-            fwd_hooks = [(target, _without_batch_axis(function)) for target, function in fwd_hooks]
+            given = {dir: [(name, _without_batch_axis(hook)) for name, hook in hooks] for dir, hooks in given.items()}
         # Hooks that end with the call are its own, so that calls on other threads do not get them.
-        own, staying = (fwd_hooks, ()) if reset_hooks_end else ((), fwd_hooks)
-        for hook in self._context.hooks.resolve(staying):
-            hook.point.add_hook(hook.function)
+        own: dict[str, Any] = {f"{dir}_hooks": hooks for dir, hooks in given.items() if reset_hooks_end}
+        if not reset_hooks_end:
+            with self.hooks(given["fwd"], given["bwd"], reset_hooks_end=False):
+                pass
         try:
             return self.forward(
-                input, return_type, fwd_hooks=own, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer, **kwargs
+                input, return_type, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer, **own, **kwargs
             )
         finally:
             if clear_contexts:
@@ -259,6 +292,7 @@ def _without_batch_axis(function: HookFunction) -> HookFunction:
         if len(activation) > 1:
             raise ValueError(f"remove_batch_dim needs one prompt, not {len(activation)}.")
         result = function(activation[0], hook=hook)
+        result = result[0] if isinstance(result, tuple) and len(result) == 1 else result
         return result[None] if isinstance(result, Tensor) else result
 
     return function if isinstance(function, Edit | PerPrompt) else hook_one_prompt

@@ -1,5 +1,6 @@
 """How a generation samples and when it stops, from TransformerLens' arguments or from vLLM's SamplingParams."""
 
+import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...protocol.model_info import ModelInfo
-from ...protocol.spec import MOST_LISTED, Penalties, SamplerSpec
+from ...protocol.spec import MOST_LISTED, Penalties, SamplerSpec, StructuredOutputs
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -16,7 +17,16 @@ if TYPE_CHECKING:
 from ..._utils.checks import check_int, finite, token_ids
 
 _REAL_OPTIONS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-_PASSED_ON = (*_REAL_OPTIONS, "top_k", "min_tokens", "logit_bias", "allowed_token_ids")
+_LOGPROBS = ("logprobs", "prompt_logprobs")
+_PASSED_ON = (
+    *_REAL_OPTIONS,
+    "top_k",
+    "min_tokens",
+    "logit_bias",
+    "allowed_token_ids",
+    "structured_outputs",
+    *_LOGPROBS,
+)
 _HANDLED_HERE = ("n", "seed", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "output_text_buffer_length")
 # Half of the room for stop tokens is kept for the model's own.
 _MOST_LISTED = {
@@ -71,7 +81,7 @@ class Sampling:
 
     @classmethod
     def _of_params(cls, params: "SamplingParams", d_vocab: int) -> "Sampling":
-        default = type(params)()
+        default = type(params)(prompt_logprobs=params.prompt_logprobs)
         for name in params.__struct_fields__:
             known = name in _PASSED_ON or name in _HANDLED_HERE or name.startswith("_")
             if not known and getattr(params, name) != getattr(default, name):
@@ -87,6 +97,8 @@ class Sampling:
             **{name: check_int(name, getattr(params, name)) for name in ("top_k", "min_tokens")},
             "logit_bias": dict(zip(listed["logit_bias"], biases, strict=True)) or None,
             "allowed_token_ids": None if params.allowed_token_ids is None else listed["allowed_token_ids"],
+            "structured_outputs": _structured_outputs(params.structured_outputs),
+            **{name: check_int(name, k, 0) for name in _LOGPROBS if (k := getattr(params, name)) is not None},
         }
         n_new = None if params.max_tokens is None else check_int("max_tokens", params.max_tokens, 1)
         counts = n_new, check_int("n", params.n, 1), _seed(params.seed)
@@ -134,6 +146,14 @@ class Sampling:
             return torch.randint(2**62, (n_rows,), device="cpu").tolist()
         # vLLM takes 63 bits, and reads -1 as no seed.
         return [(self.seed + row % self.n) % 2**63 for row in range(n_rows)]
+
+
+def _structured_outputs(given: Any) -> StructuredOutputs | None:
+    if given is None:
+        return None
+    options = {name: value for name, value in vars(given).items() if not name.startswith("_")}
+    schema = options.pop("json")
+    return StructuredOutputs(json=json.dumps(schema) if isinstance(schema, dict) else schema, **options)
 
 
 def _seed(given: int | None) -> int | None:

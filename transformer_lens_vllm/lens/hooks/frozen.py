@@ -19,7 +19,8 @@ def is_built_in(function: Any) -> bool:
 class Freezer:
     """Copies each edit and tensor once, however many hooks and prompts share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_graph: bool) -> None:
+        self._keeps_graph = keeps_graph
         # The original is held too, so that its id stays its own.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
@@ -36,10 +37,19 @@ class Freezer:
 
     def _make(self, original: Any) -> Any:
         if isinstance(original, Tensor):
-            return original.detach().to("cpu", copy=True)
+            is_learned = self._keeps_graph and original.requires_grad
+            return original.clone() if is_learned else original.detach().to("cpu", copy=True)
         frozen = copy.copy(original)
         if isinstance(original, Edit):
             frozen.value, frozen.positions = self._copy(original.value), copy.copy(original.positions)
+            frozen.conditions = tuple(
+                each._replace(direction=self._copy(each.direction)) for each in original.conditions
+            )
+            if original.bounds and original.bounds.read is not None:
+                frozen.bounds = original.bounds._replace(read=self._copy(original.bounds.read))
+            if isinstance(original.scale, Tensor):
+                scale = self._copy(original.scale)
+                frozen.scale = scale if scale.requires_grad else float(scale)
         else:
             frozen.edits = [self._copy(edit) if is_built_in(edit) else edit for edit in original.edits]
         return frozen

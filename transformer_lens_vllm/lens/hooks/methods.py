@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal, Self
 
 import torch
@@ -9,14 +10,16 @@ from transformer_lens.hook_points import HookIntrospectionMixin, HookPoint
 from transformer_lens.utilities import SliceInput
 
 from ..context import HasContext
-from .names import Activations, NamesFilter
-from .registry import HookFunction, HookList, HookTarget, refuse_backward
+from .names import GRADIENT, Activations, NamesFilter
+from .registry import HookFunction, HookList, HookTarget
 
 
 class HookMethods(HasContext, HookIntrospectionMixin):
     """Attaching and removing hooks."""
 
-    hook_dict: dict[str, HookPoint]
+    @property
+    def hook_dict(self) -> dict[str, HookPoint]:
+        return self._context.hooks.hook_dict()
 
     def hook_points(self) -> list[HookPoint]:
         return list(self.hook_dict.values())
@@ -30,11 +33,9 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         level: int | None = None,
         prepend: bool = False,
     ) -> None:
-        """Attach a hook, by name or by filter, until `reset_hooks`."""
-        if dir != "fwd":
-            raise refuse_backward(f"dir={dir!r}")
-        for hook in self._context.hooks.resolve([(name, hook_fn)]):
-            hook.point.add_hook(hook.function, is_permanent=is_permanent, level=level, prepend=prepend)
+        """Attach a hook, by name or by filter, until `reset_hooks`. With `dir="bwd"` it gets the gradient."""
+        for hook in self._context.hooks.resolve([(name, hook_fn)], dir):
+            hook.point.add_hook(hook.function, dir, is_permanent=is_permanent, level=level, prepend=prepend)
 
     def add_perma_hook(self, name: HookTarget, hook_fn: HookFunction, dir: Literal["fwd", "bwd"] = "fwd") -> None:
         self.add_hook(name, hook_fn, dir, is_permanent=True)
@@ -56,7 +57,7 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         including_permanent: bool = False,
         level: int | None = None,
     ) -> None:
-        for point in self.hook_dict.values():
+        for point in self._all_points():
             if point.fwd_hooks or point.bwd_hooks:
                 point.remove_hooks(direction, including_permanent=including_permanent, level=level)
 
@@ -69,19 +70,19 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         cache: dict[str, torch.Tensor] | None = None,
         pos_slice: SliceInput = None,
     ) -> tuple[dict[str, torch.Tensor], HookList, HookList]:
-        """A dict, Python hooks that fill it at each pass, and no backward hooks. `run_with_cache` is faster."""
-        if incl_bwd:
-            raise refuse_backward("incl_bwd")
+        """A dict, and the forward and backward hooks that fill it at each pass. `run_with_cache` is faster."""
         if pos_slice is not None:
             raise NotImplementedError("A hook cannot tell where each prompt ends. Pass pos_slice to `bridge.record`.")
         kept = Activations(aliases=self._context.names.aliases) if cache is None else cache
 
-        def keep(activation: torch.Tensor, hook: HookPoint) -> None:
+        def keep(activation: torch.Tensor, hook: HookPoint, suffix: str = "") -> None:
             if remove_batch_dim and len(activation) > 1:
                 raise ValueError(f"remove_batch_dim needs one prompt, not {len(activation)}.")
-            kept[hook.name] = (activation[0] if remove_batch_dim else activation).to(device)
+            kept[hook.name + suffix] = (activation[0] if remove_batch_dim else activation).detach().to(device)
 
-        return kept, [(name, keep) for name in self._context.names.select(names_filter)], []
+        sites = self._context.names.select(names_filter)
+        backward = self._context.names.with_gradients(sites) if incl_bwd else {}
+        return kept, [(name, keep) for name in sites], [(name, partial(keep, suffix=GRADIENT)) for name in backward]
 
     def add_caching_hooks(
         self,
@@ -92,15 +93,20 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         cache: dict[str, torch.Tensor] | None = None,
     ) -> dict[str, torch.Tensor]:
         """Attach the hooks of `get_caching_hooks` until `reset_hooks`, and return their dict."""
-        kept, hooks, _ = self.get_caching_hooks(names_filter, incl_bwd, device, remove_batch_dim, cache)
-        for name, hook in hooks:
+        kept, forward, backward = self.get_caching_hooks(names_filter, incl_bwd, device, remove_batch_dim, cache)
+        for name, hook in forward:
             self.add_hook(name, hook)
+        for name, hook in backward:
+            self.add_hook(name, hook, "bwd")
         return kept
 
     def clear_contexts(self) -> None:
-        for point in self.hook_dict.values():
+        for point in self._all_points():
             if point.ctx:
                 point.clear_context()
+
+    def _all_points(self) -> list[HookPoint]:
+        return [*self._context.hooks.points.values(), *self._context.hooks.saes.all_points()]
 
     @contextmanager
     def hooks(
@@ -115,10 +121,10 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         >>> with bridge.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", edits.Scale(0.0))]):
         ...     loss = bridge("Hello there", return_type="loss")
         """
-        if bwd_hooks:
-            raise refuse_backward("bwd_hooks")
         with self._context.hooks.block(
-            fwd_hooks, reset_hooks_end, self.clear_contexts if clear_contexts else lambda: None
+            {"fwd": fwd_hooks, "bwd": bwd_hooks},
+            reset_hooks_end,
+            self.clear_contexts if clear_contexts else lambda: None,
         ):
             yield self
 

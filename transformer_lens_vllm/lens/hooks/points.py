@@ -12,11 +12,14 @@ from .scopes import Scope, Scopes
 # Held while a point's hooks are read or changed, which is never while one runs.
 LOCK = threading.RLock()
 
+Direction = Literal["fwd", "bwd"]
+
 
 class BridgeHookPoint(Sealed, HookPoint):
     """Notes that it was given a hook, so that a call need not look through a thousand points for the few that were."""
 
     fwd_hooks: list[LensHandle]
+    bwd_hooks: list[LensHandle]
     _changeable = tuple(
         "training ctx fwd_hooks bwd_hooks _is_adding _forward_hooks _backward_hooks _is_full_backward_hook".split()
     )
@@ -29,7 +32,7 @@ class BridgeHookPoint(Sealed, HookPoint):
     def add_hook(
         self,
         hook: Callable[..., Any],
-        dir: Literal["fwd", "bwd"] = "fwd",
+        dir: Direction = "fwd",
         is_permanent: bool = False,
         level: int | None = None,
         prepend: bool = False,
@@ -47,22 +50,26 @@ class BridgeHookPoint(Sealed, HookPoint):
     def remove_hooks(self, *args: Any, **kwargs: Any) -> None:
         """Spares the blocks of other tasks and threads."""
         with LOCK:
-            everyones, self.fwd_hooks = self.fwd_hooks, self.handles_for(self._scopes.own())
+            own, everyones = self._scopes.own(), (self.fwd_hooks, self.bwd_hooks)
+            self.fwd_hooks, self.bwd_hooks = self.handles_for(own, "fwd"), self.handles_for(own, "bwd")
             try:
                 super().remove_hooks(*args, **kwargs)
             finally:
-                self.fwd_hooks = [handle for handle in everyones if handle.hook.id in self._forward_hooks]
+                self.fwd_hooks, self.bwd_hooks = (list(filter(self._is_attached, each)) for each in everyones)
 
     def remove_handle(self, handle: LensHandle) -> None:
         handle.hook.remove()
-        self.fwd_hooks = [other for other in self.fwd_hooks if other is not handle]
+        both = self.fwd_hooks, self.bwd_hooks
+        self.fwd_hooks, self.bwd_hooks = ([other for other in each if other is not handle] for each in both)
 
-    def handles_for(self, scopes: Set[Scope]) -> list[LensHandle]:
+    def handles_for(self, scopes: Set[Scope], dir: Direction) -> list[LensHandle]:
         """The bridge-wide hooks and those of these blocks, but for any removed through torch's handle."""
         scope_of, seen = self._scopes.of_hook.get, {None, *scopes}
-        return [
-            each for each in self.fwd_hooks if scope_of(each.hook.id) in seen and each.hook.id in self._forward_hooks
-        ]
+        handles = self.fwd_hooks if dir == "fwd" else self.bwd_hooks
+        return [each for each in handles if scope_of(each.hook.id) in seen and self._is_attached(each)]
+
+    def _is_attached(self, handle: LensHandle) -> bool:
+        return handle.hook.id in self._forward_hooks or handle.hook.id in self._backward_hooks
 
     def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
         self._require_add_hook()

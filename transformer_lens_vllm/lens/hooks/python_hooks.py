@@ -2,80 +2,104 @@
 
 import warnings
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from ...protocol.backend import Spans
-from ...protocol.padding import Padding
-from ...protocol.sites import has_key_axis, pad_value
+from ...protocol.sites import has_key_axis
+from ..text.batch import Batch
+from .padded_rows import PaddedRows
 from .registry import AttachedHook
 
+_NO_GRAPH = "This activation has no graph. Call bridge.requires_grad_(True) first, or use a backward hook."
 
-def run_hook(hook: AttachedHook, activation: torch.Tensor) -> torch.Tensor:
-    result = hook.function(activation, hook=hook.point)
-    if result is None:
-        return activation.detach()
-    if not isinstance(result, torch.Tensor):
+
+def run_hook(hook: AttachedHook, activation: Tensor) -> Tensor:
+    try:
+        result = hook.function(activation, hook=hook.point)
+    except RuntimeError as error:
+        if not activation.requires_grad and ("requires_grad=False" in str(error) or "require grad" in str(error)):
+            error.add_note(_NO_GRAPH)
+        raise
+    return activation if result is None else checked_result(hook, result, activation)
+
+
+def checked_result(hook: AttachedHook, result: object, given: Tensor) -> Tensor:
+    if not isinstance(result, Tensor):
         raise TypeError(f"The hook on {hook.point.name} returned a {type(result).__name__}. Return a tensor or None.")
-    if result.shape != activation.shape:
+    if result.shape != given.shape:
         raise ValueError(
-            f"The hook on {hook.point.name} got shape {tuple(activation.shape)} and returned {tuple(result.shape)}. "
+            f"The hook on {hook.point.name} got shape {tuple(given.shape)} and returned {tuple(result.shape)}. "
             "Return the same shape, or None."
         )
-    return result.detach().to(activation)
+    return result.to(given)
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+class StepLayouts:
+    """The layout of each step of one call, which its hooks share."""
+
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        self.batch = batch
+        self.device = device
+        self._last: tuple[int, Spans, PaddedRows] | None = None
+
+    def of(self, step: int, spans: Spans) -> PaddedRows | None:
+        """None unless the step holds each prompt whole, or after the first, each one's next token."""
+        if self._last and self._last[:2] == (step, spans):
+            return self._last[2]
+        lengths, (prompts, starts, counts) = np.array(self.batch.padding.lengths), np.array(spans).T
+        if step == 0 and not starts.any() and np.array_equal(counts, lengths):
+            layout = PaddedRows.of(self.batch, self.device)
+        elif step and (counts == 1).all() and np.array_equal(starts, lengths[prompts] + step - 1):
+            # Prompts that have finished stay in the batch as padding.
+            layout = PaddedRows((len(lengths), 1), prompts.copy(), self.device, None)
+        else:
+            return None
+        self._last = step, spans, layout
+        return layout
 
 
 class PythonHook:
     """Called with the whole prompt once, and in generation with one position at each later step."""
 
-    def __init__(self, hook: AttachedHook, padding: Padding, device: torch.device) -> None:
+    def __init__(self, hook: AttachedHook, layouts: StepLayouts, keeps_graph: bool) -> None:
         self._hook = hook
-        self._padding = padding
-        self._device = device
+        self._layouts = layouts
+        self._keeps_graph = keeps_graph
         self._n_calls = 0
 
-    def __call__(self, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
-        real = self._real_places(spans)
-        rows = rows.to(self._device)
-        key_axis = has_key_axis(self._hook.site)
-        # The rows have room for every key that the call will make.
-        given = rows[..., : self._padding.width + self._n_calls] if key_axis else rows
-        self._n_calls += 1
-
-        is_full = bool(real.all())
-        real = real if is_full else real.to(self._device)
-        if is_full:
-            before = given.unflatten(0, real.shape)
-        else:
-            before = given.new_full((*real.shape, *given.shape[1:]), pad_value(self._hook.site))
-            before[real] = given
-        shown = (before.transpose(1, 2) if key_axis else before).clone(memory_format=torch.contiguous_format)
-        after = run_hook(self._hook, shown)
-        after = after.transpose(1, 2) if key_axis else after
-        if torch.equal(after, before):
-            return None
-        if not is_full and self._n_calls == 1:
-            self._warn_of_padding_edits((after != before).flatten(2).any(dim=-1), real)
-        answer = after.flatten(0, 1) if is_full else after[real]
-        return torch.cat([answer, rows[..., answer.shape[-1] :]], dim=-1) if key_axis else answer
-
-    def _real_places(self, spans: Spans) -> torch.Tensor:
-        lengths = self._padding.lengths
-        if self._n_calls == 0:
-            expected = [(prompt, 0, length) for prompt, length in enumerate(lengths)]
-            real = self._padding.mask()
-        else:
-            # Prompts that have finished stay in the batch as padding.
-            expected = [(prompt, lengths[prompt] + self._n_calls - 1, 1) for prompt, _, _ in spans]
-            real = torch.zeros(len(lengths), 1, dtype=torch.bool)
-            real[[prompt for prompt, _, _ in spans]] = True
-        if list(map(tuple, spans)) != expected:
+    def __call__(self, spans: Spans, rows: Tensor) -> Tensor | None:
+        site, layout = self._hook.site, self._layouts.of(self._n_calls, spans)
+        if layout is None:
             raise RuntimeError(
                 f"vLLM split the batch that the hook on {self._hook.point.name} must see whole. "
                 "Boot with enable_prefix_caching=False, or use `edits`."
             )
-        return real
+        rows, key_axis = rows.to(self._layouts.device), has_key_axis(site)
+        # The rows have room for every key that the call will make.
+        given = rows[..., : self._layouts.batch.padding.width + self._n_calls] if key_axis else rows
+        self._n_calls += 1
+        shown = layout.pad(site, given)
+        version = _version(shown)
+        after = run_hook(self._hook, shown)
+        # Comparing waits for the device, and is worth that only for a hook that seems to have just looked.
+        may_be_same = after is shown and _version(shown) == version and not given.requires_grad
+        after = after.detach() if after.requires_grad and not self._keeps_graph else after
+        if not layout.is_full and self._n_calls == 1:
+            self._warn_of_padding_edits(after != layout.pad(site, given.detach()))
+        answer = layout.unpad(site, after)
+        if may_be_same and not answer.requires_grad and torch.equal(answer, given):
+            return None
+        return torch.cat([answer, rows[..., answer.shape[-1] :]], dim=-1) if answer.shape != rows.shape else answer
 
-    def _warn_of_padding_edits(self, changed: torch.Tensor, real: torch.Tensor) -> None:
+    def _warn_of_padding_edits(self, differs: Tensor) -> None:
+        by_position = differs.transpose(1, 2) if has_key_axis(self._hook.site) else differs
+        changed, real = by_position[..., None].flatten(2).any(dim=-1).cpu(), self._layouts.batch.mask()
         missed = (changed & ~real).any(dim=1) & ~(changed & real).any(dim=1)
         if prompts := missed.nonzero().flatten().tolist():
             warnings.warn(

@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from transformer_lens.hook_points import HookPoint
 
+from ..saes.registry import SAERegistry
 from .frozen import Freezer
 from .names import HookNames
-from .points import LOCK, BridgeHookPoint
+from .points import LOCK, BridgeHookPoint, Direction
 from .scopes import Scopes
 
 HookFunction = Callable[..., Any]
@@ -28,12 +30,6 @@ class AttachedHook:
     function: HookFunction
 
 
-def refuse_backward(argument: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"`{argument}` needs gradients, and vLLM has no backward pass. Use TransformerLens for that."
-    )
-
-
 class HookRegistry:
     """Holds the hook points, and knows which of their hooks a call gets."""
 
@@ -41,12 +37,18 @@ class HookRegistry:
         self._names = names
         self._used_points: dict[str, BridgeHookPoint] = {}
         self._scopes = Scopes()
-        self._attached: Callable[[], list[AttachedHook]] = self._find_attached
+        self.saes = SAERegistry(self._scopes)
+        names.of_sae_site = self.saes.names
+        self._attached: Callable[[], list[AttachedHook]] = partial(self._find_attached, "fwd")
         self.points: dict[str, HookPoint] = {
             name: BridgeHookPoint(name, self._used_points, self._scopes)
             for of_site in names.of_site.values()
             for name in of_site
         }
+
+    def hook_dict(self) -> dict[str, HookPoint]:
+        """With the points inside the SAEs that the caller has attached."""
+        return self.points | of_saes if (of_saes := self.saes.points()) else self.points
 
     def frozen(self) -> Self:
         """A registry whose snapshots stay what they are now."""
@@ -55,14 +57,14 @@ class HookRegistry:
         return frozen
 
     @contextmanager
-    def block(self, hooks: HookList, removes: bool, on_end: Callable[[], None]) -> Iterator[None]:
+    def block(self, hooks: dict[Direction, HookList], removes: bool, on_end: Callable[[], None]) -> Iterator[None]:
         """Attach hooks for this thread or task. Without `removes`, they become the whole bridge's at the end."""
-        resolved, handles = self.resolve(hooks), []
+        resolved, handles = [(dir, hook) for dir in hooks for hook in self.resolve(hooks[dir], dir)], []
         with self._scopes.entered() as scope:
             try:
                 with LOCK:
-                    for hook in resolved:
-                        handle = hook.point.add_hook(hook.function)
+                    for dir, hook in resolved:
+                        handle = hook.point.add_hook(hook.function, dir)
                         self._scopes.of_hook[handle.hook.id] = scope
                         handles.append((hook.point, handle))
                 yield
@@ -74,26 +76,35 @@ class HookRegistry:
                         del self._scopes.of_hook[handle.hook.id]
                 on_end()
 
-    def resolve(self, hooks: HookList) -> list[AttachedHook]:
-        resolved = []
+    def resolve(self, hooks: HookList, dir: Direction = "fwd") -> list[AttachedHook]:
+        resolved, points = [], self.hook_dict() if hooks else {}
         for hook in hooks:
             if not (isinstance(hook, tuple | list) and len(hook) == 2 and hook[0] is not None and callable(hook[1])):
-                raise TypeError(f"fwd_hooks is a list of (name or filter, function) pairs, and holds {hook!r}.")
+                raise TypeError(f"{dir}_hooks is a list of (name or filter, function) pairs, and holds {hook!r}.")
             selected = self._names.select(hook[0])
-            resolved += [AttachedHook(site, self.points[name], hook[1]) for name, site in selected.items()]
+            if dir == "bwd":
+                selected = self._names.with_gradients(selected, strict=not callable(hook[0]))
+            resolved += [AttachedHook(site, points[name], hook[1]) for name, site in selected.items()]
         return resolved
 
-    def snapshot(self, extra: HookList = ()) -> list[AttachedHook]:
+    def snapshot(self, extra: HookList = (), keeps_graph: bool = False) -> list[AttachedHook]:
         """The attached hooks, in the order in which they run at each site, and then a call's own. Edits are copies."""
-        freezer = Freezer()
+        freezer = Freezer(keeps_graph)
         return [replace(hook, function=freezer.hook(hook.function)) for hook in self._attached() + self.resolve(extra)]
 
-    def _find_attached(self) -> list[AttachedHook]:
+    def backward_hooks(self, extra: HookList = ()) -> list[AttachedHook]:
+        hooks = self._find_attached("bwd") + self.resolve(extra, "bwd")
+        self._names.with_gradients({hook.point.name: hook.site for hook in hooks}, strict=True)
+        return hooks
+
+    def _find_attached(self, dir: Direction) -> list[AttachedHook]:
         with LOCK:
             own = self._scopes.own()
             # A pool's thread does not inherit the block that gave it its work.
             borrowed = set() if own else self._scopes.of_other_threads()
-            attached = [(point, point.handles_for(own or borrowed)) for point in self._used_points.values()]
+            points = [*self._used_points.values(), *self.saes.points().values()]
+            attached = [(point, point.handles_for(own or borrowed, dir)) for point in points]
+            saes = self.saes.attached(warns=True) if dir == "fwd" else []
             borrows = borrowed and any(each.hook.id in self._scopes.of_hook for _, some in attached for each in some)
         if borrows:
             warnings.warn(
@@ -103,11 +114,10 @@ class HookRegistry:
             )
         ranked = []
         for point, handles in attached:
-            if point.bwd_hooks:
-                raise refuse_backward(f"the backward hook on {point.name}")
             # Handles are numbered as they are made. One that stands before an older one was prepended.
             for place, handle in enumerate(handles):
                 prepended = any(later.hook.id < handle.hook.id for later in handles[place + 1 :])
                 hook = AttachedHook(self._names.site_of(point.name), point, handle.user_hook)
                 ranked.append((-handle.hook.id if prepended else handle.hook.id, hook))
-        return [hook for _, hook in sorted(ranked, key=lambda pair: pair[0])]
+        first = [AttachedHook(sae.site, self.points[sae.spellings[0]], sae) for sae in saes]
+        return first + [hook for _, hook in sorted(ranked, key=lambda pair: pair[0])]

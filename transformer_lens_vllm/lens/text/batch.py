@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from ...protocol.padding import Padding
@@ -23,6 +23,12 @@ class Batch:
     tokens: Int[Tensor, "batch pos"]
     # Consecutive rows that are samples of one prompt.
     n_samples: int = 1
+    # The user's mask, if it hides tokens inside a prompt. `padding` then lays each prompt out with its gaps closed.
+    gapped_mask: Bool[Tensor, "batch pos"] | None = None
+    # False where the input is vectors, and the ids only stand in for them.
+    has_ids: bool = True
+    # Where each row's completion starts, if the rows hold completions too.
+    completion_starts: list[int] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -31,8 +37,26 @@ class Batch:
     def n_prompts(self) -> int:
         return len(self.rows) // self.n_samples
 
+    @property
+    def prompt_lengths(self) -> list[int]:
+        return self.completion_starts or self.padding.lengths
+
     def rows_of(self, prompt: int) -> range:
         return range(prompt * self.n_samples, (prompt + 1) * self.n_samples)
+
+    def mask(self) -> Bool[Tensor, "batch pos"]:
+        return self.padding.mask() if self.gapped_mask is None else self.gapped_mask
+
+    def gap_order(self) -> Int[Tensor, "batch pos"]:
+        """For each column of `padding`, the user's column."""
+        order = torch.empty_like(self.tokens)
+        users, own = ((~mask).argsort(dim=1, stable=True) for mask in (self.mask(), self.padding.mask()))
+        return order.scatter_(1, own, users)
+
+    def gaps_closed(self, x: Shaped[Tensor, "batch pos ..."]) -> Shaped[Tensor, "batch pos ..."]:
+        if self.gapped_mask is None:
+            return x
+        return x.expand(len(self), *x.shape[1:])[torch.arange(len(self))[:, None], self.gap_order()]
 
     def repeated(self, times: int) -> "Batch":
         if times == 1:
@@ -46,10 +70,6 @@ class Batch:
 
 
 def padding_of_mask(mask: torch.Tensor) -> Padding:
+    """Each prompt starts at its first real token, and has no gaps."""
     real = mask.cpu().bool()
-    padding = Padding(real.sum(dim=1).tolist(), real.int().argmax(dim=1).tolist(), real.shape[1])
-    if holes := (padding.mask() != real).any(dim=1).nonzero().flatten().tolist():
-        raise ValueError(
-            f"attention_mask has a gap inside prompt {holes[0]}. Only padding at either end can be masked."
-        )
-    return padding
+    return Padding(real.sum(dim=1).tolist(), real.int().argmax(dim=1).tolist(), real.shape[1])

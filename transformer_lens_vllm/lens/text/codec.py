@@ -1,7 +1,8 @@
 """Between prompts and token ids, by TransformerLens' rules."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +15,26 @@ from ..._utils.detokenizer import decode
 from ...protocol.backend import Backend
 from ...protocol.padding import Padding
 from .batch import Batch, padding_of_mask
-from .prompts import Prompts, as_list, chat_ids, checked_text, id_rows
+from .prompts import Prompts, TemplateKwargs, as_list, chat_ids, check_template_kwargs, checked_text, id_rows
+
+
+class _TokenizerAlone(NamedTuple):
+    """All that a codec needs of a backend."""
+
+    tokenizer: PreTrainedTokenizerBase | None
+    why_no_tokenizer: str | None
 
 
 class TextCodec:
     """Every entry point makes its ids here, so what runs is what `to_tokens` shows."""
 
-    def __init__(self, backend: Backend, cfg: TransformerBridgeConfig) -> None:
+    def __init__(self, backend: Backend | _TokenizerAlone, cfg: TransformerBridgeConfig) -> None:
         self._backend = backend
-        self._cfg = cfg
+        self.cfg = cfg
+
+    def detached(self) -> "TextCodec":
+        """One that can be sent to another process."""
+        return TextCodec(_TokenizerAlone(self.tokenizer, self._backend.why_no_tokenizer), self.cfg)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -36,31 +48,44 @@ class TextCodec:
         attention_mask: Tensor | None = None,
         default_side: str | None = None,
         check: bool = True,
+        chat_template_kwargs: TemplateKwargs = None,
+        continues: bool = False,
     ) -> Batch:
         side = self.side(padding_side or default_side)
         prompts, kind = as_list(input)
-        rows = id_rows(prompts) if kind == "ids" else self.encode(prompts, kind, prepend_bos)
+        # An array has one type for all its rows.
+        is_array = kind == "ids" and isinstance(input, Tensor | np.ndarray) and input.dtype != object
+        if is_array and not chat_template_kwargs and type(next(iter(prompts[0]), None)) is int:
+            rows = list(prompts)
+        else:
+            rows = self.encode(prompts, kind, prepend_bos, chat_template_kwargs, continues)
         padding = Padding.on_side(list(map(len, rows)), side)
-        tokens = padding.pad(rows, self.pad_id())
         is_grid = kind == "ids" and isinstance(input, Tensor | np.ndarray) and padding.is_full
+        if is_grid and isinstance(input, Tensor):
+            tokens = input.to("cpu", torch.long, copy=True).reshape(len(rows), padding.width)
+        else:
+            tokens = padding.pad(rows, self.pad_id())
         if attention_mask is None and is_grid and padding_side:
             attention_mask = self._mask_from_pad_tokens(tokens, prepend_bos, side)
+        gapped_mask = None
         if attention_mask is not None:
             mask = torch.atleast_2d(torch.as_tensor(attention_mask)).cpu()
             if mask.shape != tokens.shape:
                 raise ValueError(f"attention_mask has shape {tuple(mask.shape)} and the tokens {tuple(tokens.shape)}.")
-            padding = padding_of_mask(mask.bool() & padding.mask())
-            spans = zip(tokens.tolist(), padding.columns, padding.lengths, strict=True)
-            rows = [row[column : column + length] for row, column, length in spans]
+            real = mask.bool() & padding.mask()
+            padding, ids = padding_of_mask(real), tokens[real].tolist()
+            rows = [ids[start:stop] for start, stop in pairwise(accumulate(padding.lengths, initial=0))]
+            gapped_mask = None if torch.equal(real, padding.mask()) else real
             side = padding_side or ("left" if any(padding.columns) else side)
-        batch = Batch(rows, padding, side, kind, tokens)
+        batch = Batch(rows, padding, side, kind, tokens, gapped_mask=gapped_mask)
         if check:
             self._check(batch, prepend_bos)
         return batch
 
     def _check(self, batch: Batch, prepend_bos: bool | None) -> None:
-        d_vocab, n_ctx = self._cfg.d_vocab, self._cfg.n_ctx
-        for number, row in enumerate(batch.rows):
+        d_vocab, n_ctx = self.cfg.d_vocab, self.cfg.n_ctx
+        lengths = batch.padding.lengths
+        for number, row in enumerate(batch.rows if prepend_bos or min(lengths) == 0 or max(lengths) > n_ctx else ()):
             if not row:
                 raise ValueError(f"Prompt {number} has no tokens. Give it text, or pass prepend_bos=True.")
             if len(row) > n_ctx:
@@ -76,22 +101,38 @@ class TextCodec:
                 if outside := [token for token in row if not 0 <= token < d_vocab]:
                     raise ValueError(f"Prompt {number} holds id {outside[0]}. Use ids from 0 to {d_vocab - 1}.")
 
-    def encode(self, prompts: Sequence[Any], kind: str, prepend_bos: bool | None) -> list[list[int]]:
+    def encode(
+        self,
+        prompts: Sequence[Any],
+        kind: str,
+        prepend_bos: bool | None,
+        chat_template_kwargs: TemplateKwargs = None,
+        continues: bool = False,
+    ) -> list[list[int]]:
+        if chat_template_kwargs and kind != "chat":
+            raise ValueError("chat_template_kwargs needs chat messages, and this input is text or token ids.")
+        if kind == "ids":
+            return id_rows(prompts)
         tokenizer = self.require_tokenizer()
+        if chat_template_kwargs:
+            check_template_kwargs(tokenizer, chat_template_kwargs)
         if kind == "chat":
-            rows = [chat_ids(tokenizer, number, chat) for number, chat in enumerate(prompts)]
+            rows = [
+                chat_ids(tokenizer, number, chat, chat_template_kwargs or {}, continues)
+                for number, chat in enumerate(prompts)
+            ]
         else:
             texts = [checked_text(number, prompt) for number, prompt in enumerate(prompts)]
             rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         if prepend_bos is None:
             # A chat template brings its own BOS, if its model wants one.
-            prepend_bos = kind != "chat" and self._cfg.default_prepend_bos
+            prepend_bos = kind != "chat" and self.cfg.default_prepend_bos
         bos = tokenizer.bos_token_id
         return [[bos, *row] if prepend_bos and row[:1] != [bos] else row for row in rows]
 
     def _mask_from_pad_tokens(self, tokens: Tensor, prepend_bos: bool | None, side: str) -> Tensor:
         tokenizer = self.require_tokenizer()
-        has_bos = self._cfg.default_prepend_bos if prepend_bos is None else prepend_bos
+        has_bos = self.cfg.default_prepend_bos if prepend_bos is None else prepend_bos
         mask = get_attention_mask(tokenizer, tokens, has_bos, padding_side=side)
         if side == "right" and has_bos and tokenizer.bos_token_id == tokenizer.pad_token_id:
             mask[:, 0] = 1

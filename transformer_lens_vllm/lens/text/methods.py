@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...protocol.padding import Padding
 from ..context import HasContext
-from .prompts import Messages, as_list, plain_list
+from .prompts import Messages, TemplateKwargs, as_list, plain_list
 
 
 class TextMethods(HasContext):
@@ -33,6 +33,7 @@ class TextMethods(HasContext):
         padding_side: str | None = None,
         move_to_device: bool = True,
         truncate: bool = True,
+        chat_template_kwargs: TemplateKwargs = None,
     ) -> Int[Tensor, "batch pos"]:
         """Tokenize, pad, and with `truncate` cut at the context limit.
 
@@ -41,9 +42,8 @@ class TextMethods(HasContext):
         prompts, kind = as_list(input)
         if kind == "ids":
             raise TypeError("to_tokens takes text or chat messages, and this input holds token ids.")
-        rows = [
-            row[: self.cfg.n_ctx] if truncate else row for row in self._context.text.encode(prompts, kind, prepend_bos)
-        ]
+        rows = self._context.text.encode(prompts, kind, prepend_bos, chat_template_kwargs)
+        rows = [row[: self.cfg.n_ctx] for row in rows] if truncate else rows
         tokens = Padding.on_side(list(map(len, rows)), self._context.text.side(padding_side)).pad(
             rows, self._context.text.pad_id()
         )
@@ -61,6 +61,7 @@ class TextMethods(HasContext):
         input: str | Tensor | np.ndarray | list[Any],
         prepend_bos: bool | None = None,
         padding_side: str | None = None,
+        chat_template_kwargs: TemplateKwargs = None,
     ) -> list[str] | list[list[str]]:
         """The text of each token.
 
@@ -70,8 +71,10 @@ class TextMethods(HasContext):
         if not isinstance(input, str | list | Tensor) and as_list(input)[1] != "ids":
             input = plain_list(input)
         if isinstance(input, list) and input and not isinstance(input[0], int | dict):
-            return [self.to_str_tokens(each, prepend_bos, padding_side) for each in input]  # type: ignore[return-value]
-        batch = self._context.text.batch(input, prepend_bos, padding_side, check=False)
+            return [self.to_str_tokens(each, prepend_bos, padding_side, chat_template_kwargs) for each in input]  # type: ignore[return-value]
+        batch = self._context.text.batch(
+            input, prepend_bos, padding_side, check=False, chat_template_kwargs=chat_template_kwargs
+        )
         if len(batch) > 1 and batch.padding.width > 1:
             raise ValueError(f"to_str_tokens takes one row of ids, not shape {tuple(batch.tokens.shape)}.")
         return [self._context.text.decode([token]) for token in batch.tokens.flatten().tolist()]

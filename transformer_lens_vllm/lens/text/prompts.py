@@ -1,6 +1,7 @@
 """The forms that prompts come in, and what can be wrong with one."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ Messages = Sequence[dict[str, Any]]
 Prompts = (
     str | Sequence[str] | Tensor | np.ndarray | Sequence[int] | Sequence[Sequence[int]] | Messages | Sequence[Messages]
 )
+TemplateKwargs = Mapping[str, Any] | None
 PromptKind = Literal["text", "chat", "ids"]
 # What a message may hold in place of content.
 _WITHOUT_CONTENT = ("tool_calls", "function_call", "tool_responses", "tools", "thinking", "reasoning_content")
@@ -32,7 +34,8 @@ def plain_list(input: Any) -> list[Any]:
     if isinstance(input, Tensor | np.ndarray):
         if input.ndim > 2:
             raise ValueError(
-                f"Token ids must have shape [batch, pos], not {tuple(input.shape)}. Embeddings cannot be input."
+                f"Token ids must have shape [batch, pos], not {tuple(input.shape)}. "
+                "Embeddings must be a float tensor, and only a forward pass takes them."
             )
         input = input.tolist() if input.ndim else [input.tolist()]
     elif hasattr(input, "to_pylist") and hasattr(input, "type"):
@@ -92,16 +95,33 @@ def checked_text(number: int, text: Any) -> str:
     return text
 
 
-def chat_ids(tokenizer: PreTrainedTokenizerBase, number: int, chat: Any) -> list[int]:
+def check_template_kwargs(tokenizer: PreTrainedTokenizerBase, given: Mapping[str, Any]) -> None:
+    """A template passes over a variable that it does not read. A tokenizer without one checks its own keywords."""
+    if not (given.get("chat_template") or getattr(tokenizer, "chat_template", None)):
+        return
+    words = set(re.findall(r"\w+", tokenizer.get_chat_template(given.get("chat_template"), given.get("tools"))))
+    if unread := given.keys() - words - {"chat_template", "add_generation_prompt", "continue_final_message"}:
+        raise ValueError(
+            f"This model's chat template does not read {min(unread)!r}. Leave it out of chat_template_kwargs."
+        )
+
+
+def chat_ids(
+    tokenizer: PreTrainedTokenizerBase, number: int, chat: Any, template_kwargs: Mapping[str, Any], continues: bool
+) -> list[int]:
+    """With `continues`, a final message of the assistant's is left open unless `template_kwargs` say otherwise."""
     if not isinstance(chat, list | tuple | np.ndarray) or not len(chat):
         raise PromptError(number, "is not a list of messages, and others are.")
     messages = [_checked_message(number, message) for message in chat]
     checked_text(number, json.dumps(messages, ensure_ascii=False, skipkeys=True, default=str))
+    is_reply = messages[-1]["role"] == "assistant"
+    options = dict(template_kwargs)
+    if continues and is_reply and not (messages[-1].get("tool_calls") or options.get("add_generation_prompt")):
+        options.setdefault("continue_final_message", True)
+    options.setdefault("add_generation_prompt", not (is_reply or options.get("continue_final_message")))
     try:
         # Not by way of text: Mistral's tokenizers never read a control token from it.
-        return tokenizer.apply_chat_template(
-            messages, tokenize=True, return_dict=False, add_generation_prompt=messages[-1]["role"] != "assistant"
-        )
+        return tokenizer.apply_chat_template(messages, tokenize=True, return_dict=False, **options)
     except Exception as error:
         raise PromptError(number, f"could not pass through the chat template: {error}") from error
 

@@ -17,22 +17,19 @@ from .views import output_value_circuit, query_key_circuit
 
 
 class _Weight:
-    """A read-only attribute for one weight, or for one of every block's, stacked."""
+    """An attribute for one weight, or for one of every block's, stacked."""
 
     def __init__(self, module: str) -> None:
         self._module = module
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name = f"{self._module}.{name}"
+        self._name = f"{'blocks.*.' if self._module in ('attn', 'mlp') else ''}{self._module}.{name}"
 
     def __get__(self, bridge: HasContext | None, owner: type | None = None) -> Any:
-        if bridge is None:
-            return self
-        weights = bridge._context.weights
-        return (weights.stacked if self._module in ("attn", "mlp") else weights.get)(self._name)
+        return self if bridge is None else bridge._context.weights.get(self._name)
 
     def __set__(self, bridge: HasContext, value: Any) -> None:
-        raise AttributeError(f"The engine's weights cannot be replaced. Use a hook in place of setting {self._name}.")
+        bridge._context.weights.assign(self._name, value)
 
 
 def _weight(module: str) -> Any:
@@ -40,7 +37,7 @@ def _weight(module: str) -> Any:
 
 
 class WeightMethods(TextMethods):
-    """Each weight is a copy, made on first use. A bias that the model lacks is zeros."""
+    """Each weight is a copy, made on first use, whose edits reach the next call. A missing bias is zeros."""
 
     blocks: nn.ModuleList
 
@@ -63,7 +60,12 @@ class WeightMethods(TextMethods):
 
     @property
     def W_gate(self) -> Float[Tensor, "layer d_model d_mlp"] | None:
-        return self._context.weights.stacked("mlp.W_gate") if "blocks.0.mlp.W_gate" in self._context.weights else None
+        weights = self._context.weights
+        return weights.get("blocks.*.mlp.W_gate") if "blocks.0.mlp.W_gate" in weights else None
+
+    @W_gate.setter
+    def W_gate(self, value: Float[Tensor, "layer d_model d_mlp"]) -> None:
+        self._context.weights.assign("blocks.*.mlp.W_gate", value)
 
     @property
     def W_E_pos(self) -> Float[Tensor, "d_vocab+n_ctx d_model"]:
@@ -97,6 +99,29 @@ class WeightMethods(TextMethods):
 
     def tl_named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self._context.weights.get(name)) for name in self._context.weights.names())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The weights of `named_parameters`."""
+        return (weight for _, weight in self.named_parameters(recurse=recurse))
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The model's own weights, by TransformerLens' names. They are frozen, and copied only when values are used.
+
+        >>> sum(weight.numel() for weight in bridge.parameters())
+        124439808
+        """
+        return self._context.weights.named_parameters("", prefix, recurse, remove_duplicate)
+
+    def reset_weights(self) -> None:
+        """Undo every edit of the weights, in the engine and in the tensors that you hold.
+
+        >>> bridge.blocks[3].mlp.W_out.data *= 0.5
+        >>> halved = bridge("Hello")
+        >>> bridge.reset_weights()
+        """
+        self._context.weights.reset()
 
     def tokens_to_residual_directions(self, tokens: str | int | Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
         """The tokens' columns of `W_U`. One token, however it is given, has shape `[d_model]`."""

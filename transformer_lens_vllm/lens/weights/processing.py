@@ -13,9 +13,14 @@ from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapt
 
 from ...edits import Add, Edit, ProjectOut
 from ...protocol.model_info import ModelInfo
-from ...protocol.sites import EMBED, FINAL, POS_EMBED, block_site, split_site
+from ...protocol.sites import EMBED, FINAL, FOLDED_INPUT, POS_EMBED, block_site, split_site
 
 _FOLDED_NORMS = ("ln1", "ln2", "ln_final")
+# What a branch adds to the stream, and the earlier sites that show it.
+_WRITTEN_AT = (
+    ("hook_attn_out", "attn.hook_result", "attn.o.hook_out", "attn.hook_hidden_states"),
+    ("hook_mlp_out", "mlp.out.hook_out"),
+)
 _SEES_VALUE_BIAS = ("hook_v", "hook_attn_scores", "hook_pattern", "hook_z", "hook_result", "o.hook_out")
 
 
@@ -27,6 +32,7 @@ class Processing:
     center_writing_weights: bool = False
     center_unembed: bool = False
     fold_value_biases: bool = False
+    refactor_factored_attn_matrices: bool = False
     # Masked scores are -inf in compatibility mode, and the least finite number outside it.
     compatibility_mode: bool = False
 
@@ -46,8 +52,12 @@ class Processing:
         possible = replace(self, center_writing_weights=self.center_writing_weights and conventions.norm == "layer")
         for flag, reason in reasons.items():
             if warn and getattr(possible, flag):
-                warnings.warn(f"`{flag}` is left out for this model: {reason}.", stacklevel=3)
+                warnings.warn(f"`{flag}` is left out for this model: {reason}.", stacklevel=4)
         return replace(possible, **dict.fromkeys(reasons, False))
+
+    def steps(self) -> "Processing":
+        """Only what changes weights."""
+        return replace(self, compatibility_mode=False)
 
     def folds(self, norm: str) -> bool:
         return self.fold_ln and norm.rpartition(".")[2] in _FOLDED_NORMS
@@ -57,6 +67,8 @@ class Processing:
         if not self.fold_ln:
             return site
         norm, _, leaf = site.rpartition(".")
+        if leaf == "hook_in" and (folded := f"{norm}.{FOLDED_INPUT}") in info.sites:
+            return folded
         if site == FINAL and "ln_final" in info.norm_eps:
             return "ln_final.hook_normalized"
         return f"{norm}.hook_normalized" if leaf == "hook_out" and self.folds(norm) else site
@@ -75,10 +87,11 @@ class Processing:
         edits: list[tuple[str, Edit]] = []
         for layer in range(info.n_layers):
             attn = block_site(layer, "attn")
-            result, projected = f"{attn}.hook_result", f"{attn}.o.hook_out"
+            projected = f"{attn}.o.hook_out"
             # At the first place where the call can tell, so that the mean of a user's edit stays in the stream.
-            centred.append(next(filter(seen.__contains__, (result, projected)), block_site(layer, "hook_attn_out")))
-            centred.append(block_site(layer, "hook_mlp_out"))
+            for added, *earlier in _WRITTEN_AT:
+                sites = (block_site(layer, role) for role in earlier)
+                centred.append(next(filter(seen.__contains__, sites), block_site(layer, added)))
             if any(f"{attn}.{leaf}" in seen for leaf in _SEES_VALUE_BIAS):
                 biases = {f"{attn}.hook_v": f"{attn}.b_V", projected: f"{attn}.b_O"}
                 shifts = [(site, bias_shift(bias)) for site, bias in biases.items() if site in info.sites]

@@ -1,6 +1,4 @@
-"""Weights in TransformerLens' layout, fetched when first asked for and processed as compatibility mode says."""
-
-from collections.abc import Callable
+"""The values of weights in TransformerLens' layout, processed as compatibility mode says."""
 
 import torch
 from einops import einsum, repeat
@@ -8,39 +6,56 @@ from einops import einsum, repeat
 from ..._utils.tensors import dtype_named
 from ...protocol.backend import Backend
 from ...protocol.sites import block_site, split_site
+from .ledger import Ledger
 from .processing import Processing
+from .refactoring import REFACTORED, Refactoring
 
-_WRITERS = ("W_E", "W_pos", "W_O", "b_O", "W_out", "b_out")
+WRITERS = ("W_E", "W_pos", "W_O", "b_O", "W_out", "b_out")
 _ATTENTION_READERS = ("Q", "K", "V")
 _MLP_READERS = ("in", "gate")
 
 
 class WeightStore:
-    """The copies of weights that users hold. Names are those of `tl_parameters`, such as "blocks.3.attn.W_Q"."""
+    """Makes processed weights of raw ones. Names are those of `tl_parameters`, such as "blocks.3.attn.W_Q"."""
 
-    def __init__(self, backend: Backend, processing: Processing) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, processing: Processing, ledger: Ledger) -> None:
         self._info = backend.info
         self._device = torch.device(backend.info.device)
         self._processing = processing
         self._layer_norm = backend.info.overlay.conventions.norm == "layer"
-        # Name -> the tensor that users hold, and its version when it was made.
-        self._given: dict[str, tuple[torch.Tensor, int]] = {}
+        self._ledger = ledger
         self._shifts: dict[str, torch.Tensor] = {}
+        self._refactorings: dict[str, Refactoring] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._info.ranks_of_weight
 
-    def names(self) -> list[str]:
-        return list(self._info.ranks_of_weight)
+    def fetch(self, name: str) -> torch.Tensor:
+        """A new copy, in the model's dtype."""
+        dtype = dtype_named(self._info.dtype)
+        module, _, leaf = name.rpartition(".")
+        is_refactored = self._processing.refactor_factored_attn_matrices and leaf in REFACTORED
+        with torch.inference_mode(False), self._without_autocast():
+            tensor = self.refactoring(module).weights[leaf] if is_refactored else self._processed(name)
+            return tensor.to(self._device, dtype, memory_format=torch.contiguous_format, copy=True)
 
-    def get(self, name: str) -> torch.Tensor:
-        return self._kept(name, lambda: self._fetch(name))
+    def is_folded(self, name: str) -> bool:
+        """Whether the processed weight has lost what would give its raw value."""
+        processing, (module, _, leaf) = self._processing, name.rpartition(".")
+        return (
+            processing.folds(module)
+            or (processing.fold_ln and self._norm_before(name) is not None)
+            or (processing.fold_value_biases and leaf == "b_V")
+            or (processing.refactor_factored_attn_matrices and module.endswith(".attn"))
+            or (processing.center_unembed and module == "unembed")
+        )
 
-    def stacked(self, path: str) -> torch.Tensor:
-        """One weight of every block, such as "attn.W_Q", along a new first axis."""
-        layers = range(self._info.n_layers)
-        return self._kept(path, lambda: torch.stack([self._fetch(block_site(layer, path)) for layer in layers]))
+    def folded_value_bias(self, module: str, matrix: torch.Tensor) -> torch.Tensor:
+        """What `fold_value_biases` adds to the `b_O` of an attention layer whose `W_O` is `matrix`."""
+        with self._without_autocast():
+            value_bias = self._folded(f"{module}.b_V")
+            value_bias = repeat(value_bias, "kv_head d_head -> (kv_head n) d_head", n=len(matrix) // len(value_bias))
+            return einsum(value_bias, matrix.float(), "head d_head, head d_head d_model -> d_model")
 
     def bias_shift(self, name: str) -> torch.Tensor:
         """What must be added to the output of the raw `b_V` or `b_O`'s layer to get the processed layer's."""
@@ -50,34 +65,23 @@ class WeightStore:
             self._shifts[name] = shift.cpu()
         return self._shifts[name]
 
-    def refuse_changes(self) -> None:
-        for name, (tensor, version) in list(self._given.items()):
-            if tensor._version != version:
-                del self._given[name]
-                raise RuntimeError(
-                    f"{name} was changed in place, but it is a copy and the model would not see that. It has been "
-                    "restored. Change activations with a hook, or clone the weight first."
-                )
-
-    def _kept(self, name: str, make: Callable[[], torch.Tensor]) -> torch.Tensor:
-        if name not in self._given:
+    def refactoring(self, attn: str) -> Refactoring:
+        if attn not in self._refactorings:
             with torch.inference_mode(False), self._without_autocast():
-                tensor = make()
-            self._given[name] = tensor, tensor._version
-        return self._given[name][0]
+                self._refactorings[attn] = Refactoring.of(lambda leaf: self._processed(f"{attn}.{leaf}"))
+        return self._refactorings[attn]
+
+    def forget_shifts(self) -> None:
+        self._shifts, self._refactorings = {}, {}
 
     def _without_autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, enabled=False)
-
-    def _fetch(self, name: str) -> torch.Tensor:
-        dtype = dtype_named(self._info.dtype)
-        return self._processed(name).to(dtype, memory_format=torch.contiguous_format, copy=True)
 
     def _raw(self, name: str) -> torch.Tensor:
         """In float32. A bias that the model lacks is zeros, and a gain ones."""
         if name not in self:
             raise AttributeError(f"This model has no weight {name}.")
-        if (tensor := self._backend.weight(name)) is not None:
+        if (tensor := self._ledger.raw(name)) is not None:
             return tensor.float()
         module, _, leaf = name.rpartition(".")
         if leaf in ("w", "b"):
@@ -105,10 +109,8 @@ class WeightStore:
         if processing.fold_value_biases and leaf == "b_V":
             return torch.zeros_like(tensor)
         if processing.fold_value_biases and leaf == "b_O" and f"{module}.b_V" in self:
-            value_bias, matrix = self._folded(f"{module}.b_V"), self._raw(f"{module}.W_O")
-            value_bias = repeat(value_bias, "kv_head d_head -> (kv_head n) d_head", n=len(matrix) // len(value_bias))
-            tensor = tensor + einsum(value_bias, matrix, "head d_head, head d_head d_model -> d_model")
-        if (processing.center_writing_weights and leaf in _WRITERS) or (
+            tensor = tensor + self.folded_value_bias(module, self._raw(f"{module}.W_O"))
+        if (processing.center_writing_weights and leaf in WRITERS and module not in self._ledger.uncentred) or (
             processing.center_unembed and module == "unembed"
         ):
             return tensor - tensor.mean(dim=-1, keepdim=True)

@@ -1,6 +1,6 @@
 """`bridge.blocks[i].attn.W_Q` and the like: small modules that stand where TransformerLens has its components."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 import torch
@@ -10,40 +10,49 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 
 from ...protocol.model_info import ModelInfo
-from ...protocol.sites import block_site
+from ...protocol.sites import FINAL, block_site
+from ..calls.modules import run_attention, run_block, run_mlp
 from ..context import HasContext
-from ..hooks.registry import refuse_backward
+from ..interface.component import Component
 from ..sealed import Sealed
+from .tensor import refuse_gradient
 
 
 class _Weightless(Sealed):
     """torch would find no parameters here, and do nothing to them without a word."""
 
-    def named_parameters(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("The engine holds the parameters. `bridge.tl_parameters()` has copies of them.")
-
     def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("The engine's weights cannot be replaced. Save a checkpoint, and boot that.")
+        raise NotImplementedError("The engine loads no state dict. Assign each weight, or boot a saved checkpoint.")
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad:
-            raise refuse_backward("requires_grad_(True)")
+            raise refuse_gradient(self._sealed_path or "blocks")
         return self
 
 
 class _Blocks(_Weightless, nn.ModuleList):
     """`bridge.blocks`."""
 
+    def named_parameters(  # type: ignore[override]
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        for number, block in self.named_children() if recurse else ():
+            yield from block.named_parameters(f"{prefix}.{number}" if prefix else number)
 
-class View(_Weightless):
+
+class View(_Weightless, Component):
     """Its weights are fetched when first read, and its hook points are the bridge's own."""
 
     def __init__(self, owner: HasContext, path: str, points: dict[str, dict[str, nn.Module]]) -> None:
         super().__init__()
-        self._owner = owner
+        # Not as a submodule, which assigning it would make it.
+        vars(self)["_owner"] = owner
         self._path = path
         for leaf, point in points.get(path, {}).items():
             self.add_module(leaf, point)
+        for leaf in ("q", "k", "v", "o", "gate", "in", "out"):
+            if f"{path}.{leaf}" in points:
+                self.add_module(leaf, View(owner, f"{path}.{leaf}", points))
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and f"{self._path}.{name}" in self._owner._context.weights:
@@ -51,13 +60,21 @@ class View(_Weightless):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) or (self._sealed_path and f"{self._path}.{name}" in self._owner._context.weights):
-            raise AttributeError(f"The engine's weights cannot be replaced. Use a hook in place of setting {name}.")
-        super().__setattr__(name, value)
+        if self._sealed_path and f"{self._path}.{name}" in self._owner._context.weights:
+            self._owner._context.weights.assign(f"{self._path}.{name}", value)
+        elif isinstance(value, Tensor):
+            raise AttributeError(f"The engine's {self._path} has no weight {name}.")
+        else:
+            super().__setattr__(name, value)
+
+    def named_parameters(  # type: ignore[override]
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._owner._context.weights.named_parameters(self._path, prefix, recurse, remove_duplicate)
 
     def train(self, mode: bool = True) -> Self:
-        # The parts that can be called here have no dropout, and may sit in a module of the user's that trains.
-        if mode and type(self).forward is View.forward:
+        # The parts that run in this process have no dropout, and may sit in a module of the user's that trains.
+        if mode and not isinstance(self, NormView | EmbedView | UnembedView):
             raise NotImplementedError("The engine is always in evaluation mode.")
         return super().train(mode)
 
@@ -67,12 +84,35 @@ class View(_Weightless):
             raise NotImplementedError(f"The engine stays in {dtype}. Boot another bridge.")
         return self
 
-    def forward(self, *args: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{self._path} runs only inside the engine. Use a hook to read or set its input.")
 
 
+class BlockView(View):
+    """`blocks[i]`, which can be called on the stream."""
+
+    def forward(
+        self, hidden_states: Float[Tensor, "batch pos d_model"], **kwargs: Any
+    ) -> tuple[Float[Tensor, "batch pos d_model"]]:
+        """Keywords are `attention_mask`, `position_ids` and `lora`, as in `bridge.forward`."""
+        return (run_block(self._owner._context, self._path, hidden_states, **kwargs),)
+
+
+class MLPView(View):
+    """`blocks[i].mlp`, which can be called on what its norm returns."""
+
+    def forward(self, hidden_states: Float[Tensor, "... d_model"], **kwargs: Any) -> Float[Tensor, "... d_model"]:
+        return run_mlp(self._owner._context, self._path, hidden_states, **kwargs)
+
+
 class AttentionView(View):
-    """`blocks[i].attn`, with its circuits."""
+    """`blocks[i].attn`, with its circuits. It can be called on what its norm returns."""
+
+    def forward(
+        self, hidden_states: Float[Tensor, "batch pos d_model"], **kwargs: Any
+    ) -> tuple[Float[Tensor, "batch pos d_model"], Float[Tensor, "batch head query key"] | None]:
+        """The output, and the pattern if this layer has one."""
+        return run_attention(self._owner._context, self._path, hidden_states, **kwargs)
 
     @property
     def QK(self) -> FactoredMatrix:
@@ -88,6 +128,9 @@ class NormView(View):
 
     eps: float
     uses_rms_norm: bool
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__({"weight": "w", "bias": "b"}.get(name, name), value)
 
     @property
     def weight(self) -> Float[Tensor, " d_model"]:
@@ -146,9 +189,9 @@ def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
         return view
 
     def block(layer: int) -> View:
-        view = View(owner, f"blocks.{layer}", points)
+        view = BlockView(owner, f"blocks.{layer}", points)
         view.attn = AttentionView(owner, block_site(layer, "attn"), points)
-        view.mlp = View(owner, block_site(layer, "mlp"), points)
+        view.mlp = MLPView(owner, block_site(layer, "mlp"), points)
         for role in ("ln1", "ln1_post", "ln2", "ln2_post"):
             if block_site(layer, role) in info.norm_eps:
                 view.add_module(role, norm(block_site(layer, role)))
@@ -165,6 +208,9 @@ def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
     }
     if "pos_embed.W_pos" in info.ranks_of_weight:
         views["pos_embed"] = View(owner, "pos_embed", points)
+    if info.sites[FINAL].shape != (info.d_model,):
+        # TransformerLens' readouts look for this name, and refuse such a model.
+        views["project_out"] = View(owner, "project_out", points)
     if "ln_final" in info.norm_eps:
         views["ln_final"] = norm("ln_final")
     for name, view in views.items():

@@ -28,6 +28,26 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
+def _silu_and_mul_backward(x, given, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, places = columns < WIDTH, row * 2 * WIDTH + columns
+    gate, linear = tl.load(x + places, inside).to(tl.float32), tl.load(x + places + WIDTH, inside).to(tl.float32)
+    gradient = tl.load(given + row * WIDTH + columns, inside).to(tl.float32)
+    sigmoid = 1 / (1 + tl.exp(-gate))
+    tl.store(out + places, gradient * linear * sigmoid * (1 + gate * (1 - sigmoid)), inside)
+    tl.store(out + places + WIDTH, gradient * gate * sigmoid, inside)
+
+
+def silu_and_mul_backward(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """The gradient at `x`, in one pass over memory where torch takes four. Both are contiguous."""
+    width, out = gradient.shape[-1], torch.empty_like(x)
+    grid = gradient.numel() // width, triton.cdiv(width, _NEURONS_AT_ONCE)
+    _silu_and_mul_backward[grid](x, gradient, out, width, _NEURONS_AT_ONCE)
+    return out
+
+
+@triton.jit
 def _rotate(  # type: ignore[no-untyped-def]
     positions,
     table,

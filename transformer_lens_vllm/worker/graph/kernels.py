@@ -4,10 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from .program import EDIT_CODES
+from .program import EDIT_CODES, ENTRY_SIZE, HIGH, KIND, NEXT, NUMBER, OTHER, VECTOR
 
-_ADD, _ADD_MATCHED, _SET, _SCALE, _SHOW = (
-    tl.constexpr(EDIT_CODES[kind]) for kind in ("add", "add_matched", "set", "scale", "show")
+_ADD, _ADD_MATCHED, _SET, _SCALE, _CLAMP, _SHOW, _WHEN = (
+    tl.constexpr(EDIT_CODES[kind]) for kind in ("add", "add_matched", "set", "scale", "clamp", "show", "when")
+)
+_ENTRY_SIZE, _KIND, _VECTOR, _NUMBER, _NEXT, _OTHER, _HIGH = map(
+    tl.constexpr, (ENTRY_SIZE, KIND, VECTOR, NUMBER, NEXT, OTHER, HIGH)
 )
 # The link to the host is full with this many programs, and more would only take cores from the model.
 _SCATTER_PROGRAMS = 16
@@ -19,25 +22,32 @@ def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # t
     inside = columns < WIDTH
     entry = tl.load(cell)
     while entry != 0:
-        kind = tl.load(entries + entry * 4)
-        vector_row = vectors + tl.load(entries + entry * 4 + 1) * WIDTH + columns
+        fields = entries + entry * _ENTRY_SIZE
+        kind = tl.load(fields + _KIND)
+        vector_row = vectors + tl.load(fields + _VECTOR) * WIDTH + columns
         vector = tl.load(vector_row, inside, other=0.0)
-        scale = tl.load(entries + entry * 4 + 2).to(tl.float32, bitcast=True)
+        number = tl.load(fields + _NUMBER).to(tl.float32, bitcast=True)
+        entry = tl.load(fields + _NEXT)
         wide = x.to(tl.float32)
         if kind == _ADD:
-            wide = wide + scale * vector
+            wide = wide + number * vector
         elif kind == _ADD_MATCHED:
-            wide = wide + scale * tl.sqrt(tl.sum(wide * wide)) * vector
+            wide = wide + number * tl.sqrt(tl.sum(wide * wide)) * vector
         elif kind == _SET:
             wide = vector
         elif kind == _SCALE:
             wide = wide * vector
+        elif kind == _CLAMP:
+            level = tl.sum(wide * tl.load(vectors + tl.load(fields + _OTHER) * WIDTH + columns, inside, other=0.0))
+            high = tl.load(fields + _HIGH).to(tl.float32, bitcast=True)
+            wide = wide + (tl.minimum(tl.maximum(level, number), high) - level) * vector
+        elif kind == _WHEN:
+            entry = tl.where(tl.sum(wide * vector) > number, entry, tl.load(fields + _OTHER))
         elif kind == _SHOW:
             tl.store(vector_row, wide, inside)
         else:
             wide = wide - tl.sum(wide * vector) * vector
         x = wide.to(x.dtype)
-        entry = tl.load(entries + entry * 4 + 3)
     slot = tl.load(cell + 1)
     if slot != 0:
         tl.store(arena + slot.to(tl.int64) * WIDTH + columns, x, inside)

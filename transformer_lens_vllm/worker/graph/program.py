@@ -6,12 +6,16 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 
-from ...protocol.ops import CallbackOp, EditKind
+from ...protocol.ops import CallbackOp, EditKind, EditOp
 from ..job_slice import JobSlice
-from ..rows import upload
+from ..rows import Rows
 
-# "show" changes nothing, and writes the row to its vector for a Python hook to see.
-EDIT_CODES = {kind: code for code, kind in enumerate((*get_args(EditKind), "show"))}
+# "show" changes nothing, and writes the row to its vector for a Python hook to see. "when" is one condition.
+EDIT_CODES = {kind: code for code, kind in enumerate((*get_args(EditKind), "show", "when"))}
+# The fields of an entry. Numbers are stored as their bits in float32. A clamp reads along the vector OTHER, and holds
+# that between NUMBER and HIGH. A condition goes on at the entry OTHER, unless the row along its vector is above NUMBER.
+KIND, VECTOR, NUMBER, NEXT, OTHER, HIGH = range(6)
+ENTRY_SIZE = 8
 
 
 class Demand(NamedTuple):
@@ -50,8 +54,10 @@ def demand_of(slices: list[JobSlice]) -> Demand:
     for job_slice in slices:
         for edit in job_slice.table_edits:
             n_tokens = len(job_slice.edited_tokens(edit)[0])
-            n_entries += n_tokens
-            n_vectors += n_tokens if job_slice.job.varies_by_position(edit) else min(n_tokens, 1)
+            n_entries += n_tokens * (1 + len(edit.conditions))
+            n_vectors += min(n_tokens, 1) * len(edit.directions())
+            index = job_slice.value_indices(edit)
+            n_vectors += min(n_tokens, 1) if isinstance(index, slice) else len(np.unique(index))
         for number, capture in enumerate(job_slice.job.plan.captures):
             n_slots += len(capture.sites) * len(job_slice.captured_tokens(number)[0])
     return Demand(n_entries, n_vectors, n_slots)
@@ -61,13 +67,12 @@ class TapProgram:
     """The edits and captures of one step, as the tables that the tap kernels read.
 
     `cells[row, site]` holds the first entry of a chain of edits and an arena slot. Zero means none of either.
-    An entry is (kind, vector, scale's bits, next entry). Rows are numbered slice by slice, because the runner has not
-    yet chosen its order.
+    Rows are numbered slice by slice, because the runner has not yet chosen its order.
     """
 
     def __init__(self, slices: list[JobSlice], columns: dict[str, int], width: int, device: torch.device) -> None:
         self.cells = np.zeros((sum(job_slice.n_tokens for job_slice in slices), len(columns), 2), dtype=np.int32)
-        self.entries = [np.zeros((1, 4), dtype=np.int32)]
+        self.entries = [np.zeros((1, ENTRY_SIZE), dtype=np.int32)]
         self.vectors: list[torch.Tensor] = []
         self.callback_slots: list[CallbackSlot] = []
         self.capture_slots: list[CaptureSlots] = []
@@ -96,25 +101,46 @@ class TapProgram:
                 own = (slice(first, first + job_slice.n_tokens) for first in (self._n_entries, self._n_vectors))
                 self.callback_slots.insert(0, CallbackSlot(job_slice, site, write, *own))
                 blank = torch.empty(job_slice.n_tokens, 1, device=self._device)
-                self._prepend(heads[:, self._columns[site]], np.arange(job_slice.n_tokens), "show", blank, 1.0)
+                self._prepend(
+                    heads[:, self._columns[site]], np.arange(job_slice.n_tokens), "show", self._add_vectors(blank), 1.0
+                )
                 continue
-            tokens, places = job_slice.edited_tokens(write)
-            if len(tokens):
-                values = job_slice.job.values(write)
-                values = values[upload(places, self._device)] if job_slice.job.varies_by_position(write) else values[:1]
-                self._prepend(heads[:, self._columns[site]], tokens, write.kind, values, write.scale)
+            if len(tokens := job_slice.edited_tokens(write)[0]):
+                self._prepend_edit(heads[:, self._columns[site]], tokens, job_slice, write)
 
-    def _prepend(self, heads: np.ndarray, tokens: np.ndarray, kind: str, values: torch.Tensor, scale: float) -> None:
-        new = np.empty((len(tokens), 4), dtype=np.int32)
-        new[:, 0] = EDIT_CODES[kind]
-        new[:, 1] = self._n_vectors + np.arange(len(values))
-        new[:, 2] = np.float32(scale).view(np.int32)
-        new[:, 3] = heads[tokens]
+    def _prepend_edit(self, heads: np.ndarray, tokens: np.ndarray, job_slice: JobSlice, edit: EditOp) -> None:
+        following, bounds, tensor = heads[tokens], edit.bounds, job_slice.job.tensor
+        values, index = tensor(edit.value).flatten(0, 1), job_slice.value_indices(edit)
+        if isinstance(index, slice):
+            vectors = self._add_vectors(values[index])
+        else:
+            distinct, places = np.unique(index, return_inverse=True)
+            vectors = self._add_vectors(Rows(distinct, self._device).of(values))[places]
+        new = self._prepend(heads, tokens, edit.kind, vectors, bounds.low if bounds else edit.scale)
+        if bounds:
+            new[:, OTHER] = new[:, VECTOR] if bounds.read is None else self._add_vectors(tensor(bounds.read)[0])
+            new[:, HIGH] = _bits(bounds.high)
+        for direction, above in edit.conditions:
+            self._prepend(heads, tokens, "when", self._add_vectors(tensor(direction)[0]), above)[:, OTHER] = following
+
+    def _prepend(
+        self, heads: np.ndarray, tokens: np.ndarray, kind: str, vectors: np.ndarray, number: float
+    ) -> np.ndarray:
+        """Put a new entry at the head of each token's chain, and return those entries."""
+        new = np.zeros((len(tokens), ENTRY_SIZE), dtype=np.int32)
+        new[:, KIND] = EDIT_CODES[kind]
+        new[:, VECTOR] = vectors
+        new[:, NUMBER] = _bits(number)
+        new[:, NEXT] = heads[tokens]
         heads[tokens] = self._n_entries + np.arange(len(tokens))
         self.entries.append(new)
-        self.vectors.append(values.float().expand(-1, self._width))
         self._n_entries += len(new)
+        return new
+
+    def _add_vectors(self, values: torch.Tensor) -> np.ndarray:
+        self.vectors.append(values.float().expand(-1, self._width))
         self._n_vectors += len(values)
+        return np.arange(self._n_vectors - len(values), self._n_vectors)
 
     def _assign_slots(self, job_slice: JobSlice, slots: np.ndarray) -> None:
         if job_slice.job.sink is None:
@@ -131,3 +157,7 @@ class TapProgram:
             slots[where] = np.where(current == 0, fresh, current)
             self.n_slots += current.size
             self.capture_slots.append(CaptureSlots(job_slice, number, sites, slots[where].astype(np.int64)))
+
+
+def _bits(number: float) -> np.int32:
+    return np.float32(number).view(np.int32)

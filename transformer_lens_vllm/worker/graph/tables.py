@@ -1,16 +1,18 @@
 """The graph lane: device tables that tell the recorded tap kernels what to do with each row."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 
+from ..job import RankJob
 from ..rows import Rows, upload
 from ..step import Step
 from ..transfer.host_copier import DecodeCopyBatch, HostCopier
 from ..transfer.sink import BufferSink, OutboxSink
 from . import kernels
-from .program import EDIT_CODES, CallbackSlot, TapProgram, demand_of
+from .program import EDIT_CODES, ENTRY_SIZE, KIND, CallbackSlot, TapProgram, demand_of
 
 _MAX_ENTRIES = 2**17
 _MAX_VECTORS = 1024
@@ -32,7 +34,7 @@ class TapTables:
         self._device = device = copier.device
         n_slots = min(max_rows * n_model_sites, _MAX_ARENA_BYTES // (width * dtype.itemsize))
         self._cells = torch.zeros(max_rows, len(sites), 2, dtype=torch.int32, device=device)
-        self._entries = torch.zeros(_MAX_ENTRIES, 4, dtype=torch.int32, device=device)
+        self._entries = torch.zeros(_MAX_ENTRIES, ENTRY_SIZE, dtype=torch.int32, device=device)
         self._vectors = torch.zeros(_MAX_VECTORS, width, dtype=torch.float32, device=device)
         self._arena = torch.zeros(n_slots + 1, width, dtype=dtype, device=device)
         self._program: TapProgram | None = None
@@ -97,33 +99,36 @@ class TapTables:
         if is_stale:
             replay()
         for slot in self._program.callback_slots:
-            self._entries[slot.entries, 0] = EDIT_CODES["show"]
+            self._entries[slot.entries, KIND] = EDIT_CODES["show"]
 
     def drain(self) -> DecodeCopyBatch | None:
         """Take what the taps left in the arena. The result carries the rows that go straight to the jobs' buffers."""
         program = self._program
         assert program is not None
         for captured in program.capture_slots:
-            if isinstance(sink := captured.job_slice.job.sink, OutboxSink):
+            if isinstance((job := captured.job_slice.job).sink, OutboxSink):
                 targets = Rows(captured.job_slice.captured_tokens(captured.capture)[1], self._device)
                 for site, slots in zip(captured.sites, captured.slots, strict=True):
-                    sink.store(captured.capture, site, self._arena, Rows(slots, self._device), targets)
+                    job.store(captured.capture, site, self._arena, Rows(slots, self._device), targets)
         if self._copy_batch is None or not self._copy_batch.load():
             self._copy_batch = self._start_copy_batch(program)
         return self._copy_batch
 
     def _start_copy_batch(self, program: TapProgram) -> DecodeCopyBatch | None:
-        slots, addresses = [], []
+        slots, addresses, readers = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], []
         for captured in program.capture_slots:
-            if isinstance(sink := captured.job_slice.job.sink, BufferSink):
-                bases = np.array([sink.buffers[captured.capture][site].data_ptr() for site in captured.sites])
+            if isinstance(sink := (job := captured.job_slice.job).sink, BufferSink):
                 _, targets = captured.job_slice.captured_tokens(captured.capture)
+                if captured.capture in job.readout_weights:
+                    readers.append(partial(_read_out, job, captured.capture, captured.slots[0], targets))
+                    continue
+                bases = np.array([sink.buffers[captured.capture][site].data_ptr() for site in captured.sites])
                 slots.append(captured.slots.ravel())
                 addresses.append((bases[:, None] + targets * self._arena[0].nbytes).ravel())
-        if not slots:
+        if len(slots) == 1 and not readers:
             return None
         source, n_steps = self._arena[: program.n_slots + 1], program.lifetime - program.age
-        return DecodeCopyBatch(self._copier, source, np.concatenate(slots), np.concatenate(addresses), n_steps)
+        return DecodeCopyBatch(self._copier, source, np.concatenate(slots), np.concatenate(addresses), readers, n_steps)
 
     def _ask(self, step: Step, slot: CallbackSlot) -> bool:
         """Whether the hook changed its rows."""
@@ -131,5 +136,13 @@ class TapTables:
         answer = step.call_back(slot.job_slice, slot.callback, rows)
         if answer is not None:
             self._vectors[slot.vectors] = answer
-            self._entries[slot.entries, 0] = EDIT_CODES["set"]
+            self._entries[slot.entries, KIND] = EDIT_CODES["set"]
         return answer is not None
+
+
+def _read_out(job: RankJob, capture: int, slots: np.ndarray, targets: np.ndarray, arenas: torch.Tensor) -> None:
+    """Compute a readout for consecutive steps at once. `targets` are the first step's."""
+    steps = np.arange(len(arenas))
+    sources, rows = slots[:, None] + steps * arenas.shape[1], targets[:, None] + steps
+    site = job.plan.captures[capture].sites[0]
+    job.store(capture, site, arenas.flatten(0, 1), Rows(sources.ravel(), job.device), Rows(rows.ravel(), job.device))

@@ -28,6 +28,11 @@ def graph_rows(config: VllmConfig) -> int:
     return max(compilation.cudagraph_capture_sizes or [0])
 
 
+def records_prompts(config: VllmConfig) -> bool:
+    """vLLM lowers the mode at boot where its attention kernel can be recorded for decoding alone."""
+    return config.compilation_config.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE
+
+
 def has_whole_graphs(runner: Any) -> bool:
     """Whether this is runner V2, and it records the whole forward pass for prompts too."""
     manager = getattr(runner, "cudagraph_manager", None)

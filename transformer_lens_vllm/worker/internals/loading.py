@@ -1,5 +1,6 @@
 """The model loader."""
 
+import copy
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,12 +9,14 @@ from typing import Any
 
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers import activation
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 
 from ..._utils.wrapping import replaced
-from .modules import is_elsewhere
+from .modules import is_elsewhere, is_quantised
 from .weight_check import load_checked
 from .weight_files import choose_files
 
@@ -90,6 +93,7 @@ def fix_upstream_bugs(model: nn.Module) -> None:
 
     if isinstance(model, Base):
         _repair_backend(model)
+    _unshare_activations(model)
     module: Any
     for module in model.modules():
         # The Transformers backend hands Hugging Face's GPT-2 a shape that it flattens into one long row.
@@ -104,6 +108,9 @@ def fix_upstream_bugs(model: nn.Module) -> None:
             for name, norm in module.named_children():
                 if name in ("q_a_layernorm", "kv_a_layernorm"):
                     norm.variance_epsilon = 1e-6
+        # vLLM's own class of parameter serves loading, and sends every later operation through Python.
+        if isinstance(module, LinearBase) and not is_quantised(module):
+            module.weight.__class__ = nn.Parameter
         # BLOOM was trained with the tanh form.
         if type(module).__name__ == "BloomMLP" and isinstance(module.gelu_impl, nn.Module):
             module.gelu_impl = nn.GELU(approximate="tanh")
@@ -112,6 +119,15 @@ def fix_upstream_bugs(model: nn.Module) -> None:
             for layer in module.modules():
                 if hasattr(layer, "_input_quant_key"):
                     layer.requires_unquantized_input = True
+
+
+def _unshare_activations(model: nn.Module) -> None:
+    """vLLM gives all models of a process the same activation modules, and what we put on one would outlive us."""
+    own: dict[nn.Module, nn.Module] = {}
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child).__module__ == activation.__name__:
+                setattr(parent, name, own.setdefault(child, copy.copy(child)))
 
 
 def _repair_backend(backend: Any) -> None:

@@ -1,6 +1,7 @@
 """Loading an adapter whole or not at all. vLLM skips a tensor that has no module, and pads one that is too small."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ def add_whole_adapter(runner: Any, request: Any, add: Callable[[Any], bool]) -> 
             problem = f"{type(error).__name__}: {error}"
         problem = next(filter(None, from_every_rank(problem)), None)
     if not problem:
+        loaders = vars(runner.lora_manager._adapter_manager).setdefault("lens_loaders", {})
+        loaders[request.lora_int_id] = partial(runner.lora_manager.add_adapter, request)
         return True
     runner.lora_manager.remove_adapter(request.lora_int_id)
     # vLLM stops reading the ranks' replies at the first error, and would take the rest for answers to its next call.
@@ -42,6 +45,12 @@ def add_whole_adapter(runner: Any, request: Any, add: Callable[[Any], bool]) -> 
     if world.rank_in_group == world.world_size - 1:
         raise ValueError(f"Cannot apply {request.lora_path}. {problem}")
     return False
+
+
+def put_in_slot(manager: Any, number: int) -> int:
+    """The slot of an adapter that was added whole. If vLLM has dropped it since, it is read again."""
+    manager.lens_loaders[number]()
+    return manager.lora_index_to_id.index(number)
 
 
 def _tensors_without_module(manager: Any, folder: Path) -> set[str]:

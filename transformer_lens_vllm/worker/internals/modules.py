@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,6 +55,49 @@ class AttentionCore:
     def sinks(self) -> torch.Tensor | None:
         return getattr(self.module.impl, "sinks", None)
 
+    @property
+    def needs_scores(self) -> bool:
+        """Whether torch's fused attention cannot compute this layer."""
+        return bool(self.soft_cap) or self.sinks is not None or self.alibi_slopes is not None
+
+    def why_only_cached(self) -> str | None:
+        """Why nothing but vLLM's own kernel, on its KV cache, computes this layer."""
+        if self.quantised_cache:
+            return "its attention reads a quantised KV cache; boot with kv_cache_dtype='auto'"
+        kind = type(self.module)
+        is_plain = kind.forward in (Attention.forward, MLAAttention.forward) and "Chunked" not in kind.__name__
+        if not is_plain or getattr(self.module, "use_sparse", False):
+            return f"its attention ({kind.__name__}) is not the plain causal kind"
+        return None
+
+    @cached_property
+    def flash_version(self) -> int | None:
+        """Of the FlashAttention that vLLM chose for this layer, if `flash_attention` can call it."""
+        impl = self.module.impl
+        version = impl.vllm_flash_attn_version if type(impl).__name__ == "FlashAttentionImpl" else None
+        return version if version in (2, 3) and self.alibi_slopes is None else None
+
+    def flash_attention(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, boundaries: torch.Tensor, longest: int
+    ) -> torch.Tensor:
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+        return flash_attn_varlen_func(
+            q,
+            k,
+            v,
+            max_seqlen_q=longest,
+            cu_seqlens_q=boundaries,
+            max_seqlen_k=longest,
+            cu_seqlens_k=boundaries,
+            softmax_scale=self.scale,
+            causal=True,
+            window_size=[self.window - 1, 0] if self.window else None,
+            softcap=self.soft_cap or 0.0,
+            fa_version=self.flash_version,
+            s_aux=self.sinks,
+        )
+
 
 class LatentCore(AttentionCore):
     """Multi-head latent attention. It takes one compressed vector in place of every head's key and value."""
@@ -66,7 +110,9 @@ class LatentCore(AttentionCore):
     def split_heads(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         queries, latent, rotated = inputs[:3]
         n_tokens = len(latent)
-        heads = (latent @ matrix_of(self.module.kv_b_proj)).view(n_tokens, self.n_heads, -1)
+        expansion = self.module.kv_b_proj
+        heads = latent @ matrix_of(expansion) if self.can_expand() else expansion(latent)[0]
+        heads = heads.view(n_tokens, self.n_heads, -1)
         keys, values = heads.split([self.module.qk_nope_head_dim, self.module.v_head_dim], dim=-1)
         shared = rotated.reshape(n_tokens, 1, -1).expand(-1, self.n_heads, -1)
         return [queries.reshape(n_tokens, self.n_heads, -1), torch.cat([keys, shared], dim=-1), values]

@@ -44,9 +44,11 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
     is_v1 = hasattr(runner, "_prepare_inputs")
     stateless = not is_v1 and _is_stateless(runner)
     precision = ieee_float32 if runner.model_config.dtype == torch.float32 else nullcontext
+    has_logits = False
 
     def execute_model(original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
-        dummy = kwargs.get("dummy_run", False)
+        nonlocal has_logits
+        has_logits, dummy = False, kwargs.get("dummy_run", False)
         repeatable = stateless and has_whole_graphs(runner)
         listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output), repeatable)
         if not is_v1:
@@ -70,8 +72,12 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
         return choice
 
     def compute_logits(original: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_logits
         logits = original(hidden, *args, **kwargs)
-        listener.logits_made(hidden, logits)
+        # A step's first logits are the sampler's. Any others are for the log-probabilities of a prompt.
+        if not has_logits:
+            has_logits = True
+            listener.logits_made(hidden, logits)
         return logits
 
     wrap(runner, "execute_model", execute_model)

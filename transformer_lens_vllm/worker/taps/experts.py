@@ -6,7 +6,6 @@ from ...protocol.overlay import OverlayError
 from ...protocol.sites import block_site
 from ..internals.experts import Choice, experts_of
 from ..layout import Block
-from ..rows import changed_rows
 from ..step import Lane, Step
 from .registry import TapRegistry
 
@@ -42,13 +41,14 @@ def tap_experts(taps: TapRegistry, block: Block) -> None:
         chosen = indices
         if own_spread is not spread:
             # As in TransformerLens, the largest edited weights choose the experts, and are not normalised again.
-            chosen = torch.where(changed_rows(own_spread, spread), own_spread.topk(experts.top_k).indices, indices)
+            is_edited = (own_spread != spread).any(dim=-1, keepdim=True)
+            chosen = torch.where(is_edited, own_spread.topk(experts.top_k).indices, indices)
         own_indices = step.visit(indices_site, chosen)
         if own_spread is spread and own_indices is indices:
             return padded
         if not ((own_indices >= 0) & (own_indices < experts.count)).all():
             raise IndexError(f"an edit chose an expert outside 0 to {experts.count - 1}")
-        changed = changed_rows(own_spread, spread) | changed_rows(own_indices, indices)
+        changed = step.changed_rows((own_spread, spread), (own_indices, indices))
         own_weights = own_spread.gather(-1, own_indices) / experts.output_scale
         edited = padded[0].clone(), padded[1].clone()
         for rows, own in zip(map(step.unpadded, edited), (own_weights, own_indices), strict=True):

@@ -12,7 +12,6 @@ from ..internals.modules import bias_of, is_quantised, matrix_of
 from ..job_slice import JobSlice
 from ..layout import Block, NamedModule
 from ..projections import Projection
-from ..rows import changed_rows
 from ..step import Step
 from .norms import Norm, norm_input
 from .registry import TapRegistry
@@ -78,7 +77,7 @@ def _tap_head_inputs(taps: TapRegistry, layer: int, projections: dict[str, Proje
         heads = projection.select(output)
         copies = step.tp.own(copies, heads.shape[1])
         projected = project_heads(projection, ln1(copies))
-        heads.copy_(torch.where(changed_rows(copies, stream), projected.to(heads.dtype), heads))
+        heads.copy_(torch.where(step.changed_rows((copies, stream)), projected.to(heads.dtype), heads))
 
     taps.tap(ln1.named.module, [shared_site, *own_sites.values()], before=fork)
     for letter, site in own_sites.items():
@@ -101,7 +100,7 @@ def tap_output(taps: TapRegistry, layer: int, o: NamedModule, d_head: int, n_hea
         if z.shape[1] != len(own_weight):
             z = step.tp.own(z, len(own_weight))
         for whole in step.slices_wanting(frozenset([result_site])):
-            if (job_slice := whole.narrowed([result_site])).n_tokens:
+            if job_slice := whole.narrowed([result_site]):
                 results = torch.einsum("thd,hdm->thm", z[job_slice.rows.index], own_weight)
                 step.tp.visit(results, n_heads, partial(visit_results, step, job_slice, output))
 
@@ -109,16 +108,21 @@ def tap_output(taps: TapRegistry, layer: int, o: NamedModule, d_head: int, n_hea
         rows = job_slice.rows.index
         edited = step.visit(result_site, results, job_slice)
         if edited is not results:
-            output[rows] = (output[rows].float() + (edited.float() - results.float()).sum(dim=1)).to(output.dtype)
+            # The gradient goes through the heads alone.
+            change = (edited.float() - results.detach().float()).sum(dim=1)
+            output[rows] = (output[rows].detach().float() + change).to(output.dtype)
         return results
 
     taps.weights.add(block_site(layer, "attn.W_O"), o, weight, total=n_heads)
     taps.weights.add(block_site(layer, "attn.b_O"), o, partial(bias_of, o.module))
     taps.declare(z_site, o, (n_heads, d_head))
     taps.declare(result_site, o, (n_heads, taps.d_model))
-    taps.declare(out_site, o, (taps.d_model,))
     if is_quantised(o.module):
         taps.refuse([result_site], _NEEDS_WEIGHTS)
     taps.tap(o.module, [result_site], lambda step, inputs: by_head(inputs), add_head_edits)
-    taps.tap(o.module, [z_site], before=lambda step, inputs: step.rewrite(z_site, by_head(inputs), n_heads))
-    taps.tap(o.module, [out_site], after=lambda step, output, _: step.rewrite(out_site, output))
+    reader_site = block_site(layer, "attn.o.reader_input")
+    taps.declare(reader_site, o, (n_heads, d_head))
+    for site in (reader_site, z_site):
+        taps.tap_input(site, o.module, n_heads, d_head)
+    for site in (out_site, block_site(layer, "attn.hook_hidden_states")):
+        taps.tap_output(site, o)

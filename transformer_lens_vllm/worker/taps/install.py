@@ -4,7 +4,6 @@ from functools import partial
 from typing import cast
 
 import torch
-from vllm.config import VllmConfig
 
 from ...protocol.overlay import OverlayError
 from ...protocol.sites import BLOCK_SITES, HEAD_INPUTS, NORM_LEAVES, block_site
@@ -13,27 +12,28 @@ from ..layout import Block, Layout, NamedModule
 from ..projections import head_projections
 from .experts import tap_experts
 from .heads import tap_output, tap_projections
+from .inputs import tap_ids, tap_inputs
 from .mlp import tap_neurons
 from .norms import Norm, tap_norm
 from .patterns import PatternTap, tap_rotated
 from .registry import TapRegistry
 from .stream import tap_stream
 
+_NORMS = ("ln1", "ln1_post", "ln2", "ln2_post")
 
-def install_taps(config: VllmConfig, layout: Layout) -> TapRegistry:
-    taps = TapRegistry(config, layout.overlay)
+
+def install_taps(taps: TapRegistry, layout: Layout) -> None:
     for block in layout.blocks:
         norms = _tap_block_norms(taps, block)
         _tap_attention(taps, block, norms.get("ln1") if taps.conventions.residual != "post_ln" else None)
         tap_neurons(taps, block)
         tap_experts(taps, block)
     if "ln_final" in layout.roles:
-        tap_norm(taps, Norm(taps, "ln_final", layout.roles["ln_final"]), output_site=False)
+        tap_norm(taps, Norm(taps, "ln_final", layout.roles["ln_final"]), ["ln_final.hook_in"], output_site=False)
     elif "unembed" in layout.roles:
-        taps.refuse([f"ln_final.{leaf}" for leaf in NORM_LEAVES], "this model has no final norm")
-    _add_vocabulary_weights(taps, layout.roles)
+        taps.refuse([f"ln_final.{leaf}" for leaf in ("hook_in", *NORM_LEAVES)], "this model has no final norm")
+    _tap_vocabulary(taps, layout.roles)
     tap_stream(taps, layout)
-    return taps
 
 
 def _tap_block_norms(taps: TapRegistry, block: Block) -> dict[str, Norm]:
@@ -41,14 +41,18 @@ def _tap_block_norms(taps: TapRegistry, block: Block) -> dict[str, Norm]:
     mlp_in = block_site(block.layer, "hook_mlp_in")
     if not (before_branches and "ln2" in block.roles):
         taps.refuse([mlp_in], "this model's MLP does not read the stream through a norm of its own")
-    norms: dict[str, Norm] = {}
-    for role in ("ln1", "ln1_post", "ln2", "ln2_post"):
+    norms = {
+        role: Norm(taps, block_site(block.layer, role), block.roles[role]) for role in _NORMS if role in block.roles
+    }
+    tap_inputs(taps, block, norms)
+    for role in _NORMS:
         name = block_site(block.layer, role)
-        if role not in block.roles:
-            taps.refuse([f"{name}.{leaf}" for leaf in NORM_LEAVES], f"this model's blocks have no {role}")
+        if role not in norms:
+            taps.refuse([f"{name}.{leaf}" for leaf in ("hook_in", *NORM_LEAVES)], f"this model's blocks have no {role}")
             continue
-        norms[role] = Norm(taps, name, block.roles[role])
-        tap_norm(taps, norms[role], mlp_in if before_branches and role == "ln2" else None)
+        # In a sequential block, `ln2.hook_in` is another name of `hook_resid_mid`.
+        inputs = [f"{name}.hook_in"] * (role != "ln2" or taps.conventions.residual != "sequential")
+        tap_norm(taps, norms[role], [mlp_in] * (before_branches and role == "ln2") + inputs)
     return norms
 
 
@@ -83,7 +87,7 @@ def _tap_attention(taps: TapRegistry, block: Block, ln1: Norm | None) -> None:
     taps.refuse([site for site in sites if site not in taps.sites], reason)
 
 
-def _add_vocabulary_weights(taps: TapRegistry, roles: dict[str, NamedModule]) -> None:
+def _tap_vocabulary(taps: TapRegistry, roles: dict[str, NamedModule]) -> None:
     d_vocab = taps.config.model_config.get_vocab_size()
 
     def table(named: NamedModule) -> torch.Tensor:
@@ -95,11 +99,15 @@ def _add_vocabulary_weights(taps: TapRegistry, roles: dict[str, NamedModule]) ->
 
     if embed := roles.get("embed"):
         taps.weights.add("embed.W_E", embed, partial(table, embed), total=d_vocab)
+        tap_ids(taps, "embed", embed, d_vocab)
     if positions := roles.get("pos_embed"):
         # OPT keeps unused rows before position 0.
         offset = getattr(positions.module, "offset", 0)
         total = cast(int, positions.module.num_embeddings) - offset
         taps.weights.add("pos_embed.W_pos", positions, lambda: table(positions)[offset:], total=total)
+        tap_ids(taps, "pos_embed", positions, total)
+    elif embed:
+        taps.refuse(["pos_embed.hook_in"], "this model has no learned position embedding")
     if unembed := roles.get("unembed"):
         taps.weights.add("unembed.W_U", unembed, lambda: table(unembed).T, axis=1, total=d_vocab)
         taps.weights.add("unembed.b_U", unembed, partial(unembed_bias, unembed), total=d_vocab)

@@ -17,7 +17,7 @@ def tap_neurons(taps: TapRegistry, block: Block) -> None:
     out = block.roles.get("mlp_out")
     if out is None:
         reason = _FUSED_EXPERTS if "experts" in block.roles else "the overlay names no `mlp_out` layer"
-        taps.refuse([pre, pre_linear, post], reason)
+        taps.refuse([pre, pre_linear, post, f"{name}.out.hook_out"], reason)
         return
     d_mlp = input_width(out.module)
     projections = neuron_projections(block, d_mlp)
@@ -32,7 +32,8 @@ def tap_neurons(taps: TapRegistry, block: Block) -> None:
 
     taps.weights.add(f"{name}.W_out", out, partial(matrix_of, out.module), total=d_mlp)
     taps.weights.add(f"{name}.b_out", out, partial(bias_of, out.module))
+    taps.tap_output(f"{name}.out.hook_out", out)
     taps.declare(post, out, (d_mlp,))
     if quantises_input(out.module):
         taps.refuse([post], "this model's kernels quantise the neurons as they compute them")
-    taps.tap(out.module, [post], before=lambda step, inputs: step.rewrite(post, inputs[0], d_mlp))
+    taps.tap_input(post, out.module, d_mlp)

@@ -6,9 +6,11 @@ from ...protocol.overlay import OverlayError
 from ...protocol.sites import NORM_LEAVES
 from ..internals.modules import bias_of, norm_epsilon
 from ..layout import NamedModule
-from ..rows import changed_rows
 from ..step import Step
 from .registry import TapRegistry
+
+# In `Step.scratch`: the `hook_normalized` of the latest norm that has readers.
+NORMALIZED = "normalized"
 
 
 def norm_input(inputs: list[torch.Tensor]) -> torch.Tensor:
@@ -27,7 +29,10 @@ class Norm:
         self.name = name
         self.named = named
         self.eps = float(eps)
+        # The sites that start from its `hook_normalized`.
+        self.readers: set[str] = set()
         self._kind = taps.conventions.norm
+        self._eps = torch.tensor(self.eps, dtype=torch.float32, device=taps.device)
 
     def gain(self) -> torch.Tensor | None:
         weight = getattr(self.named.module, "weight", None)
@@ -38,11 +43,16 @@ class Norm:
     def bias(self) -> torch.Tensor | None:
         return bias_of(self.named.module)
 
-    def centre_and_scale(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        x = x.float()
+    def normalize(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """`hook_normalized` and `hook_scale`, in few kernels: a cache of everything is bound by launching them."""
+        if self._kind == "layer" and not x.requires_grad:
+            normalized, _, inverse = torch.native_layer_norm(x.float(), x.shape[-1:], None, None, self.eps)
+            return normalized, inverse.reciprocal_()
         if self._kind == "layer":
-            x = x - x.mean(dim=-1, keepdim=True)
-        return x, (x.square().mean(dim=-1, keepdim=True) + self.eps).sqrt()
+            x = x.float() - x.mean(dim=-1, keepdim=True, dtype=torch.float32)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = torch.addcmul(self._eps, length, length, value=1 / x.shape[-1]).sqrt_()
+        return x / scale, scale
 
     def finish(self, normalized: torch.Tensor) -> torch.Tensor:
         gain, bias = self.gain(), self.bias()
@@ -50,12 +60,11 @@ class Norm:
         return scaled if bias is None else scaled + bias
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        centred, scale = self.centre_and_scale(x)
-        return self.finish(centred / scale)
+        return self.finish(self.normalize(x)[0])
 
 
-def tap_norm(taps: TapRegistry, norm: Norm, input_site: str | None = None, output_site: bool = True) -> None:
-    """`input_site` is a hook on the norm's own copy of its input, which the stream does not see."""
+def tap_norm(taps: TapRegistry, norm: Norm, input_sites: list[str], output_site: bool = True) -> None:
+    """`input_sites` are hooks on the norm's own copy of its input, which the stream does not see."""
     scale_site, normalized_site, out_site = (f"{norm.name}.{leaf}" for leaf in NORM_LEAVES)
     reader_site = f"{norm.name}.reader_input"
     taps.norm_eps[norm.name] = norm.eps
@@ -64,22 +73,24 @@ def tap_norm(taps: TapRegistry, norm: Norm, input_site: str | None = None, outpu
     taps.declare(scale_site, norm.named, (1,), torch.float32)
     for site in (normalized_site, reader_site):
         taps.declare(site, norm.named, (taps.d_model,), torch.float32)
-    if input_site:
-        taps.declare(input_site, norm.named, (taps.d_model,))
+    for site in input_sites:
+        taps.declare(site, norm.named, (taps.d_model,))
+    readers = frozenset(norm.readers)
 
     def before(step: Step, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor] | None:
-        x = norm_input(inputs)
-        own_x = step.visit(input_site, x) if input_site else x
-        centred, scale = norm.centre_and_scale(own_x)
+        own_x = x = norm_input(inputs)
+        for site in input_sites:
+            own_x = step.visit(site, own_x)
+        normalized, scale = norm.normalize(own_x)
         own_scale = step.visit(scale_site, scale)
-        normalized = centred / own_scale
+        normalized = normalized if own_scale is scale else normalized * (scale / own_scale)
         own_normalized = step.visit(normalized_site, normalized)
+        if step.wants(readers):
+            step.scratch[NORMALIZED] = own_normalized
         pairs = ((own_x, x), (own_scale, scale), (own_normalized, normalized))
-        changes = [changed_rows(own, given) for own, given in pairs if own is not given]
-        if not changes:
+        if all(own is given for own, given in pairs):
             return None
-        changed = torch.stack(changes).any(dim=0)
-        return changed, norm.finish(step.visit(reader_site, own_normalized))
+        return step.changed_rows(*pairs), norm.finish(step.visit(reader_site, own_normalized))
 
     def after(step: Step, output: torch.Tensor, recomputed: tuple[torch.Tensor, torch.Tensor] | None) -> None:
         if recomputed is None:
@@ -87,7 +98,6 @@ def tap_norm(taps: TapRegistry, norm: Norm, input_site: str | None = None, outpu
         changed, value = recomputed
         output.copy_(torch.where(changed, value.to(output.dtype), output))
 
-    taps.tap(norm.named.module, [scale_site, normalized_site, *filter(None, [input_site])], before, after)
+    taps.tap(norm.named.module, [scale_site, normalized_site, *input_sites, *readers], before, after)
     if output_site:
-        taps.declare(out_site, norm.named, (taps.d_model,))
-        taps.tap(norm.named.module, [out_site], after=lambda step, output, _: step.rewrite(out_site, output))
+        taps.tap_output(out_site, norm.named)

@@ -1,6 +1,7 @@
 """What all taps share: the current step, the list of sites, and the way to wrap a module."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +23,8 @@ from ..weights import Weights
 if TYPE_CHECKING:
     from ..graph.tables import TapTables
 
+# (step, the module's `forward`, its arguments) -> its result.
+Tap = Callable[..., Any]
 Before = Callable[[Step, list[torch.Tensor]], Any]
 After = Callable[[Step, torch.Tensor, Any], None]
 
@@ -40,11 +43,21 @@ def main_output(output: Any) -> torch.Tensor:
     return token_rows(output[0] if isinstance(output, tuple) else output)
 
 
+def writable(x: Any) -> Any:
+    """Copies of the activations in some arguments or an output. Taps write in place, and autograd may keep those."""
+    if isinstance(x, tuple):
+        return tuple(map(writable, x))
+    if isinstance(x, dict):
+        return {name: writable(each) for name, each in x.items()}
+    return x.clone() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
 class TapRegistry:
     """The sites and weights that a rank's taps have declared, and the step that they serve."""
 
-    def __init__(self, config: VllmConfig, overlay: Overlay) -> None:
+    def __init__(self, config: VllmConfig, overlay: Overlay, device: torch.device) -> None:
         self.config = config
+        self.device = device
         self.overlay = overlay
         self.conventions = overlay.conventions
         self.dtype: torch.dtype = config.model_config.dtype
@@ -64,6 +77,7 @@ class TapRegistry:
         self.weights = Weights()
         self.tables: TapTables | None = None
         self.lane = Lane.IDLE
+        self._taps_of: dict[nn.Module, tuple[set[str], list[tuple[frozenset[str], Tap]]]] = {}
         # The step that is under way, or else the last one.
         self.step = Step([], {}, TensorParallel(), lambda *_: None)
 
@@ -86,28 +100,78 @@ class TapRegistry:
             self.sites.pop(site, None)
             self.absent.setdefault(site, self.overlay.absent.get(split_site(site)[1], reason))
 
-    def tap(
-        self, module: nn.Module, sites: Iterable[str], before: Before | None = None, after: After | None = None
-    ) -> None:
-        """In eager steps that want one of `sites`, call `before(step, inputs)` and `after(step, output, its result)`.
-
-        A module's later taps enclose its earlier ones.
-        """
-        wanted = frozenset(site for site in sites if site in self.sites)
-        if not wanted:
+    def intercept(self, module: nn.Module, sites: Iterable[str], tap: Tap) -> None:
+        """In eager steps that want one of `sites`, run the module through `tap`. Later taps enclose earlier ones."""
+        if not (wanted := frozenset(site for site in sites if site in self.sites)):
             return
+        if module not in self._taps_of:
+            self._taps_of[module] = set(), []
+            # One wrapper for all of a module's taps, since most steps want none of them.
+            wrap(module, "forward", partial(self._forward, *self._taps_of[module]))
+        all_wanted, taps = self._taps_of[module]
+        all_wanted.update(wanted)
+        taps.append((wanted, tap))
 
-        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            step = self.step
-            if self.lane is not Lane.EAGER or not step.wants(wanted):
-                return original(*args, **kwargs)
+    def _forward(
+        self,
+        all_wanted: set[str],
+        taps: list[tuple[frozenset[str], Tap]],
+        run: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        step = self.step
+        if self.lane is Lane.EAGER and not step.sites.isdisjoint(all_wanted):
+            for wanted, tap in taps:
+                run = partial(tap, step, run) if step.wants(wanted) else run
+        return run(*args, **kwargs)
+
+    def tap(
+        self,
+        module: nn.Module,
+        sites: Iterable[str],
+        before: Before | None = None,
+        after: After | None = None,
+        edits_inputs: bool = False,
+    ) -> None:
+        """`intercept`, to call `before(step, inputs)` and `after(step, output, its result)`, which write in place."""
+        wanted = frozenset(sites)
+
+        def forward(step: Step, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if edits_inputs and step.gradients:
+                args, kwargs = writable((args, kwargs))
             state = before and step.guarded(wanted, before, list(map(step.unpadded, tensor_arguments(args, kwargs))))
             output = original(*args, **kwargs)
             if after:
+                output = writable(output) if step.gradients else output
                 step.guarded(wanted, after, step.unpadded(main_output(output)), state)
             return output
 
-        wrap(module, "forward", forward)
+        self.intercept(module, wanted, forward)
+
+    def tap_input(self, site: str, linear: nn.Module, total: int, d_head: int | None = None) -> None:
+        """A site on what a linear layer is given: `total` neurons, or that many heads."""
+        wanted = frozenset([site])
+
+        def visit(step: Step, given: torch.Tensor) -> torch.Tensor | None:
+            x = step.unpadded(token_rows(given))
+            x = x if d_head is None else x.unflatten(-1, (-1, d_head))
+            if not step.gradients:
+                step.rewrite(site, x, total)
+                return None
+            return step.visit_shard(site, x, total).reshape(given.shape)
+
+        def forward(step: Step, original: Callable[..., Any], x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            edited = step.guarded(wanted, visit, x)
+            return original(x if edited is None else edited, *args, **kwargs)
+
+        self.intercept(linear, wanted, forward)
+
+    def tap_output(self, site: str, named: NamedModule) -> None:
+        """A module's output, as wide as the stream."""
+        self.declare(site, named, (self.d_model,))
+        self.tap(named.module, [site], after=lambda step, output, _: step.rewrite(site, output))
 
     def tap_projection(self, site: str, projection: Projection, shape: tuple[int, ...]) -> None:
         def after(step: Step, output: torch.Tensor, _: None) -> None:

@@ -1,4 +1,4 @@
-"""The residual stream and what is added to it. These sites work in both lanes."""
+"""The residual stream and what is added to it. These sites work in every lane."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +9,8 @@ from ..._utils.wrapping import wrap
 from ...protocol.sites import EMBED, FINAL, POS_EMBED, block_site
 from ..internals.modules import matrix_of, stream_arguments
 from ..layout import Block, Layout, NamedModule
-from ..rows import changed_rows
-from ..step import Lane, Step
-from .registry import TapRegistry, main_output, tensor_arguments, token_rows
-
-# In `Step.scratch`: what the last block that ran returned.
-LAST_OUTPUT = "last output"
+from ..step import LAST_OUTPUT, Lane, Step
+from .registry import TapRegistry, main_output, tensor_arguments, token_rows, writable
 
 
 class _StreamTap:
@@ -51,8 +47,15 @@ class _StreamTap:
             branch = [self.branch] if self.branch and self.fused else []
             taps.tables.launch(branch + self._sites + self.following, hidden, residual, bool(branch), self._scale)
 
+    def writable(self, tensors: Any) -> Any:
+        step = self._taps.step
+        return writable(tensors) if step.gradients and step.wants(self._wanted) else tensors
+
     def at_input_of(self, named: NamedModule) -> "_StreamTap":
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            # A block that adds to the stream itself holds this very tensor, so only a fused norm's can be copied.
+            if self._taps.step.gradients and len(tensor_arguments(args, kwargs)) > 1:
+                args, kwargs = self.writable((args, kwargs))
             self(*tensor_arguments(args, kwargs)[:2])
             return original(*args, **kwargs)
 
@@ -61,7 +64,7 @@ class _StreamTap:
 
     def at_output_of(self, named: NamedModule) -> "_StreamTap":
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            output = original(*args, **kwargs)
+            output = self.writable(original(*args, **kwargs))
             self(main_output(output))
             return output
 
@@ -78,11 +81,13 @@ class _StreamTap:
             edited = step.visit(site, edited)
         if edited is value:
             return
-        changed = changed_rows(edited, value)
-        if residual is None:
-            hidden.copy_(torch.where(changed, edited / self._scale, hidden))
+        if value is hidden:
+            hidden.copy_(edited)
+        elif residual is None:
+            hidden.copy_(torch.where(step.changed_rows((edited, value)), edited / self._scale, hidden))
         else:
             # Clean rows keep their two halves: the next norm reads their sum before it is rounded.
+            changed = step.changed_rows((edited, value))
             residual.copy_(torch.where(changed, edited, residual))
             hidden.masked_fill_(changed, 0)
 
@@ -158,19 +163,27 @@ def _tap_branches(taps: TapRegistry, block: Block, leave: _StreamTap) -> None:
 def _tap_block(taps: TapRegistry, block: Block, entry: _StreamTap, leave: _StreamTap) -> None:
     hidden_argument, residual_argument = stream_arguments(block.named.module)
 
-    def argument(which: tuple[str, int] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        value = which and (args[which[1]] if which[1] < len(args) else kwargs.get(which[0]))
-        return None if value is None else token_rows(value)
+    # The length of the tuple that the block returns, or 0 for a tensor, as the last pass showed.
+    n_outputs = 0
+
+    def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        both = hidden_argument, residual_argument
+        return [each and (args[each[1]] if each[1] < len(args) else kwargs.get(each[0])) for each in both]
 
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        entry(argument(hidden_argument, args, kwargs), argument(residual_argument, args, kwargs))
+        nonlocal n_outputs
         step = taps.step
+        if block.layer < step.first_layer:
+            stream = arguments(args, kwargs)
+            return (*stream, *[None] * n_outputs)[:n_outputs] if n_outputs else stream[0]
+        args, kwargs = entry.writable((args, kwargs))
+        entry(*(token_rows(x) for x in arguments(args, kwargs) if x is not None))
         depth = step.depth if taps.lane is Lane.EAGER else None
-        if depth is not None and block.layer >= depth and LAST_OUTPUT in step.scratch:
-            return step.scratch[LAST_OUTPUT]
-        output = original(*args, **kwargs)
-        residual = output[1] if residual_argument and isinstance(output, tuple) else None
-        leave(main_output(output), residual)
+        if depth is not None and block.layer >= depth and (output := step.exit_early()) is not None:
+            return output
+        output = leave.writable(step.run_block(original, *args, **kwargs))
+        n_outputs = len(output) if isinstance(output, tuple) else 0
+        leave(main_output(output), output[1] if residual_argument and n_outputs else None)
         if depth is not None:
             step.scratch[LAST_OUTPUT] = output
         return output

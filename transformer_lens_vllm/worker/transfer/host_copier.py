@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -73,14 +74,24 @@ class DecodeCopyBatch:
     """
 
     def __init__(
-        self, copier: HostCopier, source: torch.Tensor, rows: np.ndarray, addresses: np.ndarray, n_steps: int
+        self,
+        copier: HostCopier,
+        source: torch.Tensor,
+        rows: np.ndarray,
+        addresses: np.ndarray,
+        readers: Sequence[Callable[[torch.Tensor], None]],
+        n_steps: int,
     ) -> None:
-        """Loads the first of at most `n_steps`, whose `rows` of `source` go to `addresses`."""
+        """Loads the first of at most `n_steps`, whose `rows` of `source` go to `addresses`.
+
+        Each of the `readers` gets every step's source when the batch is sent, and delivers what it makes of them.
+        """
         n_steps = max(min(n_steps, _BATCH_STEPS, _BATCH_BYTES // source.nbytes), 1)
         self._copier = copier
         self._source = source
         self._rows = rows
         self._addresses = addresses
+        self._readers = readers
         self._is_sent = False
         self._staged = source.new_empty(n_steps, *source.shape)
         self._n_loaded = 0
@@ -106,9 +117,15 @@ class DecodeCopyBatch:
             steps = np.arange(self._n_loaded)[:, None]
             rows, addresses = self._rows + steps * len(self._source), self._addresses + steps * self._source[0].nbytes
             with torch.cuda.stream(self._model_stream):
-                self._arrival = self._copier.scatter(self._staged.flatten(0, 1), rows.ravel(), addresses.ravel())
+                for reader in self._readers:
+                    reader(self._staged[: self._n_loaded])
+                self._arrival = (
+                    self._copier.scatter(self._staged.flatten(0, 1), rows.ravel(), addresses.ravel())
+                    if rows.size
+                    else self._copier.checkpoint()
+                )
             self._is_sent = True
-            del self._staged
+            del self._staged, self._readers
 
     def synchronize(self) -> None:
         self.send()

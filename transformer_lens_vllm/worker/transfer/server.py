@@ -20,7 +20,10 @@ from ...protocol.backend import Spans
 from ...protocol.ranks import RankPlan
 from ..rank import Rank
 
-_RANK_METHODS = ("describe", "flush", "close", "drain", "weight", "counts", "begin_audit", "end_audit")
+_RANK_METHODS = (
+    *("describe", "flush", "close", "drain", "weight", "counts", "begin_audit", "end_audit"),
+    *("send_back", "gradient_reached", "release_graph", "make_room_for_readouts", "add_readout"),
+)
 
 
 class RankServer:
@@ -35,6 +38,8 @@ class RankServer:
             "open": self._open,
             "can_share": self._can_share,
             "forget": self._forget,
+            "set_weight": rank.set_weight,
+            "reset_weights": rank.reset_weights,
             **{name: getattr(rank, name) for name in _RANK_METHODS},
         }
         rank.ask_user, rank.on_failure = self._ask_user, self._report_and_exit
@@ -61,10 +66,11 @@ class RankServer:
                 except Exception as error:
                     reply = (type(error).__name__, str(error))
                 wire.send(self._commands, reply)
+                del args, reply
         except (EOFError, OSError):
             return
 
-    def _ask_user(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+    def _ask_user(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
         wire.send(self._hooks, ("hook", job, hook, spans, rows))
         return wire.receive(self._hooks)
 

@@ -46,10 +46,16 @@ class BufferSink:
                 f"{site} gave {x.dtype} {tuple(x.shape[1:])}, not {buffer.dtype} {tuple(buffer.shape[1:])}"
             )
         if buffer.device == x.device:
-            buffer[targets.index] = x[sources.index]
+            if targets.covers(buffer):
+                buffer.copy_(sources.of(x))
+            else:
+                buffer[targets.index] = sources.of(x)
         else:
             assert self._copier is not None
             self._copier.deliver(sources.copy_from(x), buffer, targets)
+
+    def is_on_host(self) -> bool:
+        return any(x.is_cpu for buffers in self.buffers for x in buffers.values())
 
     def end_step(self, written: torch.cuda.Event | DecodeCopyBatch) -> None:
         self._written = written

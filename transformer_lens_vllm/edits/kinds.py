@@ -1,14 +1,6 @@
-"""Edits: hook functions that the bridge recognises and runs on the device, per request, inside CUDA graphs.
+"""The classes of the edits."""
 
-They are ordinary hook functions too, so they also run on TransformerLens itself.
-
->>> with bridge.hooks(fwd_hooks=[("blocks.6.hook_resid_pre", edits.Add(vector, scale=4.0))]):
-...     text = bridge.generate("The weather is")
-
-`positions` is an index, a list of indices, a slice, "prompt" or "generated"; None means every position. Negative
-numbers count from the end of each prompt. A value broadcasts against `activation[:, positions]`.
-"""
-
+import math
 import operator
 from collections.abc import Sequence
 from numbers import Real
@@ -19,30 +11,37 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from ._utils.checks import check_int
-from .protocol.ops import UNBOUNDED, EditKind, Positions, apply_edit
-from .protocol.sites import has_key_axis
+from .._utils.checks import check_int, finite
+from ..protocol.ops import UNBOUNDED, Bounds, Condition, EditKind, Positions, apply_edit
+from ..protocol.sites import has_key_axis
 
 if TYPE_CHECKING:
     from transformer_lens.hook_points import HookPoint
-
-__all__ = ["Add", "PerPrompt", "ProjectOut", "Scale", "Set"]
 
 Where = int | Sequence[int] | Tensor | slice | Literal["prompt", "generated"] | None
 
 
 class Edit:
-    """What the four edits share. `part` narrows an edit to an index of the feature axes, such as one head."""
+    """What all edits share. `part` narrows an edit to an index of the feature axes, such as one head."""
+
+    bounds: Bounds[Tensor] | None = None
+    conditions: tuple[Condition[Tensor], ...] = ()
 
     def __init__(
-        self, kind: EditKind, value: Tensor | float, positions: Where, scale: float = 1.0, part: tuple[int, ...] = ()
+        self,
+        kind: EditKind,
+        value: Tensor | float,
+        positions: Where,
+        scale: float | Tensor = 1.0,
+        part: tuple[int, ...] = (),
     ) -> None:
         if not isinstance(scale, Real) and not (isinstance(scale, Tensor) and scale.numel() == 1):
             raise TypeError(f"`scale` must be one number, not {scale!r}. For one for each prompt, use PerPrompt.")
         self.kind: EditKind = kind
         self.value: Tensor = torch.as_tensor(value)
         self.positions: int | list[int] | slice | str | None = _checked(positions)
-        self.scale: float = float(scale)
+        # A tensor only if it is being learned.
+        self.scale: float | Tensor = scale if isinstance(scale, Tensor) and scale.requires_grad else float(scale)
         self.part: tuple[int, ...] = part
         self._unit_if_needed(self.value.float())
 
@@ -64,10 +63,17 @@ class Edit:
         for index in self.part:
             target = target.select(2, index)
         value = self.arranged(tuple(target.shape[2:]), key_axis).to(target.device)
+        scale = self.scale.to(value).reshape(()) if isinstance(self.scale, Tensor) else self.scale
+        for direction in self.directions():
+            self.expanded(direction, tuple(target.shape[2:]))
         # From a copy, because autograd may keep the input, and the target is overwritten.
-        target.copy_(apply_edit(self.kind, target.clone(), value, self.scale))
+        target.copy_(apply_edit(self.kind, target.clone(), value, scale, self.bounds, self.conditions))
         by_position[:, picks] = chosen
         return edited
+
+    def is_plain(self) -> bool:
+        """Whether its attributes say all that it does. A subclass's own methods may do anything."""
+        return all(getattr(type(self), name) is getattr(Edit, name) for name in ("__call__", "resolve", "arranged"))
 
     def resolve(self, n_prompt: int, n_total: int) -> Positions:
         """Absolute positions in a sequence of `n_prompt` prompt tokens that may grow to `n_total`."""
@@ -110,13 +116,28 @@ class Edit:
             size not in (1, full) for size, full in zip(value.shape[2:], features, strict=True)
         ):
             raise ValueError(f"{self!r} does not fit an activation whose shape at one position is {features}.")
-        return self._unit_if_needed(value.expand(*value.shape[:-1], features[-1]) if self._is_direction() else value)
+        return self._unit_if_needed(value.expand(*value.shape[:-1], features[-1]) if self.is_direction() else value)
 
-    def _is_direction(self) -> bool:
-        return self.kind in ("add_matched", "project_out")
+    def directions(self) -> list[Tensor]:
+        """The tensors along which it reads, beside its value."""
+        read = [] if self.bounds is None or self.bounds.read is None else [self.bounds.read]
+        return read + [each.direction for each in self.conditions]
+
+    def expanded(self, direction: Tensor, features: tuple[int, ...]) -> Tensor:
+        """One of those, in the shape of one position's activation."""
+        if direction.shape != features[-direction.dim() :]:
+            raise ValueError(
+                f"{self!r} reads along a direction of shape {tuple(direction.shape)}, and the activation's shape at "
+                f"one position is {features}. For a direction for each prompt, use PerPrompt."
+            )
+        return direction.expand(features)
+
+    def is_direction(self) -> bool:
+        """Whether the value is given unit length."""
+        return self.kind in ("add_matched", "project_out") or (self.bounds is not None and self.bounds.read is None)
 
     def _unit_if_needed(self, value: Tensor) -> Tensor:
-        if not self._is_direction():
+        if not self.is_direction():
             return value
         length = value.norm(dim=-1, keepdim=True)
         if not (length.isfinite() & (length > 0)).all():
@@ -130,7 +151,11 @@ class Add(Edit):
     """Add `scale * vector`. With `norm_match`, the vector is first given the length of the activation it joins."""
 
     def __init__(
-        self, vector: Float[Tensor, "..."], scale: float = 1.0, positions: Where = None, norm_match: bool = False
+        self,
+        vector: Float[Tensor, "..."],
+        scale: float | Tensor = 1.0,
+        positions: Where = None,
+        norm_match: bool = False,
     ) -> None:
         super().__init__("add_matched" if norm_match else "add", vector, positions, scale)
 
@@ -156,6 +181,54 @@ class ProjectOut(Edit):
         super().__init__("project_out", direction, positions)
 
 
+class Clamp(Edit):
+    """Hold the component along the unit `direction` between `min` and `max`, over the activation's last axis.
+
+    With `read`, the quantity that is held is `x @ read + bias`, and what it lacks is added along `direction` as given.
+    That clamps an SAE's feature: `read` and `bias` are its encoder's, and `direction` is its decoder's row.
+
+    >>> edits.Clamp(vector, min=8.0)
+    """
+
+    def __init__(
+        self,
+        direction: Float[Tensor, "..."],
+        min: float | None = None,
+        max: float | None = None,
+        read: Float[Tensor, "..."] | None = None,
+        bias: float = 0.0,
+        positions: Where = None,
+    ) -> None:
+        if min is None and max is None:
+            raise ValueError("Clamp needs `min`, `max` or both.")
+        low = -math.inf if min is None else finite("min", min)
+        high = math.inf if max is None else finite("max", max)
+        if low > high:
+            raise ValueError(f"Clamp's `min`, {low}, is above its `max`, {high}.")
+        bias = finite("bias", bias)
+        self.bounds = Bounds(None if read is None else _readable("read", read), low - bias, high - bias)
+        super().__init__("clamp", direction, positions)
+
+
+class When(Edit):
+    """Apply `edit` only at the tokens where `x @ direction > above`, at the same hook and in the same step.
+
+    `direction` is used as given, over the activation's last axis, and gets no gradient. `edit` keeps its own
+    `positions`, and may be another `When`.
+
+    >>> edits.When(vector, above=0.0, edit=edits.Add(-vector))
+    """
+
+    def __init__(self, direction: Float[Tensor, "..."], above: float, edit: Edit) -> None:
+        if not (isinstance(edit, Edit) and edit.is_plain()):
+            raise TypeError(
+                f"When takes one of this module's edits, not {edit!r}. To vary it by prompt, put it inside PerPrompt."
+            )
+        vars(self).update(vars(edit))
+        own = Condition(_readable("direction", direction).detach(), finite("above", above))
+        self.conditions = (own, *edit.conditions)
+
+
 class PerPrompt:
     """Give each prompt of a batch its own edit, or None.
 
@@ -166,7 +239,7 @@ class PerPrompt:
         self.edits = list(edits)
         for edit in self.edits:
             if edit is not None and not isinstance(edit, Edit):
-                raise TypeError(f"PerPrompt takes Add, Set, Scale, ProjectOut or None for each prompt, not {edit!r}.")
+                raise TypeError(f"PerPrompt takes an edit or None for each prompt, not {edit!r}.")
 
     def __repr__(self) -> str:
         return f"PerPrompt({len(self.edits)} prompts)"
@@ -186,6 +259,13 @@ class PerPrompt:
     def check_length(self, n_prompts: int) -> None:
         if len(self.edits) != n_prompts:
             raise ValueError(f"PerPrompt has {len(self.edits)} entries for {n_prompts} prompts. Use None to skip one.")
+
+
+def _readable(name: str, direction: Tensor) -> Tensor:
+    direction = torch.as_tensor(direction)
+    if not direction.dim() or not direction.isfinite().all():
+        raise ValueError(f"`{name}` must be a vector of finite numbers.")
+    return direction
 
 
 def _checked(positions: Any) -> int | list[int] | slice | str | None:

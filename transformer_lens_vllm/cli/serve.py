@@ -1,0 +1,118 @@
+"""`tl-vllm serve`."""
+
+import argparse
+import ipaddress
+import os
+import socket
+from dataclasses import fields
+from typing import Any
+
+from ..server.settings import ServerLimits, ServerSettings, flag_of
+from .arguments import add_model_arguments, add_overlay_argument, boot_options
+
+_KEYS_VARIABLE = "TL_VLLM_API_KEYS"
+# vLLM's option -> the only value with which no request can name a download, or send what `torch.load` reads.
+_FIXED_OPTIONS = {"language_model_only": True, "enable_prompt_embeds": False, "enable_mm_embeds": False}
+_FRONTEND = ("chat_template", "tool_call_parser", "enable_auto_tool_choice")
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser("serve", help="serve a model to OpenAI clients")
+    parser.set_defaults(run=_run)
+    add_model_arguments(parser)
+    add_overlay_argument(parser)
+    add = parser.add_argument_group("listening").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on; any but loopback needs a key")
+    add("--port", type=int, default=8000, help="8000 by default; 0 takes a free one")
+    add("--api-key", action="append", default=[], metavar="KEY", help=f"may be repeated; ${_KEYS_VARIABLE} adds more")
+    add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
+    add("--ssl-keyfile", metavar="FILE", help="the certificate's private key")
+    add("--drain-timeout", type=int, default=60, metavar="SECONDS", help="how long requests may go on after SIGTERM")
+    add = parser.add_argument_group("what requests may name").add_argument
+    named: dict[str, Any] = {"action": "append", "default": [], "type": _named}
+    add("--served-model-name", metavar="NAME", help="the model's name in requests; MODEL by default")
+    add("--lora", **named, metavar="NAME=FOLDER", help="serve a LoRA adapter as the model NAME; may be repeated")
+    add = parser.add_argument_group("as in `vllm serve`").add_argument
+    add("--chat-template", metavar="FILE", help="use this template and not the tokenizer's")
+    add("--tool-call-parser", metavar="NAME", help="how tool calls are read from the model's text")
+    add("--enable-auto-tool-choice", action="store_true", help="let the model decide when to call a tool")
+    add("--reasoning-parser", metavar="NAME", help="how reasoning is told from the reply")
+    add("--generation-config", choices=("auto", "vllm"), default="auto", help="vllm ignores the checkpoint's defaults")
+    add = parser.add_argument_group("limits").add_argument
+    for limit in fields(ServerLimits):
+        text = f"{limit.metadata['help']} ({limit.default:,} by default)"
+        add(flag_of(limit.name), type=type(limit.default), default=limit.default, metavar="N", help=text)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    settings, options = _settings(arguments), _engine_options(arguments)
+    # Before the model loads, so that a port that is taken is found at once.
+    with _bind(arguments.host, arguments.port, has_keys=bool(settings.api_keys)) as listener:
+        from ..bridge import VLLMBridge
+
+        with VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **options) as bridge:
+            from ..server.run import serve
+
+            serve(
+                bridge._context,
+                settings,
+                listener,
+                ssl_certfile=arguments.ssl_certfile,
+                ssl_keyfile=arguments.ssl_keyfile,
+                timeout_graceful_shutdown=arguments.drain_timeout,
+            )
+    return 0
+
+
+def _settings(arguments: argparse.Namespace) -> ServerSettings:
+    keys = [*arguments.api_key, *os.environ.get(_KEYS_VARIABLE, "").split()]
+    if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
+        raise ValueError("An API key must be printable ASCII with no spaces, and cannot be empty.")
+    if arguments.ssl_keyfile and not arguments.ssl_certfile:
+        raise ValueError("--ssl-keyfile needs --ssl-certfile.")
+    model_name = arguments.served_model_name or arguments.model
+    names = [model_name, *(name for name, _ in arguments.lora)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"Two models are named {repeated[0]!r}. Give each adapter a name of its own.")
+    return ServerSettings(
+        model_name=model_name,
+        api_keys=keys,
+        limits=ServerLimits(**{limit.name: getattr(arguments, limit.name) for limit in fields(ServerLimits)}),
+        loras=dict(arguments.lora),
+        generation_config=arguments.generation_config,
+        frontend={name: getattr(arguments, name) for name in _FRONTEND},
+    )
+
+
+def _engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = boot_options(arguments)
+    for name, value in _FIXED_OPTIONS.items():
+        if options.get(name, value) != value:
+            raise ValueError(f"A server takes only text and token ids, so `{name}` cannot be changed.")
+    implied = {"enable_lora": bool(arguments.lora), "reasoning_parser": arguments.reasoning_parser}
+    return {name: value for name, value in implied.items() if value} | options
+
+
+def _bind(host: str, port: int, has_keys: bool) -> socket.socket:
+    if not 0 <= port < 2**16:
+        raise ValueError(f"--port must be from 0 to 65535, not {port}.")
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    if not has_keys and not ipaddress.ip_address(address[0]).is_loopback:
+        raise ValueError(
+            f"Other machines could reach {host}, so it needs a key. Pass --api-key, or set {_KEYS_VARIABLE}."
+        )
+    listener = socket.socket(family, kind)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another with --port.") from None
+    return listener
+
+
+def _named(text: str) -> tuple[str, str]:
+    name, _, place = text.partition("=")
+    if not (name and place):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=PLACE")
+    return name, place

@@ -1,0 +1,65 @@
+"""The check that the direct lane computes what vLLM's own kernels do, and that nothing in it lacks a backward."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from ...protocol.backend import Spans
+from ...protocol.model_info import ModelInfo
+from ...protocol.ops import CallbackOp
+from ...protocol.ranks import DirectPlan
+from ...protocol.sites import FINAL, block_site
+from ..errors import OutOfMemoryError
+from ..job import CaptureBuffers, Job
+from ..ranks import EngineDeadError
+from .check import probe, probe_tokens
+
+_LENGTHS = (12, 5)
+# Of the median token, since rounding sends a few to other experts. A wrong layout or a missed term is off by far more.
+_TOLERANCE = {True: 0.02, False: 0.15}
+
+
+def direct_problem(info: ModelInfo, run: Callable[[Job], None], gradients: bool) -> str | None:
+    """Each block is given the input that it had in the scheduler's lane, so that rounding does not add up."""
+    tokens = probe_tokens(info)
+    prompts = [tokens[: _LENGTHS[0]], tokens[::-1][: _LENGTHS[1]]]
+    inputs = [block_site(layer, "hook_resid_pre") for layer in range(info.n_layers)]
+    roles = ("hook_attn_out", "hook_mlp_out", "hook_per_layer_out")
+    outputs = [
+        site for layer in range(info.n_layers) for role in roles if (site := block_site(layer, role)) in info.sites
+    ]
+    reference = probe([*inputs, *outputs, FINAL], prompts)
+    run(reference)
+    expected = reference.outputs[0].buffers
+
+    def answer(site: str, spans: Spans, rows: Tensor) -> Tensor:
+        if site == inputs[0]:
+            found[site] = rows.detach().to("cpu", copy=True)
+        return expected[site].to(rows.device, copy=True).requires_grad_(gradients)
+
+    found: dict[str, Tensor] = {}
+    plan = replace(
+        probe([*outputs, FINAL], prompts).plan,
+        writes={site: [CallbackOp(number)] for number, site in enumerate(inputs)},
+        direct=DirectPlan(
+            prompts=prompts, gradients=gradients, recompute=False, loras=[0] * len(prompts), watches_kernels=gradients
+        ),
+    )
+    buffers = CaptureBuffers(reference.outputs[0].n_rows, torch.device("cpu"))
+    try:
+        # Whatever mode the caller is in, the answers must be able to have a graph.
+        with torch.inference_mode(False):
+            run(Job(plan, [], [buffers], callbacks=[partial(answer, site) for site in inputs]))
+    except (EngineDeadError, OutOfMemoryError):
+        raise
+    except RuntimeError as error:
+        return str(error).rstrip(".")
+    for site, value in (found | buffers.buffers).items():
+        ours, theirs = value.double(), expected[site].double()
+        errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
+        if not errors.median() <= _TOLERANCE[info.dtype == "float32"]:
+            return f"outside vLLM's own kernels, {site} comes out with a relative error of {errors.median():.2g}"
+    return None

@@ -1,0 +1,155 @@
+"""The bridge's methods that collect activations over many calls."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from transformer_lens.utilities import SliceInput
+
+from .._utils.checks import check_int
+from ..lens.calls.readouts import Readouts, bind_readouts, select_beside
+from ..lens.context import Device, HasContext
+from ..lens.hooks.names import NamesFilter
+from ..lens.recorder import Recorder, RecordRequest
+from ..lens.text.prompts import TemplateKwargs
+from ..protocol.readouts import VALUES
+from ..readouts import Readout
+from .batches import ActivationBatch
+from .harvester import BridgeHarvester
+from .prompts import TooLong, require_rows
+from .reader import Harvest
+from .stream import ActivationStream, Pool
+from .tokenization import Tokenization
+from .top_activations import RunningTop, TopActivations
+from .writer import write_harvest
+
+
+class HarvestMethods(HasContext):
+    """Recording, streaming, harvesting, and searching a corpus."""
+
+    def record(
+        self,
+        names_filter: NamesFilter = None,
+        pos_slice: SliceInput = None,
+        device: Device = "cpu",
+        readouts: Readouts = None,
+    ) -> Recorder:
+        """Keep these hooks and `readouts` from every later call, blocking or async, request by request.
+
+        >>> with bridge.record("blocks.6.hook_resid_post", pos_slice=-1) as recorder:
+        ...     await asyncio.gather(*(bridge.agenerate(prompt) for prompt in prompts))
+        >>> recorder.collect()[0].activations
+        """
+        recorders = self._context.recorders
+
+        def detach(recorder: Recorder) -> None:
+            with suppress(ValueError):
+                recorders.remove(recorder)
+
+        bound = bind_readouts(self._context, readouts)
+        sites = select_beside(self._context, names_filter, bound)
+        recorder = Recorder(RecordRequest(sites, pos_slice, self._context.device(device), bound), detach)
+        recorders.append(recorder)
+        return recorder
+
+    def iter_activations(
+        self,
+        texts: Iterable[Any],
+        names_filter: NamesFilter = None,
+        *,
+        pool: Pool = None,
+        pack: int | None = None,
+        max_length: int | None = None,
+        too_long: TooLong = "refuse",
+        prepend_bos: bool | None = None,
+        batch_tokens: int | None = None,
+        device: Device = "cpu",
+        chat_template_kwargs: TemplateKwargs = None,
+        readouts: Readouts = None,
+    ) -> Generator[ActivationBatch, None, None]:
+        """Stream the activations of any number of texts, id lists or chats. The engine works ahead of the loop.
+
+        `pool` keeps one vector for each prompt. `pack` joins the rows and cuts them into contexts of that length.
+        `too_long` says what becomes of a row over `max_length`, which is the context limit by default.
+        The results of `readouts` come beside the hooks, or with no `names_filter` in their place.
+
+        >>> for batch in bridge.iter_activations(texts, "blocks.6.hook_resid_post", pack=128):
+        ...     train(batch["blocks.6.hook_resid_post"])
+        """
+        require_rows(texts)
+        stream = ActivationStream(self._context, names_filter, readouts, pool, batch_tokens, device)
+        tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
+        return stream.run(stream.batching.batches(tokenization.prompts(texts)))
+
+    def harvest(
+        self,
+        texts: Iterable[Any],
+        out_dir: str | Path,
+        names_filter: NamesFilter = None,
+        *,
+        pool: Pool = None,
+        pack: int | None = None,
+        max_length: int | None = None,
+        too_long: TooLong = "refuse",
+        prepend_bos: bool | None = None,
+        batch_tokens: int | None = None,
+        shard_tokens: int | None = None,
+        verbose: bool = True,
+        chat_template_kwargs: TemplateKwargs = None,
+        readouts: Readouts = None,
+    ) -> Harvest:
+        """Write what `iter_activations` yields to safetensors shards. The same call resumes after an interruption.
+
+        >>> harvest = bridge.harvest(texts, "out/", "blocks.6.hook_resid_post", pool="last")
+        >>> harvest[:]["blocks.6.hook_resid_post"].shape == (len(texts), bridge.cfg.d_model)
+        True
+        """
+        require_rows(texts)
+        stream = ActivationStream(self._context, names_filter, readouts, pool, batch_tokens, "cpu")
+        tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
+        return write_harvest(
+            BridgeHarvester(stream, tokenization), texts, Path(out_dir).expanduser(), shard_tokens, verbose
+        )
+
+    def top_activations(
+        self,
+        texts: Iterable[Any],
+        readout: Readout,
+        k: int = 20,
+        *,
+        context: int = 8,
+        from_position: int = 0,
+        pack: int | None = None,
+        max_length: int | None = None,
+        too_long: TooLong = "refuse",
+        prepend_bos: bool | None = None,
+        batch_tokens: int | None = None,
+        chat_template_kwargs: TemplateKwargs = None,
+    ) -> TopActivations:
+        """The `k` tokens of a corpus at which each feature or probe of `readout` is strongest.
+
+        Each comes with its row, its position, and `context` tokens on either side. `from_position=1` leaves out BOS.
+        The other arguments are those of `iter_activations`. Memory does not grow with the corpus.
+
+        >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=3)
+        >>> for example in top.examples(0):
+        ...     print(f"{example.before}[{example.token}]{example.after}")
+        """
+        require_rows(texts)
+        if not isinstance(readout, Readout):
+            raise TypeError(f"Pass one readout, such as readouts.Features(hook, sae), not a {type(readout).__name__}.")
+        k, last = check_int("k", k, 1), self.cfg.n_ctx - 1
+        context, from_position = (
+            check_int("context", context, 0, last),
+            check_int("from_position", from_position, 0, last),
+        )
+        stream = ActivationStream(self._context, None, {"readout": readout}, None, batch_tokens, None)
+        tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
+        (bound,) = stream.readouts
+        heads = tuple(stream.hooks[bound.names[VALUES]].shape[:-1])
+        top = RunningTop(bound.outline(self._context.info), heads, k, context, from_position, stream.device)
+        with closing(stream.run(stream.batching.batches(tokenization.prompts(texts)))) as batches:
+            for batch in batches:
+                top.add(batch, {part: batch[name] for part, name in bound.names.items()})
+        return top.result(self._context.text.detached())

@@ -1,0 +1,159 @@
+"""Each feature's strongest examples in a corpus, kept up batch by batch on the model's device."""
+
+import warnings
+from dataclasses import dataclass, field
+from math import inf, prod
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from .._utils.memory import require_memory
+from ..lens.text.codec import TextCodec
+from ..protocol.readouts import INDICES, VALUES, ReadoutOp
+from .batches import ActivationBatch
+
+# The row, position and token ids of what is not there.
+_NOTHING = -1
+
+
+@dataclass(frozen=True)
+class Example:
+    """One token at which a feature was strong, with the text around it.
+
+    >>> best = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector)).examples(0)[0]
+    >>> print(f"{best.value:.2f} in row {best.row}: {best.before}[{best.token}]{best.after}")
+    """
+
+    value: float
+    row: int
+    position: int
+    before: str
+    token: str
+    after: str
+
+
+@dataclass(frozen=True, eq=False)
+class TopActivations:
+    """What `bridge.top_activations` returns, on the CPU, strongest first. A readout of each head adds a first axis.
+
+    Where a feature has fewer than `k` examples, the rest have the value 0, and -1 as row, position and token ids.
+    The middle one of `token_ids` is the example's own, and those outside its prompt are -1.
+
+    >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=2)
+    >>> top.values.shape, top.token_ids.shape
+    (torch.Size([1, 2]), torch.Size([1, 2, 17]))
+    """
+
+    values: Float[Tensor, "*head feature k"]
+    rows: Int[Tensor, "*head feature k"]
+    positions: Int[Tensor, "*head feature k"]
+    token_ids: Int[Tensor, "*head feature k window"]
+    _text: TextCodec = field(repr=False)
+
+    def examples(self, feature: int | tuple[int, int]) -> list[Example]:
+        """One feature's examples as text. With a head axis, `feature` is (head, feature).
+
+        >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=2)
+        >>> len(top.examples(0))
+        2
+        """
+        if self.values[feature].dim() != 1:
+            raise ValueError(f"Name one feature of the {tuple(self.values.shape[:-1])} that there are, not {feature}.")
+        fields = (x[feature].tolist() for x in (self.values, self.rows, self.positions, self.token_ids))
+        middle = self.token_ids.shape[-1] // 2
+
+        def text(ids: list[int]) -> str:
+            return self._text.decode([each for each in ids if each != _NOTHING])
+
+        return [
+            Example(value, row, position, text(ids[:middle]), text([ids[middle]]), text(ids[middle + 1 :]))
+            for value, row, position, ids in zip(*fields, strict=True)
+            if row != _NOTHING
+        ]
+
+
+class RunningTop:
+    """The `k` largest values so far of each output of a readout. Of equal ones, the earliest."""
+
+    def __init__(
+        self, op: ReadoutOp, heads: tuple[int, ...], k: int, context: int, from_position: int, device: torch.device
+    ) -> None:
+        self._op = op
+        self._shape = (*heads, op.d_out, k)
+        self._from_position = from_position
+        n_features, n_facts = prod(heads) * op.d_out, 2 + 2 * context + 1
+        size = n_features * k * (4 + 8 * n_facts)
+        require_memory(5 * size, device, "Keeping these examples", "Lower `k` or `context`")
+        self._window = torch.arange(-context, context + 1, device=device)
+        # An SAE's feature is inactive at 0.
+        self._values = torch.full((n_features, k), 0.0 if op.kind == "features" else -inf, device=device)
+        # Each example's row, position and token ids.
+        self._facts = torch.full((n_features, k, n_facts), _NOTHING, device=device)
+        # The most that a feature can have had at a token whose `top_k` left it out.
+        self._unseen = 0.0
+
+    def add(self, batch: ActivationBatch, parts: dict[str, Tensor]) -> None:
+        device, k = self._values.device, self._shape[-1]
+        ids, offsets, rows = (x.to(device) for x in (batch.token_ids, batch.offsets, batch.rows))
+        prompts = torch.repeat_interleave(offsets.diff())
+        positions = torch.arange(len(ids), device=device) - offsets[prompts]
+        counts = (positions >= self._from_position)[:, None]
+        values, features = self._by_feature(parts)
+        if len(broken := (values.isnan() & counts).nonzero()):
+            raise ValueError(
+                f"The readout is NaN in row {int(rows[prompts[broken[0, 0]]])}. Check its weights and edits."
+            )
+        if self._op.kind == "features":
+            weakest = parts[VALUES][..., -1].reshape(len(ids), -1).where(counts, 0.0)
+            self._unseen = max(self._unseen, float(weakest.max()))
+
+        tokens, places = ((values > self._values[:, -1][features]) & counts).nonzero(as_tuple=True)
+        values, features = values[tokens, places], features[tokens, places]
+        # By feature, and within one by falling value.
+        order = values.argsort(descending=True, stable=True)
+        order = order[features[order].argsort(stable=True)]
+        changed, owners, sizes = features[order].unique_consecutive(return_inverse=True, return_counts=True)
+        ranks = torch.arange(len(order), device=device) - (sizes.cumsum(0) - sizes)[owners]
+        order, owners, ranks = (x[ranks < k] for x in (order, owners, ranks))
+
+        tokens = tokens[order]
+        around, own = tokens[:, None] + self._window, prompts[tokens, None]
+        inside = (offsets[own] <= around) & (around < offsets[own + 1])
+        windows = ids[around.clamp(0, len(ids) - 1)].where(inside, _NOTHING)
+        self._merge(
+            changed, (owners, ranks), values[order], torch.cat([rows[own], positions[tokens, None], windows], 1)
+        )
+
+    def result(self, text: TextCodec) -> TopActivations:
+        values, facts = self._values.cpu().view(self._shape), self._facts.cpu().view(*self._shape, -1)
+        values = values.where(facts[..., 0] != _NOTHING, 0.0)
+        is_complete = self._op.top_k >= min(self._op.n_active or self._op.d_out, self._op.d_out)
+        if not is_complete and (n_doubtful := int((values[..., -1] < self._unseen).sum())) and self._unseen:
+            warnings.warn(
+                f"Some tokens had {self._op.top_k} or more active features, and the readout keeps no more. So "
+                f"{n_doubtful:,} features may lack examples of {self._unseen:.3g} or less. Raise its `top_k`.",
+                stacklevel=3,
+            )
+        return TopActivations(values, facts[..., 0], facts[..., 1], facts[..., 2:], text)
+
+    def _by_feature(self, parts: dict[str, Tensor]) -> tuple[Float[Tensor, "token n"], Int[Tensor, "token n"]]:
+        """Each head's features are numbered after those of the head before it."""
+        values = rearrange(parts[VALUES], "token ... n -> token (...) n")
+        own = (
+            torch.arange(self._op.d_out, device=values.device)
+            if INDICES not in parts
+            else parts[INDICES].view_as(values)
+        )
+        features = own + self._op.d_out * torch.arange(values.shape[1], device=values.device)[:, None]
+        return values.flatten(1), features.expand_as(values).flatten(1)
+
+    def _merge(self, changed: Tensor, places: tuple[Tensor, Tensor], values: Tensor, facts: Tensor) -> None:
+        """`places` are the new examples' among those of the `changed` features."""
+        old_values, old_facts = self._values[changed], self._facts[changed]
+        both = torch.cat([old_values, torch.full_like(old_values, -inf).index_put_(places, values)], dim=1)
+        best = both.argsort(dim=1, descending=True, stable=True)[:, : old_values.shape[1]]
+        self._values[changed] = both.gather(1, best)
+        both = torch.cat([old_facts, torch.empty_like(old_facts).index_put_(places, facts)], dim=1)
+        self._facts[changed] = both.take_along_dim(best[..., None], dim=1)

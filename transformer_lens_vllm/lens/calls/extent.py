@@ -1,0 +1,132 @@
+"""Which part of the model a forward pass runs, and what it is given in place of token ids."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..._utils.checks import check_int
+from ...protocol.sites import BEFORE_BLOCKS, EMBED, ID_SITES, block_site, split_site
+from ..context import BridgeContext
+from ..text.batch import Batch
+
+
+@dataclass(frozen=True)
+class Extent:
+    """By default the whole model, from token ids."""
+
+    start: int | None = None
+    stop: int | None = None
+    # Site -> what the pass is given there.
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+    # Where a module is called by itself: the beginnings of its sites' names, and the site of its output.
+    prefixes: tuple[str, ...] = ()
+    output: str | None = None
+
+    @classmethod
+    def of(cls, context: BridgeContext, input: Any, start_at_layer: int | None, stop_at_layer: int | None) -> Self:
+        n_layers = context.cfg.n_layers
+        start = _layer("start_at_layer", start_at_layer, n_layers, n_layers - 1)
+        stop = _layer("stop_at_layer", stop_at_layer, n_layers, n_layers)
+        if start is not None and stop is not None and stop < start:
+            raise ValueError(f"stop_at_layer={stop} comes before start_at_layer={start}.")
+        is_vectors = (
+            isinstance(input, Tensor) and input.is_floating_point() and input.dim() > (2 if start is None else 1)
+        )
+        if not is_vectors:
+            if start is not None:
+                raise ValueError("start_at_layer needs the residual stream as input, `[batch, pos, d_model]`.")
+            return cls(start, stop)
+        if block_site(0, "hook_per_layer_out") in context.info.sites:
+            raise NotImplementedError("Each block of this model reads the token ids too. Pass ids, and set a hook.")
+        vectors = checked_vectors(context, input)
+        if start is not None:
+            return cls(start, stop, {block_site(start, "hook_resid_pre"): vectors})
+        # Hugging Face applies this factor to given embeddings too, and `hook_embed` comes after it.
+        return cls(start, stop, {EMBED: vectors * getattr(context.backend.hf_config, "embedding_multiplier", 1)})
+
+    def batch(
+        self,
+        context: BridgeContext,
+        input: Any,
+        prepend_bos: Any,
+        padding_side: Any,
+        mask: Any,
+        template_kwargs: Any = None,
+    ) -> Batch:
+        if not self.inputs:
+            return _checked_gaps(
+                context,
+                context.text.batch(input, prepend_bos, padding_side, mask, chat_template_kwargs=template_kwargs),
+            )
+        if prepend_bos or template_kwargs:
+            raise ValueError("prepend_bos and chat_template_kwargs need text. Vectors run as they are given.")
+        ids = torch.zeros(next(iter(self.inputs.values())).shape[:2], dtype=torch.long, device="cpu")
+        batch = context.text.batch(ids, None, padding_side, torch.ones_like(ids) if mask is None else mask)
+        return _checked_gaps(context, replace(batch, has_ids=False))
+
+    def output_site(self) -> str | None:
+        """What the pass returns in place of logits."""
+        if self.output or self.stop is None:
+            return self.output
+        is_empty = self.stop == (self.start or 0)
+        return block_site(self.stop, "hook_resid_pre") if is_empty else block_site(self.stop - 1, "hook_resid_post")
+
+    def has_value(self, site: str) -> bool:
+        """Whether running on to this site would give it a meaningful value."""
+        if self.output:
+            return site.startswith(self.prefixes)
+        if site == ID_SITES[0] and self.inputs:
+            return False
+        layer = split_site(site)[0]
+        return self.start is None or (site not in BEFORE_BLOCKS if layer is None else layer >= self.start)
+
+    def why_not_reached(self, site: str) -> str | None:
+        if not self.has_value(site):
+            if self.output:
+                return "is outside the module that is called"
+            return "needs token ids as input" if self.start is None else f"comes before start_at_layer={self.start}"
+        layer = split_site(site)[0]
+        if self.stop is None or (site in BEFORE_BLOCKS if layer is None else layer < self.stop):
+            return None
+        return f"comes after stop_at_layer={self.stop}"
+
+
+def checked_vectors(context: BridgeContext, x: Any) -> Tensor:
+    """As `[batch, pos, d_model]`."""
+    d_model = context.cfg.d_model
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() in (2, 3) and x.shape[-1] == d_model):
+        found = f"{x.dtype} {tuple(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+        raise ValueError(f"The input must be a float tensor of shape [batch, pos, {d_model}], not {found}.")
+    return x if x.dim() == 3 else x[None]
+
+
+def position_rows(context: BridgeContext, batch: Batch, position_ids: Any) -> list[list[int]]:
+    """Each prompt's, without those of its padding."""
+    if not context.info.overlay.conventions.rotary and "hook_pos_embed" not in context.info.sites:
+        raise NotImplementedError("This model has no position embedding, so position_ids would have no effect.")
+    ids, shape = torch.atleast_2d(torch.as_tensor(position_ids)).cpu(), tuple(batch.tokens.shape)
+    if ids.is_floating_point() or ids.dtype == torch.bool or ids.shape not in (shape, (1, shape[1])):
+        raise ValueError(f"position_ids must be integers of shape {shape}, not {ids.dtype} {tuple(ids.shape)}.")
+    return [row.tolist() for row in ids.expand(shape)[batch.mask()].split(batch.padding.lengths)]
+
+
+def _layer(name: str, given: int | None, n_layers: int, most: int) -> int | None:
+    if given is None:
+        return None
+    layer = check_int(name, given, -n_layers, most)
+    return layer if layer >= 0 else n_layers + layer
+
+
+def _checked_gaps(context: BridgeContext, batch: Batch) -> Batch:
+    """A prompt runs with its gaps closed, which is what Hugging Face computes unless a layer counts the columns."""
+    if batch.gapped_mask is not None:
+        settings = context.backend.hf_config.get_text_config()
+        window = getattr(settings, "sliding_window", None) or batch.padding.width
+        if window < batch.padding.width or "linear_attention" in (getattr(settings, "layer_types", None) or ()):
+            raise NotImplementedError(
+                "In this model's sliding windows or linear attention, a masked token still takes up a place. "
+                "Remove such tokens from the prompt, and mask only padding."
+            )
+    return batch

@@ -1,0 +1,127 @@
+"""`bridge.score`: a forward pass whose output is the log-probabilities of given completions."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ...protocol.backend import JobResult
+from ...protocol.ops import EditOp, Positions
+from ...protocol.padding import Padding
+from ...protocol.sites import LOGITS, has_key_axis
+from ...protocol.spec import Capture, JobSpec, Targets
+from ..context import HasContext
+from ..hooks.backward import GradientCallback
+from ..hooks.registry import HookList
+from ..text.completions import refuse_padding, with_completions
+from ..text.prompts import Prompts, TemplateKwargs
+from .builder import Lora
+from .call import Call
+from .extent import Extent
+from .forward import ForwardPass
+
+Scores = Float[Tensor, "batch completion_pos"]
+
+
+class ScoringMethods(HasContext):
+    """Scoring completions."""
+
+    def score(
+        self,
+        prompts: Prompts,
+        completions: Prompts,
+        *,
+        prepend_bos: bool | None = None,
+        attention_mask: Int[Tensor, "batch pos"] | None = None,
+        chat_template_kwargs: TemplateKwargs = None,
+        fwd_hooks: HookList = (),
+        lora: Lora = None,
+        return_tokens: bool = False,
+    ) -> Scores | tuple[Scores, list[list[int]]]:
+        """Return each completion token's log-probability, `[batch, completion_pos]` in float32, with 0 at padding.
+
+        `prompts` are text, ids or chats, and are read as `generate` reads them. `prepend_bos`, `attention_mask` and
+        `chat_template_kwargs` apply to them alone. `completions` has a text or a row of ids for each prompt, which
+        may be empty. Repeat a prompt for several completions: the prefix cache runs it once. Hooks, edits and SAEs
+        apply, and an edit's "generated" positions are the completion's. With `return_tokens`, the result is a pair
+        whose second part is each completion's ids.
+
+        Raises ValueError if the counts differ, a pair passes the context limit, or `unembed.hook_out` has a hook.
+
+        >>> scores = bridge.score(["The capital of France is"] * 2, [" Paris", " not Rome"])
+        >>> scores.shape, int(scores.sum(dim=1).argmax())
+        (torch.Size([2, 2]), 0)
+        """
+        context, cfg = self._context, self._context.cfg
+        heads = context.text.batch(
+            prompts, prepend_bos, None, attention_mask, chat_template_kwargs=chat_template_kwargs, continues=True
+        )
+        if heads.gapped_mask is not None:
+            raise ValueError("Here attention_mask may hide only padding. Remove other tokens from the prompt.")
+        if attention_mask is None:
+            refuse_padding(context.text, heads)
+        batch = with_completions(context.text, heads, completions, cfg.d_vocab, cfg.n_ctx)
+        scoring = ScoringPass.of(context, batch, Extent(), None, fwd_hooks, lora=lora)
+        scores = scoring.call().run()
+        return (scores, scoring.completions) if return_tokens else scores
+
+
+class ScoringPass(ForwardPass):
+    """A pass over rows that each hold a prompt and its completion."""
+
+    def __init__(self, *args: Any, lora: Lora = None) -> None:
+        super().__init__(*args, return_type=None, lora=lora)
+        if self._has_logit_hooks():
+            raise ValueError(
+                f"A hook on {LOGITS} needs all logits, which `score` never holds. Remove it, or use `forward`."
+            )
+        batch = self._batch
+        self.completions = [row[start:] for row, start in zip(batch.rows, batch.prompt_lengths, strict=True)]
+        if any(self.completions):
+            self._output_number = self.builder.add(self._capture(list(range(len(batch)))))
+
+    def call(self) -> Call[Any]:
+        call = super().call()
+        # A callback may treat equal prompts differently, and a graph must reach each row's own activations.
+        if self._output_number is None or call.callbacks or any(map(has_key_axis, call.spec.writes)):
+            return call
+        captures = list(call.spec.captures)
+        captures[self._output_number] = self._capture(self._treatments(call.spec))
+        return replace(call, spec=msgspec.structs.replace(call.spec, captures=captures))
+
+    def _treatments(self, spec: JobSpec) -> list[Any]:
+        """A key for each row. Rows with equal keys have the same prompt, adapter and edits."""
+        edits: list[list[object]] = [[] for _ in spec.prompts]
+        for number, write in enumerate(write for writes in spec.writes.values() for write in writes):
+            if isinstance(write, EditOp) and (write.prompts is not None or write.by_prompt):
+                for row in write.prompts or range(len(edits)):
+                    edits[row].append((number, row * write.by_prompt))
+        return [
+            (tuple(tokens[:start]), spec.loras.get(row), *edits[row])
+            for row, (tokens, start) in enumerate(zip(spec.prompts, self._batch.prompt_lengths, strict=True))
+        ]
+
+    def _capture(self, keys: list[Any]) -> Capture:
+        """Rows with equal keys share the prompt's last position, so that the prefix cache may serve it too."""
+        positions, targets, n_rows = [], Targets([], []), 0
+        last_of_prompt: dict[Any, int] = {}
+        for key, start, completion in zip(keys, self._batch.prompt_lengths, self.completions, strict=True):
+            first, stop = start, start + len(completion) - 1
+            if completion:
+                if key not in last_of_prompt:
+                    last_of_prompt[key], first, n_rows = n_rows, start - 1, n_rows + 1
+                targets.rows.extend((last_of_prompt[key], *range(n_rows, n_rows + stop - start)))
+                targets.tokens.extend(completion)
+                n_rows += stop - start
+            positions.append(Positions.of(range(first, stop)))
+        return Capture([LOGITS], positions, None, self._context.info.device, reduction="log_probs", targets=targets)
+
+    def _finish_output(self, result: JobResult, backward: list[GradientCallback]) -> tuple[Tensor, None]:
+        real = Padding.on_side(list(map(len, self.completions)), "right").mask().to(self._context.device())
+        scores = torch.zeros_like(real, dtype=torch.float32)
+        if self._output_number is not None:
+            scores = scores.masked_scatter(real, result.captures[self._output_number][LOGITS].to(scores.device))
+        return scores, None

@@ -1,0 +1,55 @@
+"""Backward hooks, which mean what they do on TransformerLens' hook points."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .padded_rows import PaddedRows
+from .python_hooks import checked_result
+from .registry import AttachedHook
+
+
+class GradientChange(NamedTuple):
+    """What a backward hook did."""
+
+    # The gradient that it was given, if it changed that in place.
+    in_place: Tensor | None = None
+    returned: Tensor | None = None
+
+
+GradientCallback = Callable[[Tensor], GradientChange | None]
+
+
+def run_backward_hook(hook: AttachedHook, layout: PaddedRows | None, gradient: Tensor) -> GradientChange:
+    """`layout` is None for a gradient that is padded already."""
+    shown = gradient.clone() if layout is None else layout.pad(hook.site, gradient, filler=0.0)
+    version, result = shown._version, hook.function(shown, hook=hook.point)
+    # torch's own backward hooks return a tuple, and so may TransformerLens'.
+    result = result[0] if isinstance(result, tuple) and len(result) == 1 else result
+    both = shown if shown._version != version else None, None if result is None else checked_result(hook, result, shown)
+    return GradientChange(*(x if x is None or layout is None else layout.unpad(hook.site, x) for x in both))
+
+
+def with_backward_hooks(x: Tensor, forward: Callable[[Tensor], Tensor], hooks: list[GradientCallback]) -> Tensor:
+    """Each hook gets the gradient at `forward`'s result. One that it returns stands for the gradient at `x`."""
+    returned: list[Tensor] = []
+
+    def at_result(gradient: Tensor | None) -> Tensor | None:
+        returned.clear()
+        for hook in hooks:
+            if gradient is not None and (change := hook(gradient)):
+                gradient = gradient if change.in_place is None else change.in_place
+                returned[:] = returned if change.returned is None else [change.returned]
+        return returned.pop() if returned and is_plain else gradient
+
+    y = forward(x)
+    is_plain = y is x
+    if not hooks or not y.requires_grad:
+        return y
+    if x.requires_grad and not is_plain:
+        x.register_hook(lambda _: returned.pop() if returned else None)
+    # A node of its own, since a hook may return a tensor that has other uses.
+    y = y.view_as(y)
+    y.register_hook(at_result)
+    return y

@@ -1,0 +1,53 @@
+"""Between the packed rows that the model runs and the padded tensors that users see."""
+
+from typing import Self
+
+import numpy as np
+import torch
+from jaxtyping import Int, Shaped
+from torch import Tensor
+
+from ...protocol.sites import has_key_axis, pad_value
+from ..text.batch import Batch
+
+
+class PaddedRows:
+    """Where some rows lie in a `[batch, pos]` grid. Both ways have a gradient."""
+
+    def __init__(
+        self, shape: tuple[int, int], places: np.ndarray, device: torch.device, keys: Int[Tensor, "token key"] | None
+    ) -> None:
+        """`keys` is for a batch with gaps: the user's column of each of a row's keys."""
+        self.shape = shape
+        self.is_full = len(places) == shape[0] * shape[1]
+        self._places = None if self.is_full else torch.from_numpy(places).to(device)
+        self._keys = None if keys is None else keys.to(device)[:, None]
+
+    @classmethod
+    def of(cls, batch: Batch, device: torch.device) -> Self:
+        return cls((len(batch), batch.padding.width), np.flatnonzero(batch.mask()), device, key_columns(batch))
+
+    def pad(
+        self, site: str, rows: Shaped[Tensor, "token ..."], filler: float | None = None
+    ) -> Shaped[Tensor, "batch ..."]:
+        """In memory of its own."""
+        if key_axis := has_key_axis(site):
+            rows = rows if self._keys is None else torch.empty_like(rows).scatter(-1, self._keys.expand_as(rows), rows)
+        if self._places is not None:
+            size = self.shape[0] * self.shape[1], *rows.shape[1:]
+            padded = rows.new_full(size, pad_value(site) if filler is None else filler)
+            rows = padded.index_copy_(0, self._places, rows)
+        x = rows.unflatten(0, self.shape)
+        return (x.transpose(1, 2) if key_axis else x).clone(memory_format=torch.contiguous_format)
+
+    def unpad(self, site: str, x: Shaped[Tensor, "batch ..."]) -> Shaped[Tensor, "token ..."]:
+        key_axis = has_key_axis(site)
+        rows = (x.transpose(1, 2) if key_axis else x).flatten(0, 1)
+        rows = rows if self._places is None else rows.index_select(0, self._places)
+        return rows.gather(-1, self._keys.expand_as(rows)) if key_axis and self._keys is not None else rows
+
+
+def key_columns(batch: Batch) -> Int[Tensor, "token key"] | None:
+    if batch.gapped_mask is None:
+        return None
+    return batch.gap_order().repeat_interleave(torch.tensor(batch.padding.lengths), dim=0)

@@ -1,0 +1,103 @@
+"""`nn.Module`'s methods, for a model that cannot move, change its dtype or train."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..context import HasContext
+from ..sealed import SealedTable, refuse_change
+from .refusals import refusal
+
+_MODULES = ("embed", "pos_embed", "hook_embed", "hook_pos_embed", "hook_unembed", "blocks", "ln_final", "unembed")
+
+
+class ModuleMethods(HasContext):
+    """A module of the user's may hold a bridge. Moving, saving or training that module leaves the bridge alone."""
+
+    training: bool
+
+    # Without nn.Module's search of its tables. A module that the user attaches is a plain attribute.
+    __getattr__ = object.__getattribute__
+
+    def _mount(self, views: dict[str, nn.Module]) -> None:
+        nn.Module.__init__(self)  # type: ignore[arg-type]
+        vars(self).update(views, _modules=SealedTable(views, "A bridge"))
+        self.device, self.dtype = self._context.device(), self.cfg.dtype
+        self.eval()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _MODULES:
+            raise refuse_change(name)
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _MODULES:
+            raise refuse_change(name)
+        object.__delattr__(self, name)
+
+    def to(
+        self,
+        device: str | torch.device | torch.dtype | Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+        print_details: bool = True,
+    ) -> Self:
+        """Accepts the device and the dtype that the engine has, which cannot change."""
+        if isinstance(device, Tensor):
+            return self.to(device.device, device.dtype)
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        if self._context.device(device) != self._context.device() or dtype not in (None, self.cfg.dtype):
+            raise NotImplementedError(
+                f"The engine stays on {self.cfg.device} in {self.cfg.dtype}. Boot another bridge."
+            )
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: int | torch.device | None = None) -> Self:
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+
+    def type(self, dst_type: torch.dtype) -> Self:
+        return self.to(dtype=dst_type)
+
+    def float(self) -> Self:
+        return self.to(torch.float32)
+
+    def double(self) -> Self:
+        return self.to(torch.float64)
+
+    def half(self) -> Self:
+        return self.to(torch.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(torch.bfloat16)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training`. The engine has no dropout, so that changes no result."""
+        if not mode:
+            return nn.Module.train(self, False)  # type: ignore[type-var]
+        settings = self._context.backend.hf_config.get_text_config().to_dict()
+        if any("drop" in key and isinstance(rate, float) and rate > 0 for key, rate in settings.items()):
+            warnings.warn("This model trains with dropout, and the engine runs it without.", stacklevel=2)
+        self.training = True
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """The weights are frozen, so they have no gradients to clear."""
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        """Refused, except as part of a module that holds the bridge, to which it adds nothing."""
+        if destination is None or not prefix:
+            raise refusal("state_dict")
+        return destination
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self

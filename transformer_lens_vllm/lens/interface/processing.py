@@ -1,0 +1,66 @@
+"""The bridge's methods that turn weight processing on."""
+
+from dataclasses import replace
+
+from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
+
+from ..context import HasContext
+from ..weights.processing import Processing
+from ..weights.refactoring import check_refactorable
+
+
+class ProcessingMethods(HasContext):
+    """Compatibility mode."""
+
+    _architecture: ArchitectureAdapter | None
+
+    @property
+    def compatibility_mode(self) -> bool:
+        return self._context.processing.compatibility_mode
+
+    @property
+    def _weights_processed(self) -> bool:
+        # JacobianLens reads this by name.
+        return replace(self._context.processing, compatibility_mode=False) != Processing()
+
+    def enable_compatibility_mode(
+        self,
+        disable_warnings: bool = False,
+        no_processing: bool = False,
+        fold_ln: bool = True,
+        center_writing_weights: bool = True,
+        center_unembed: bool = True,
+        fold_value_biases: bool = True,
+        refactor_factored_attn_matrices: bool = False,
+    ) -> None:
+        """Give activations, edits and weights the meaning that they have under HookedTransformer's processed weights.
+
+        Calling it again replaces the flags.
+        """
+        flags = (fold_ln, center_writing_weights, center_unembed, fold_value_biases, refactor_factored_attn_matrices)
+        wanted = Processing() if no_processing else Processing(*flags)
+        self._process(replace(wanted, compatibility_mode=True), warn=not disable_warnings)
+
+    def process_weights(
+        self,
+        verbose: bool = False,
+        fold_ln: bool = True,
+        center_writing_weights: bool = True,
+        center_unembed: bool = True,
+        fold_value_biases: bool = True,
+        refactor_factored_attn_matrices: bool = False,
+    ) -> None:
+        """The processing of `enable_compatibility_mode`, without its -inf in masked attention scores."""
+        flags = (fold_ln, center_writing_weights, center_unembed, fold_value_biases, refactor_factored_attn_matrices)
+        self._process(Processing(*flags, compatibility_mode=self.compatibility_mode), warn=True)
+        if verbose:
+            print(self._context.processing)
+
+    def _process(self, wanted: Processing, warn: bool) -> None:
+        if wanted.refactor_factored_attn_matrices:
+            check_refactorable(self._context.info)
+            # TransformerLens folds them as part of this step, whatever their own flag says.
+            wanted = replace(wanted, fold_value_biases=True)
+        processing = wanted.possible_on(self._context.info, self._architecture, warn)
+        self._context = self._context.with_processing(processing)
+        self.cfg.layer_norm_folding = processing.fold_ln

@@ -1,0 +1,51 @@
+"""`TransformerBridge`'s less common ways to run the model."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ..._utils.checks import check_int
+from ..calls.chunks import Chunk, ChunkedGeneration
+from ..calls.methods import RunMethods, arguments_of
+from ..text.prompts import Prompts
+
+
+class RunningMethods(RunMethods):
+    """Streaming without asyncio, and running up to the first block."""
+
+    def generate_stream(
+        self, input: Prompts = "", max_new_tokens: int = 10, max_tokens_per_yield: int = 25, *args: Any, **kwargs: Any
+    ) -> Iterator[Chunk]:
+        """Yield what `generate` returns, in pieces, as it is made. Other arguments are `generate`'s.
+
+        >>> for text in bridge.generate_stream("Once", max_new_tokens=8, max_tokens_per_yield=1):
+        ...     print(text, end="")
+        """
+        size = check_int("max_tokens_per_yield", max_tokens_per_yield, 1)
+        arguments = arguments_of(RunMethods.generate, self, input, max_new_tokens, *args, **kwargs)
+        extras = ("output_logits", "return_cache", "return_input_tokens", "return_stop_reasons")
+        if shaping := [name for name in extras if arguments[name]]:
+            raise TypeError(f"generate_stream yields tokens or text, and takes no `{shaping[0]}`. See `astream`.")
+        generation = ChunkedGeneration(self._context, arguments, streams=True)
+        return generation.chunks(generation.call(), size)
+
+    def input_to_embed(
+        self,
+        input: Prompts,
+        prepend_bos: bool | None = None,
+        padding_side: str | None = None,
+        attention_mask: Int[Tensor, "batch pos"] | None = None,
+    ) -> tuple[Float[Tensor, "batch pos d_model"], Int[Tensor, "batch pos"], None, Int[Tensor, "batch pos"] | None]:
+        """The stream before the first block, the tokens, None, and the mask if any token is padding."""
+        given: dict[str, Any] = {
+            "prepend_bos": prepend_bos,
+            "padding_side": padding_side,
+            "attention_mask": attention_mask,
+        }
+        batch, device = self._context.text.batch(input, **given), self._context.device()
+        if attention_mask is None and not batch.padding.is_full:
+            attention_mask = batch.padding.mask().long().to(device)
+        stream = cast(Tensor, self.forward(input, stop_at_layer=0, **given))
+        return stream, batch.tokens.to(device), None, attention_mask

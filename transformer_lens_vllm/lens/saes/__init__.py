@@ -1,0 +1,1 @@
+"""SAELens' sparse autoencoders and transcoders, attached to a bridge."""

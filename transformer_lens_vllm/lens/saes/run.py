@@ -1,0 +1,190 @@
+"""Running one call's SAEs. Each is a callback, and so are the hooks, edits and captures inside it."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import count
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...protocol.backend import Spans, StopCallback
+from ...protocol.ops import CallbackOp, EditOp
+from ...protocol.spec import GenerationSpec
+from ...protocol.tokens import TokenTable
+from ..calls.call import Call
+from ..calls.captures import Selection
+from ..calls.gradients import edited
+from ..calls.writes import Writes
+from ..context import BridgeContext
+from ..hooks.backward import GradientCallback, with_backward_hooks
+from ..hooks.padded_rows import PaddedRows
+from ..hooks.registry import AttachedHook
+from ..text.batch import Batch
+from .attached import AttachedSAE
+from .captures import GenerationSAECapture, SAECapture
+from .names import is_sae_hook
+
+_T = TypeVar("_T")
+
+
+class SAERun:
+    """The part of a call that lies inside its SAEs. The job knows only of their callbacks."""
+
+    def __init__(self, context: BridgeContext, batch: Batch, n_new: int, keeps_graph: bool) -> None:
+        self.saes: list[AttachedSAE] = []
+        self._context = context
+        self._batch = batch
+        self._n_new = n_new
+        self._keeps_graph = keeps_graph
+        self._starts_graphs = keeps_graph and context.requires_grad
+        self._captures: list[SAECapture] = []
+        self._backward: dict[str, list[GradientCallback]] = {}
+        # What each transcoder has read, until it runs.
+        self._inputs: dict[AttachedSAE, Tensor] = {}
+        # Each step's sampled tokens, where an SAE excludes some.
+        self._sampled: list[list[int | None]] = []
+
+    def capture(
+        self, sites: list[str], selection: Selection, device: torch.device, with_gaps: bool
+    ) -> SAECapture | None:
+        """Without `with_gaps`, a mask's gaps are closed, as they are in the backend's own captures."""
+        if not (inner := list(filter(is_sae_hook, sites))):
+            return None
+        kind = GenerationSAECapture if self._n_new else SAECapture
+        batch = self._batch if with_gaps else replace(self._batch, gapped_mask=None)
+        self._captures.append(kind(inner, batch, selection, device))
+        return self._captures[-1]
+
+    def take_backward_hooks(self, backward: dict[str, list[GradientCallback]]) -> None:
+        self._backward = {site: backward.pop(site) for site in list(filter(is_sae_hook, backward))}
+
+    def take_hooks(self, hooks: list[AttachedHook]) -> list[AttachedHook]:
+        """Keep the SAEs and the hooks inside them, and return the others."""
+        self.saes = [hook.function for hook in hooks if isinstance(hook.function, AttachedSAE)]
+        inner = [hook for hook in hooks if is_sae_hook(hook.site)]
+        wanted = {*(hook.site for hook in inner), *self._backward}.union(*(each.sites for each in self._captures))
+        if missing := wanted.difference(*(sae.inner for sae in self.saes)):
+            raise ValueError(
+                f"{min(missing)} is wanted, and this call runs no SAE that has it. "
+                "Attach the SAE, or close the recorder that names it."
+            )
+        for sae in self.saes:
+            self._check(sae)
+        for hook in inner:
+            self._writes.add_hook(hook)
+        return [hook for hook in hooks if not (isinstance(hook.function, AttachedSAE) or is_sae_hook(hook.site))]
+
+    def sites(self) -> tuple[set[str], set[str]]:
+        """The model's sites that are read, and those that are written."""
+        return {self._actual(sae.source) for sae in self.saes}, {self._actual(sae.site) for sae in self.saes}
+
+    def needs_graph(self) -> bool:
+        learns = any(parameter.requires_grad for each in self.saes for parameter in each.sae.parameters())
+        return self._keeps_graph and (learns or bool(self._backward))
+
+    def add_to(self, writes: Writes) -> None:
+        for sae in self.saes:
+            number = writes.add_callback(partial(self._run, sae, count()))
+            writes.at.setdefault(self._actual(sae.site), []).append(CallbackOp(number))
+
+    def with_sampled_tokens(self, generation: GenerationSpec | None, writes: Writes) -> GenerationSpec | None:
+        """A hook is not told which token it is run on, and a stopping criterion is."""
+        if generation is None or not any(sae.excluded for sae in self.saes):
+            return generation
+        criteria = None if generation.stop_callback is None else writes.callbacks[generation.stop_callback]
+        return msgspec.structs.replace(generation, stop_callback=writes.add_callback(partial(self._note, criteria)))
+
+    def with_transcoder_inputs(self, call: Call[_T]) -> Call[_T]:
+        """A transcoder reads last at its site, as the module that it replaces does."""
+        if not (transcoders := [sae for sae in self.saes if self._is_transcoder(sae)]):
+            return call
+        writes, callbacks = dict(call.spec.writes), list(call.callbacks)
+        for sae in transcoders:
+            source = self._actual(sae.source)
+            writes[source] = [*writes.get(source, []), CallbackOp(len(callbacks))]
+            callbacks.append(partial(self._read, sae))
+        return replace(call, spec=msgspec.structs.replace(call.spec, writes=writes), callbacks=callbacks)
+
+    @cached_property
+    def _writes(self) -> Writes:
+        sites = {site: info for sae in self.saes for site, info in sae.inner.items()}
+        return Writes(self._batch, self._n_new, sites, self._context.device(), self._keeps_graph)
+
+    def _actual(self, site: str) -> str:
+        return self._context.processing.actual_site(site, self._context.info)
+
+    def _is_transcoder(self, sae: AttachedSAE) -> bool:
+        return self._actual(sae.source) != self._actual(sae.site)
+
+    def _check(self, sae: AttachedSAE) -> None:
+        batch = self._batch
+        if sae.excluded and not batch.has_ids:
+            raise ValueError("exclude_special_tokens needs token ids, and this call's input is vectors. Leave it out.")
+        if sae.reads_context and (self._n_new or any(batch.padding.columns) or batch.gapped_mask is not None):
+            raise NotImplementedError(
+                f"The SAE on {sae.hook_name} reads each prompt whole, and knows of no mask. "
+                "Use it in forward passes, with padding on the right."
+            )
+
+    def _note(self, criteria: StopCallback | None, tokens: list[int | None], scores: Tensor) -> list[bool]:
+        self._sampled.append(tokens)
+        return [False] * len(tokens) if criteria is None else criteria(tokens, scores)
+
+    def _read(self, sae: AttachedSAE, spans: Spans, rows: Tensor) -> None:
+        with torch.set_grad_enabled(self._keeps_graph):
+            self._inputs[sae] = rows.to(self._context.device(), copy=True)
+
+    def _run(self, sae: AttachedSAE, steps: "count[int]", spans: Spans, rows: Tensor) -> Tensor:
+        from .internals import run_sae
+
+        step, layouts = next(steps), self._writes.layouts
+        if (layout := layouts.of(step, spans)) is None:
+            raise RuntimeError(
+                f"vLLM split the batch that the SAE on {sae.hook_name} must see whole. "
+                "Boot with enable_prefix_caching=False."
+            )
+        device = next(sae.sae.parameters()).device
+        visit = partial(self._visit, sae.site, layout, spans)
+        with torch.set_grad_enabled(self._keeps_graph):
+            given = [self._inputs.pop(sae), rows] if self._is_transcoder(sae) else [rows]
+            padded = [layout.pad(sae.site, x.to(layouts.device).flatten(1)).to(device) for x in given]
+            bypassed = self._bypassed(sae, step).to(device) if sae.excluded else None
+            output = run_sae(sae.sae, padded[0], padded[-1], visit, sae.use_error_term, bypassed)
+            return layout.unpad(sae.site, output.to(layouts.device, rows.dtype)).reshape(rows.shape)
+
+    def _bypassed(self, sae: AttachedSAE, step: int) -> Tensor:
+        from .internals import compute_exclusion_mask
+
+        tokens = self._batch.tokens
+        if step:
+            tokens = torch.tensor([[-1 if token is None else token] for token in self._sampled[step - 1]], device="cpu")
+        return compute_exclusion_mask(tokens, sae.excluded, None)
+
+    def _visit(self, base: str, layout: PaddedRows, spans: Spans, leaf: str, x: Tensor) -> Tensor:
+        """One of an SAE's hook points, where everything means what it does at the model's."""
+        site = f"{base}.{leaf}"
+        backward, captures = self._backward.get(site, []), [each for each in self._captures if site in each.sites]
+        if not (backward or captures or site in self._writes.at):
+            return x
+        # SAELens makes the error term with gradients off.
+        with torch.set_grad_enabled(self._keeps_graph):
+            rows = layout.unpad(site, x.to_dense().to(self._writes.layouts.device))
+            if (backward or self._starts_graphs) and not rows.requires_grad:
+                rows = rows.detach().requires_grad_().clone()
+            rows = with_backward_hooks(rows, partial(self._write, site, spans), backward)
+            for capture in captures:
+                rows = capture.take(site, layout, rows)
+            return layout.pad(site, rows).to(x.device)
+
+    def _write(self, site: str, spans: Spans, rows: Tensor) -> Tensor:
+        for write in self._writes.at.get(site, []):
+            if isinstance(write, EditOp):
+                tokens = TokenTable.of_spans(*np.array(spans).T)
+                rows = edited(rows, write, self._writes.tensors, tokens)
+            else:
+                hook = self._writes.callbacks[write.callback]
+                rows = rows if (answer := hook(spans, rows)) is None else answer
+        return rows

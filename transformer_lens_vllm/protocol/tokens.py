@@ -1,0 +1,109 @@
+"""Which of a pass's tokens an edit or a capture means, worked out for all prompts at once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from .ops import UNBOUNDED, EditOp, Positions
+
+_POSITION_BITS = 32
+
+
+class SpanTable(NamedTuple):
+    """Each prompt's tokens in a pass: its first position, their number, and where they start among all."""
+
+    prompts: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    offsets: np.ndarray
+
+
+class Ranges(NamedTuple):
+    """Ranges of positions, in the order of their prompts, each with the place that its first position has."""
+
+    prompts: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    places: np.ndarray
+
+    @classmethod
+    def shared(cls, positions: Positions, prompts: np.ndarray) -> Self:
+        """The same positions of each prompt, with places from 0."""
+        own = np.array(_ranges(positions), dtype=np.int64)
+        return cls(prompts.repeat(len(own)), *np.tile(own, (len(prompts), 1)).T)
+
+    @classmethod
+    def per_prompt(cls, positions: Sequence[Positions], first_places: Sequence[int]) -> Self:
+        distinct = {each: number for number, each in enumerate(dict.fromkeys(positions))}
+        tables = list(map(_ranges, distinct))
+        sizes, kinds = np.array(list(map(len, tables))), np.array(list(map(distinct.__getitem__, positions)))
+        table = np.array([each for own in tables for each in own], dtype=np.int64)
+        starts, stops, places = table[ragged_range((sizes.cumsum() - sizes)[kinds], sizes[kinds])].T
+        prompts = np.arange(len(positions)).repeat(sizes[kinds])
+        return cls(prompts, starts, stops, places + np.array(first_places)[prompts])
+
+    def between(self, first: int, last: int) -> "Ranges":
+        """Those of these prompts and of all in between."""
+        own = slice(*self.prompts.searchsorted([first, last + 1]))
+        return Ranges(*(column[own] for column in self))
+
+
+class TokenTable:
+    """The prompt and the position of each token, ordered by both."""
+
+    def __init__(self, prompts: np.ndarray, positions: np.ndarray) -> None:
+        self.prompts = prompts
+        self.positions = positions
+
+    @classmethod
+    def of_spans(cls, prompts: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Self:
+        return cls(prompts.repeat(lengths), ragged_range(starts, lengths))
+
+    @classmethod
+    def of_prompts(cls, lengths: Sequence[int], first: int = 0) -> Self:
+        """Whole prompts, numbered from `first`."""
+        return cls.of_spans(first + np.arange(len(lengths)), np.zeros(len(lengths), np.int64), np.array(lengths))
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    @cached_property
+    def spans(self) -> SpanTable:
+        offsets = np.flatnonzero(np.diff(self.prompts, prepend=-1))
+        return SpanTable(self.prompts[offsets], self.positions[offsets], np.diff(offsets, append=len(self)), offsets)
+
+    def select(self, ranges: Ranges) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that lie in these ranges, and the place of each."""
+        prompts = ranges.prompts << _POSITION_BITS
+        firsts = self._keys.searchsorted(prompts + ranges.starts)
+        counts = np.maximum(self._keys.searchsorted(prompts + ranges.stops) - firsts, 0)
+        tokens = ragged_range(firsts, counts)
+        return tokens, self.positions[tokens] + (ranges.places - ranges.starts).repeat(counts)
+
+    def edited_by(self, edit: EditOp) -> tuple[np.ndarray, np.ndarray]:
+        prompts = self.spans.prompts if edit.prompts is None else np.array(edit.prompts, dtype=np.int64)
+        return self.select(Ranges.shared(edit.positions, prompts))
+
+    def value_indices(self, edit: EditOp, tokens: np.ndarray, places: np.ndarray, n_places: int) -> np.ndarray | slice:
+        """What these tokens read of the edit's value, once its rows and places are one axis."""
+        first = edit.row * n_places + edit.offset
+        if n_places == 1 and not edit.by_prompt:
+            return slice(first, first + 1)
+        return first + places * (n_places > 1) + self.prompts[tokens] * (n_places * edit.by_prompt)
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        return (self.prompts << _POSITION_BITS) + self.positions
+
+
+def ragged_range(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Each `range(start, start + length)`, end to end."""
+    return np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
+
+
+def _ranges(positions: Positions) -> list[tuple[int, int, int]]:
+    if positions.picks is None:
+        return [(min(positions.start, UNBOUNDED), min(positions.stop, UNBOUNDED), 0)]
+    return [(position, position + 1, place) for place, position in enumerate(positions.picks)]

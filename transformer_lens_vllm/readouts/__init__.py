@@ -1,0 +1,120 @@
+"""Readouts: computed on the device from one hook's activation, so that only their results travel.
+
+>>> probe = readouts.Linear("blocks.6.hook_resid_post", vector)
+>>> _, cache = bridge.run_with_cache("The weather is", readouts={"mood": probe}, return_type=None)
+>>> cache["mood"].shape
+torch.Size([1, 4, 1])
+
+A readout copies its weights when it is made. Its results have no gradient.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from .._utils.checks import check_int, finite
+from ..protocol.model_info import ModelInfo
+from ..protocol.readouts import ReadoutOp, ReadoutWeights
+from .encoders import ModuleEncoder, as_readout
+
+__all__ = ["Features", "Linear", "Readout", "Threshold", "TopTokens"]
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """What `above` returns, for `generate(stop_when=...)`."""
+
+    readout: "Readout"
+    value: float
+    index: int | None
+
+
+class Readout:
+    """What all readouts share. `hook` is the name of the hook that it reads."""
+
+    def __init__(self, hook: str) -> None:
+        if not isinstance(hook, str):
+            raise TypeError(f"{type(self).__name__} takes one hook's name first, not {type(hook).__name__}.")
+        self.hook = hook
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.hook!r})"
+
+    def above(self, threshold: float, index: int | None = None) -> Threshold:
+        """For `stop_when`: a reply ends with its first token at which a value is greater than `threshold`.
+
+        `index` names one probe, feature or token. By default any of them counts.
+
+        >>> probe = readouts.Linear("blocks.6.hook_resid_post", vector)
+        >>> text = bridge.generate("The weather is", stop_when=probe.above(0.9))
+        """
+        return Threshold(self, finite("threshold", threshold), None if index is None else check_int("index", index, 0))
+
+    def _lowered(self, info: ModelInfo) -> ReadoutOp | ModuleEncoder:
+        raise NotImplementedError
+
+
+class Linear(Readout):
+    """Probes: `x @ weight + bias` in float32, as `[batch, pos, k]`.
+
+    `weight` is `[d, k]`, or `[d]` for k = 1. At a hook with a head axis, a `d` of `n_heads * d_head` reads all heads
+    together, and one of `d_head` reads each, as `[batch, pos, head, k]`.
+    """
+
+    def __init__(
+        self, hook: str, weight: Float[Tensor, "d ..."], bias: Float[Tensor, " k"] | float | None = None
+    ) -> None:
+        super().__init__(hook)
+        matrix, offset = (
+            torch.as_tensor(x).detach().to("cpu", torch.float32) for x in (weight, 0 if bias is None else bias)
+        )
+        if matrix.dim() not in (1, 2) or not matrix.numel():
+            raise ValueError(f"{self!r} needs a weight of shape [d, k] or [d], not {tuple(matrix.shape)}.")
+        d_in, d_out = matrix.view(len(matrix), -1).shape
+        if offset.shape not in ((), (1,), (d_out,)):
+            raise ValueError(
+                f"{self!r} has a weight of shape [d, k] = {(d_in, d_out)}, and a bias of shape {tuple(offset.shape)}. "
+                "The weight of an `nn.Linear` needs `.T`."
+            )
+        given = {"matrix": matrix.view(d_in, d_out), "bias": offset.expand(d_out)}
+        if not all(x.isfinite().all() for x in given.values()):
+            raise ValueError(f"{self!r} has a weight or a bias that is not finite.")
+        copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in given.items()}
+        self._op = ReadoutOp("linear", d_in, d_out, ReadoutWeights.of(copies))
+
+    def _lowered(self, info: ModelInfo) -> ReadoutOp:
+        return self._op
+
+
+class Features(Readout):
+    """An SAE's `top_k` strongest features at each token, strongest first: NAME.values and NAME.indices.
+
+    Both are `[batch, pos, top_k]`. Where fewer are active, the rest have the value 0. `sae` is SAELens' or sparsify's,
+    or any module whose `encode` takes `[token, d]` and gives `[token, feature]`. It computes in its own dtype.
+    """
+
+    def __init__(self, hook: str, sae: Any, top_k: int = 64) -> None:
+        super().__init__(hook)
+        if not callable(getattr(sae, "encode", None)):
+            raise TypeError(f"{self!r} needs an SAE, or a module with `encode`, not {type(sae).__name__}.")
+        self._encoder = as_readout(sae, check_int("top_k", top_k, 1))
+
+    def _lowered(self, info: ModelInfo) -> ReadoutOp | ModuleEncoder:
+        return self._encoder
+
+
+class TopTokens(Readout):
+    """The logit lens: the `k` largest logits, had the model ended at this hook, as NAME.values and NAME.indices.
+
+    Both are `[batch, pos, k]`, largest first. The final norm takes its scale from this hook's own activation.
+    """
+
+    def __init__(self, hook: str, k: int = 5) -> None:
+        super().__init__(hook)
+        self._k = check_int("k", k, 1)
+
+    def _lowered(self, info: ModelInfo) -> ReadoutOp:
+        return ReadoutOp("top_tokens", info.d_model, info.d_vocab, top_k=check_int("k", self._k, 1, info.d_vocab))

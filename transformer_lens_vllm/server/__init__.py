@@ -1,0 +1,1 @@
+"""`tl-vllm serve`: one bridge behind HTTP, for many users at once."""

@@ -1,0 +1,43 @@
+"""Refusals, and the replies that carry them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+
+from starlette.responses import JSONResponse
+
+from .settings import ServerLimits, flag_of
+
+
+class RequestError(ValueError):
+    """A request that the server refuses, with the HTTP status that says so."""
+
+    def __init__(self, message: str, status: int = HTTPStatus.UNPROCESSABLE_ENTITY) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def require_within(limits: ServerLimits, name: str, amount: int, what: str, status: int, remedy: str) -> None:
+    """`what` says what was asked for, with `{}` for the amount."""
+    if amount > (most := getattr(limits, name)):
+        asked = what.format(f"{amount:,}")
+        raise RequestError(f"{asked}, and this server's {flag_of(name)} is {most:,}. {remedy}.", status)
+
+
+@contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    """Around the bridge's own checks, whose errors are the request's fault."""
+    try:
+        yield
+    except RequestError:
+        raise
+    except (ValueError, TypeError, IndexError, OverflowError, NotImplementedError) as error:
+        raise RequestError(str(error)) from error
+
+
+def error_response(status: int, message: str) -> JSONResponse:
+    """In the form of OpenAI's errors."""
+    kind = HTTPStatus(status)
+    error = {"message": message.encode(errors="replace").decode(), "type": kind.phrase, "param": None, "code": status}
+    headers = {"WWW-Authenticate": "Bearer"} if kind == HTTPStatus.UNAUTHORIZED else None
+    return JSONResponse({"error": error}, status, headers)

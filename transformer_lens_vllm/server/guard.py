@@ -1,0 +1,76 @@
+"""What every request passes before any route sees it: its key, and the size of its body."""
+
+import hashlib
+import hmac
+import secrets
+from http import HTTPStatus
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .errors import RequestError, error_response, require_within
+from .settings import ServerLimits
+
+
+class Guard:
+    """ASGI middleware. It sets `scope["user"]` to a name for the request's key, which is "" on a server with none."""
+
+    def __init__(self, app: ASGIApp, api_keys: list[str], limits: ServerLimits) -> None:
+        self._app = app
+        self._limits = limits
+        # Random names, so that nothing which is made from one says anything of its key.
+        self._users = {_digest(key.encode()): secrets.token_hex(16) for key in api_keys}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or (scope.get("method"), scope["path"]) == ("GET", "/health"):
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        try:
+            scope["user"] = self._user(headers)
+            self._check_size(int(headers.get("content-length", 0)))
+        except RequestError as error:
+            await error_response(error.status, str(error))(scope, receive, send)
+            return
+        await self._app(scope, self._counting(receive) if scope["type"] == "http" else receive, send)
+
+    def _user(self, headers: Headers) -> str:
+        if not self._users:
+            # Any page that is open in a browser on this machine can reach loopback.
+            if "origin" in headers:
+                raise RequestError("A server with no --api-key takes no requests from web pages.", HTTPStatus.FORBIDDEN)
+            return ""
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = _digest(key.encode("latin-1"))
+        users = [user for digest, user in self._users.items() if hmac.compare_digest(digest, given)]
+        if scheme.lower() != "bearer" or not users:
+            raise RequestError(
+                "Send one of this server's keys as `Authorization: Bearer KEY`.", HTTPStatus.UNAUTHORIZED
+            )
+        return users[0]
+
+    def _check_size(self, size: int) -> None:
+        what, status = "The request's body has at least {} bytes", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        require_within(self._limits, "max_body_bytes", size, what, status, "Send less in each request")
+
+    def _counting(self, receive: Receive) -> Receive:
+        """A body that comes in chunks states no length."""
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            try:
+                self._check_size(size)
+            except RequestError as error:
+                # The only kind of error that FastAPI lets through while it reads a body.
+                raise HTTPException(error.status, str(error)) from None
+            return message
+
+        return counted
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,1 @@
+"""The server's reaches into vLLM's private parts."""

@@ -1,0 +1,133 @@
+"""What vLLM's routes take for their engine. It turns each of their prompts into jobs of ours."""
+
+import copy
+import inspect
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.outputs import RequestOutput
+from vllm.renderers import renderer_from_config
+from vllm.renderers.inputs.preprocess import extract_prompt_components
+from vllm.utils.async_utils import merge_async_iterators
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.output_processor import OutputProcessor
+from vllm.v1.engine.parallel_sampling import ParentRequest
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
+
+from ...lens.calls.sampling import Sampling, SamplingArguments
+from ...protocol.backend import Backend, Logprobs, TokenEvent
+from ..choices import Choice, current_choices
+from ..errors import RequestError, refusing_bad_input
+
+# These concern only the text, which vLLM's output processor makes.
+_OF_TEXT = """
+    detokenize skip_special_tokens spaces_between_special_tokens include_stop_str_in_output output_kind
+    stream_interval skip_clone stop
+""".split()
+_STATS_ARGUMENT = "log_stats" if "log_stats" in inspect.signature(OutputProcessor).parameters else "collect_stats"
+
+
+class LensEngineClient:
+    """As much of vLLM's `EngineClient` as the routes that we serve use."""
+
+    def __init__(self, backend: Backend, config: VllmConfig) -> None:
+        self.vllm_config, self.model_config = config, config.model_config
+        self.renderer = renderer_from_config(config)
+        self.input_processor = InputProcessor(config, self.renderer)
+        self._backend = backend
+        self._defaults = SamplingParams()
+
+    # A dead engine refuses each job, with its cause.
+    errored = False
+
+    def check_admission(self, *args: Any, **kwargs: Any) -> None:
+        """`Jobs` has admitted the request."""
+
+    async def is_tracing_enabled(self) -> bool:
+        return False
+
+    async def add_lora(self, lora: object) -> bool:
+        """The engine loads an adapter with the first job that names it."""
+        return True
+
+    def generate(
+        self, prompt: dict[str, Any], params: SamplingParams, request_id: str, lora_request: Any = None, **options: Any
+    ) -> AsyncIterator[RequestOutput]:
+        """The jobs start at once, so that a refusal comes before a stream has begun."""
+        if prompt["type"] != "token":
+            raise RequestError("This server takes text and token ids, and no images, audio or embeddings.")
+        with refusing_bad_input():
+            sampling = self._sampling(params, options)
+        request = self.input_processor.process_inputs(request_id, prompt, params, supported_tasks=("generate",))
+        self.input_processor.assign_request_id(request)
+        checked = request.sampling_params
+        # By now it has the checkpoint's own stop tokens.
+        stops = frozenset({*checked.stop_token_ids, checked.eos_token_id} - {None})
+        choices = current_choices().start(
+            request.prompt_token_ids,
+            replace(sampling, stop_tokens=stops),
+            lora_request and lora_request.lora_name,
+            request.cache_salt,
+        )
+        processor = OutputProcessor(self.renderer.tokenizer, **{_STATS_ARGUMENT: False})
+        text = extract_prompt_components(self.model_config, prompt)[0]
+        parent, streams = ParentRequest(request) if len(choices) > 1 else None, []
+        for number, choice in enumerate(choices):
+            own = copy.copy(request)
+            if parent:
+                own.request_id, own.sampling_params = parent.get_child_info(number)
+            processor.add_request(own, text, parent, number)
+            streams.append(_outputs(choice, own, processor))
+        return _merged(streams) if parent else streams[0]
+
+    def _sampling(self, params: SamplingParams, options: dict[str, Any]) -> Sampling:
+        of_tokens = copy.copy(params)
+        for name in _OF_TEXT:
+            setattr(of_tokens, name, getattr(self._defaults, name))
+        sampling = Sampling.of(SamplingArguments(), of_tokens, self._backend.info)
+        if not (grammar := sampling.sampler.structured_outputs):
+            return sampling
+        reasoning = {name: options.get(name) for name in ("reasoning_ended", "reasoning_parser_kwargs")}
+        grammar = msgspec.structs.replace(grammar, **reasoning)
+        return replace(sampling, sampler=msgspec.structs.replace(sampling.sampler, structured_outputs=grammar))
+
+
+async def _merged(streams: list[AsyncIterator[RequestOutput]]) -> AsyncIterator[RequestOutput]:
+    async for _, output in merge_async_iterators(*streams):
+        yield output
+
+
+async def _outputs(choice: Choice, request: EngineCoreRequest, texts: OutputProcessor) -> AsyncIterator[RequestOutput]:
+    async for event in choice.events():
+        processed = texts.process_outputs([_core_output(event, request)])
+        # Stop strings are found in the text, so the engine knows nothing of them.
+        is_last = event.is_last or bool(processed.reqs_to_abort)
+        await choice.take(event, is_last)
+        for output in processed.request_outputs:
+            yield output
+        if is_last:
+            return
+
+
+def _core_output(event: TokenEvent, request: EngineCoreRequest) -> EngineCoreOutput:
+    output, params = EngineCoreOutput(request.request_id, [event.token]), request.sampling_params
+    if event.logprobs:
+        output.new_logprobs = LogprobsLists(*_arrays([event.logprobs]))
+    if event.prompt_logprobs:
+        output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.from_numpy, _arrays(event.prompt_logprobs)))
+    if event.is_last:
+        is_eos, is_stop = event.token == params.eos_token_id, event.token in params.stop_token_ids
+        output.finish_reason = FinishReason.STOP if is_eos or is_stop else FinishReason.LENGTH
+        output.stop_reason = event.token if is_stop and not is_eos else None
+    return output
+
+
+def _arrays(rows: list[Logprobs]) -> list[np.ndarray]:
+    return [np.array(column) for column in zip(*map(msgspec.structs.astuple, rows), strict=True)]

@@ -1,0 +1,41 @@
+"""What a server is started with. The command's `--help` reads this, so it imports nothing heavy."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _limit(default: float, what: str) -> Any:
+    return field(default=default, metadata={"help": what})
+
+
+@dataclass(frozen=True)
+class ServerLimits:
+    """The most that users may ask for. Each is a flag of `tl-vllm serve`."""
+
+    max_body_bytes: int = _limit(2**30, "the most bytes in a request's body")
+    max_prompts: int = _limit(2**16, "the most prompts in a request, counting each of its `n` samples")
+    max_waiting: int = _limit(1024, "the most requests of each key that run or wait at once")
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            if not getattr(self, each.name) > 0:
+                raise ValueError(f"{flag_of(each.name)} must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """All but the model, and where to listen."""
+
+    model_name: str
+    api_keys: list[str] = field(repr=False)
+    limits: ServerLimits
+    # Name -> where it is.
+    loras: dict[str, str]
+    # "auto" for the checkpoint's sampling defaults, or "vllm" for none.
+    generation_config: str
+    # Options of `vllm serve` that concern its routes, under the names of its own arguments.
+    frontend: dict[str, Any]
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")

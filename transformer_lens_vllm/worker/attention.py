@@ -1,0 +1,125 @@
+"""Attention's arithmetic in float32, for all of a slice's prompts at once: scores, patterns and their mix of values."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from .grids import Grids
+from .internals.modules import AttentionCore
+from .job_slice import JobSlice
+from .rows import Rows, upload
+
+ByColumn = Float[Tensor, "slot column kv_head d_head"]
+Scores = Float[Tensor, "token head column"]
+
+
+class KeyLayout:
+    """Puts a slice's keys and values at the columns that its prompts have in the padded batch."""
+
+    def __init__(self, whole: JobSlice) -> None:
+        job, tokens = whole.job, whole.tokens
+        self.spans = spans = tokens.spans
+        self.job = job
+        self._rows = whole.rows
+        self._has_history = job.plan.generates or bool((spans.lengths < job.lengths[spans.prompts]).any())
+        self.slots = (
+            job.history.slots_of(spans.prompts.tolist()) if self._has_history else np.arange(len(spans.prompts))
+        )
+        firsts = self.slots * job.plan.width + job.columns[spans.prompts]
+        self._places = Rows(firsts.repeat(spans.lengths) + tokens.positions, job.device)
+
+    @staticmethod
+    def of(whole: JobSlice) -> "KeyLayout":
+        return whole.memo.get(KeyLayout) or whole.memo.setdefault(KeyLayout, KeyLayout(whole))
+
+    def by_column(self, layer: int, keys: Tensor, values: Tensor) -> list[ByColumn]:
+        """From the step's rows, with those of earlier steps."""
+        new, width = [self._rows.of(keys), self._rows.of(values)], self.job.plan.width
+        if self._has_history:
+            return self.job.history.extend(layer, self._places.index, new)
+        if len(self._places) < (n_places := len(self.slots) * width):
+            padded = [x.new_zeros(n_places, *x.shape[1:]) for x in new]
+            for x, rows in zip(padded, new, strict=True):
+                x[self._places.index] = rows
+            new = padded
+        return [x.unflatten(0, (-1, width)) for x in new]
+
+
+class QueryLayout:
+    """Which keys each of a slice's tokens meets."""
+
+    def __init__(self, job_slice: JobSlice, keys: KeyLayout) -> None:
+        self._job = job = job_slice.job
+        self._tokens = tokens = job_slice.tokens
+        self._keys = keys
+        self._grids = Grids(tokens.spans.lengths, job.device)
+        slots = keys.slots[keys.spans.prompts.searchsorted(tokens.spans.prompts)]
+        self._slots = [Rows(slots[grid.members], job.device) for grid in self._grids]
+        # The position that each column has in each token's prompt.
+        self._positions = torch.arange(job.plan.width, device=job.device) - self._per_token(job.columns[tokens.prompts])
+        self._unseen: dict[int | None, Tensor] = {}
+
+    @staticmethod
+    def of(job_slice: JobSlice, keys: KeyLayout) -> "QueryLayout":
+        return job_slice.memo.get(QueryLayout) or job_slice.memo.setdefault(QueryLayout, QueryLayout(job_slice, keys))
+
+    def scores(self, core: AttentionCore, queries: Float[Tensor, "token head d_head"], keys: ByColumn) -> Scores:
+        scores = self._product("pqgnd,pkgd->pqgnk", queries.float() * core.scale, keys)
+        if core.soft_cap:
+            scores = core.soft_cap * torch.tanh(scores / core.soft_cap)
+        if core.alibi_slopes is not None:
+            scores = scores + core.alibi_slopes.to(scores)[:, None] * self._positions
+        masked = torch.finfo(torch.float32).min if self._job.plan.finite_mask else -torch.inf
+        fill = scores.masked_fill if scores.requires_grad else scores.masked_fill_
+        return fill(self._unseen_within(core.window), masked)
+
+    def softmax(self, core: AttentionCore, scores: Scores, is_edited: bool = False) -> Scores:
+        if is_edited:
+            # An edit may open later tokens of the prompt, but no padding.
+            scores = scores.masked_fill(self._padding, -torch.inf)
+            # A row that it masked whole attends to nothing.
+            is_empty = scores.isneginf().all(dim=-1, keepdim=True)
+            return self.softmax(core, scores.masked_fill(is_empty, 0)).masked_fill(is_empty, 0)
+        if core.sinks is None:
+            return scores.softmax(dim=-1)
+        sinks = core.sinks.to(scores)[:, None].expand(len(scores), -1, 1)
+        return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+
+    def mix(self, pattern: Scores, values: ByColumn) -> Float[Tensor, "token head d_head"]:
+        return self._product("pqgnk,pkgd->pqgnd", pattern.float(), values)
+
+    def without_padding(self, pattern: Scores) -> Scores:
+        return pattern.masked_fill(self._padding, 0)
+
+    def reads_later_steps(self, pattern: Scores) -> bool:
+        """Whether a pattern attends to tokens of the prompt that have not run yet."""
+        spans = self._keys.spans
+        n_run = (spans.starts + spans.lengths)[spans.prompts.searchsorted(self._tokens.prompts)]
+        if (n_run >= self._job.lengths[self._tokens.prompts]).all():
+            return False
+        return bool(pattern.masked_fill(self._positions < self._per_token(n_run), 0).any())
+
+    def _product(self, equation: str, rows: Tensor, by_column: ByColumn) -> Tensor:
+        """Query heads are `g`roups of `n`, and each group shares a key."""
+        rows = rows.unflatten(1, (by_column.shape[2], -1))
+        pairs = zip(self._grids, self._slots, strict=True)
+        products = [torch.einsum(equation, grid.pad(rows), slots.of(by_column).float()) for grid, slots in pairs]
+        return self._grids.join(products).flatten(1, 2)
+
+    def _unseen_within(self, window: int | None) -> Bool[Tensor, "token 1 column"]:
+        if window not in self._unseen:
+            distances = self._per_token(self._tokens.positions) - self._positions
+            unseen = (self._positions < 0) | (distances < 0)
+            self._unseen[window] = unseen | (distances >= window) if window else unseen
+        return self._unseen[window]
+
+    @cached_property
+    def _padding(self) -> Bool[Tensor, "token 1 column"]:
+        ends = np.maximum(self._tokens.positions + 1, self._job.lengths[self._tokens.prompts])
+        return (self._positions < 0) | (self._positions >= self._per_token(ends))
+
+    def _per_token(self, numbers: np.ndarray) -> Tensor:
+        return upload(numbers, self._job.device)[:, None, None]

@@ -1,0 +1,1 @@
+"""The direct lane: the loaded modules, called on whole prompts with no requests, no KV cache and no sampler."""

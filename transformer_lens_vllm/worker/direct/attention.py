@@ -1,0 +1,81 @@
+"""Attention over whole prompts, with no KV cache."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from ..attention import KeyLayout, QueryLayout
+from ..grids import Grid
+from ..internals.modules import AttentionCore, attention_core
+from ..layout import Layout
+from ..rows import upload
+from ..taps.registry import tensor_arguments
+from .step import DirectStep
+from .substitutes import Substitutes
+
+# cuDNN's would be compiled anew for each shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def substitute_attention(layout: Layout, substitutes: Substitutes) -> list[AttentionCore]:
+    cores = {block.layer: core for block in layout.blocks if (core := attention_core(block.roles["attn"].module))}
+    owners = {core.module: core.kv_owner(substitutes.config) for core in cores.values()}
+    for layer, core in cores.items():
+        if reason := core.why_only_cached():
+            substitutes.refuse(reason)
+        is_read_later = core.module in owners.values()
+        substitutes.always(core.module, "forward", partial(_attend, layer, core, owners[core.module], is_read_later))
+    return list(cores.values())
+
+
+def _attend(
+    layer: int,
+    core: AttentionCore,
+    kv_owner: nn.Module | None,
+    is_read_later: bool,
+    step: DirectStep,
+    original: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    inputs = tensor_arguments(args, kwargs)
+    if is_read_later:
+        step.scratch[core.module] = inputs[1:3]
+    if kv_owner and kv_owner not in step.scratch:
+        raise NotImplementedError(f"Layer {layer} reads the keys of an earlier layer. Start at or before that one.")
+    q, k, v = core.split_heads([inputs[0], *(step.scratch[kv_owner] if kv_owner else inputs[1:3])])
+    if core.flash_version and not step.gradients:
+        z = core.flash_attention(q, k, v, _boundaries(step, q.device), int(step.spans.lengths.max()))
+    elif core.needs_scores:
+        (whole,) = step.slices
+        keys, values = KeyLayout.of(whole).by_column(layer, k, v)
+        layout = QueryLayout.of(whole, KeyLayout.of(whole))
+        z = layout.mix(layout.softmax(core, layout.scores(core, q, keys)), values).to(q.dtype)
+    else:
+        with sdpa_kernel(_KERNELS):
+            z = step.from_grids([_fused(core, grid, q, k, v) for grid in step.grids])
+    return z.reshape(step.n_tokens, -1)
+
+
+def _fused(core: AttentionCore, grid: Grid, *heads: Tensor) -> Tensor:
+    q, k, v = (grid.pad(x).transpose(1, 2) for x in heads)
+    mask = None
+    if core.window and core.window < grid.width:
+        mask = q.new_ones(grid.width, grid.width, dtype=torch.bool).tril().triu(1 - core.window)
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # The only kernel for these cases cannot share keys between heads.
+        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+    z = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=core.scale, enable_gqa=group > 1)
+    return z.transpose(1, 2)
+
+
+def _boundaries(step: DirectStep, device: torch.device) -> Tensor:
+    if _boundaries not in step.memo:
+        step.memo[_boundaries] = upload(np.append(step.spans.offsets, step.n_tokens).astype(np.int32), device)
+    return step.memo[_boundaries]

@@ -1,0 +1,43 @@
+"""Put every substitute on the model."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.distributed import get_tp_group
+
+from ..internals.modules import AttentionCore
+from ..internals.torch_experts import substitute_experts
+from ..internals.torch_fusions import substitute_fusions
+from ..internals.torch_leaves import substitute_leaves
+from ..internals.torch_linear_attention import substitute_linear_attention
+from ..internals.torch_lora import substitute_lora
+from ..layout import Layout
+from .attention import substitute_attention
+from .step import DirectStep
+from .substitutes import Substitutes
+
+
+def install_substitutes(model: nn.Module, layout: Layout, substitutes: Substitutes) -> list[AttentionCore]:
+    """Returns the attention layers."""
+    model.requires_grad_(False)
+    substitute_leaves(model, substitutes)
+    substitute_fusions(model, substitutes)
+    substitute_experts(model, substitutes)
+    substitute_linear_attention(model, substitutes)
+    substitute_lora(model, substitutes)
+    if (group := get_tp_group()).world_size > 1:
+        # Ours have a backward, and first make sure that no rank has failed.
+        substitutes.always(group, "all_reduce", _all_reduce)
+        substitutes.always(group, "all_gather", _all_gather)
+    return substitute_attention(layout, substitutes)
+
+
+def _all_reduce(step: DirectStep, original: Any, x: Tensor) -> Tensor:
+    with step.trusted():
+        return step.tp.all_reduce(x)
+
+
+def _all_gather(step: DirectStep, original: Any, x: Tensor, dim: int = -1) -> Tensor:
+    dim %= x.dim()
+    with step.trusted():
+        return step.tp.all_gather(x).movedim(0, dim).flatten(dim, dim + 1)

@@ -1,0 +1,147 @@
+"""Running a direct pass on one rank."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from vllm.distributed import get_pp_group
+from vllm.forward_context import set_forward_context
+from vllm.sequence import IntermediateTensors
+
+from ..._utils.memory import bytes_free, require_memory
+from ..._utils.wrapping import replaced
+from ...protocol.ops import CallbackOp
+from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT, DirectPlan
+from ...protocol.sites import has_key_axis
+from ...protocol.tokens import TokenTable
+from ..internals.runner import ieee_float32
+from ..job import RankJob
+from ..job_slice import JobSlice
+from ..layout import Layout
+from ..rows import Rows, upload
+from ..step import AskUser, Lane
+from ..taps.registry import TapRegistry
+from ..tensor_parallel import TensorParallel
+from .install import install_substitutes
+from .split_graph import SplitGraph
+from .step import DirectStep, EarlyExit
+from .substitutes import Substitutes
+
+# What a block makes of one token, in vectors of the stream's width, and in float32 rows of attention scores.
+_VECTORS_PER_BLOCK = 20
+_SCORE_ROWS_PER_BLOCK = 3
+# Asking what is free takes longer than a small pass does.
+_SMALL_GRAPH_BYTES = 2**28
+
+
+class DirectLane:
+    """Make it before the taps, which must enclose its substitutes."""
+
+    def __init__(self, model: nn.Module, layout: Layout, taps: TapRegistry, tp: TensorParallel) -> None:
+        substitutes = Substitutes(taps)
+        self._cores = install_substitutes(model, layout, substitutes)
+        self.support = substitutes.support
+        # In the user's process a graph reaches the hooks by itself, and its backward pass must wait for any step.
+        self.between_steps: Callable[[], AbstractContextManager[object]] | None = None
+        self.graphs: dict[int, SplitGraph] = {}
+        self._model = model
+        self._taps = taps
+        self._tp = tp
+        self._layers = range(layout.blocks[0].layer, layout.blocks[-1].layer + 1)
+        self._shares_keys = any(core.kv_owner(taps.config) for core in self._cores)
+
+    def run(self, job: RankJob, prompts: range, ask_user: AskUser) -> bool:
+        """Whether the pass left early. If it raises on one tensor-parallel rank, the others raise `PeerError`."""
+        return self._tp.together(self._run, job, prompts, ask_user)
+
+    def _run(self, job: RankJob, prompts: range, ask_user: AskUser) -> bool:
+        plan, own = job.plan.direct, slice(prompts.start, prompts.stop)
+        assert plan is not None
+        job_slice = JobSlice(job, TokenTable.of_prompts(job.plan.prompt_lengths[own], prompts.start))
+        job_slice.rows = Rows(np.arange(job_slice.n_tokens), job.device)
+        step = DirectStep(job_slice, self._tp, ask_user, partial(self._resumed, self._taps.weights.n_writes))
+        self._fit_memory(step, job, plan)
+        if plan.gradients and self.between_steps is None:
+            step.graph = self.graphs[job.plan.id] = SplitGraph(self._tp)
+        ids = _flattened(plan.prompts[own])
+        positions = job_slice.tokens.positions if plan.position_ids is None else _flattened(plan.position_ids[own])
+        has_finished = False
+        try:
+            with torch.inference_mode(not plan.gradients), self._entered(step), suppress(EarlyExit):
+                self._forward(step, *upload(np.stack([ids, positions]), job.device))
+                has_finished = True
+        finally:
+            step.scratch.clear()
+            step.graph = None
+        if step.watch and step.watch.finding:
+            raise NotImplementedError(step.watch.finding)
+        return not has_finished
+
+    def _forward(self, step: DirectStep, ids: Tensor, positions: Tensor) -> None:
+        stage, (job_slice,), config = get_pp_group(), step.slices, self._taps.config.model_config
+        given = None
+        if not stage.is_first_rank:
+            blank = self._model.make_empty_intermediate_tensors(len(ids), config.dtype, ids.device).tensors  # type: ignore[operator]
+            with step.trusted():
+                stream = step.call_back(job_slice, CallbackOp(STAGE_INPUT), torch.stack(list(blank.values()), dim=1))
+            assert stream is not None
+            given = IntermediateTensors({name: stream[:, place].clone() for place, name in enumerate(sorted(blank))})
+        with step.watch or nullcontext():
+            output = self._model(
+                input_ids=ids if stage.is_first_rank else None,
+                positions=positions.repeat(3, 1) if config.uses_mrope else positions,
+                intermediate_tensors=given,
+                inputs_embeds=None,
+            )
+        if not stage.is_last_rank:
+            blank = torch.zeros_like(output["hidden_states"])
+            halves = [blank if x is None else x for _, x in sorted(output.tensors.items())]
+            step.call_back(job_slice, CallbackOp(STAGE_OUTPUT), torch.stack(halves, dim=1))
+
+    def _fit_memory(self, step: DirectStep, job: RankJob, plan: DirectPlan) -> None:
+        """Choose whether blocks run again in the backward pass. The CPU has no error for running out, so refuse."""
+        taps, layers = self._taps, self._layers
+        block = _VECTORS_PER_BLOCK * taps.d_model * taps.dtype.itemsize * step.n_tokens
+        if any(core.needs_scores for core in self._cores) or any(map(has_key_axis, job.sites)):
+            n_heads = max((core.n_heads for core in self._cores), default=0)
+            block += _SCORE_ROWS_PER_BLOCK * n_heads * job.plan.width * torch.float32.itemsize * step.n_tokens
+        stop = layers.stop if step.depth is None else min(layers.stop, step.depth)
+        n_blocks = len(range(max(layers.start, plan.first_layer), stop))
+        graph = block * n_blocks if plan.gradients else 0
+        # Keys that later blocks read would be gone by the time that those run again.
+        if graph and not self._shares_keys:
+            is_short = graph > _SMALL_GRAPH_BYTES and graph > bytes_free(job.device) / 2
+            step.recomputes = self._tp.any(is_short) if plan.recompute is None else plan.recompute
+        if step.recomputes:
+            graph = 3 * taps.d_model * taps.dtype.itemsize * step.n_tokens * n_blocks
+        if job.device.type == "cpu":
+            require_memory(block + graph, job.device, f"A pass over {step.n_tokens} tokens", "")
+
+    @contextmanager
+    def _entered(self, step: DirectStep) -> Iterator[None]:
+        taps = self._taps
+        with (
+            replaced(taps, "step", step),
+            replaced(taps, "lane", Lane.EAGER),
+            set_forward_context(None, taps.config, num_tokens=step.n_tokens),
+            ieee_float32() if taps.dtype == torch.float32 else nullcontext(),
+        ):
+            yield
+
+    @contextmanager
+    def _resumed(self, n_writes: int, step: DirectStep) -> Iterator[None]:
+        with (self.between_steps or nullcontext)(), self._entered(step):
+            if n_writes != self._taps.weights.n_writes:
+                raise RuntimeError("The weights were modified after this forward pass. Run it again.")
+            try:
+                yield
+            finally:
+                step.scratch.clear()
+
+
+def _flattened(rows: list[list[int]]) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(rows), np.int64)

@@ -1,0 +1,128 @@
+"""One pass of the direct lane."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, NoReturn
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from ...protocol.ops import CallbackOp
+from ..grids import Grids
+from ..job_slice import JobSlice
+from ..step import AskUser, Step
+from ..tensor_parallel import TensorParallel
+from .kernel_watch import KernelWatch
+from .split_graph import SplitGraph
+
+# A hook's answer with no graph (None if it had the values of its rows), its version, and whether it had a graph.
+_Answer = tuple[Tensor | None, int, bool] | None
+
+
+class EarlyExit(Exception):
+    """The pass has reached a block that its job does not need."""
+
+
+class DirectStep(Step):
+    """Whole prompts of one job, packed end to end. It holds no tensor that has a graph once its pass is over."""
+
+    def __init__(
+        self,
+        job_slice: JobSlice,
+        tp: TensorParallel,
+        ask_user: AskUser,
+        resume: Callable[["DirectStep"], AbstractContextManager[None]],
+    ) -> None:
+        """`resume` makes this the rank's step again, in a backward pass."""
+        super().__init__([job_slice], {"": job_slice.n_tokens}, tp, ask_user)
+        plan = job_slice.job.plan.direct
+        assert plan is not None
+        self.gradients, self.first_layer = plan.gradients, plan.first_layer
+        self.spans = job_slice.tokens.spans
+        self.loras = plan.loras[self.spans.prompts[0] : self.spans.prompts[-1] + 1]
+        self.memo = job_slice.memo
+        self.recomputes = False
+        # Where the hooks are in another process.
+        self.graph: SplitGraph | None = None
+        self.watch = KernelWatch() if plan.watches_kernels else None
+        self._resume = resume
+        # Those of the block that is running, if it may run again.
+        self._answers: list[_Answer] | None = None
+        self._is_repeating = False
+
+    @cached_property
+    def grids(self) -> Grids:
+        return Grids(self.spans.lengths, self.slices[0].job.device)
+
+    def from_grids(self, padded: list[Tensor]) -> Tensor:
+        return self.grids.join(padded)
+
+    def trusted(self) -> AbstractContextManager[None]:
+        """Around code of ours that has its own backward."""
+        return self.watch.paused() if self.watch else nullcontext()
+
+    def guarded(self, sites: frozenset[str], work: Callable[..., Any], *args: Any) -> Any:
+        """No other job shares this pass, so an error ends it."""
+        with self.trusted():
+            return work(self, *args)
+
+    def exit_early(self) -> NoReturn:
+        raise EarlyExit
+
+    def run_block(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.recomputes:
+            return block(*args, **kwargs)
+        recorded: list[list[_Answer]] = []
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # A hook is asked once. Its derivative is in the first run's graph, and the second only refills that.
+            with self._resume(self) if recorded else nullcontext():
+                self._is_repeating, self._answers = bool(recorded), recorded[0].copy() if recorded else []
+                recorded.append(self._answers)
+                try:
+                    return block(*args, **kwargs)
+                finally:
+                    self._is_repeating, self._answers = False, None
+
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+    def call_back(self, job_slice: JobSlice, callback: CallbackOp, rows: Tensor) -> Tensor | None:
+        if self._answers is None:
+            return self._answer(job_slice, callback, rows)
+        if self._is_repeating:
+            return _repeated(self._answers.pop(0), rows)
+        # In an async call the hook runs on this thread, and what it saves is no part of the block.
+        with saved_tensors_hooks(Tensor.detach, lambda x: x):
+            answer = self._answer(job_slice, callback, rows)
+        if answer is None:
+            self._answers.append(None)
+        else:
+            kept = None if callback.keeps_values else answer.detach()
+            self._answers.append((kept, answer._version, answer.requires_grad))
+        return answer
+
+    def _answer(self, job_slice: JobSlice, callback: CallbackOp, rows: Tensor) -> Tensor | None:
+        if self.graph is None or not rows.is_floating_point():
+            return super().call_back(job_slice, callback, rows)
+        answer = super().call_back(job_slice, callback, rows.detach())
+        assert answer is not None
+        return self.graph.cut(rows, answer)
+
+    def _capture(self, job_slice: JobSlice, site: str, x: Tensor, in_step: bool) -> None:
+        if self.watch:
+            self.watch.note_site(site, x)
+        if not self._is_repeating:
+            super()._capture(job_slice, site, x, in_step)
+
+
+def _repeated(recorded: _Answer, rows: Tensor) -> Tensor | None:
+    if recorded is None:
+        return None
+    answer, version, had_graph = recorded
+    if answer is None:
+        answer = rows.clone()
+    elif answer._version != version:
+        raise RuntimeError("A hook's result was changed in place after its call, and the backward pass needs it.")
+    return answer.detach().requires_grad_(had_graph)

@@ -1,0 +1,154 @@
+"""Each module's own copy of its input: TransformerBridge's `hook_in`. An edit there reaches no other reader."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...protocol.sites import FOLDED_INPUT, block_site
+from ..internals.modules import attention_core, input_width
+from ..layout import Block, NamedModule
+from ..projections import Projection, head_projections, neuron_projections
+from ..step import Step
+from .norms import NORMALIZED, Norm
+from .registry import TapRegistry, main_output, token_rows, writable
+
+# In `Step.scratch`: the normalised input of the branch that is running, as any edits left it.
+_BRANCH_INPUT = "branch input"
+
+
+@dataclass
+class _Call:
+    """A call of a module, which can be made with another input."""
+
+    original: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    keyword: str
+    floating: bool
+
+    def __post_init__(self) -> None:
+        given = [self.kwargs.get(self.keyword), *self.args, *self.kwargs.values()]
+        self.input = next((x for x in given if isinstance(x, Tensor) and x.is_floating_point() == self.floating), None)
+
+    def run(self, step: Step, rows: Tensor | None = None) -> Any:
+        if rows is None or self.input is None:
+            return self.original(*self.args, **self.kwargs)
+        own = self.input.clone(memory_format=torch.contiguous_format)
+        step.unpadded(token_rows(own) if self.floating else own.view(-1)).copy_(rows)
+        # Only the first: BLOOM's blocks may pass the same tensor again, as the residual.
+        place = next((place for place, x in enumerate(self.args) if x is self.input), None)
+        if place is not None:
+            return self.original(*self.args[:place], own, *self.args[place + 1 :], **self.kwargs)
+        name = next(name for name, x in self.kwargs.items() if x is self.input)
+        return self.original(*self.args, **self.kwargs | {name: own})
+
+
+class _Input:
+    """One `hook_in`. Behind a norm it has a twin for compatibility mode, which is before the gain and bias."""
+
+    def __init__(
+        self, taps: TapRegistry, path: str, named: NamedModule, norm: Norm | None, within: "_Input | None"
+    ) -> None:
+        """`within` is the input of the module that holds this one."""
+        self._norm, self._within = norm, within
+        self._centres = taps.conventions.norm == "layer"
+        self.site, self.twin = f"{path}.hook_in", f"{path}.{FOLDED_INPUT}"
+        taps.declare(self.site, named, (taps.d_model,))
+        if norm:
+            taps.declare(self.twin, named, (taps.d_model,), torch.float32)
+
+    def visit(self, step: Step, call: _Call) -> Tensor | None:
+        """The edited rows, if there are any."""
+        if call.input is None:
+            return None
+        x = step.unpadded(token_rows(call.input))
+        own = step.visit(self.site, x)
+        if self._norm and self.twin in step.sites:
+            follows = self._within and self._within.twin in step.sites
+            given = step.scratch[_BRANCH_INPUT if follows else NORMALIZED]
+            edited = step.visit(self.twin, given)
+            if self._within is None:
+                step.scratch[_BRANCH_INPUT] = edited
+            if edited is not given:
+                # Folded weights are centred, so they cannot see a mean that an edit gave to their input.
+                folded = self._norm.finish(edited - edited.mean(dim=-1, keepdim=True) if self._centres else edited)
+                own = torch.where(step.changed_rows((edited, given)), folded.to(own.dtype), own)
+        return None if own is x else own
+
+
+def tap_inputs(taps: TapRegistry, block: Block, norms: dict[str, Norm]) -> None:
+    """Install first, so that the other taps see what comes of these edits. `norms` learn who reads them."""
+    roles, before_branches = block.roles, taps.conventions.residual != "post_ln"
+    ln1 = norms.get("ln1") if before_branches else None
+    ln2 = norms.get("ln2", ln1 if taps.conventions.residual == "parallel" else None) if before_branches else None
+    attn, mlp = (block_site(block.layer, name) for name in ("attn", "mlp"))
+    if (core := attention_core(roles["attn"].module)) and "o" in roles:
+        _tap_branch(taps, attn, roles["attn"], head_projections(block, core, taps.conventions, taps.config), ln1)
+    neurons = neuron_projections(block, input_width(roles["mlp_out"].module)) if "mlp_out" in roles else {}
+    if reader := roles.get("mlp", roles.get("mlp_in")):
+        _tap_branch(taps, mlp, reader, neurons, ln2)
+    missing = [
+        f"{mlp}.{leaf}" for leaf in ("hook_in", "gate.hook_in", "in.hook_in") if f"{mlp}.{leaf}" not in taps.sites
+    ]
+    taps.refuse(missing, "this model's MLP has no such layer")
+
+
+def _tap_branch(
+    taps: TapRegistry, path: str, named: NamedModule, projections: dict[str, Projection], norm: Norm | None
+) -> None:
+    whole = _Input(taps, path, named, norm, None)
+    by_module: dict[torch.nn.Module, list[tuple[_Input, Projection | None]]] = {}
+    for role, projection in projections.items():
+        point = _Input(taps, f"{path}.{role}", projection.named, norm, whole)
+        by_module.setdefault(projection.named.module, []).append((point, projection))
+    for module, points in by_module.items():
+        _tap_module(taps, module, points)
+    _tap_module(taps, named.module, [(whole, None)])
+    if norm:
+        norm.readers.update([whole.twin], (point.twin for points in by_module.values() for point, _ in points))
+
+
+def _tap_module(taps: TapRegistry, module: torch.nn.Module, points: list[tuple[_Input, Projection | None]]) -> None:
+    """A fused projection runs again for each role whose input is its own."""
+    wanted = frozenset(site for point, _ in points for site in (point.site, point.twin))
+
+    def visit(step: Step, call: _Call) -> list[Tensor | None]:
+        return [point.visit(step, call) for point, _ in points]
+
+    def forward(step: Step, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = _Call(original, args, kwargs, "hidden_states", floating=True)
+        first, *others = step.guarded(wanted, visit, call) or [None] * len(points)
+        output = call.run(step, first)
+        for rows, (_, projection) in zip(others, points[1:], strict=True):
+            if rows is not first and projection:
+                output = writable(output) if step.gradients else output
+                projection.select(main_output(output)).copy_(projection.select(main_output(call.run(step, rows))))
+        return output
+
+    taps.intercept(module, wanted, forward)
+
+
+def tap_ids(taps: TapRegistry, name: str, named: NamedModule, total: int) -> None:
+    """The token ids or positions that an embedding looks up, of which there are `total`."""
+    site = f"{name}.hook_in"
+    wanted = frozenset([site])
+
+    def visit(step: Step, call: _Call) -> Tensor | None:
+        if call.input is None:
+            return None
+        ids = step.unpadded(call.input.flatten()).long()
+        if (own := step.visit(site, ids)) is ids:
+            return None
+        if not ((own >= 0) & (own < total)).all():
+            raise IndexError(f"an edit chose a row of the embedding outside 0 to {total - 1}")
+        return own
+
+    def forward(step: Step, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = _Call(original, args, kwargs, "position_ids", floating=False)
+        return call.run(step, step.guarded(wanted, visit, call))
+
+    taps.declare(site, named, (), torch.int64)
+    taps.intercept(named.module, wanted, forward)
