@@ -26,6 +26,7 @@ from .lens.saes.methods import SAEMethods
 from .lens.weights.methods import WeightMethods
 from .lens.weights.views import EmbedView, NormView, UnembedView, make_views
 from .protocol.backend import Backend, StepCounts
+from .remote.backend import RemoteBackend
 
 _PROCESSING_FLAGS = (
     "fold_ln center_writing_weights center_unembed fold_value_biases refactor_factored_attn_matrices".split()
@@ -152,8 +153,19 @@ class VLLMBridge(
             **options,
         )
 
+    @classmethod
+    def connect(cls, url: str, api_key: str | None = None, *, device: str | torch.device = "cpu") -> Self:
+        """A bridge on the model of a `tl-vllm serve`. It needs no vLLM and no GPU.
+
+        Results and weights arrive on `device`, and Python hooks run in this process. Gradients and weight edits raise
+        NotImplementedError. Raises ConnectionError if no server answers at `url`, and PermissionError for a wrong key.
+
+        >>> bridge = VLLMBridge.connect("http://127.0.0.1:8000", api_key="KEY")  # doctest: +SKIP
+        """
+        return cls(RemoteBackend(url, api_key, device))
+
     def __init__(self, backend: Backend) -> None:
-        """Use `from_pretrained`."""
+        """Use `from_pretrained` or `connect`."""
         self.cfg, self._architecture = make_cfg(backend)
         if backend.tokenizer is not None:
             backend.tokenizer = tl_internals.configure_tokenizer(backend.tokenizer, self.cfg)
@@ -195,7 +207,7 @@ class VLLMBridge(
         raise TypeError("A bridge is a running engine, and cannot be saved. Of a cache, save `cache.cache_dict`.")
 
     def close(self) -> None:
-        """Shut the engine down and give its memory back. Caches that it returned stay valid."""
+        """Shut the engine down and give its memory back, or leave the server. Caches that it returned stay valid."""
         context = self._context
         context.backend.close()
         context.weights.release()

@@ -17,7 +17,7 @@ _FRONTEND = ("chat_template", "tool_call_parser", "enable_auto_tool_choice")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("serve", help="serve a model to OpenAI clients")
+    parser = commands.add_parser("serve", help="serve a model to notebooks and OpenAI clients")
     parser.set_defaults(run=_run)
     add_model_arguments(parser)
     add_overlay_argument(parser)
@@ -31,6 +31,8 @@ def register(commands: argparse._SubParsersAction) -> None:
     add = parser.add_argument_group("what requests may name").add_argument
     named: dict[str, Any] = {"action": "append", "default": [], "type": _named}
     add("--served-model-name", metavar="NAME", help="the model's name in requests; MODEL by default")
+    add("--preset", **named, metavar="NAME=FILE", help="serve saved edits as the model NAME; may be repeated")
+    add("--sae", **named, metavar="NAME=FOLDER", help="an SAE that readouts may name; may be repeated")
     add("--lora", **named, metavar="NAME=FOLDER", help="serve a LoRA adapter as the model NAME; may be repeated")
     add = parser.add_argument_group("as in `vllm serve`").add_argument
     add("--chat-template", metavar="FILE", help="use this template and not the tokenizer's")
@@ -49,17 +51,19 @@ def _run(arguments: argparse.Namespace) -> int:
     # Before the model loads, so that a port that is taken is found at once.
     with _bind(arguments.host, arguments.port, has_keys=bool(settings.api_keys)) as listener:
         from ..bridge import VLLMBridge
+        from ..server.catalogue import Catalogue
 
+        catalogue = Catalogue(settings)
         with VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **options) as bridge:
             from ..server.run import serve
 
             serve(
                 bridge._context,
                 settings,
+                catalogue,
                 listener,
                 ssl_certfile=arguments.ssl_certfile,
                 ssl_keyfile=arguments.ssl_keyfile,
-                timeout_graceful_shutdown=arguments.drain_timeout,
             )
     return 0
 
@@ -71,14 +75,21 @@ def _settings(arguments: argparse.Namespace) -> ServerSettings:
     if arguments.ssl_keyfile and not arguments.ssl_certfile:
         raise ValueError("--ssl-keyfile needs --ssl-certfile.")
     model_name = arguments.served_model_name or arguments.model
-    names = [model_name, *(name for name, _ in arguments.lora)]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"Two models are named {repeated[0]!r}. Give each adapter a name of its own.")
+    for kind, named in {
+        "models": [(model_name, ""), *arguments.lora, *arguments.preset],
+        "SAEs": arguments.sae,
+    }.items():
+        names = [name for name, _ in named]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two {kind} are named {repeated[0]!r}. Give each a name of its own.")
     return ServerSettings(
         model_name=model_name,
         api_keys=keys,
         limits=ServerLimits(**{limit.name: getattr(arguments, limit.name) for limit in fields(ServerLimits)}),
         loras=dict(arguments.lora),
+        presets=dict(arguments.preset),
+        saes=dict(arguments.sae),
+        drain_seconds=arguments.drain_timeout,
         generation_config=arguments.generation_config,
         frontend={name: getattr(arguments, name) for name in _FRONTEND},
     )

@@ -13,6 +13,6 @@ that requires a gradient gets one.
 from .files import load, save
 from .kinds import Add, Clamp, PerPrompt, ProjectOut, Scale, Set, When
 from .kinds import Edit as Edit
-from .kinds import Where as Where
+from .positions import Where as Where
 
 __all__ = ["Add", "Clamp", "PerPrompt", "ProjectOut", "Scale", "Set", "When", "load", "save"]

@@ -1,24 +1,22 @@
 """The classes of the edits."""
 
 import math
-import operator
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
 import torch
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from .._utils.checks import check_int, finite
-from ..protocol.ops import UNBOUNDED, Bounds, Condition, EditKind, Positions, apply_edit
+from .._utils.checks import finite
+from ..protocol.ops import Bounds, Condition, EditKind, Positions, apply_edit
 from ..protocol.sites import has_key_axis
+from .positions import CheckedWhere, Where, checked_positions, resolve_positions
 
 if TYPE_CHECKING:
     from transformer_lens.hook_points import HookPoint
-
-Where = int | Sequence[int] | Tensor | slice | Literal["prompt", "generated"] | None
 
 
 class Edit:
@@ -39,7 +37,7 @@ class Edit:
             raise TypeError(f"`scale` must be one number, not {scale!r}. For one for each prompt, use PerPrompt.")
         self.kind: EditKind = kind
         self.value: Tensor = torch.as_tensor(value)
-        self.positions: int | list[int] | slice | str | None = _checked(positions)
+        self.positions: CheckedWhere = checked_positions(positions)
         # A tensor only if it is being learned.
         self.scale: float | Tensor = scale if isinstance(scale, Tensor) and scale.requires_grad else float(scale)
         self.part: tuple[int, ...] = part
@@ -77,26 +75,7 @@ class Edit:
 
     def resolve(self, n_prompt: int, n_total: int) -> Positions:
         """Absolute positions in a sequence of `n_prompt` prompt tokens that may grow to `n_total`."""
-        where = self.positions
-        if where is None:
-            return Positions()
-        if isinstance(where, str):
-            return Positions(0, n_prompt) if where == "prompt" else Positions(n_prompt, UNBOUNDED)
-        if isinstance(where, slice):
-            start, stop = (
-                end if end is None or end >= 0 else max(n_prompt + end, 0) for end in (where.start, where.stop)
-            )
-            if where.step in (None, 1):
-                return Positions(start or 0, UNBOUNDED if stop is None else stop)
-            return Positions.of(range(n_total)[start : stop : where.step])
-        indices = [where] if isinstance(where, int) else where
-        for index in indices:
-            if not -n_prompt <= index < n_total:
-                raise IndexError(f"{self!r} names position {index}, and the sequence has {n_total} tokens.")
-        picks = [index + n_prompt if index < 0 else index for index in indices]
-        if len(set(picks)) < len(picks):
-            raise ValueError(f"{self!r} names a position twice in a prompt of {n_prompt} tokens.")
-        return Positions.of(picks)
+        return resolve_positions(self.positions, n_prompt, n_total, self)
 
     def arranged(self, features: tuple[int, ...], key_axis: bool) -> Tensor:
         """The value as `[batch or 1, positions or 1, *features]`, where a feature axis may also be 1."""
@@ -266,22 +245,3 @@ def _readable(name: str, direction: Tensor) -> Tensor:
     if not direction.dim() or not direction.isfinite().all():
         raise ValueError(f"`{name}` must be a vector of finite numbers.")
     return direction
-
-
-def _checked(positions: Any) -> int | list[int] | slice | str | None:
-    if hasattr(positions, "tolist"):
-        positions = positions.tolist()
-    if positions is None or positions in ("prompt", "generated"):
-        return positions
-    if isinstance(positions, slice):
-        if positions.step is not None and positions.step < 1:
-            raise ValueError(f"`positions` takes slices that run forwards, not {positions!r}.")
-        return slice(
-            *(end if end is None else operator.index(end) for end in (positions.start, positions.stop, positions.step))
-        )
-    try:
-        if isinstance(positions, list | tuple | range):
-            return [check_int("positions", index) for index in positions]
-        return check_int("positions", positions)
-    except TypeError:
-        raise TypeError(f"`positions` takes indices, a slice, 'prompt' or 'generated', not {positions!r}.") from None

@@ -3,6 +3,8 @@
 A Python hook sees its whole batch at once, so that batch must move in lockstep. The scheduler keeps a batch together
 if nothing forces it apart, so it enters only when the step's budget, the request slots and the KV cache have room for
 it and for everything else at its largest. While it runs, others enter on the same terms.
+
+vLLM serves requests in order of arrival. So a server's groups of jobs wait here, and none takes the whole engine.
 """
 
 from collections import Counter
@@ -12,6 +14,8 @@ from .job import Job, Request
 
 # Each new request costs the host some time. In instalments, the device works on one while the host makes the next.
 _REQUESTS_AT_ONCE = 256
+# The most that one group takes of the slots which the others leave, and of the KV cache.
+_GROUP_SHARE = 3 / 4
 
 
 class Admission:
@@ -26,6 +30,8 @@ class Admission:
         self._requests = 0
         self._kv_blocks = 0
         self._loras: Counter[str] = Counter()
+        self._requests_of: Counter[int] = Counter()
+        self._kv_blocks_of: Counter[int] = Counter()
 
     def why_not_alone(self, requests: list[Request]) -> str | None:
         """Why these cannot move in lockstep even in an idle engine."""
@@ -44,9 +50,18 @@ class Admission:
                 )
         return None
 
+    def is_full(self) -> bool:
+        """Whether no request of any group may enter now."""
+        return self._requests >= self._capacity.requests or self._core.backlog() >= 2 * self._capacity.step_tokens
+
+    def is_running(self, group: int | None) -> bool:
+        return group in self._requests_of
+
     def how_many(self, job: Job, n_entered: int, lockstep_is_running: bool) -> int:
         """How many more of a job's requests may enter now."""
         waiting = job.requests if job.lockstep else job.requests[n_entered : n_entered + _REQUESTS_AT_ONCE]
+        if job.group is not None and not job.lockstep and not (waiting := self._within_share(job.group, waiting)):
+            return 0
         backlog = self._core.backlog()
         if job.lockstep:
             fits = backlog + self._load(waiting).step_tokens <= self._capacity.step_tokens and self._has_room(waiting)
@@ -62,15 +77,30 @@ class Admission:
             count += 1
         return count
 
-    def enter(self, request: Request) -> None:
-        self._count(request, 1)
+    def enter(self, request: Request, group: int | None) -> None:
+        self._count(request, group, 1)
 
-    def leave(self, request: Request) -> None:
-        self._count(request, -1)
+    def leave(self, request: Request, group: int | None) -> None:
+        self._count(request, group, -1)
 
-    def _count(self, request: Request, sign: int) -> None:
+    def _within_share(self, group: int, waiting: list[Request]) -> list[Request]:
+        held, blocks = self._requests_of[group], self._kv_blocks_of[group]
+        most = _GROUP_SHARE * (self._capacity.requests - self._requests + held)
+        for count, request in enumerate(waiting):
+            blocks += self._blocks(request)
+            if held + count >= most or (held + count and blocks > _GROUP_SHARE * self._capacity.kv_blocks):
+                return waiting[:count]
+        return waiting
+
+    def _count(self, request: Request, group: int | None, sign: int) -> None:
+        blocks = sign * self._blocks(request)
         self._requests += sign
-        self._kv_blocks += sign * self._blocks(request)
+        self._kv_blocks += blocks
+        if group is not None:
+            self._requests_of[group] += sign
+            self._kv_blocks_of[group] += blocks
+            if not self._requests_of[group]:
+                del self._requests_of[group], self._kv_blocks_of[group]
         if request.lora is not None:
             self._loras[request.lora.lora_name] += sign
 

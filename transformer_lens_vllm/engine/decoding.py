@@ -1,12 +1,12 @@
 """A generation as its tokens arrive: when each prompt stops, and which tokens can be streamed."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from .._utils.feed import Feed
 from ..protocol.backend import Backend, Callback, Spans
 from ..protocol.logits import Unembedding
 from ..protocol.sites import FINAL
@@ -52,12 +52,11 @@ class Decoding:
             for capture in spec.captures
             for positions, length in zip(capture.positions, spec.padding.lengths, strict=True)
         )
-        # (prompt, index among its new tokens), and how to tell the reader.
-        self.ready: deque[tuple[int, int]] = deque()
-        self.notify: Callable[[], None] = lambda: None
+        # (prompt, index among its new tokens)
+        self.ready: Feed[tuple[int, int]] = Feed()
         self._n_new = spec.n_new
         self._streams = generation.streams
-        self._streams_captures = any(capture.streamed for capture in spec.captures)
+        self._streams_captures = generation.flushes or any(capture.streamed for capture in spec.captures)
         self._device = torch.device(backend.info.device)
         self._unembedding = unembedding
         self._flush = flush
@@ -98,8 +97,7 @@ class Decoding:
         for index in range(self._n_announced[prompt], n_certain):
             if self._streams_captures:
                 self._flush()
-            self.ready.append((prompt, index))
-            self.notify()
+            self.ready.add((prompt, index))
         self._n_announced[prompt] = n_certain
 
     def _logits_at(self, step: int) -> Float[Tensor, "batch d_vocab"]:

@@ -18,7 +18,7 @@ import msgspec
 import torch
 
 from .._utils.memory import return_free_memory
-from ..protocol.backend import StepCounts
+from ..protocol.backend import CLOSED, IN_HOOK, StepCounts
 from ..protocol.model_info import ModelInfo
 from ..protocol.overlay import Overlay, load_overlay
 from ..protocol.ranks import RankPlan, RankReport
@@ -38,7 +38,6 @@ from .lanes import Lanes
 from .loop import Errand, Loop
 from .ranks import EngineDeadError, connect
 
-_CLOSED = "This bridge is closed."
 _FORKED = (
     "This process was forked from one that has a bridge, and an engine does not survive a fork. Run the model in the "
     "parent (for a DataLoader, with num_workers=0), or start the child with 'spawn' and boot a bridge in it."
@@ -181,14 +180,12 @@ class Engine:
 
     def refuse_reentry(self) -> None:
         if self.is_in_hook():
-            raise RuntimeError(
-                "A hook cannot run or close its own bridge, which is waiting for that hook. It may read weights."
-            )
+            raise RuntimeError(IN_HOOK)
 
     def close(self, wait: bool = True) -> None:
         if os.getpid() != self._pid:
             return
-        self._stop(EngineDeadError(_CLOSED))
+        self._stop(EngineDeadError(CLOSED))
         if wait and self._thread.is_alive():
             self._thread.join()
 

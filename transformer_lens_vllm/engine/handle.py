@@ -1,7 +1,7 @@
 """Waiting for a local job, and making its result out of its buffers."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Generator
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -42,9 +42,15 @@ class LocalHandle:
     def cancel(self) -> None:
         self._job.cancel()
 
-    def when_done(self, notify: Callable[[], None]) -> None:
-        """Call this, on any thread, once the engine has let go of the job."""
-        self._job.done.add_done_callback(lambda _: notify())
+    @property
+    def done(self) -> Future[None]:
+        """Set once the engine has let go of the job."""
+        return self._job.done
+
+    @property
+    def n_finished(self) -> int:
+        """Of its prompts."""
+        return self._job.n_finished
 
     def _assemble(self) -> JobResult:
         return JobResult([self._tensors(number, each.padding) for number, each in enumerate(self._spec.captures)], [])
@@ -109,40 +115,36 @@ class GenerationHandle(LocalHandle):
         self._decoding = decoding
 
     async def events(self) -> AsyncIterator[TokenEvent]:
-        loop, changed, done = asyncio.get_running_loop(), asyncio.Event(), self._job.done
+        async for prompt, index in self._decoding.ready.until(self._job.done):
+            yield self._event(prompt, index)
 
-        def notify(*_: object) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(changed.set)
-
-        self._decoding.notify = notify
-        done.add_done_callback(notify)
-        while not done.done() or self._decoding.ready:
-            if self._decoding.ready:
-                yield self._event(*self._decoding.ready.popleft())
-            else:
-                await changed.wait()
-                changed.clear()
+    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
+        """A capture's sites, or its readout's parts, at positions that an event has passed. They may be views."""
+        capture, buffers = self._spec.captures[number], self._job.outputs[number].buffers
+        first = self._job.plan.captures[number].first_rows[prompt] - capture.positions[prompt].start
+        rows = {name: x[first + start : first + stop] for name, x in buffers.items()}
+        if capture.readout:
+            return rows
+        if LOGITS in capture.sites:
+            rows[LOGITS] = self._unembedding.uncapped(rows[FINAL], capture.logit_tokens)
+        column = self._spec.padding.columns[prompt]
+        return {
+            site: rows[site][..., column : column + stop] if has_key_axis(site) else rows[site]
+            for site in capture.sites
+        }
 
     def _event(self, prompt: int, index: int) -> TokenEvent:
-        sequence, activations, readouts = self._decoding.sequences[prompt], {}, {}
-        position, column = len(sequence.prompt) + index, self._spec.padding.columns[prompt]
+        sequence, readouts = self._decoding.sequences[prompt], {}
+        activations: dict[str, Tensor] = {}
+        position = len(sequence.prompt) + index
         for number, capture in enumerate(self._spec.captures):
-            buffers, row = (
-                self._job.outputs[number].buffers,
-                self._job.plan.captures[number].first_rows[prompt] + position,
-            )
-            if capture.streamed and capture.readout:
-                readouts[number] = {part: x[row].to(capture.device, copy=True) for part, x in buffers.items()}
-                continue
-            for site in capture.sites if capture.streamed else ():
-                x = (
-                    self._unembedding.uncapped(buffers[FINAL][row], capture.logit_tokens)
-                    if site == LOGITS
-                    else buffers[site][row]
-                )
-                own = x[:, column : column + position + 1] if has_key_axis(site) else x
-                activations[site] = own.to(capture.device, copy=True)
+            if capture.streamed:
+                rows = self.rows(number, prompt, position, position + 1)
+                own = {name: x[0].to(capture.device, copy=True) for name, x in rows.items()}
+                if capture.readout:
+                    readouts[number] = own
+                else:
+                    activations |= own
         is_last = sequence.ended and index == len(sequence.tokens) - 1
         reason, request = sequence.stop_reason if is_last else None, self._job.requests[prompt]
         event = TokenEvent(prompt, position, sequence.tokens[index], is_last, activations, readouts, reason)

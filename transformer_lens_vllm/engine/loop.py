@@ -13,7 +13,7 @@ import torch
 from ..protocol.backend import Spans
 from .admission import Admission
 from .direct import PassError
-from .internals.core import Core
+from .internals.core import Core, Usage
 from .internals.sampling import has_broken_grammar, keep_logprobs
 from .job import Job
 from .ranks import EngineDeadError, Link, LocalRank
@@ -64,8 +64,8 @@ class Loop:
         self._core = core
         self._isolated = isolated
         self._runs: dict[int, _Run] = {}
-        # A turn looks only at the jobs that have started or failed, however many wait.
-        self._waiting: OrderedDict[int, _Run] = OrderedDict()
+        # By group, the next to have its turn first. A turn looks only at each group's first job, however many wait.
+        self._waiting: dict[int | None, OrderedDict[int, _Run]] = {}
         self._started: dict[int, _Run] = {}
         self._failed: deque[int] = deque()
         # Direct jobs and errands, which take turns with each other and with the scheduler's steps.
@@ -87,7 +87,7 @@ class Loop:
         if job.direct:
             self._between_steps.append(run)
         else:
-            self._waiting[job.plan.id] = run
+            self._waiting.setdefault(job.group, OrderedDict())[job.plan.id] = run
         job.when_failed(partial(self._failed.append, job.plan.id))
 
     def run_alone(self, errand: Errand) -> None:
@@ -105,6 +105,10 @@ class Loop:
     def has_lost_a_worker(self) -> bool:
         """Any thread may ask."""
         return self._core.has_lost_a_worker()
+
+    def usage(self) -> Usage:
+        """Any thread may ask."""
+        return self._core.usage()
 
     def turn(self) -> None:
         """Admit, run one step, and finish whatever is over."""
@@ -126,10 +130,11 @@ class Loop:
             self._finish(run)
 
     def flush(self, job: int) -> None:
-        """Make sure that the rows of every step that has come back are in the job's buffers."""
+        """Make sure that the rows of every step that has come back are in the job's buffers, or raise."""
         if (run := self._runs[job]).flushed_in < self._n_turns:
             for rank in run.opened_on:
-                rank.call("flush", job)
+                if error := rank.call("flush", job):
+                    raise RuntimeError(f"Rank {rank.number}: {error}")
             self._collect_chunks()
             run.flushed_in = self._n_turns
 
@@ -179,16 +184,32 @@ class Loop:
         return True
 
     def _admit(self) -> None:
-        while self._waiting:
-            run = next(iter(self._waiting.values()))
+        lockstep_waits = False
+        for group in list(self._waiting):
+            if group is not None and self.admission.is_full():
+                return
+            # A batch that needs room for all of it at once would never find any beside a large job.
+            if not (lockstep_waits and self.admission.is_running(group)):
+                lockstep_waits |= (first := self._admit_group(group)) is not None and first.lockstep
+
+    def _admit_group(self, group: int | None) -> Job | None:
+        """Returns the first of its jobs that still waits."""
+        while runs := self._waiting.get(group):
+            run = next(iter(runs.values()))
             job = run.job
             lockstep_is_running = any(other.living and other.job.lockstep for other in self._started.values())
-            count = self.admission.how_many(job, run.n_entered, lockstep_is_running)
-            if count and not self._try(run, partial(self._enter_many, run, count)):
-                continue
+            if count := self.admission.how_many(job, run.n_entered, lockstep_is_running):
+                self._waiting[group] = self._waiting.pop(group)
+                if not self._try(run, partial(self._enter_many, run, count)):
+                    continue
             if run.n_entered < len(job.requests):
-                return
-            del self._waiting[job.plan.id]
+                return job
+            self._stop_waiting(job)
+        return None
+
+    def _stop_waiting(self, job: Job) -> None:
+        if (runs := self._waiting.get(job.group)) and runs.pop(job.plan.id, None) and not runs:
+            del self._waiting[job.group]
 
     def _open(self, run: _Run) -> None:
         job = run.job
@@ -222,7 +243,7 @@ class Loop:
         self._core.add(name, request, job_id, prompt, run.first_needed[prompt], salt, run.job.lockstep)
         run.living[prompt], self._by_request[name] = name, (run, prompt)
         run.n_entered += 1
-        self.admission.enter(request)
+        self.admission.enter(request, run.job.group)
 
     def _take_output(self, output: Any) -> None:
         run, prompt = self._by_request[output.request_id]
@@ -246,7 +267,7 @@ class Loop:
         request_ids = [run.living.pop(prompt) for prompt in prompts]
         for prompt, name in zip(prompts, request_ids, strict=True):
             del self._by_request[name]
-            self.admission.leave(run.job.requests[prompt])
+            self.admission.leave(run.job.requests[prompt], run.job.group)
         if abort:
             self._core.abort(request_ids)
             run.aborted.update(request_ids)
@@ -257,7 +278,7 @@ class Loop:
                 self._drop(run)
 
     def _drop(self, run: _Run) -> None:
-        self._waiting.pop(run.job.plan.id, None)
+        self._stop_waiting(run.job)
         self._started[run.job.plan.id] = run
         if run.job.direct:
             run.job.direct.pieces.clear()
@@ -268,7 +289,9 @@ class Loop:
         if run.job.direct:
             return not run.job.direct.pieces
         # Ranks must agree on what a step holds, so a job stays open until its last step has come back.
-        return not run.living and run.job.plan.id not in self._waiting and not self._core.is_in_flight(run.aborted)
+        if run.living or run.job.plan.id in self._waiting.get(run.job.group, ()):
+            return False
+        return not self._core.is_in_flight(run.aborted)
 
     def _collect_chunks(self) -> None:
         for rank in self.ranks:

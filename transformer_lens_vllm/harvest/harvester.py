@@ -43,7 +43,7 @@ class BridgeHarvester:
         self.tokenization = tokenization
         self.settings = settings_of(stream, tokenization)
         self.batching = stream.batching
-        self._read_checkpoint = checkpoint_digest(stream)
+        self._read_checkpoint = checkpoint_digest(stream.context.info)
 
     def read_checkpoint(self) -> dict[str, str]:
         return self._read_checkpoint()

@@ -22,6 +22,7 @@ from ..lens.calls.readouts import BoundReadout
 from ..lens.hooks.registry import AttachedHook
 from ..lens.saes.attached import AttachedSAE
 from ..lens.weights.ledger import Ledger
+from ..protocol.model_info import CheckpointIdentity, ModelInfo
 from ..protocol.overlay import Conventions, Overlay
 from ..protocol.readouts import ReadoutOp, ReadoutWeights
 from .digests import digest, in_threads, remembered_digest
@@ -45,8 +46,7 @@ _MODEL_FILE = re.compile(
 
 def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Settings:
     context, info = stream.context, stream.context.info
-    name = info.name
-    folder = Path(name).resolve() if Path(name).is_dir() else None
+    model, revision = _name_and_revision(info)
     digests = {"overlay": _overlay_digest(info.overlay)}
     if info.provenance.has_own_config:
         config = {
@@ -60,8 +60,8 @@ def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Setting
     if stream.readouts:
         digests["readouts"] = digest(json.dumps(sorted(map(_describe_readout, stream.readouts))))
     return Settings(
-        model=folder.name if folder else name,
-        revision=_fingerprint(folder) if folder else _commit(name, info.provenance.revision),
+        model=model,
+        revision=revision,
         dtype=info.dtype,
         engine={"overlay": info.overlay.name, **info.provenance.options},
         hooks=stream.hooks,
@@ -88,13 +88,28 @@ def _overlay_digest(overlay: Overlay) -> str:
     return digest(json.dumps([overlay.model, overlay.block, conventions], sort_keys=True))
 
 
-def checkpoint_digest(stream: ActivationStream) -> Callable[[], dict[str, str]]:
+def checkpoint_identity(info: ModelInfo) -> CheckpointIdentity:
+    """It reads all of a local checkpoint."""
+    return CheckpointIdentity(*_name_and_revision(info), checkpoint_digest(info)())
+
+
+def _name_and_revision(info: ModelInfo) -> tuple[str, str | None]:
+    if known := info.provenance.checkpoint:
+        return known.model, known.revision
+    if (folder := Path(info.name).resolve()).is_dir():
+        return folder.name, _fingerprint(folder)
+    return info.name, _commit(info.name, info.provenance.revision)
+
+
+def checkpoint_digest(info: ModelInfo) -> Callable[[], dict[str, str]]:
     """A function that reads all of a local checkpoint, which can take minutes, and gives its entry of `digests`."""
-    folder = Path(stream.context.info.name).absolute()
+    if known := info.provenance.checkpoint:
+        return known.digests.copy
+    folder = Path(info.name).absolute()
     if not folder.is_dir():
         return dict
     paths = sorted(path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name) and path.is_file())
-    booted = stream.context.info.provenance.booted_ns
+    booted = info.provenance.booted_ns
     if newer := [path for path in paths if booted < path.stat().st_mtime_ns <= time.time_ns()]:
         warnings.warn(
             f"{newer[0]} was saved after this bridge loaded the model, so no other bridge can resume this harvest. "

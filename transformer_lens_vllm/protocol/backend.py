@@ -23,6 +23,9 @@ StopCallback = Callable[[list[int | None], Float[Tensor, "batch d_vocab"]], list
 Callback = Callable[..., Any]
 StopReason = Literal["length", "stop_token", "stop_string", "stopping_criteria", "stop_when"]
 
+IN_HOOK = "A hook cannot run or close its own bridge, which is waiting for that hook. It may read weights."
+CLOSED = "This bridge is closed."
+
 
 class Logprobs(Struct, array_like=True):
     """At one position, the token that is there and then the likeliest ones, before any temperature or penalty."""

@@ -41,6 +41,14 @@ class Limits(Struct, frozen=True):
     readout_bytes: int = READOUT_BYTES
 
 
+class CheckpointIdentity(Struct, frozen=True):
+    """A checkpoint as a harvest's manifest names it."""
+
+    model: str
+    revision: str | None
+    digests: dict[str, str]
+
+
 class Provenance(Struct, frozen=True):
     """What, beside its name, identifies the model that was loaded."""
 
@@ -50,6 +58,8 @@ class Provenance(Struct, frozen=True):
     # Whether the config was changed in a way that `options` cannot show.
     has_own_config: bool
     booted_ns: int
+    # From a server, whose files its clients cannot read.
+    checkpoint: CheckpointIdentity | None = None
 
 
 class DirectSupport(Struct):
@@ -98,6 +108,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     limits: Limits
     provenance: Provenance
     ranks: list[RankInfo]
+    # Where no weight can be edited.
+    why_read_only: str | None = None
 
     def vocabulary_weights(self) -> tuple[str, ...]:
         """Those whose memory the unembedding reads."""

@@ -36,8 +36,10 @@ class Positions(Struct, frozen=True, array_like=True):
         return max(self.stop - self.start, 0) if self.picks is None else len(self.picks)
 
     def is_sound(self) -> bool:
-        """Whether no position is negative, and `start:stop` spans any picks."""
-        return self.start >= 0 and (self.picks is None or self == Positions.of(self.picks))
+        """Whether no position is negative or past all bounds, and `start:stop` spans any picks."""
+        if self.picks is None:
+            return self.start >= 0 and self.stop > -UNBOUNDED
+        return self.start >= 0 and self.stop < UNBOUNDED and self == Positions.of(self.picks)
 
     def within(self, start: int, stop: int) -> tuple[Sequence[int], Sequence[int]]:
         """The positions that lie in `start:stop`, and the place of each among all the positions."""

@@ -48,7 +48,7 @@ class Capture(Struct, frozen=True):
     targets: Targets | None = None
 
 
-class StructuredOutputs(Struct, frozen=True, kw_only=True):
+class StructuredOutputs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A grammar that the new tokens must follow, as in vLLM's `StructuredOutputsParams`. JSON is given as text."""
 
     json: str | None = None
@@ -119,6 +119,8 @@ class GenerationSpec(Struct, frozen=True, kw_only=True):
     stop_when: StopRule | None = None
     # Whether the job's handle has events.
     streams: bool = False
+    # Whether each event waits until the captures can be read up to its position, as it does for a streamed one.
+    flushes: bool = False
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):
@@ -254,7 +256,7 @@ def _edit_fits(edit: EditOp, spec: JobSpec, shape: tuple[int, ...]) -> bool:
     prompts = edit.prompts or ()
     if not (0 <= edit.value < len(spec.tensors) and edit.positions.is_sound() and len(index) <= len(shape)):
         return False
-    if not _are_indices(prompts, len(lengths)) or len(set(prompts)) < len(prompts):
+    if edit.prompts == () or not _are_indices(prompts, len(lengths)) or len(set(prompts)) < len(prompts):
         return False
     if not _reads_fit(edit, spec, shape[len(index) :]):
         return False

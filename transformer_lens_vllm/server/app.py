@@ -5,44 +5,81 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from .._utils.version import __version__
 from ..engine.backend import LocalBackend
 from ..engine.ranks import EngineDeadError
+from ..lens.calls.readouts import BoundReadout
 from ..lens.context import BridgeContext
-from . import openai_routes
+from ..protocol.sites import FLAGS
+from ..protocol.spec import GenerationSpec, SamplerSpec
+from . import bridge_routes, openai_routes
+from .catalogue import Catalogue
 from .errors import RequestError, error_response
 from .guard import Guard
 from .internals.client import LensEngineClient
 from .internals.frontend import attach_frontend, frontend_config
 from .jobs import Jobs
+from .lens_plan import LensPlan
+from .metrics import Metrics
+from .schema import Lens
+from .served_model import describe_served
 from .settings import ServerSettings
+from .uploads import Uploads
 
 
-async def make_app(context: BridgeContext, settings: ServerSettings) -> FastAPI:
+async def make_app(context: BridgeContext, settings: ServerSettings, catalogue: Catalogue) -> FastAPI:
     backend = context.backend
     assert isinstance(backend, LocalBackend)
+    # Requests name each hook that they want, so none needs turning on.
+    vars(context.cfg).update(dict.fromkeys(FLAGS.values(), True))
+    _check_fit(catalogue, context)
     # FastAPI's pages of documentation would load scripts from other hosts.
     app = FastAPI(title="tl-vllm", version=__version__, docs_url=None, redoc_url=None)
+    app.state.context, app.state.catalogue = context, catalogue
     app.state.jobs = Jobs(backend, settings.limits, settings.loras)
+    app.state.uploads = Uploads(settings.limits.max_upload_bytes)
+    app.state.metrics = Metrics(app.state.jobs, settings.model_name)
+    app.state.served_model = describe_served(backend, settings)
     app.add_api_route("/health", _health)
     app.include_router(openai_routes.router)
+    app.include_router(bridge_routes.router)
     engine_config = backend.engine.runtime.configuration.vllm
     config = frontend_config(engine_config, backend.info.limits.n_ctx, settings.generation_config)
-    await attach_frontend(app, LensEngineClient(backend, config), settings, [settings.model_name])
-    for kind in (RequestError, HTTPException, EngineDeadError):
+    await attach_frontend(app, LensEngineClient(backend, config), settings, [settings.model_name, *catalogue.presets])
+    for kind in (RequestError, HTTPException, EngineDeadError, ClientDisconnect):
         app.add_exception_handler(kind, _reply_with_error)
     app.add_middleware(Guard, api_keys=settings.api_keys, limits=settings.limits)
     return app
 
 
+def _check_fit(catalogue: Catalogue, context: BridgeContext) -> None:
+    """So that a file for another model stops the start, and not each request."""
+    longest = [0] * (context.info.limits.n_ctx - 1)
+    generation = GenerationSpec(max_new_tokens=1, sampler=SamplerSpec(), seeds=[0])
+    for name in catalogue.presets:
+        try:
+            LensPlan(context, catalogue, name, Lens()).job(longest, generation)
+        except (ValueError, IndexError, NotImplementedError) as error:
+            raise ValueError(f"The preset {name!r} does not fit this model. {error}") from None
+    for name, (_, hook) in catalogue.saes.items():
+        if hook is not None:
+            BoundReadout.of(context, name, catalogue.features(name, hook, top_k=1))
+
+
 async def _health(request: Request) -> Response:
-    """200 while the engine lives, and 503 after. It needs no key."""
-    is_dead = request.app.state.jobs.backend.is_closed()
-    return Response(status_code=HTTPStatus.SERVICE_UNAVAILABLE if is_dead else HTTPStatus.OK)
+    """200 while the engine lives, and 503 once it has died or the server is shutting down. It needs no key."""
+    jobs: Jobs = request.app.state.jobs
+    is_down = jobs.is_draining or jobs.backend.is_closed()
+    return Response(status_code=HTTPStatus.SERVICE_UNAVAILABLE if is_down else HTTPStatus.OK)
 
 
 async def _reply_with_error(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
-        return error_response(error.status_code, str(error.detail))
-    return error_response(getattr(error, "status", HTTPStatus.SERVICE_UNAVAILABLE), str(error))
+        error = RequestError(str(error.detail), error.status_code)
+    elif isinstance(error, ClientDisconnect):
+        error = RequestError("The body broke off.", HTTPStatus.BAD_REQUEST)
+    elif isinstance(error, EngineDeadError):
+        error = RequestError(str(error), HTTPStatus.SERVICE_UNAVAILABLE)
+    return error_response(error)

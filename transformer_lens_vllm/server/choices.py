@@ -1,60 +1,110 @@
 """The choices of one OpenAI request, each of which is a job."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, cast
 
-from ..engine.handle import LocalHandle
+from msgspec.structs import replace
+
+from ..engine.handle import GenerationHandle
 from ..lens.calls.sampling import Sampling
 from ..protocol.backend import TokenEvent
-from ..protocol.padding import Padding
-from ..protocol.spec import GenerationSpec, JobSpec
+from ..protocol.spec import GenerationSpec
+from .errors import refusing_bad_input
 from .jobs import JobGroup
+from .lens_plan import LensPlan, Output, lens_result
+from .metrics import Metrics
 
 # vLLM's routes stand between ours and the engine client, and pass nothing of ours along.
 CURRENT: ContextVar["Choices"] = ContextVar("choices")
-current_choices = CURRENT.get
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One prompt of a request, as vLLM's route has checked it."""
+
+    tokens: list[int]
+    sampling: Sampling
+    lora: str | None
+    cache_salt: str | None
 
 
 class Choice:
     """One sample of one prompt."""
 
-    def __init__(self, handle: LocalHandle) -> None:
-        self._handle = handle
+    def __init__(self, handle: GenerationHandle, outputs: list[Output], n_prompt: int) -> None:
+        self.handle = handle
+        self.n_prompt = n_prompt
+        # Of the new tokens, those that vLLM's route has been given.
+        self.n_tokens = 0
+        self.n_positions_sent = 0
+        self._outputs = outputs
 
-    async def events(self) -> AsyncIterator[TokenEvent]:
-        async for event in self._handle.events():
-            yield event
-        # With no last token, the job has failed.
-        await self._handle
-
-    async def take(self, event: TokenEvent, is_last: bool) -> None:
-        if is_last:
-            self._handle.cancel()
+    def lens(self, n_tokens: int, is_chunk: bool) -> Any:
+        """What has not been sent of the prompt and of this many new tokens."""
+        start, self.n_positions_sent = self.n_positions_sent, self.n_prompt + n_tokens
+        return lens_result(self.handle, self._outputs, start, self.n_positions_sent, is_chunk)
 
 
 class Choices:
-    """Starts a request's jobs, in the order of its choices."""
+    """Collects a request's prompts, and then starts all of its jobs or none."""
 
-    def __init__(self, group: JobGroup) -> None:
+    def __init__(self, group: JobGroup, plan: LensPlan, metrics: Metrics) -> None:
         self._group = group
+        self._plan = plan
+        self._metrics = metrics
+        self._arrived = time.monotonic()
+        self._prompts: list[Prompt] = []
+        self._n_choices = 0
+        self._started: asyncio.Future[list[Choice]] | None = None
 
-    def start(self, tokens: list[int], sampling: Sampling, lora: str | None, cache_salt: str | None) -> list[Choice]:
-        """The samples of one prompt."""
-        assert sampling.max_new_tokens is not None
-        specs = [
-            JobSpec(
-                prompts=[tokens],
-                padding=Padding.on_side([len(tokens)], "left"),
-                generation=GenerationSpec(
-                    max_new_tokens=sampling.max_new_tokens,
-                    sampler=sampling.sampler,
-                    seeds=[seed],
-                    stop_tokens=sampling.stop_tokens,
-                    streams=True,
-                ),
-                loras={0: lora} if lora else {},
-                cache_salt=cache_salt,
+    def add(self, prompt: Prompt) -> range:
+        """The indices of its choices."""
+        self._prompts.append(prompt)
+        self._n_choices += prompt.sampling.n
+        return range(self._n_choices - prompt.sampling.n, self._n_choices)
+
+    async def started(self) -> list[Choice]:
+        """vLLM's route has added every prompt by the time that it reads a token."""
+        if self._started is None:
+            self._started = asyncio.ensure_future(asyncio.to_thread(self._start))
+        return await asyncio.shield(self._started)
+
+    async def events(self, index: int) -> AsyncIterator[TokenEvent]:
+        choice = (await self.started())[index]
+        async for event in choice.handle.events():
+            choice.n_tokens += 1
+            self._metrics.count_token(choice.n_prompt, choice.n_tokens, time.monotonic() - self._arrived)
+            yield event
+        # With no last token, the job has failed.
+        await choice.handle
+
+    async def finish(self, index: int, reason: str) -> None:
+        (await self.started())[index].handle.cancel()
+        self._metrics.count_finished(reason, time.monotonic() - self._arrived)
+
+    def _start(self) -> list[Choice]:
+        admitted = []
+        for prompt in self._prompts:
+            sampling = prompt.sampling
+            assert sampling.max_new_tokens is not None
+            generation = GenerationSpec(
+                max_new_tokens=sampling.max_new_tokens,
+                sampler=sampling.sampler,
+                seeds=[],
+                stop_tokens=sampling.stop_tokens,
+                streams=True,
             )
-            for seed in sampling.seeds(sampling.n)
+            with refusing_bad_input():
+                spec, outputs = self._plan.job(prompt.tokens, generation)
+            spec = replace(spec, loras={0: prompt.lora} if prompt.lora else {}, cache_salt=prompt.cache_salt)
+            for seed in sampling.seeds(sampling.n):
+                own = replace(spec, generation=replace(cast(GenerationSpec, spec.generation), seeds=[seed]))
+                admitted.append((self._group.admit(own), outputs))
+        return [
+            Choice(cast(GenerationHandle, self._group.submit(spec)), outputs, len(spec.prompts[0]))
+            for spec, outputs in admitted
         ]
-        return [Choice(self._group.submit(spec)) for spec in specs]

@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from starlette.responses import JSONResponse
 
+from ..protocol.messages import Failure
 from .settings import ServerLimits, flag_of
 
 
@@ -15,6 +16,13 @@ class RequestError(ValueError):
     def __init__(self, message: str, status: int = HTTPStatus.UNPROCESSABLE_ENTITY) -> None:
         super().__init__(message)
         self.status = status
+
+    def failure(self) -> Failure:
+        """As the exception that a connected bridge raises."""
+        if self.__cause__ is not None:
+            return Failure.of(self.__cause__)
+        is_passing = self.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+        return Failure.of(RuntimeError(str(self)) if is_passing else self)
 
 
 def require_within(limits: ServerLimits, name: str, amount: int, what: str, status: int, remedy: str) -> None:
@@ -35,9 +43,9 @@ def refusing_bad_input() -> Iterator[None]:
         raise RequestError(str(error)) from error
 
 
-def error_response(status: int, message: str) -> JSONResponse:
+def error_response(error: RequestError) -> JSONResponse:
     """In the form of OpenAI's errors."""
-    kind = HTTPStatus(status)
-    error = {"message": message.encode(errors="replace").decode(), "type": kind.phrase, "param": None, "code": status}
-    headers = {"WWW-Authenticate": "Bearer"} if kind == HTTPStatus.UNAUTHORIZED else None
-    return JSONResponse({"error": error}, status, headers)
+    failure, status = error.failure(), error.status
+    body = {"message": failure.message, "type": failure.kind, "param": None, "code": status}
+    headers = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else None
+    return JSONResponse({"error": body}, status, headers)

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..protocol.messages import PREFIX
 from .errors import RequestError, error_response, require_within
 from .settings import ServerLimits
 
@@ -29,11 +30,11 @@ class Guard:
         headers = Headers(scope=scope)
         try:
             scope["user"] = self._user(headers)
-            self._check_size(int(headers.get("content-length", 0)))
+            self._check_size(scope, int(headers.get("content-length", 0)))
         except RequestError as error:
-            await error_response(error.status, str(error))(scope, receive, send)
+            await error_response(error)(scope, receive, send)
             return
-        await self._app(scope, self._counting(receive) if scope["type"] == "http" else receive, send)
+        await self._app(scope, self._counting(scope, receive) if scope["type"] == "http" else receive, send)
 
     def _user(self, headers: Headers) -> str:
         if not self._users:
@@ -50,11 +51,12 @@ class Guard:
             )
         return users[0]
 
-    def _check_size(self, size: int) -> None:
+    def _check_size(self, scope: Scope, size: int) -> None:
+        limit = "max_upload_bytes" if scope["path"] == f"{PREFIX}/uploads" else "max_body_bytes"
         what, status = "The request's body has at least {} bytes", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-        require_within(self._limits, "max_body_bytes", size, what, status, "Send less in each request")
+        require_within(self._limits, limit, size, what, status, "Send less in each request")
 
-    def _counting(self, receive: Receive) -> Receive:
+    def _counting(self, scope: Scope, receive: Receive) -> Receive:
         """A body that comes in chunks states no length."""
         size = 0
 
@@ -63,7 +65,7 @@ class Guard:
             message = await receive()
             size += len(message.get("body", b""))
             try:
-                self._check_size(size)
+                self._check_size(scope, size)
             except RequestError as error:
                 # The only kind of error that FastAPI lets through while it reads a body.
                 raise HTTPException(error.status, str(error)) from None

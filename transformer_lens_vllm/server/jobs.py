@@ -7,31 +7,36 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
-import msgspec
+from msgspec.structs import replace
 
 from .._utils.hints import nearest
 from ..engine.backend import LocalBackend
 from ..engine.handle import LocalHandle
 from ..protocol.backend import Callback
-from ..protocol.spec import JobSpec
+from ..protocol.spec import Capture, JobSpec
+from .catalogue import SERVED
 from .errors import RequestError, refusing_bad_input, require_within
 from .settings import ServerLimits
+from .sizes import captured_bytes
 
 
 class Jobs:
-    """Submits users' jobs, from any thread. A refusal is a `RequestError`, which has its HTTP status."""
+    """Counts users' requests, from any thread. A refusal is a `RequestError`, which has its HTTP status."""
 
     def __init__(self, backend: LocalBackend, limits: ServerLimits, loras: Mapping[str, str]) -> None:
         """`loras` has the folder of each adapter that requests may name."""
         self.backend = backend
         self.limits = limits
         self.loras = dict(loras)
+        self.is_draining = False
         self._lock = threading.RLock()
         self._open: Counter[str] = Counter()
         self._groups = itertools.count()
 
     def open(self, user: str) -> "JobGroup":
         """Start a request of several jobs. It counts as waiting until it is closed."""
+        if self.is_draining:
+            raise RequestError("The server is shutting down.", HTTPStatus.SERVICE_UNAVAILABLE)
         with self._lock:
             what, status = "This key would have {} requests under way", HTTPStatus.TOO_MANY_REQUESTS
             require_within(self.limits, "max_waiting", self._open[user] + 1, what, status, "Try again later")
@@ -42,6 +47,10 @@ class Jobs:
         with self._lock:
             self._open[user] -= 1
 
+    def n_open(self) -> int:
+        with self._lock:
+            return self._open.total()
+
     def check_prompts(self, n_prompts: int) -> None:
         what, status = "The request has {} prompts", HTTPStatus.UNPROCESSABLE_ENTITY
         require_within(self.limits, "max_prompts", n_prompts, what, status, "Send fewer at a time")
@@ -51,37 +60,63 @@ class JobGroup:
     """The jobs of one request, which share its limits and its turn in the engine."""
 
     def __init__(self, jobs: Jobs, user: str, number: int) -> None:
+        self.user = user
         self._jobs = jobs
-        self._user = user
         self._number = number
         self._handles: list[LocalHandle] = []
-        self._n_prompts = 0
+        self._n_prompts = self._n_bytes = 0
         self._is_closed = False
+        self._lock = threading.Lock()
 
-    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> LocalHandle:
-        jobs, backend = self._jobs, self._jobs.backend
-        if self._is_closed:
-            raise RequestError("The request is over.")
+    def admit(self, spec: JobSpec, n_callbacks: int = 0) -> JobSpec:
+        """Check a job and count it towards the limits. Returns it as it is to be submitted."""
+        jobs, info = self._jobs, self._jobs.backend.info
         self._n_prompts += len(spec.prompts)
         jobs.check_prompts(self._n_prompts)
         with refusing_bad_input():
-            spec.validate(backend.info, len(callbacks))
-            salt = hashlib.sha256(repr((self._user, spec.cache_salt)).encode()).hexdigest()
-            loras = {prompt: self._folder(name) for prompt, name in spec.loras.items()}
-            spec = msgspec.structs.replace(spec, loras=loras, cache_salt=salt, group=self._number)
-            try:
-                self._handles.append(backend.submit(spec, callbacks, blocking))
-            except MemoryError as error:
-                raise RequestError(str(error), HTTPStatus.TOO_MANY_REQUESTS) from None
-        return self._handles[-1]
+            spec.validate(info, n_callbacks)
+            self._n_bytes += captured_bytes(spec, info)
+        what, status = "The request would capture at least {} bytes", HTTPStatus.UNPROCESSABLE_ENTITY
+        remedy = "Ask for fewer hooks, positions, prompts or new tokens"
+        require_within(jobs.limits, "max_capture_bytes", self._n_bytes, what, status, remedy)
+        return replace(
+            spec,
+            captures=list(map(self._own, spec.captures)),
+            loras={prompt: self._folder(name) for prompt, name in spec.loras.items()},
+            cache_salt=hashlib.sha256(repr((self.user, spec.cache_salt)).encode()).hexdigest(),
+            group=self._number,
+        )
+
+    def submit(self, admitted: JobSpec, callbacks: Sequence[Callback] = ()) -> LocalHandle:
+        """It allocates the results, so call it off the event loop."""
+        try:
+            with refusing_bad_input():
+                handle = self._jobs.backend.submit(admitted, callbacks)
+        except MemoryError as error:
+            raise RequestError(str(error), HTTPStatus.TOO_MANY_REQUESTS) from error
+        with self._lock:
+            if not self._is_closed:
+                self._handles.append(handle)
+                return handle
+        handle.cancel()
+        raise RequestError("The request is over.")
 
     def close(self) -> None:
         """Cancel whatever still runs."""
-        if not self._is_closed:
-            self._is_closed = True
-            self._jobs.release(self._user)
+        with self._lock:
+            was_closed, self._is_closed = self._is_closed, True
+        if not was_closed:
+            self._jobs.release(self.user)
         while self._handles:
             self._handles.pop().cancel()
+
+    def _own(self, capture: Capture) -> Capture:
+        """Ranks keep weights by a hash that is not cryptographic, so each user has keys of their own."""
+        readout = capture.readout
+        if readout is None or readout.weights is None or readout.weights.key.startswith(SERVED):
+            return capture
+        weights = replace(readout.weights, key=f"{self.user}/{readout.weights.key}")
+        return replace(capture, readout=replace(readout, weights=weights))
 
     def _folder(self, name: str) -> str:
         if name not in (loras := self._jobs.loras):

@@ -1,12 +1,13 @@
-"""`/v1/completions` and `/v1/chat/completions`: vLLM's own, with their jobs counted and freed."""
+"""`/v1/completions` and `/v1/chat/completions`: vLLM's own, with a `lens` field, and their jobs counted and freed."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.api_router import create_completion
@@ -14,51 +15,71 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
 from .choices import CURRENT, Choices
-from .errors import RequestError
-from .jobs import Jobs
+from .content import require_text
+from .errors import RequestError, refusing_bad_input
+from .lens_plan import LensPlan
+from .replies import ReplyEditor
+from .schema import Lens, ReplyWithLens
+from .streaming import ClosingStream
 
-router = APIRouter(dependencies=[Depends(validate_json_request)])
+router = APIRouter(
+    dependencies=[Depends(validate_json_request), Depends(require_text)], responses={200: {"model": ReplyWithLens}}
+)
 _REFUSED_FIELDS = ("use_beam_search", "priority", "prompt_embeds", "kv_transfer_params", "ec_transfer_params")
 
 
+class LensCompletionRequest(CompletionRequest):
+    """vLLM's request, with `lens`."""
+
+    lens: Lens | None = None
+
+
+class LensChatRequest(ChatCompletionRequest):
+    """vLLM's request, with `lens`."""
+
+    lens: Lens | None = None
+
+
 @router.post("/v1/completions")
-async def completions(request: CompletionRequest, raw_request: Request) -> Response:
+async def completions(request: LensCompletionRequest, raw_request: Request) -> Response:
     prompt = request.prompt
     n_prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
     return await _answer(create_completion, request, raw_request, n_prompts)
 
 
 @router.post("/v1/chat/completions")
-async def chat_completions(request: ChatCompletionRequest, raw_request: Request) -> Response:
+async def chat_completions(request: LensChatRequest, raw_request: Request) -> Response:
     return await _answer(create_chat_completion, request, raw_request, 1)
 
 
 async def _answer(route: Callable[..., Awaitable[Any]], request: Any, raw_request: Request, n_prompts: int) -> Response:
-    jobs: Jobs = raw_request.app.state.jobs
+    state = raw_request.app.state
     # vLLM would pass over a field that it does not know.
     asked = [name for name in _REFUSED_FIELDS if getattr(request, name, None)]
     asked += [name for name, value in request.model_extra.items() if value is not None]
     if asked:
         raise RequestError(f"This server does not support `{asked[0]}`. Leave it out.")
-    jobs.check_prompts(n_prompts * (request.n or 1))
+    state.jobs.check_prompts(n_prompts * (request.n or 1))
+    preset = request.model if request.model in state.catalogue.presets else None
     with ExitStack() as cleanup:
-        group = jobs.open(raw_request.user)
+        group = state.jobs.open(raw_request.user)
         cleanup.callback(group.close)
-        CURRENT.set(Choices(group))
+        with refusing_bad_input():
+            plan = await asyncio.to_thread(LensPlan, state.context, state.catalogue, preset, request.lens or Lens())
+        choices, editor = Choices(group, plan, state.metrics), ReplyEditor(request, preset, plan.has_outputs)
+        CURRENT.set(choices)
         response = await route(request, raw_request)
+        # There is none for a client that has gone.
+        if response is None or response.status_code != HTTPStatus.OK:
+            return response or Response()
+        # Now, so that a refusal comes before a stream has begun.
+        started = await choices.started()
         if isinstance(response, StreamingResponse):
-            return _Stream(response.body_iterator, cleanup.pop_all())
-    # There is none for a client that has gone.
-    return response or Response()
-
-
-class _Stream(StreamingResponse):
-    """It cleans up even if the client leaves before the first chunk."""
-
-    def __init__(self, chunks: Any, cleanup: ExitStack) -> None:
-        super().__init__(chunks, media_type="text/event-stream")
-        self._cleanup = cleanup
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._cleanup:
-            await super().__call__(scope, receive, send)
+            events: Any = response.body_iterator
+            chunks = editor.chunks(events, started) if editor.is_needed else events
+            return ClosingStream(chunks, "text/event-stream", cleanup.pop_all())
+        if editor.is_needed:
+            return Response(
+                await asyncio.to_thread(editor.whole, response.body, started), media_type="application/json"
+            )
+        return response

@@ -4,6 +4,8 @@ import asyncio
 import gc
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvicorn
@@ -12,22 +14,51 @@ import uvloop
 from ..engine.backend import LocalBackend
 from ..lens.context import BridgeContext
 from .app import make_app
+from .catalogue import Catalogue
+from .jobs import Jobs
 from .settings import ServerSettings
 
 _SECONDS_BETWEEN_CHECKS = 1.0
+# So many that a small request finds one free beside the large ones.
+_THREADS = 64
 
 
-def serve(context: BridgeContext, settings: ServerSettings, listener: socket.socket, **uvicorn_options: Any) -> None:
-    """`listener` is a bound socket. If the engine has died, this raises its error."""
-    uvloop.run(_serve(context, settings, listener, uvicorn_options))
+def serve(
+    context: BridgeContext, settings: ServerSettings, catalogue: Catalogue, listener: socket.socket, **options: Any
+) -> None:
+    """`listener` is a bound socket, and `options` are uvicorn's. If the engine has died, this raises its error."""
+    uvloop.run(_serve(context, settings, catalogue, listener, options))
+
+
+class _DrainingServer(uvicorn.Server):
+    """uvicorn's own shutdown would close the WebSockets of jobs that are still running."""
+
+    def __init__(self, config: uvicorn.Config, jobs: Jobs, seconds: float) -> None:
+        super().__init__(config)
+        self._jobs = jobs
+        self._seconds = seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._jobs.is_draining, deadline = True, time.monotonic() + self._seconds
+        while self._jobs.n_open() and time.monotonic() < deadline and not self.force_exit:
+            await asyncio.sleep(0.05)
+        self.config.timeout_graceful_shutdown = max(round(deadline - time.monotonic()), 1)
+        await super().shutdown(sockets)
 
 
 async def _serve(
-    context: BridgeContext, settings: ServerSettings, listener: socket.socket, options: dict[str, Any]
+    context: BridgeContext,
+    settings: ServerSettings,
+    catalogue: Catalogue,
+    listener: socket.socket,
+    options: dict[str, Any],
 ) -> None:
-    app = await make_app(context, settings)
-    config = uvicorn.Config(app, **options)
-    server, backend = uvicorn.Server(config), app.state.jobs.backend
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    app = await make_app(context, settings, catalogue)
+    # Activations do not compress, and a client that is inside a hook may answer no ping.
+    options = options | {"ws_per_message_deflate": False, "ws_ping_interval": None}
+    config = uvicorn.Config(app, ws_max_size=settings.limits.max_body_bytes, **options)
+    server, backend = _DrainingServer(config, app.state.jobs, settings.drain_seconds), app.state.jobs.backend
     # uvicorn drains, and then raises the signal again, which would end the process with its engine still open.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     # What exists by now stays, and full collections would stall every stream to walk it.

@@ -1,5 +1,6 @@
 """What a server is started with. The command's `--help` reads this, so it imports nothing heavy."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -14,12 +15,15 @@ class ServerLimits:
 
     max_body_bytes: int = _limit(2**30, "the most bytes in a request's body")
     max_prompts: int = _limit(2**16, "the most prompts in a request, counting each of its `n` samples")
+    max_capture_bytes: int = _limit(2**35, "the most bytes of activations and logits that a request captures")
+    max_upload_bytes: int = _limit(2**32, "the most bytes of readouts' weights that are kept for each key")
     max_waiting: int = _limit(1024, "the most requests of each key that run or wait at once")
+    hook_timeout: float = _limit(30.0, "the most seconds that the engine waits for a client's Python hook")
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            if not getattr(self, each.name) > 0:
-                raise ValueError(f"{flag_of(each.name)} must be above 0.")
+            if not 0 < getattr(self, each.name) < math.inf:
+                raise ValueError(f"{flag_of(each.name)} must be a finite number above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,10 @@ class ServerSettings:
     limits: ServerLimits
     # Name -> where it is.
     loras: dict[str, str]
+    presets: dict[str, str]
+    saes: dict[str, str]
+    # How long requests may go on after SIGTERM.
+    drain_seconds: float
     # "auto" for the checkpoint's sampling defaults, or "vllm" for none.
     generation_config: str
     # Options of `vllm serve` that concern its routes, under the names of its own arguments.

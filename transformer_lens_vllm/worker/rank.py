@@ -108,16 +108,17 @@ class Rank:
     def add_readout(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
         self._readouts.add(key, tensors)
 
-    def flush(self, job: int) -> None:
+    def flush(self, job: int) -> str | None:
+        """What has gone wrong with the job so far, if anything has."""
         if isinstance(sink := self._jobs[job].sink, BufferSink):
             sink.wait()
+        return self._jobs[job].error
 
     def close(self, job: int) -> str | None:
         """What went wrong with the job, if anything did."""
-        self.flush(job)
-        closed = self._jobs.pop(job)
-        closed.release()
-        return closed.error
+        error = self.flush(job)
+        self._jobs.pop(job).release()
+        return error
 
     def drain(self) -> list[RowChunk]:
         """About a page's worth of captured rows, oldest first."""

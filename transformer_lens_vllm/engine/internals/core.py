@@ -98,6 +98,16 @@ class Load:
     kv_blocks: int = 0
 
 
+@dataclass(frozen=True)
+class Usage:
+    """What vLLM's scheduler holds at one moment."""
+
+    running: int
+    waiting: int
+    # A share, from 0 to 1.
+    kv_cache: float
+
+
 class Core:
     """vLLM's engine, with its scheduler in this process."""
 
@@ -222,6 +232,12 @@ class Core:
     def backlog(self) -> int:
         """The tokens that the next step would hold if its budget had no limit."""
         return sum(max(each.num_tokens - each.num_computed_tokens, 1) for each in self._scheduler.requests.values())
+
+    def usage(self) -> Usage:
+        if (scheduler := self._scheduler) is None:
+            return Usage(0, 0, 0.0)
+        running = len(scheduler.running)
+        return Usage(running, max(len(scheduler.requests) - running, 0), scheduler.kv_cache_manager.usage)
 
     def capacity(self) -> Load:
         scheduler = self._scheduler

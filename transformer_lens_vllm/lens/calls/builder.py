@@ -11,9 +11,11 @@ from transformer_lens.utilities import Slice
 
 from ...edits import Edit
 from ...protocol.backend import JobResult
+from ...protocol.ops import Positions
 from ...protocol.padding import Padding
+from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import FLAGS, LOGITS, split_site
-from ...protocol.spec import Capture, GenerationSpec, JobSpec
+from ...protocol.spec import Capture, GenerationSpec, JobSpec, StopRule
 from ..context import BridgeContext
 from ..hooks.names import Activations
 from ..hooks.registry import AttachedHook
@@ -62,6 +64,7 @@ class JobBuilder:
         self.first_hooks: dict[str, int] = {}
         self._context = context
         self._batch = batch
+        self._n_new = n_new
         self._keeps_graph = keeps_graph
         self._captures: list[Capture] = []
         self._recorded: list[tuple[Recorder, CaptureRequest, int]] = []
@@ -96,6 +99,18 @@ class JobBuilder:
         """With the positions, padding, device and reduction of `like`."""
         device = self._context.info.device
         return ReadoutRequest({self.add(each.capture(like, device)): each for each in readouts}, like)
+
+    def add_stop_rule(self, readout: BoundReadout, above: float, index: int | None) -> StopRule:
+        if not isinstance(readout.op, ReadoutOp):
+            raise NotImplementedError(
+                f"`stop_when` is judged in the engine, which cannot run {type(readout.op.sae).__name__}.encode. "
+                "Give the feature's encoder to a Linear readout."
+            )
+        lengths, n_new = self._batch.padding.lengths, self._n_new
+        generated = [Positions(length, length + n_new) for length in lengths]
+        like = Capture([], generated, Padding.on_side([n_new] * len(lengths), "right"))
+        (number,) = self.add_readouts([readout], like).readouts
+        return StopRule(number, above, index)
 
     def actual_sites(self, sites: dict[str, str]) -> dict[str, str]:
         return {name: self._actual(site) for name, site in sites.items()}

@@ -1,7 +1,7 @@
 """Generation, with activations captured as the tokens are made."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -14,9 +14,8 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from ..._utils.checks import token_ids
 from ..._utils.detokenizer import Detokenizer, added_text
 from ...protocol.backend import JobResult, StopReason
-from ...protocol.ops import Positions, choosing_positions
+from ...protocol.ops import choosing_positions
 from ...protocol.padding import Padding
-from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, StopRule
 from ...readouts import Threshold
@@ -30,13 +29,14 @@ from .builder import JobBuilder, Lora, refuse_others
 from .call import Call
 from .callbacks import LogitsProcessors, StoppingCriteria, processors_by_row, run_processors, stop_callback
 from .captures import CaptureRequest, Selection
+from .logprobs import TokenLogprobs
 from .readouts import BoundReadout, Readouts, bind_readouts, select_beside
 from .sampling import Sampling, SamplingArguments
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
 
-# Text or tokens. The cache, the input's tokens and the stop reasons follow in a tuple, where they are asked for.
+# Text or tokens. The cache, the input's tokens, stop reasons and log-probabilities follow in a tuple, if asked for.
 GenerationOutput: TypeAlias = str | list[str] | Int[Tensor, "batch pos"] | GenerateDecoderOnlyOutput | tuple[Any, ...]
 _RETURN_TYPES = ("input", "str", "tokens", "tensor")
 _T = TypeVar("_T")
@@ -56,6 +56,9 @@ class StreamedToken:
     activations: dict[str, torch.Tensor]
     # Why its row ends here; None for every token but the last.
     stop_reason: StopReason | None = None
+    # With `logprobs=k`: this token's, and by their ids those of the `k` likeliest, the likeliest first.
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,8 @@ class Generation:
             continues=True,
         )
         sampling = Sampling.of(_select(SamplingArguments, arguments), options.sampling_params, context.info)
-        if sampling.sampler.logprobs is not None or sampling.sampler.prompt_logprobs is not None:
-            raise NotImplementedError("SamplingParams.logprobs is not supported. Pass output_logits=True.")
+        if streams and sampling.sampler.prompt_logprobs is not None:
+            raise NotImplementedError("A stream has no prompt_logprobs. Use `generate`, or `score`.")
         self._hooks = context.hooks.snapshot(options.fwd_hooks)
         self._batch = batch = batch.repeated(sampling.n)
         n_new = _checked_length(batch, sampling.max_new_tokens, context.cfg.n_ctx)
@@ -146,7 +149,7 @@ class Generation:
                 if own
             },
             stop_callback=None if criteria is None else builder.writes.add_callback(criteria),
-            stop_when=None if options.stop_when is None else self._stop_rule(options.stop_when, n_new),
+            stop_when=None if options.stop_when is None else self._stop_rule(options.stop_when),
             streams=streams,
         )
 
@@ -168,7 +171,11 @@ class Generation:
             async for event in handle.events():
                 text = texts[event.prompt].step(event.token, event.is_last) if texts else ""
                 activations = self._cached.at(event) if self._cached else {}
-                yield StreamedToken(event.prompt, event.position, event.token, text, activations, event.stop_reason)
+                step = StreamedToken(event.prompt, event.position, event.token, text, activations, event.stop_reason)
+                if found := event.logprobs:
+                    top = dict(zip(found.tokens[1:], found.values[1:], strict=True))
+                    step = replace(step, logprob=found.values[0], top_logprobs=top)
+                yield step
             self._builder.deliver_recordings(await handle)
         finally:
             handle.cancel()
@@ -204,21 +211,27 @@ class Generation:
             extras.append(batch.tokens.to(device))
         if options.return_stop_reasons:
             extras.append(result.stop_reasons)
+        extras += self._logprobs(result, device)
         return (output, *extras) if extras else output
 
-    def _stop_rule(self, threshold: Threshold, n_new: int) -> StopRule:
+    def has_logprobs(self) -> bool:
+        return self._spec.sampler.logprobs is not None
+
+    def _logprobs(self, result: JobResult, device: torch.device) -> Iterator[TokenLogprobs]:
+        sampler, prompts = self._spec.sampler, self._batch.padding
+        if sampler.logprobs is not None:
+            replies = Padding.on_side(list(map(len, result.generated)), "right")
+            yield TokenLogprobs.of(result.logprobs, replies, sampler.logprobs, device)
+        if sampler.prompt_logprobs is not None:
+            # Nothing predicts a prompt's first token.
+            later = Padding([n - 1 for n in prompts.lengths], [n + 1 for n in prompts.columns], prompts.width)
+            yield TokenLogprobs.of(result.prompt_logprobs, later, sampler.prompt_logprobs, device)
+
+    def _stop_rule(self, threshold: Threshold) -> StopRule:
         if not isinstance(threshold, Threshold):
             raise TypeError(f"`stop_when` takes a readout's threshold, such as probe.above(0.9), not {threshold!r}.")
-        readout, lengths = BoundReadout.of(self._context, "stop_when", threshold.readout), self._batch.padding.lengths
-        if not isinstance(readout.op, ReadoutOp):
-            raise NotImplementedError(
-                f"`stop_when` is judged in the engine, which cannot run {type(readout.op.sae).__name__}.encode. "
-                "Give the feature's encoder to a Linear readout."
-            )
-        generated = [Positions(length, length + n_new) for length in lengths]
-        like = Capture([], generated, Padding.on_side([n_new] * len(lengths), "right"))
-        (number,) = self._builder.add_readouts([readout], like).readouts
-        return StopRule(number, threshold.value, threshold.index)
+        readout = BoundReadout.of(self._context, "stop_when", threshold.readout)
+        return self._builder.add_stop_rule(readout, threshold.value, threshold.index)
 
     def _reruns_prompts(self) -> bool:
         """Only a Python hook can tell whether the KV cache is used."""
@@ -277,6 +290,10 @@ def _check(batch: Batch, hooks: list[AttachedHook], sampling: Sampling, options:
         (
             options.eos_token_id is not None and not sampling.stop_at_eos,
             "eos_token_id has no effect with stop_at_eos=False.",
+        ),
+        (
+            sampling.sampler.logprobs is not None and (sampling.penalties or options.logits_processors),
+            "logprobs are the model's own, which freq_penalty and logits_processors hide. Pass output_logits=True.",
         ),
         (batch.gapped_mask is not None, "attention_mask has a gap inside a prompt. Generation can mask only padding."),
         (not ends_together, "Generation continues from the right edge. Pad on the left, with padding_side='left'."),

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -197,6 +197,8 @@ class RunMethods(HookMethods):
         readouts: Readouts = None,
         stop_when: Threshold | None = None,
         return_stop_reasons: bool = False,
+        logprobs: int | None = None,
+        structured_outputs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> GenerationOutput:
         """Continue each prompt, and return text or tokens as the input was, prompt included.
@@ -206,6 +208,9 @@ class RunMethods(HookMethods):
 
         `readouts` go into the cache. `stop_when`, which is a readout's `above(...)`, ends each reply with the token at
         which it fires. `return_stop_reasons` adds a list to the result, which says for each row why it ended.
+
+        `logprobs=k` then adds the new tokens' log-probabilities, with those of the `k` likeliest tokens at each step.
+        `structured_outputs`, such as `{"regex": "[0-9]+"}` or `{"json": schema}`, is a grammar for the new tokens.
 
         >>> text, cache = bridge.generate("Once", max_new_tokens=8, return_cache=True, names_filter="hook_embed")
         """

@@ -2,10 +2,11 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import torch
 
 from ...protocol.model_info import ModelInfo
@@ -38,7 +39,7 @@ _MOST_LISTED = {
 
 @dataclass(frozen=True)
 class SamplingArguments:
-    """TransformerLens' arguments, with its defaults, and `seed` and `n`."""
+    """TransformerLens' arguments, with its defaults, and those that we add."""
 
     max_new_tokens: int = 10
     stop_at_eos: bool = True
@@ -51,6 +52,8 @@ class SamplingArguments:
     stop_strings: str | Sequence[str] | None = None
     seed: int | None = None
     n: int = 1
+    logprobs: int | None = None
+    structured_outputs: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Sampling:
             **{name: check_int(name, getattr(params, name)) for name in ("top_k", "min_tokens")},
             "logit_bias": dict(zip(listed["logit_bias"], biases, strict=True)) or None,
             "allowed_token_ids": None if params.allowed_token_ids is None else listed["allowed_token_ids"],
-            "structured_outputs": _structured_outputs(params.structured_outputs),
+            "structured_outputs": _structured_outputs(params.structured_outputs and vars(params.structured_outputs)),
             **{name: check_int(name, k, 0) for name in _LOGPROBS if (k := getattr(params, name)) is not None},
         }
         n_new = None if params.max_tokens is None else check_int("max_tokens", params.max_tokens, 1)
@@ -130,6 +133,8 @@ class Sampling:
             top_k=0 if given.top_k is None else check_int("top_k", given.top_k, 1),
             top_p=top_p,
             repetition_penalty=1.0 if frequency else repetition,
+            structured_outputs=_structured_outputs(given.structured_outputs),
+            logprobs=None if given.logprobs is None else check_int("logprobs", given.logprobs, 0),
         )
         # vLLM's own frequency penalty counts only generated tokens, and acts before the temperature.
         penalties = Penalties(frequency * (temperature or 1.0), repetition) if frequency else None
@@ -148,12 +153,18 @@ class Sampling:
         return [(self.seed + row % self.n) % 2**63 for row in range(n_rows)]
 
 
-def _structured_outputs(given: Any) -> StructuredOutputs | None:
+def _structured_outputs(given: Mapping[str, Any] | None) -> StructuredOutputs | None:
     if given is None:
         return None
-    options = {name: value for name, value in vars(given).items() if not name.startswith("_")}
-    schema = options.pop("json")
-    return StructuredOutputs(json=json.dumps(schema) if isinstance(schema, dict) else schema, **options)
+    if not isinstance(given, Mapping):
+        raise TypeError(f"`structured_outputs` is a dict, such as {{'regex': '[0-9]+'}}, not {given!r}.")
+    options = {name: value for name, value in given.items() if not name.startswith("_") and value is not None}
+    if isinstance(options.get("json"), dict):
+        options["json"] = json.dumps(options["json"])
+    try:
+        return msgspec.convert(options, StructuredOutputs)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"`structured_outputs` takes the fields of vLLM's StructuredOutputsParams. {error}") from None
 
 
 def _seed(given: int | None) -> int | None:

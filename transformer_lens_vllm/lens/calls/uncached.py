@@ -54,6 +54,8 @@ class UncachedGeneration(Generation):
     def _refuse_what_needs_one_job(self) -> None:
         edits = [hook.function for hook in self._hooks if is_built_in(hook.function)]
         given = [f"`{name}`" for name in _NEED_ONE_JOB if getattr(self._options, name)]
+        given += ["`logprobs`"] * self.has_logprobs()
+        given += ["`structured_outputs`"] * bool(self._spec.sampler.structured_outputs)
         given += ["`bridge.record`"] * bool(self._context.recorders)
         given += [
             "an edit of chosen positions or prompts" for edit in edits if getattr(edit, "positions", 0) is not None

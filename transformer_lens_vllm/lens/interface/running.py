@@ -29,6 +29,8 @@ class RunningMethods(RunMethods):
         if shaping := [name for name in extras if arguments[name]]:
             raise TypeError(f"generate_stream yields tokens or text, and takes no `{shaping[0]}`. See `astream`.")
         generation = ChunkedGeneration(self._context, arguments, streams=True)
+        if generation.has_logprobs():
+            raise TypeError("generate_stream yields tokens or text, and no log-probabilities. See `astream`.")
         return generation.chunks(generation.call(), size)
 
     def input_to_embed(

@@ -40,6 +40,8 @@ class Editor:
 
     def refusal(self, name: str) -> str | None:
         """Why this weight cannot be edited."""
+        if self._info.why_read_only:
+            return self._info.why_read_only
         layer, role = split_site(name)
         if name not in self._info.weights:
             has_post_norm = layer is not None and block_site(layer, "ln2_post") in self._info.norm_eps

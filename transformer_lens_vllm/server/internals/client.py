@@ -23,7 +23,7 @@ from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from ...lens.calls.sampling import Sampling, SamplingArguments
 from ...protocol.backend import Backend, Logprobs, TokenEvent
-from ..choices import Choice, current_choices
+from ..choices import CURRENT, Choices, Prompt
 from ..errors import RequestError, refusing_bad_input
 
 # These concern only the text, which vLLM's output processor makes.
@@ -60,7 +60,6 @@ class LensEngineClient:
     def generate(
         self, prompt: dict[str, Any], params: SamplingParams, request_id: str, lora_request: Any = None, **options: Any
     ) -> AsyncIterator[RequestOutput]:
-        """The jobs start at once, so that a refusal comes before a stream has begun."""
         if prompt["type"] != "token":
             raise RequestError("This server takes text and token ids, and no images, audio or embeddings.")
         with refusing_bad_input():
@@ -70,21 +69,18 @@ class LensEngineClient:
         checked = request.sampling_params
         # By now it has the checkpoint's own stop tokens.
         stops = frozenset({*checked.stop_token_ids, checked.eos_token_id} - {None})
-        choices = current_choices().start(
-            request.prompt_token_ids,
-            replace(sampling, stop_tokens=stops),
-            lora_request and lora_request.lora_name,
-            request.cache_salt,
-        )
+        choices, lora = CURRENT.get(), lora_request and lora_request.lora_name
+        sampling = replace(sampling, stop_tokens=stops)
+        indices = choices.add(Prompt(request.prompt_token_ids, sampling, lora, request.cache_salt))
         processor = OutputProcessor(self.renderer.tokenizer, **{_STATS_ARGUMENT: False})
         text = extract_prompt_components(self.model_config, prompt)[0]
-        parent, streams = ParentRequest(request) if len(choices) > 1 else None, []
-        for number, choice in enumerate(choices):
+        parent, streams = ParentRequest(request) if len(indices) > 1 else None, []
+        for number, index in enumerate(indices):
             own = copy.copy(request)
             if parent:
                 own.request_id, own.sampling_params = parent.get_child_info(number)
             processor.add_request(own, text, parent, number)
-            streams.append(_outputs(choice, own, processor))
+            streams.append(_outputs(choices, index, own, processor))
         return _merged(streams) if parent else streams[0]
 
     def _sampling(self, params: SamplingParams, options: dict[str, Any]) -> Sampling:
@@ -104,12 +100,14 @@ async def _merged(streams: list[AsyncIterator[RequestOutput]]) -> AsyncIterator[
         yield output
 
 
-async def _outputs(choice: Choice, request: EngineCoreRequest, texts: OutputProcessor) -> AsyncIterator[RequestOutput]:
-    async for event in choice.events():
-        processed = texts.process_outputs([_core_output(event, request)])
+async def _outputs(
+    choices: Choices, index: int, request: EngineCoreRequest, texts: OutputProcessor
+) -> AsyncIterator[RequestOutput]:
+    async for event in choices.events(index):
+        processed = texts.process_outputs([core_output := _core_output(event, request)])
         # Stop strings are found in the text, so the engine knows nothing of them.
-        is_last = event.is_last or bool(processed.reqs_to_abort)
-        await choice.take(event, is_last)
+        if is_last := event.is_last or bool(processed.reqs_to_abort):
+            await choices.finish(index, str(core_output.finish_reason) if event.is_last else "stop")
         for output in processed.request_outputs:
             yield output
         if is_last:
@@ -122,7 +120,9 @@ def _core_output(event: TokenEvent, request: EngineCoreRequest) -> EngineCoreOut
         output.new_logprobs = LogprobsLists(*_arrays([event.logprobs]))
     if event.prompt_logprobs:
         output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.from_numpy, _arrays(event.prompt_logprobs)))
-    if event.is_last:
+    if event.stop_reason == "stop_when":
+        output.finish_reason, output.stop_reason = FinishReason.STOP, event.stop_reason
+    elif event.is_last:
         is_eos, is_stop = event.token == params.eos_token_id, event.token in params.stop_token_ids
         output.finish_reason = FinishReason.STOP if is_eos or is_stop else FinishReason.LENGTH
         output.stop_reason = event.token if is_stop and not is_eos else None

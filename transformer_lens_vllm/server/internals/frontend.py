@@ -5,7 +5,7 @@ import importlib
 from argparse import Namespace
 from importlib.util import find_spec
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.openai.models import api_router as models
@@ -15,6 +15,7 @@ from vllm.entrypoints.serve.instrumentator import basic, metrics
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from ..content import require_text
 from ..settings import ServerSettings
 from .client import LensEngineClient
 
@@ -34,7 +35,8 @@ async def attach_frontend(app: FastAPI, client: LensEngineClient, settings: Serv
     """Only these of vLLM's routes: the others take paths, or would generate without a preset's edits."""
     app.state.args = arguments = _arguments(settings, names, client.vllm_config)
     app.include_router(basic.router)
-    for module in (metrics, models, tokenize):
+    app.include_router(tokenize.router, dependencies=[Depends(require_text)])
+    for module in (metrics, models):
         module.attach_router(app)
     init_exception_handler(app)
     await init_app_state(client, app.state, arguments, ("generate",))

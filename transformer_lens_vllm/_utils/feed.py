@@ -1,0 +1,38 @@
+"""Items that one thread adds while an event loop reads them."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+_T = TypeVar("_T")
+
+
+class Feed(Generic[_T]):
+    """A queue with one reader, which may come late, and whose loop may close first."""
+
+    def __init__(self) -> None:
+        self._items: deque[_T] = deque()
+        self._notify: Callable[[], None] = lambda: None
+
+    def add(self, item: _T) -> None:
+        self._items.append(item)
+        self._notify()
+
+    async def until(self, done: Future[Any]) -> AsyncIterator[_T]:
+        """Every item that was added before `done`."""
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify(*_: object) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(changed.set)
+
+        self._notify = notify
+        done.add_done_callback(notify)
+        while not done.done() or self._items:
+            if self._items:
+                yield self._items.popleft()
+            else:
+                await changed.wait()
+                changed.clear()

@@ -1,0 +1,117 @@
+"""The `Backend` that sends each job to a server."""
+
+import json
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.parse import quote
+from weakref import WeakSet
+from zipfile import ZipFile
+
+import torch
+from jaxtyping import Shaped
+from msgspec.structs import replace
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
+
+from ..protocol.backend import CLOSED, IN_HOOK, Callback, StepCounts, WeightUpdate
+from ..protocol.messages import NO_GRADIENTS, READ_ONLY, ServedModel
+from ..protocol.model_info import B_U, W_U
+from ..protocol.spec import JobSpec
+from .client import Client
+from .handle import RemoteHandle
+from .session import Session
+
+# More async calls than this wait here, and not on the server.
+_CALLS_AT_ONCE = 256
+
+
+class RemoteBackend:
+    """A connection to `tl-vllm serve`. Results and weights arrive on `device`."""
+
+    def __init__(self, url: str, api_key: str | None, device: str | torch.device) -> None:
+        self._client = Client(url, api_key)
+        arrival = str(torch.empty(0, device=device).device)
+        served: ServedModel = self._client.ask("GET", "/model", ServedModel)
+        self.info = replace(served.info, device=arrival)
+        settings = json.loads(served.hf_config)
+        # A checkpoint's own code never runs here.
+        kind = CONFIG_MAPPING[name] if (name := settings.get("model_type")) in CONFIG_MAPPING else PretrainedConfig
+        self.hf_config = kind.from_dict(settings)
+        # TransformerLens loads the tokenizer again from its folder.
+        self._folder = TemporaryDirectory(prefix="tl-vllm-")
+        self.why_no_tokenizer = served.why_no_tokenizer
+        self.tokenizer = None if served.tokenizer is None else self._load_tokenizer(served.tokenizer)
+        self._session = Session(self._client, served.max_body_bytes, arrival)
+        # Half of what a key may have under way, which leaves room for its other notebooks.
+        self._threads = ThreadPoolExecutor(max(min(_CALLS_AT_ONCE, served.max_waiting // 2), 1), "tl-vllm-remote")
+        self._handles: WeakSet[RemoteHandle] = WeakSet()
+        # Reentrant, because a garbage collection may close the backend at any moment.
+        self._lock = threading.RLock()
+        self._kept: dict[str, Tensor | None] = {}
+        self._is_closed = False
+
+    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> RemoteHandle:
+        if self.is_in_hook():
+            raise RuntimeError(IN_HOOK)
+        if spec.gradients:
+            raise NotImplementedError(NO_GRADIENTS)
+        spec.validate(self.info, len(callbacks))
+        with self._lock:
+            self._require_open()
+            handle = RemoteHandle(self._session, spec, callbacks, None if blocking else self._threads)
+            self._handles.add(handle)
+        return handle
+
+    def weight(self, name: str) -> Shaped[Tensor, "..."] | None:
+        self._require_open()
+        if name in self._kept:
+            return self._kept[name]
+        value = self._client.ask("GET", f"/weights/{quote(name, safe='')}", Any)
+        value = None if value is None else value.to(self.info.device)
+        if name in (W_U, B_U):
+            self._kept[name] = value
+        return value
+
+    def set_weights(self, update: WeightUpdate) -> None:
+        raise NotImplementedError(f"The weights cannot be edited: {READ_ONLY}.")
+
+    def reset_weights(self) -> None:
+        """They are always as they were loaded."""
+
+    def is_in_hook(self) -> bool:
+        return self._session.is_in_hook()
+
+    def step_counts(self) -> StepCounts:
+        self._require_open()
+        return self._client.ask("GET", "/step-counts", StepCounts)
+
+    def is_closed(self) -> bool:
+        return self._is_closed
+
+    def close(self, wait: bool = True) -> None:
+        if wait and self.is_in_hook():
+            raise RuntimeError(IN_HOOK)
+        with self._lock:
+            self._is_closed, self._kept = True, {}
+            for handle in list(self._handles):
+                handle.fail(RuntimeError(CLOSED))
+        self._threads.shutdown(wait)
+        self._folder.cleanup()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError(CLOSED)
+
+    def _load_tokenizer(self, archive: bytes) -> PreTrainedTokenizerBase | None:
+        ZipFile(BytesIO(archive)).extractall(self._folder.name)
+        # Some families' tokenizers are chosen by the model's config.
+        self.hf_config.save_pretrained(self._folder.name)
+        try:
+            return AutoTokenizer.from_pretrained(self._folder.name, trust_remote_code=False)
+        except (ValueError, ImportError) as error:
+            self.why_no_tokenizer = f"the server's tokenizer does not load here ({' '.join(str(error).split())})"
+            return None

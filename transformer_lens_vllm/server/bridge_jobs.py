@@ -1,0 +1,86 @@
+"""A connected bridge's job: from its bytes to the engine, and the messages that go back."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from msgspec.structs import replace
+
+from ..engine.handle import LocalHandle
+from ..protocol import wire
+from ..protocol.messages import NO_GRADIENTS, Done, Failure, JobRequest, Progress, Reply, Token
+from ..protocol.model_info import ModelInfo
+from ..protocol.readouts import ReadoutWeights
+from ..protocol.spec import Capture, JobSpec
+from .callbacks import ClientCallbacks
+from .errors import refusing_bad_input
+from .jobs import JobGroup
+from .uploads import Uploads
+
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+class BridgeJob:
+    """Making one submits it, which takes a while for a large job. So do that off the event loop."""
+
+    def __init__(
+        self, data: bytes, group: JobGroup, info: ModelInfo, uploads: Uploads, client: ClientCallbacks | None
+    ) -> None:
+        with refusing_bad_input():
+            request: JobRequest = wire.parse(data, JobRequest)
+            if request.n_callbacks and client is None:
+                raise ValueError("A job with Python hooks must come over the WebSocket.")
+            _refuse_what_is_local(request.spec, info)
+            captures = [_on_server(each, group.user, uploads) for each in request.spec.captures]
+            spec = group.admit(replace(request.spec, captures=captures), request.n_callbacks)
+            callbacks = client.of(spec, request.n_callbacks, info) if client else []
+        self._streams = spec.generation is not None and spec.generation.streams
+        self._handle: LocalHandle = group.submit(spec, callbacks)
+
+    async def replies(self) -> AsyncIterator[Reply]:
+        handle = self._handle
+        try:
+            if self._streams:
+                async for event in handle.events():
+                    yield Token(event)
+            done = asyncio.wrap_future(handle.done)
+            while not (await asyncio.wait([done], timeout=_SECONDS_BETWEEN_REPORTS))[0]:
+                yield Progress(handle.n_finished)
+            last: Reply = await asyncio.to_thread(self._finish)
+        except Exception as error:
+            last = Failure.of(error)
+        yield last
+
+    def _finish(self) -> Done:
+        result = self._handle.result()
+        result.captures = [{name: x.contiguous() for name, x in each.items()} for each in result.captures]
+        return Done(result)
+
+
+def _refuse_what_is_local(spec: JobSpec, info: ModelInfo) -> None:
+    """What a spec may hold only where its author owns the engine."""
+    if spec.gradients or spec.recompute is not None:
+        raise NotImplementedError(NO_GRADIENTS)
+    if spec.weights_epoch:
+        raise NotImplementedError("This job was made for edited weights, and a server takes no weight edits.")
+    widths = [each.width for each in (spec.padding, *(capture.padding for capture in spec.captures)) if each]
+    if max(widths) > 2 * info.limits.n_ctx:
+        raise ValueError(f"A padded batch can be {2 * info.limits.n_ctx} wide, twice the context. Pad it less.")
+    grammar = spec.generation.sampler.structured_outputs if spec.generation else None
+    if grammar and grammar.reasoning_parser_kwargs:
+        raise ValueError("Only the chat route sets the reasoning parser's arguments.")
+
+
+def _on_server(capture: Capture, user: str, uploads: Uploads) -> Capture:
+    capture, readout = replace(capture, device="cpu"), capture.readout
+    if readout is None:
+        return capture
+    weights = named = readout.weights
+    if named is not None:
+        # A key is never taken on trust.
+        weights = ReadoutWeights.of(named.tensors) if named.tensors else uploads.get(user, named.key)
+        if weights is None:
+            raise ValueError(
+                "A readout's weights have been dropped, because a key's uploads together must fit in this server's "
+                "--max-upload-bytes. Use fewer readouts at once."
+            )
+    return replace(capture, readout=replace(readout, weights=weights, head=None))

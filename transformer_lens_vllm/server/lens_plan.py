@@ -1,0 +1,120 @@
+"""From a request's `lens` field and its preset to each choice's job, and from that job's rows to the reply."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from .. import readouts
+from ..edits import Edit
+from ..edits.positions import CheckedWhere, resolve_positions
+from ..engine.handle import GenerationHandle
+from ..lens.calls.builder import JobBuilder
+from ..lens.calls.readouts import bind_readouts
+from ..lens.context import BridgeContext
+from ..protocol.ops import Positions
+from ..protocol.padding import Padding
+from ..protocol.sites import LOGITS
+from ..protocol.spec import Capture, GenerationSpec, JobSpec
+from .catalogue import Catalogue
+from .schema import FeaturesReadout, Lens, LensCapture, LensReadout, LinearReadout, decode_tensor, encode_tensor
+
+
+@dataclass(frozen=True)
+class Output:
+    """Tensors of a choice's `lens` that come from one capture."""
+
+    capture: int
+    # A tensor's name in the reply -> its site, or its part of the readout.
+    names: dict[str, str]
+    # In ascending order.
+    positions: Sequence[int]
+    names_positions: bool
+
+
+class LensPlan:
+    """What is checked and decoded once for a request, whatever its prompts."""
+
+    def __init__(self, context: BridgeContext, catalogue: Catalogue, preset: str | None, lens: Lens) -> None:
+        self._context = context
+        self._lens = lens
+        self._edits = [(each.hook, each.built()) for each in lens.edits]
+        self._hooks = context.hooks.resolve([*catalogue.presets.get(preset or "", ()), *self._edits])
+        if any(hook.site == LOGITS for hook in self._hooks):
+            raise ValueError(f"{LOGITS} cannot be edited while generating. Use `logit_bias`.")
+        self._captures = [LensCapture(hook=each) if isinstance(each, str) else each for each in lens.capture]
+        self._sites = {each.hook: context.names.site_of(each.hook) for each in self._captures}
+        if len(self._sites) < len(self._captures):
+            raise ValueError("`capture` names a hook twice. Name it once, with all of its positions.")
+        named = {name: _readout(each, catalogue) for name, each in lens.readouts.items()}
+        self._readouts = {each.name: each for each in bind_readouts(context, named or None)}
+        if lens.stop_when and lens.stop_when.readout not in named:
+            raise ValueError(f"`stop_when` names {lens.stop_when.readout!r}, which is not among the `readouts`.")
+
+    @property
+    def has_outputs(self) -> bool:
+        return bool(self._captures or self._readouts)
+
+    def job(self, tokens: list[int], generation: GenerationSpec) -> tuple[JobSpec, list[Output]]:
+        n_prompt, n_total = len(tokens), len(tokens) + generation.max_new_tokens
+        builder = JobBuilder(self._context, self._context.text.batch([tokens], check=False), generation.max_new_tokens)
+
+        def chosen(where: CheckedWhere, owner: str | Edit) -> Sequence[int]:
+            positions = resolve_positions(where, n_prompt, n_total, owner).within(0, n_total)[0]
+            if not positions:
+                raise ValueError(f"{owner!r} selects none of the {n_total} positions that this prompt may reach.")
+            return positions if isinstance(positions, range) else sorted(positions)
+
+        def covering(positions: Sequence[int], sites: list[str]) -> Capture:
+            # Only with the last position does each token wait for its own row.
+            start, stop = positions[0], positions[-1] + 1 if positions[-1] < n_prompt else n_total
+            return Capture(sites, [Positions(start, stop)], Padding.on_side([stop - start], "right"))
+
+        for _, edit in self._edits:
+            chosen(edit.positions, edit)
+        alike: dict[tuple[Sequence[int], bool], dict[str, str]] = {}
+        for each, site in zip(self._captures, builder.actual_sites(self._sites).values(), strict=True):
+            positions = chosen(each.where(), each.hook)
+            key = positions if isinstance(positions, range) else tuple(positions), each.positions is not None
+            alike.setdefault(key, {})[each.hook] = site
+        outputs = [
+            Output(builder.add(covering(positions, list(dict.fromkeys(names.values())))), names, positions, is_named)
+            for (positions, is_named), names in alike.items()
+        ]
+        for name, readout in self._readouts.items():
+            positions = chosen(where := self._lens.readouts[name].where(), name)
+            (number,) = builder.add_readouts([readout], covering(positions, [])).readouts
+            names = {own: part for part, own in readout.names.items()}
+            outputs.append(Output(number, names, positions, where is not None))
+        stop = self._lens.stop_when
+        rule = builder.add_stop_rule(self._readouts[stop.readout], stop.above, stop.index) if stop else None
+        generation = replace(generation, stop_when=rule, flushes=self.has_outputs)
+        return builder.build(self._hooks, lambda result: result, generation=generation).spec, outputs
+
+
+def lens_result(handle: GenerationHandle, outputs: list[Output], start: int, stop: int, is_chunk: bool) -> Any:
+    """A choice's `lens` for these positions, which its events have passed."""
+    activations, named = {}, {}
+    for output in outputs:
+        own = output.positions[bisect_left(output.positions, start) : bisect_left(output.positions, stop)]
+        if is_chunk and not own:
+            continue
+        first, last = (own[0], own[-1] + 1) if own else (output.positions[0],) * 2
+        rows = handle.rows(output.capture, 0, first, last)
+        for name, source in output.names.items():
+            x = rows[source]
+            activations[name] = encode_tensor(x if len(x) == len(own) else x[[each - first for each in own]])
+            if output.names_positions:
+                named[name] = list(own)
+    return {"activations": activations} | ({"positions": named} if named else {})
+
+
+def _readout(given: LensReadout, catalogue: Catalogue) -> readouts.Readout:
+    if isinstance(given, LinearReadout):
+        bias = None if given.bias is None else decode_tensor(given.bias)
+        return readouts.Linear(given.hook, decode_tensor(given.weight), bias)
+    if isinstance(given, FeaturesReadout):
+        return catalogue.features(given.sae, given.hook, given.top_k)
+    return readouts.TopTokens(given.hook, given.k)

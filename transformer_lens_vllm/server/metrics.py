@@ -1,0 +1,43 @@
+"""What `/metrics` says of the engine, under the names that `vllm serve` uses."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from .jobs import Jobs
+
+_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2, 5, 10, 20, 40, 80, 160, 320, 640)
+
+
+class Metrics:
+    """The gauges cover every route. The counters and times are of the OpenAI routes' choices."""
+
+    def __init__(self, jobs: Jobs, model_name: str) -> None:
+        self._labels = labels = {"model_name": model_name, "engine": "0"}
+        names, usage = list(labels), jobs.backend.engine.runtime.loop.usage
+        gauges = {
+            "vllm:num_requests_running": ("Prompts in the engine's batch.", lambda: usage().running),
+            "vllm:num_requests_waiting": ("Prompts in the scheduler's queue.", lambda: usage().waiting),
+            "vllm:kv_cache_usage_perc": ("The share of the KV cache in use, from 0 to 1.", lambda: usage().kv_cache),
+            "tl_vllm:open_requests": ("Users' requests that run or wait.", jobs.n_open),
+        }
+        for name, (text, value) in gauges.items():
+            Gauge(name, text, names).labels(**labels).set_function(value)
+        self._prompt_tokens = Counter("vllm:prompt_tokens", "Tokens of prompts.", names).labels(**labels)
+        self._new_tokens = Counter("vllm:generation_tokens", "Tokens generated.", names).labels(**labels)
+        self._finished = Counter("vllm:request_success", "Choices finished.", [*names, "finished_reason"])
+        self._first, self._whole = (
+            Histogram(f"vllm:{name}_seconds", text, names, buckets=_SECONDS).labels(**labels)
+            for name, text in (
+                ("time_to_first_token", "Until a first token."),
+                ("e2e_request_latency", "Until a last."),
+            )
+        )
+
+    def count_token(self, n_prompt: int, n_tokens: int, seconds: float) -> None:
+        self._new_tokens.inc()
+        if n_tokens == 1:
+            self._prompt_tokens.inc(n_prompt)
+            self._first.observe(seconds)
+
+    def count_finished(self, reason: str, seconds: float) -> None:
+        self._finished.labels(**self._labels, finished_reason=reason).inc()
+        self._whole.observe(seconds)
