@@ -1,8 +1,11 @@
 import os
 import signal
+import sys
 from functools import cache
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+if "TESTS_SERVERS" in os.environ:
+    sys.modules["vllm"] = None
 
 import huggingface_hub
 import pytest
@@ -10,7 +13,7 @@ import torch
 from hypothesis import settings
 
 from .ranks import prepare_ranks
-from .support import HAS_GPU, TINY_CONFIGS, boot_oracle, save_tiny_model
+from .support import HAS_GPU, SERVERS, TINY_CONFIGS, boot_oracle, save_tiny_model
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -49,7 +52,8 @@ def tiny(tmp_path_factory):
 def _llama(tiny):
     from transformer_lens_vllm import VLLMBridge
 
-    with VLLMBridge.from_pretrained(tiny("llama"), block_size=32) as bridge:
+    url = SERVERS.get("llama")
+    with VLLMBridge.connect(url) if url else VLLMBridge.from_pretrained(tiny("llama"), block_size=32) as bridge:
         yield bridge
 
 

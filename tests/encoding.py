@@ -13,6 +13,8 @@ from transformer_lens_vllm.protocol.backend import JobResult, StepCounts, TokenE
 from transformer_lens_vllm.protocol.model_info import ModelInfo
 from transformer_lens_vllm.protocol.spec import JobSpec
 
+from .support import SERVERS
+
 
 class Frames(deque):
     """The part of a connection that the wire uses."""
@@ -99,9 +101,9 @@ def through_the_wire(bridge):
     return VLLMBridge(EncodingBackend(bridge._context.backend))
 
 
-@pytest.fixture(name="llama", params=["local", "encoded"])
+@pytest.fixture(name="llama", params=["connected"] if SERVERS else ["local", "encoded"])
 def llama_on_both_backends(request, _llama):
     """A module that imports this runs each of its tests of `llama` on both."""
-    bridge = _llama if request.param == "local" else through_the_wire(_llama)
+    bridge = through_the_wire(_llama) if request.param == "encoded" else _llama
     yield bridge
     bridge.reset_hooks(including_permanent=True)

@@ -1,5 +1,6 @@
 """A real `tl-vllm serve` process on a free loopback port."""
 
+import base64
 import re
 import subprocess
 import sys
@@ -9,7 +10,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
+import numpy as np
 import psutil
+import torch
 
 _BOOT_SECONDS = 600
 _MAIN = "import sys; from transformer_lens_vllm.cli import main; sys.exit(main())"
@@ -24,6 +28,29 @@ class Server:
     @property
     def log(self):
         return self.log_file.read_text(errors="replace")
+
+    def metric(self, name, key="one"):
+        text = httpx.get(f"{self.url}/metrics", headers={"Authorization": f"Bearer {key}"}).text
+        return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", text, re.MULTILINE)))
+
+    def wait_until_idle(self, seconds=20):
+        names = ("tl_vllm:open_requests", "vllm:num_requests_running", "vllm:kv_cache_usage_perc")
+        wait_until(lambda: not any(map(self.metric, names)), seconds)
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def encoded(x):
+    return {"dtype": "float32", "shape": list(x.shape), "data": base64.b64encode(x.numpy().tobytes()).decode()}
+
+
+def decoded(x):
+    return torch.from_numpy(np.frombuffer(base64.b64decode(x["data"]), x["dtype"]).reshape(x["shape"]).copy())
 
 
 @contextmanager

@@ -1,13 +1,18 @@
 """Oracles, tiny random checkpoints, and the measure of agreement."""
 
+import json
+import os
+
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 PYTHIA = "EleutherAI/pythia-70m"
 D_VOCAB = 320
 HAS_GPU = torch.cuda.is_available()
+# Family -> the URL of a server of its tiny model. `test_connect.py` sets it to run other tests through `connect`.
+SERVERS = json.loads(os.environ.get("TESTS_SERVERS", "{}"))
 
 _SHARED = {"vocab_size": D_VOCAB, "bos_token_id": 0, "eos_token_id": 0, "num_hidden_layers": 4, "hidden_size": 128}
 TINY_CONFIGS = {
@@ -76,7 +81,20 @@ def word_tokenizer():
     )
 
 
-def save_tiny_model(config, folder):
+def byte_tokenizer():
+    """For grammars, tools and reasoning, which need any text. As in `word_tokenizer`, token 0 is BOS and EOS."""
+    names = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.add_tokens([f"<{number}>" for number in range(tokenizer.get_vocab_size(), D_VOCAB)])
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="<s>", pad_token="<s>", chat_template=template
+    )
+
+
+def save_tiny_model(config, folder, tokenizer=word_tokenizer):
     """Gains and biases are random too, so that dropping one shows."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
@@ -87,7 +105,7 @@ def save_tiny_model(config, folder):
             else:
                 parameter.normal_(mean=0.0 if "bias" in name else 1.0, std=0.2)
     model.save_pretrained(folder)
-    word_tokenizer().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
     return str(folder)
 
 

@@ -163,6 +163,7 @@ def test_a_bad_edit_is_refused(llama, make, error, message):
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "float32"), ("mistral", "bfloat16"), ("gemma2", "float32")])
+@pytest.mark.local
 def test_a_run_that_an_edit_made_nan_leaves_none_for_later_calls(family, dtype, tmp_path):
     few_blocks = {"block_size": 32, "num_gpu_blocks_override": 9, "max_model_len": 64}
     with boot(save_tiny(CONFIGS[family](), tmp_path), dtype=dtype, **few_blocks) as bridge:
@@ -285,6 +286,7 @@ def test_a_recorder_sees_edited_logits(llama, llama_oracle, return_type):
         assert_close(final.collect()[row].activations[last], -llama_oracle(text)[0, -1:])
 
 
+@pytest.mark.local
 def test_autocast_changes_no_logit_loss_or_processed_weight(tiny):
     tokens = random_tokens(2, 5)
 

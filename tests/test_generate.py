@@ -1,17 +1,17 @@
 """Generation with capture, hooks, edits and logits processors."""
 
+import asyncio
 import sys
 import threading
 
 import numpy as np
 import pytest
 import torch
-from vllm import SamplingParams
 
 from transformer_lens_vllm import VLLMBridge, edits
 
 from .encoding import llama_on_both_backends  # noqa: F401
-from .support import SMOLLM, assert_caches_close, assert_close, boot_oracle, random_tokens, random_vector
+from .support import SERVERS, SMOLLM, assert_caches_close, assert_close, boot_oracle, random_tokens, random_vector
 from .test_edits import written_out
 
 PRE, POST, PATTERN = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post", "blocks.2.attn.hook_pattern"
@@ -42,6 +42,7 @@ def greedy_by_full_passes(oracle, tokens, n_new, hooks):
 @pytest.mark.slow
 @pytest.mark.download
 @pytest.mark.parametrize("name", ["gpt2", SMOLLM])
+@pytest.mark.local
 def test_greedy_tokens_and_caches_match_transformer_lens(name):
     oracle, text, site = boot_oracle(name), "The weather in Paris is", "blocks.5.hook_resid_pre"
     prompt = oracle.to_tokens(text)
@@ -127,6 +128,7 @@ def test_blocks_steered_during_generation_do_not_serve_a_follow_up(llama, llama_
     assert_close(llama(tokens, positions=[-1]), llama_oracle(tokens.cpu())[:, -1:])
 
 
+@pytest.mark.local
 def test_preempted_requests_give_the_same_rows(tiny, llama_oracle):
     hooks = [(PRE, edits.Add(V, 0.5, positions=slice(30, None)))]
     options = {"block_size": 32, "num_gpu_blocks_override": 7, "max_model_len": 128}
@@ -162,16 +164,41 @@ def test_sampling_arguments(llama, llama_oracle):
     greedy = llama.generate(prompt := random_tokens(1, 5, seed=4), **GREEDY)
     third = greedy[0, 7].item()
     assert third not in greedy[0, :7].tolist()
-    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, stop_token_ids=[third])
-    assert torch.equal(llama.generate(prompt, sampling_params=params), greedy[:, :8])
     assert torch.equal(llama.generate(prompt, stop_strings=llama.to_string([third]), **GREEDY), greedy[:, :8])
     assert torch.equal(
         llama.generate(prompt, stopping_criteria=lambda ids, _: ids[0, -1] == third, **GREEDY), greedy[:, :8]
     )
-    params = SamplingParams(temperature=0, max_tokens=5, min_tokens=5, stop_token_ids=[third])
-    assert third not in llama.generate(prompt, sampling_params=params)[0, 5:].tolist()
-    params = SamplingParams(max_tokens=3, n=2, seed=1, allowed_token_ids=[9])
-    assert llama.generate("w5", sampling_params=params) == ["w5 w9 w9 w9"] * 2
+
+
+@pytest.mark.parametrize("k", [0, 3])
+def test_logprobs_are_the_edited_models_own(llama, llama_oracle, k):
+    texts, hooks = ["w5 w6 w7", "w8"], [(PRE, edits.Add(V, 0.3))]
+    options = {"max_new_tokens": 6, "temperature": 0.7, "top_k": 30, "seed": 1, "fwd_hooks": hooks, "logprobs": k}
+    stop = llama.generate(texts, return_type="tokens", **options)[0][1, 6].item()
+    tokens, found = llama.generate(texts, return_type="tokens", eos_token_id=stop, **options)
+    assert found.values.shape == (2, 6) and found.top_tokens.shape == (2, 6, k)
+    assert not found.values[1, 3:].any()
+    for row, (start, n_new) in enumerate([(0, 6), (2, 3)]):
+        own = tokens[row, start : 4 + n_new].cpu()
+        expected = llama_oracle.run_with_hooks(own[None], fwd_hooks=hooks)[0, -n_new - 1 : -1].log_softmax(-1)
+        assert_close(found.values[row, :n_new], expected.gather(1, own[-n_new:, None])[:, 0])
+        assert_close(found.top_values[row, :n_new], expected.topk(k).values)
+        assert torch.equal(found.top_tokens[row, :n_new].cpu(), expected.topk(k).indices)
+
+    async def streamed():
+        return [step async for step in llama.astream(texts[0], eos_token_id=stop, **options)]
+
+    steps = asyncio.run(streamed())
+    assert_close(torch.tensor([step.logprob for step in steps]), found.values[0])
+    assert [list(step.top_logprobs) for step in steps] == found.top_tokens[0].tolist()
+
+
+def test_a_grammar_holds_beside_edits_and_captures(llama, llama_oracle):
+    hooks = [(PRE, edits.Add(V, 0.3))]
+    options = {"n": 6, "seed": 0, "return_type": "tokens", "return_cache": True, "names_filter": POST}
+    tokens, cache = llama.generate("w5", 8, fwd_hooks=hooks, structured_outputs={"regex": "(w7|w9){3}"}, **options)
+    assert set(tokens[:, 2:5].flatten().tolist()) == {7, 9} and tokens[:, 5:].tolist() == [[0]] * 6
+    assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row: hooks)
 
 
 def test_numpy_and_tensor_scalars_mean_what_pythons_numbers_do(llama):
@@ -260,19 +287,19 @@ BAD_CALLS = {
     "infinite penalty": ({"freq_penalty": torch.inf}, ValueError, "freq_penalty.*finite"),
     "ids as stop strings": ({"stop_strings": [1]}, ValueError, "eos_token_id"),
     "eos outside": ({"eos_token_id": 999}, ValueError, "eos_token_id.*at most 319"),
-    "stop outside": ({"sampling_params": SamplingParams(stop_token_ids=[999], min_tokens=1)}, ValueError, "at most"),
-    "bias as text": ({"sampling_params": SamplingParams(logit_bias={3: "a"})}, TypeError, "logit_bias"),
-    "long list": ({"sampling_params": SamplingParams(allowed_token_ids=[1] * 1025)}, ValueError, "logits_processors"),
     "nothing possible": ({"logits_processors": [lambda ids, logits: logits - torch.inf]}, ValueError, "one token"),
     "cannot be copied": ({"logits_processors": [Holding(threading.Lock())]}, TypeError, "Wrap it in a function"),
     "criterion exits": ({"stopping_criteria": lambda ids, scores: sys.exit("gone")}, SystemExit, "gone"),
     "too long": ({"max_new_tokens": 600}, ValueError, "context limit"),
-    "both kinds": ({"sampling_params": SamplingParams(), "top_k": 3}, ValueError, "top_k.*not both"),
-    "logprobs": ({"sampling_params": SamplingParams(logprobs=1)}, NotImplementedError, "logprobs"),
     "filter alone": ({"names_filter": POST}, ValueError, "return_cache=True"),
     "right padding": ({"padding_side": "right"}, ValueError, "left"),
     "bad processor": ({"logits_processors": [lambda ids, logits: None]}, ValueError, "must return logits"),
-    "no lora": ({"lora": "some/folder"}, ValueError, "enable_lora"),
+    "no lora": ({"lora": "some/folder"}, ValueError, "--lora" if SERVERS else "enable_lora"),
+    "many logprobs": ({"logprobs": 21}, ValueError, "logprobs"),
+    "hidden logprobs": ({"logprobs": 1, "freq_penalty": 1.0}, ValueError, "output_logits"),
+    "misspelt grammar": ({"structured_outputs": {"regexp": "w5"}}, ValueError, "regexp"),
+    "broken grammar": ({"structured_outputs": {"regex": "("}}, ValueError, "(?i)regex|grammar"),
+    "empty grammar": ({"structured_outputs": {}}, ValueError, "structured"),
 }
 
 

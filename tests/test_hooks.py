@@ -97,6 +97,7 @@ def test_hooked_and_plain_runs_share_no_kv_blocks(llama, llama_oracle):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.local
 def test_hooks_and_edits_that_change_nothing_change_no_bit(tiny, dtype):
     tokens = random_tokens(2, 8)
     with VLLMBridge.from_pretrained(tiny("llama"), dtype=dtype) as bridge:
@@ -140,6 +141,7 @@ def test_a_failing_hook_gives_its_error_and_the_next_call_works(llama):
     assert_failing_hooks_lose_nothing(llama, Z)
 
 
+@pytest.mark.local
 def test_a_hook_may_read_weights_and_run_another_bridge(llama, tiny):
     tokens, seen = random_tokens(1, 5), {}
     with VLLMBridge.from_pretrained(tiny("gpt2")) as other:
@@ -181,6 +183,7 @@ def test_an_edit_of_padding_alone_is_warned_of(llama):
         llama.run_with_hooks(["w5", "w6 w7"], fwd_hooks=[(PRE, last_column)])
 
 
+@pytest.mark.local
 def test_a_generation_too_large_for_one_step_names_the_setting(tiny):
     with VLLMBridge.from_pretrained(tiny("llama"), max_num_batched_tokens=32, max_num_seqs=4) as bridge:
         for shape, setting in [((3, 11), "max_num_batched_tokens"), ((5, 2), "max_num_seqs")]:

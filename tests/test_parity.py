@@ -10,7 +10,7 @@ import torch
 from transformer_lens_vllm import VLLMBridge
 
 from .encoding import through_the_wire
-from .support import PYTHIA, SMOLLM, assert_close, boot_oracle, random_tokens, random_vector
+from .support import PYTHIA, SERVERS, SMOLLM, assert_close, boot_oracle, random_tokens, random_vector
 
 # HookedTransformer's hooks in one block, in the order of its cache.
 BLOCK_HOOKS = """
@@ -47,16 +47,18 @@ CASES = [
     + SECOND_BACKEND
     + ENCODED
 ]
+CONNECTED = [pytest.param((name, "", mode), id=f"{name}-{mode}") for name in SERVERS for mode in ("raw", "processed")]
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=CONNECTED or CASES)
 def pair(request, tiny):
     name, backend, mode = request.param
     source, texts = (
         name if "/" in name else tiny(name),
         ["When Mary and John went to the store", "A quick brown fox jumps over a dog"],
     )
-    with VLLMBridge.from_pretrained(source, model_impl=backend) as booted:
+    url = SERVERS.get(name)
+    with VLLMBridge.connect(url) if url else VLLMBridge.from_pretrained(source, model_impl=backend) as booted:
         mode, _, encoded = mode.partition(", ")
         bridge, oracle = through_the_wire(booted) if encoded else booted, boot_oracle(source)
         for model in (bridge, oracle) if mode == "processed" else ():
@@ -142,6 +144,7 @@ def test_every_legacy_hook_writes_the_same(pair, flag):
         assert_close(logits - our_plain, expected - plain, 10 * pair.tolerance, f"the edit's own effect at {role}")
 
 
+@pytest.mark.local
 def test_every_legacy_hook_has_the_same_gradient(pair, flag):
     if pair.is_encoded:
         pytest.skip("a graph does not pass through bytes")
@@ -186,6 +189,7 @@ def test_weights_are_the_same(pair):
     assert_close(bridge.unembed(bridge.ln_final(x.to(bridge.cfg.device))), oracle.unembed(oracle.ln_final(x)))
 
 
+@pytest.mark.local
 def test_each_combination_of_processing_flags(tiny):
     tokens = random_tokens(2, 7)
     names = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
