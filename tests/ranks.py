@@ -20,9 +20,9 @@ _NO_PEERS = {
 }
 
 
-def workers():
-    """This process's, in no order: vLLM may start them side by side."""
-    return [child for child in psutil.Process().children() if "Worker" in child.name() + "".join(child.cmdline())]
+def workers(pid=None):
+    """A process's, by default this one's, in no order: vLLM may start them side by side."""
+    return [child for child in psutil.Process(pid).children() if "Worker" in child.name() + "".join(child.cmdline())]
 
 
 def ask_workers(bridge, question):

@@ -48,7 +48,7 @@ def adapter(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny, adapter):
     limits = ["--hook-timeout", 4, "--max-upload-bytes", 3_000_000, "--max-capture-bytes", 200_000_000]
-    options = ["--vllm", "block_size=32", "--lora", f"tuned={adapter[1]}", "--max-body-bytes", 2_000_000]
+    options = ["--vllm", "block_size=32", "--lora", f"tuned={adapter[1]}", "--max-body-bytes", 3_000_000]
     with running_server(tiny("llama"), "--api-key", "one", "--api-key", "two", *limits, *options) as server:
         yield server
 
@@ -87,7 +87,7 @@ def test_readouts_scores_sweeps_saes_and_async_calls_equal_a_local_bridges(remot
         yield bridge.run_with_saes(TOKENS, saes=[sae.to(bridge.cfg.device)])
         with bridge.hooks(STEER):
             yield from bridge.run_with_cache(["w5 w6", "w7"], readouts=named, return_type=None)[1].values()
-            yield bridge.score(["w5 w6", "w7"], ["w8 w9", "w10"])
+            yield bridge.score(["w5 w6", "w7"], [" w8 w9", " w10"])
             yield bridge.generate(TOKENS, 20, stop_when=named["probe"].above(0.0), **GREEDY)
             yield bridge.top_activations(TOKENS.tolist(), named["sae"], k=3).values
             yield from asyncio.run(concurrently(bridge))
@@ -172,13 +172,13 @@ def test_keys_share_no_prefixes_or_uploads_and_each_keeps_its_own(server, remote
 
 
 def test_a_call_past_a_limit_is_told_its_flag(remote):
-    large, looks = edits.Add(torch.zeros(8, 500, 128)), (POST, lambda x, hook: None)
+    large, looks = edits.Add(torch.zeros(12, 500, 128)), (POST, lambda x, hook: None)
     calls = [
         ("--max-capture-bytes", lambda: remote(random_tokens(400, 500))),
         ("--max-capture-bytes", lambda: remote(random_tokens(60, 500), None, fwd_hooks=[(PATTERN, looks[1])])),
         ("--max-upload-bytes", lambda: remote.run_with_cache(TOKENS, readouts={"a": wide})),
-        ("--max-body-bytes", lambda: remote(random_tokens(8, 500), fwd_hooks=[(PRE, large)])),
-        ("--max-body-bytes", lambda: remote(random_tokens(8, 500), fwd_hooks=[(PRE, large), looks])),
+        ("--max-body-bytes", lambda: remote(random_tokens(12, 500), fwd_hooks=[(PRE, large)])),
+        ("--max-body-bytes", lambda: remote(random_tokens(12, 500), fwd_hooks=[(PRE, large), looks])),
         ("--max-prompts", lambda: remote([[5]] * 70_000, return_type=None)),
     ]
     wide = readouts.Linear(POST, torch.ones(128, 6000))
@@ -250,7 +250,7 @@ def example_specs(bridge):
     bridge.run_with_cache(TOKENS, names_filter=[POST, PATTERN], fwd_hooks=hooks, pos_slice=[2, 0])
     bridge.run_with_cache(TOKENS, return_type="loss", readouts={"a": probe, "b": readouts.TopTokens(PRE)})
     bridge.generate(TOKENS, 3, fwd_hooks=STEER, names_filter=POST, stop_when=probe.above(9.0), **generation)
-    bridge.score(["w5 w6", "w7"], ["w8 w9", "w10"])
+    bridge.score(["w5 w6", "w7"], [" w8 w9", " w10"])
     bridge(TOKENS, position_ids=torch.arange(6), logit_tokens=[1, 2], fwd_hooks=[(PATTERN, edits.Scale(0.5))])
     return specs
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import random
+import re
+import signal
 
 import httpx
 import openai
-import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -23,6 +24,14 @@ RESULT, LOGITS = "blocks.2.attn.hook_result", "unembed.hook_out"
 V, W = random_vector(128), random_vector(128, 3, seed=1) / 10
 PROMPT, KEY = random_tokens(7).tolist(), {"Authorization": "Bearer one"}
 PRESET = [("blocks.2.hook_resid_pre", edits.Add(random_vector(128, seed=2), 0.5))]
+COUNTING = """
+import gc, os, signal
+def count(*_):
+    owners = [each for each in gc.get_objects() if type(each).__name__ == "CaptureBuffers"]
+    os.write(1, b"live buffers: %d\\n" % sum(len(each.buffers) for each in owners))
+signal.signal(signal.SIGUSR1, count)
+gc.disable()
+"""
 PROBE = {"kind": "linear", "hook": POST, "weight": encoded(W)}
 
 
@@ -32,7 +41,9 @@ def server(tiny, tmp_path_factory):
     edits.save(folder / "calm.safetensors", PRESET)
     random_sae(POST).save_model(folder / "sae")
     named = ["--preset", f"calm={folder}/calm.safetensors", "--sae", f"top={folder}/sae", "--served-model-name", "tiny"]
-    with running_server(tiny("llama"), *named, "--api-key", "one", "--vllm", "max_num_seqs=32") as server:
+    with running_server(
+        tiny("llama"), *named, "--api-key", "one", "--vllm", "max_num_seqs=32", before=COUNTING
+    ) as server:
         yield server
 
 
@@ -142,11 +153,10 @@ def test_rows_end_where_the_reply_does(client, llama_oracle, stream):
 
     free, rows, _ = run()
     assert_close(rows, expected_of(llama_oracle, PROMPT + free)[1][POST] @ W)
-    highest = int(rows[7:, 1].argmax())
+    highest = int(rows[7:-2, 1].argmax())
     stop_when = {"readout": "probe", "above": float(rows[7 + highest, 1]) - 1e-3, "index": 1}
     tokens, own, last = run({"stop_when": stop_when})
     assert (tokens, last.finish_reason, last.stop_reason) == (free[: highest + 1], "stop", "stop_when")
-    assert highest < 11
     assert_close(own, rows[: 8 + highest])
     tokens, own, last = run(stop=f" w{free[3]} w")
     assert last.finish_reason == "stop" and len(tokens) <= 5
@@ -243,12 +253,20 @@ def test_no_lens_gives_a_server_error_or_harms_the_next_request(server, client):
 
 
 def test_a_large_request_does_not_hold_up_a_small_one_and_ends_with_its_client(server, client):
-    with complete(client, {}, stream=True, n=2000, max_tokens=500, temperature=1):
+    with complete(client, {"readouts": {"probe": PROBE}}, stream=True, n=1000, max_tokens=500, temperature=1):
         wait_until(lambda: server.metric("vllm:num_requests_running") == 24)
+        assert n_live_buffers(server) >= 1000
         n_finished = server.metric("vllm:request_success_total")
         assert len(complete(client, {"capture": [POST]}).choices[0].token_ids) == 5
         assert server.metric("vllm:request_success_total") == n_finished + 1
     server.wait_until_idle()
+
+
+def n_live_buffers(server):
+    n_reports = server.log.count("live buffers:")
+    server.process.send_signal(signal.SIGUSR1)
+    wait_until(lambda: server.log.count("live buffers:") > n_reports)
+    return int(re.findall(r"live buffers: (\d+)", server.log)[-1])
 
 
 def test_200_mixed_requests_with_disconnects_each_equal_their_run_alone(server):
@@ -273,13 +291,11 @@ def test_200_mixed_requests_with_disconnects_each_equal_their_run_alone(server):
                 return [await send(http, number) if number % 4 else None for number in range(200)]
             return await asyncio.gather(*((send if number % 4 else leave)(http, number) for number in range(200)))
 
-    alone, memory = asyncio.run(run(at_once=False)), []
-    for _ in range(2):
-        for ours, expected in zip(asyncio.run(run(at_once=True)), alone, strict=True):
-            assert (ours and ours["token_ids"]) == (expected and expected["token_ids"])
-            for name, x in ours["lens"]["activations"].items() if ours else ():
-                assert_close(decoded(x), decoded(expected["lens"]["activations"][name]))
-        server.wait_until_idle()
-        memory.append(psutil.Process(server.process.pid).memory_info().rss)
-    # The buffers of one round's patterns alone take over 100 MB.
-    assert memory[1] - memory[0] < 40e6
+    alone = asyncio.run(run(at_once=False))
+    for ours, expected in zip(asyncio.run(run(at_once=True)), alone, strict=True):
+        assert (ours and ours["token_ids"]) == (expected and expected["token_ids"])
+        for name, x in ours["lens"]["activations"].items() if ours else ():
+            assert_close(decoded(x), decoded(expected["lens"]["activations"][name]))
+    server.wait_until_idle()
+    # It comes back with no garbage collection, which this server has turned off.
+    wait_until(lambda: n_live_buffers(server) == 0)

@@ -42,6 +42,17 @@ class LocalHandle:
     def cancel(self) -> None:
         self._job.cancel()
 
+    def discard(self) -> None:
+        """Cancel, and give the buffers back even if a cycle of references keeps this handle."""
+        self.cancel()
+        outputs = self._job.outputs
+
+        def release(_: object) -> None:
+            for output in outputs:
+                output.buffers = {}
+
+        self._job.done.add_done_callback(release)
+
     @property
     def done(self) -> Future[None]:
         """Set once the engine has let go of the job."""

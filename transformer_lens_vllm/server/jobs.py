@@ -98,17 +98,17 @@ class JobGroup:
             if not self._is_closed:
                 self._handles.append(handle)
                 return handle
-        handle.cancel()
+        handle.discard()
         raise RequestError("The request is over.")
 
     def close(self) -> None:
-        """Cancel whatever still runs."""
+        """Cancel whatever still runs, and free the results."""
         with self._lock:
             was_closed, self._is_closed = self._is_closed, True
         if not was_closed:
             self._jobs.release(self.user)
         while self._handles:
-            self._handles.pop().cancel()
+            self._handles.pop().discard()
 
     def _own(self, capture: Capture) -> Capture:
         """Ranks keep weights by a hash that is not cryptographic, so each user has keys of their own."""

@@ -1,7 +1,7 @@
 """A streamed reply that frees its request's work however it ends."""
 
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, aclosing
+from typing import Any, cast
 
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -15,5 +15,7 @@ class ClosingStream(StreamingResponse):
         self._cleanup = cleanup
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._cleanup:
-            await super().__call__(scope, receive, send)
+        # The errors of a disconnect refer to each other, and would keep the chunks until a garbage collection.
+        async with aclosing(cast(Any, self.body_iterator)):
+            with self._cleanup:
+                await super().__call__(scope, receive, send)

@@ -11,7 +11,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from .._utils.wrapping import replaced
 from .entry import LensWorker
 from .failures import ReportsFailures
-from .internals.runner import allocate_pipeline_input, clear_windowed_blocks_too
+from .internals.runner import allocate_pipeline_input, clear_windowed_blocks_too, rank_tokens_uncompiled
 
 
 class Worker(ReportsFailures, LensWorker, CPUWorker):
@@ -26,5 +26,6 @@ class Worker(ReportsFailures, LensWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         clear_windowed_blocks_too(self.model_runner)
+        rank_tokens_uncompiled(self.model_runner)
         if not get_pp_group().is_first_rank:
             allocate_pipeline_input(self.model_runner)

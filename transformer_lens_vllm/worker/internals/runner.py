@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 import torch
 from vllm.config import CUDAGraphMode
+from vllm.v1.sample import sampler
 
-from ..._utils.wrapping import wrap
+from ..._utils.wrapping import replaced, wrap
 from ...protocol.ranks import KEY
 from .graphs import can_run_unrecorded, decode_graph, has_whole_graphs, unrecorded
 
@@ -160,6 +161,20 @@ def ieee_float32() -> Iterator[None]:
         yield
     finally:
         os.environ.pop(name, None)
+
+
+def rank_tokens_uncompiled(runner: Any) -> None:
+    """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
+
+    def count(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return (x >= values).count_nonzero(dim=-1)
+
+    def gather(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with replaced(sampler, "batched_count_greater_than", count):
+            return original(*args, **kwargs)
+
+    if isinstance(getattr(runner, "sampler", None), sampler.Sampler):
+        wrap(runner.sampler, "gather_logprobs", gather)
 
 
 def allocate_pipeline_input(runner: Any) -> None:
