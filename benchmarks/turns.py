@@ -22,27 +22,33 @@ _RESULTS_FILE = "BENCHMARK_RESULTS_FILE"
 Result = dict[str, Any]
 
 
+def environment_of(name: str) -> dict[str, str]:
+    # vllm-lens patches every engine in its environment.
+    inherited = {key: value for key, value in os.environ.items() if key != "VLLM_LENS_DISABLE"}
+    own = {} if name == "vllm_lens" else {"VLLM_LENS_DISABLE": "1"}
+    return inherited | own | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def kill_group(process: subprocess.Popen) -> None:
+    """A process that leads its own group, with the engine processes that it started."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
 class Process:
     """One contender, as the parent sees it."""
 
     def __init__(self, name: str, arguments: list[str], folder: Path) -> None:
         self.log, self.file = folder / f"{name}.log", folder / f"{name}.jsonl"
         self.file.touch()
-        environment = {
-            **os.environ,
-            _RESULTS_FILE: str(self.file),
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            # vllm-lens patches every engine in its environment.
-            **({} if name == "vllm_lens" else {"VLLM_LENS_DISABLE": "1"}),
-        }
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=environment,
+                env=environment_of(name) | {_RESULTS_FILE: str(self.file)},
                 start_new_session=True,
             )
 
@@ -73,10 +79,7 @@ class Process:
             print(f"--- {self.log.stem}, exit status {self.process.returncode}\n{log}", file=sys.stderr, flush=True)
 
     def stop(self) -> None:
-        """With the engine processes that it started."""
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        kill_group(self.process)
 
 
 def take_turns(

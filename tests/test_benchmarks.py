@@ -1,6 +1,7 @@
 """The benchmarks' rows run, and their checks refuse work that was not done."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,8 @@ from benchmarks.notebook.measure import Session
 from benchmarks.notebook.report import summarise
 from benchmarks.notebook.rows import OURS, THEIRS
 from benchmarks.profile import covered
+from benchmarks.server.load import measure_streams
+from benchmarks.server.servers import Ours
 from benchmarks.work import ROWS, SHAPES, check
 
 SHAPE = SHAPES["tiny"]
@@ -137,3 +140,16 @@ def test_the_notebook_command_measures_both_libraries_and_profiles_ours(tmp_path
     }
     printed = capsys.readouterr().out
     assert "geometric mean" in printed and ours["host profile of hook-head"]["text"] in printed
+
+
+@pytest.mark.slow
+def test_the_servers_load_passes_its_check_only_with_the_vectors_added(tmp_path, monkeypatch):
+    SHAPE.save(model := tmp_path / "model")
+    row = shortened(ROWS["steer"])
+    with closing(Ours(model, SHAPE)) as server:
+        server.wait_for_boot()
+        result = measure_streams(server, row, SHAPE)
+        assert 0 < result["first_token_seconds"] < result["seconds"]
+        monkeypatch.setattr(server, "extras", lambda vector, probe: Ours.extras(server, 0 * vector, probe))
+        with pytest.raises(AssertionError, match="not added"):
+            measure_streams(server, row, SHAPE)

@@ -145,7 +145,7 @@ def test_tools_reasoning_and_structured_outputs(client, folder):
     # The random model would write white space for ever.
     spaces = {str(token): -100 for token in byte_tokenizer().encode(" \n\t\r")}
     options = {"model": "calm", "messages": CHAT, "max_tokens": 40, "logit_bias": spaces, "extra_body": NO_THINKING}
-    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema, "strict": True}}]
     named = {"type": "function", "function": {"name": "weather"}}
     wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": schema}}
     text = client.chat.completions.create(**options, response_format=wanted).choices[0].message.content

@@ -11,7 +11,11 @@ GREEDY = {"do_sample": False, "stop_at_eos": False, "verbose": False}
 
 class Contender:
     def __init__(self, model: str, shape: Shape, **options) -> None:
-        self.bridge = VLLMBridge.from_pretrained(model, **shape.engine_options(), **options)
+        """`model` is a folder, or a server's URL."""
+        if model.startswith("http://"):
+            self.bridge = VLLMBridge.connect(model)
+        else:
+            self.bridge = VLLMBridge.from_pretrained(model, **shape.engine_options(), **options)
         self.shape = shape
 
     def prepare(self, row: Row) -> Work | None:
