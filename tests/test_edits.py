@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from transformer_lens_vllm import VLLMBridge, edits, patching
-from transformer_lens_vllm.authoring.tiny import save_tiny
 
 from .encoding import llama_on_both_backends  # noqa: F401
-from .families import CONFIGS, boot
 from .support import assert_close, random_tokens, random_vector
 
 PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
@@ -165,6 +163,11 @@ def test_a_bad_edit_is_refused(llama, make, error, message):
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "float32"), ("mistral", "bfloat16"), ("gemma2", "float32")])
 @pytest.mark.local
 def test_a_run_that_an_edit_made_nan_leaves_none_for_later_calls(family, dtype, tmp_path):
+    # They import vLLM, which this module must do without.
+    from transformer_lens_vllm.authoring.tiny import save_tiny
+
+    from .families import CONFIGS, boot
+
     few_blocks = {"block_size": 32, "num_gpu_blocks_override": 9, "max_model_len": 64}
     with boot(save_tiny(CONFIGS[family](), tmp_path), dtype=dtype, **few_blocks) as bridge:
         tokens, poison = random_tokens(4, 3), [("blocks.0.hook_resid_pre", edits.Scale(torch.nan))]
