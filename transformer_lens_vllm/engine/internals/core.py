@@ -187,9 +187,9 @@ class Core:
     def add(
         self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None, lockstep: bool
     ) -> None:
-        params = sampling_params(request, first_needed, {KEY: (job, prompt, first_needed)})
         prompt_input = {"type": "token", "prompt_token_ids": request.tokens, "cache_salt": salt}
         try:
+            params = sampling_params(request, first_needed, {KEY: (job, prompt, first_needed)})
             checked = self._engine.input_processor.process_inputs(
                 name, prompt_input, params, supported_tasks=("generate",), lora_request=request.lora
             )
