@@ -42,6 +42,23 @@ _DEEPSEEK_V2 = {
     "n_group": 1,
     "topk_group": 1,
 }
+_GRANITE = {
+    "hidden_size": 2048,
+    "num_key_value_heads": 8,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.05,
+    "logits_scaling": 8.0,
+}
+# Queries grow from position 16 on, and not from 16,384.
+_MINISTRAL3_ROPE = {
+    **_YARN,
+    "factor": 16384.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 _SMALL_VISION = {"hidden_size": 64, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 _GEMMA4_VISION = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 _QWEN3_5_VISION = {"hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
@@ -100,14 +117,7 @@ CONFIGS = {
     "bloom": lambda: hf.BloomConfig(hidden_size=1024, n_head=16, n_layer=24),
     "olmo2": lambda: hf.Olmo2Config(hidden_size=2048),
     "olmo3": lambda: hf.Olmo3Config(hidden_size=2048),
-    "granite": lambda: hf.GraniteConfig(
-        hidden_size=2048,
-        num_key_value_heads=8,
-        embedding_multiplier=12.0,
-        residual_multiplier=0.22,
-        attention_multiplier=0.05,
-        logits_scaling=8.0,
-    ),
+    "granite": lambda: hf.GraniteConfig(**_GRANITE),
     "mixtral": lambda: hf.MixtralConfig(head_dim=64),
     "qwen2_moe": lambda: hf.Qwen2MoeConfig(hidden_size=1024, mlp_only_layers=[1]),
     "qwen3_moe": lambda: hf.Qwen3MoeConfig(norm_topk_prob=True, mlp_only_layers=[1]),
@@ -120,6 +130,22 @@ CONFIGS = {
     "qwen3_5": _qwen3_5,
     "qwen3_5_moe": lambda: _qwen3_5(hf.Qwen3_5MoeTextConfig),
     "qwen3_5_wrapped": lambda: hf.Qwen3_5Config(text_config=_qwen3_5().to_dict(), vision_config=dict(_QWEN3_5_VISION)),
+    "qwen3_next": lambda: hf.Qwen3NextConfig(mlp_only_layers=[1]),
+    "smollm3": lambda: hf.SmolLM3Config(hidden_size=1024),
+    "olmoe": lambda: hf.OlmoeConfig(hidden_size=1024),
+    "granitemoe": lambda: hf.GraniteMoeConfig(**_GRANITE),
+    "glm4_moe": lambda: hf.Glm4MoeConfig(head_dim=64, attention_bias=True, use_qk_norm=True, routed_scaling_factor=2.5),
+    "stablelm": lambda: hf.StableLmConfig(hidden_size=2048, use_qkv_bias=True),
+    "stablelm_parallel": lambda: hf.StableLmConfig(hidden_size=2048, use_parallel_residual=True, qk_layernorm=True),
+    "gpt_bigcode": lambda: hf.GPTBigCodeConfig(),
+    "ministral3_wrapped": lambda: hf.Mistral3Config(
+        text_config=hf.Ministral3Config(head_dim=64, rope_parameters=dict(_MINISTRAL3_ROPE)).to_dict(),
+        vision_config={"model_type": "pixtral", **_SMALL_VISION, "head_dim": 32},
+    ),
+    "gemma4_unified": lambda: hf.Gemma4UnifiedConfig(
+        text_config={"head_dim": 64, "global_head_dim": 128, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        vision_config={},
+    ),
 }
 
 

@@ -164,7 +164,7 @@ def test_another_packages_overlay_is_found_by_its_entry_point(starcoder2, tmp_pa
 
 
 def test_an_unknown_model_with_a_known_structure_boots_with_a_warning(tmp_path):
-    folder = save_tiny(transformers.SmolLM3Config(hidden_size=1024, no_rope_layers=[1] * 36), tmp_path)
+    folder = save_tiny(transformers.Ernie4_5Config(head_dim=64), tmp_path)
     with pytest.warns(UserWarning, match="'llama' fits its structure"), boot(folder) as bridge:
         assert_matches_hugging_face(bridge, folder)
 
@@ -177,7 +177,7 @@ def test_an_unknown_structure_points_to_new_overlay(starcoder2):
 @pytest.mark.slow
 def test_a_known_structure_that_fails_the_boot_check_points_to_new_overlay(tmp_path):
     # Mixtral's modules, but with a factor on each branch.
-    folder = save_tiny(transformers.GraniteMoeConfig(hidden_size=2048, residual_multiplier=0.2), tmp_path)
+    folder = save_tiny(transformers.GraniteMoeSharedConfig(hidden_size=2048, residual_multiplier=0.2), tmp_path)
     with pytest.raises(OverlayError, match=r"(?s)tl-vllm new-overlay.*failed the boot check.*does not add up"):
         boot(folder)
 

@@ -216,6 +216,8 @@ def save_with(family, folder, changes):
         ("gemma2", {"tie_word_embeddings": False}),
         ("deepseek_v2", {"norm_topk_prob": True, "n_group": 4, "rms_norm_eps": 0.1}),
         ("deepseek_v3", {"scoring_func": "softmax"}),
+        ("olmoe", {"norm_topk_prob": True, "rms_norm_eps": 0.1}),
+        ("stablelm", {"norm_eps": 0.1, "sliding_window": 8}),
     ],
 )
 def test_config_keys_mean_what_they_do_to_hugging_face(tmp_path, family, changes):

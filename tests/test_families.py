@@ -1,6 +1,9 @@
 """Every family against Hugging Face, on a tiny random checkpoint."""
 
+import json
+import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from vllm import ModelRegistry
 
 from transformer_lens_vllm import edits
 from transformer_lens_vllm.authoring.table import hooks_of
+from transformer_lens_vllm.cli import main
 from transformer_lens_vllm.protocol.overlay import known_overlays, load_overlay
 from transformer_lens_vllm.protocol.sites import FLAGS, all_sites, is_hook, split_site
 
@@ -18,15 +22,19 @@ from .support import HAS_GPU, assert_caches_close, assert_close, random_tokens, 
 
 QUICK = ("gemma3", "qwen3_moe", "qwen3_5")
 # vLLM 0.32 has no code of its own for these.
-BACKEND_ONLY = ("phi", "olmo2", "olmo3", "gpt_neox", "gpt_neox_sequential")
+BACKEND_ONLY = ("phi", "olmo2", "olmo3", "gpt_neox", "gpt_neox_sequential", "smollm3", "gpt_bigcode")
+# Only the backend reads this config as Hugging Face does, so it is the default.
+BACKEND_BY_DEFAULT = ("stablelm_parallel",)
 # The Transformers backend cannot run these.
-NATIVE_ONLY = ("bloom", "gptj", "gemma4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_wrapped")
+NATIVE_ONLY = ("bloom", "gptj", "gemma4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_wrapped", "qwen3_next", "granitemoe")
+# On the backend these need a processor, which a tiny checkpoint lacks.
+WITHOUT_PROCESSOR = ("gemma4_wrapped", "gemma4_unified", "ministral3_wrapped")
 CASES = [
     *(pytest.param(family, "auto", marks=() if family in QUICK else pytest.mark.slow) for family in CONFIGS),
     *(
         pytest.param(family, "transformers", marks=pytest.mark.slow)
         for family in CONFIGS
-        if family not in (*BACKEND_ONLY, *NATIVE_ONLY, "gemma4_wrapped")
+        if family not in (*BACKEND_ONLY, *BACKEND_BY_DEFAULT, *NATIVE_ONLY, *WITHOUT_PROCESSOR)
     ),
 ]
 TOKENS = random_tokens(1, 12)
@@ -43,6 +51,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize(("family", "backend"), CASES)
 def test_family(checkpoint, family, backend):
     folder = checkpoint(family)
+    backend = None if family in BACKEND_BY_DEFAULT else backend
     with boot(folder, model_impl=backend, skip_tokenizer_init=family != "gemma3_wrapped") as bridge:
         biased = bridge.cfg.dtype == torch.bfloat16 and family in BIASED_IN_BFLOAT16
         assert_matches_hugging_face(bridge, folder, but_scales=biased)
@@ -167,11 +176,24 @@ def test_our_own_gptj_for_a_vllm_that_has_none(checkpoint, monkeypatch):
         assert_matches_hugging_face(bridge, checkpoint("gptj"))
 
 
+@pytest.mark.slow
+def test_kimi_k2_runs_with_none_of_its_own_code(checkpoint, tmp_path, capsys):
+    config = Path(shutil.copytree(checkpoint("deepseek_v3"), tmp_path / "kimi")) / "config.json"
+    own_code = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "kimi_k2", "auto_map": own_code}))
+    assert main(["check-overlay", str(config.parent)]) == 0
+    assert "Overlay 'deepseek_v2'" in capsys.readouterr().out
+    assert transformers.DeepseekV3Config.model_type == "deepseek_v3"
+
+
 def test_every_shipped_overlay_has_a_checkpoint_here():
     configs = [make().get_text_config() for make in CONFIGS.values()]
     for overlay in known_overlays():
         for kind in overlay.model_types:
-            assert any(config.model_type == kind and overlay.applies_to(config) for config in configs), kind
+            # Its checkpoint is DeepSeek-V3's under another name.
+            assert kind == "kimi_k2" or any(
+                config.model_type == kind and overlay.applies_to(config) for config in configs
+            ), kind
 
 
 @pytest.mark.slow
@@ -273,6 +295,8 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
         ("llama", {"hf_overrides": DYNAMIC_ROPE}, "dynamic RoPE"),
         ("gemma4", {"pipeline_parallel_size": 2}, "per-layer embeddings"),
         ("opt", {"pipeline_parallel_size": 2, "model_impl": "transformers"}, "first pipeline stage"),
+        ("granitemoe", {"hf_overrides": {"attention_bias": True}}, "attention_bias"),
+        ("olmoe", {"hf_overrides": {"clip_qkv": 8.0}, "model_impl": "vllm"}, "clip_qkv"),
         ("mixtral", {"enable_eplb": True}, "numbers experts"),
     ],
 )

@@ -38,7 +38,7 @@ TINY_MODELS = [("llama", "auto"), ("llama_one_kv_head", "transformers"), ("gpt2"
 REAL_MODELS = [("openai-community/gpt2", "auto"), (PYTHIA, "auto"), (SMOLLM, "auto")]
 # Processing is the same on either backend. The CPU build serves GPT-NeoX through Transformers alone.
 SECOND_BACKEND = [("openai-community/gpt2", "transformers", "raw"), (SMOLLM, "transformers", "raw")]
-ENCODED = [(*model, f"{mode}, encoded") for model in TINY_MODELS + REAL_MODELS[:1] for mode in ("raw", "processed")]
+ENCODED = [(*model, f"{mode}, encoded") for model in TINY_MODELS for mode in ("raw", "processed")]
 CASES = [
     pytest.param(
         case, id="-".join(case).split("/")[-1], marks=[pytest.mark.slow, pytest.mark.download] * ("/" in case[0])

@@ -145,7 +145,9 @@ class BlockReading:
         if router := next((each for each in _of_kind(self._events, "router") if len(each.outputs) == 3), None):
             own = [each for each in later if each.path.startswith(f"{router.path}.")]
             self.roles["router"] = own[0] if own else router
-            logits, (_, weights, indices) = self.roles["router"].outputs[0], router.outputs
+            # Granite's has its outputs in the other order.
+            logits, weights, indices = router.outputs[:: 1 if router.outputs[0].is_floating_point() else -1]
+            logits = own[0].outputs[0] if own else logits
             self.values |= {
                 "mlp.hook_router_logits": logits,
                 "mlp.hook_expert_weights": weights.new_zeros(logits.shape).scatter(-1, indices, weights),

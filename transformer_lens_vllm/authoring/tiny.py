@@ -26,7 +26,13 @@ _CEILINGS = {
     "sliding_window": 8,
     "num_nextn_predict_layers": 0,
 }
-_TOWER_CEILINGS = {"num_hidden_layers": 1, "depth": 1, "intermediate_size": 64}
+_TOWER_CEILINGS = {
+    "num_hidden_layers": 1,
+    "depth": 1,
+    "intermediate_size": 64,
+    "mm_embed_dim": 64,
+    "output_proj_dims": 64,
+}
 # vLLM's name for each option that finds a checkpoint, and Hugging Face's.
 _HUB_OPTIONS = {"revision": "revision", "hf_token": "token", "trust_remote_code": "trust_remote_code"}
 
@@ -45,7 +51,13 @@ def options_for_copy(checkpoint: str, folder: str, vllm_options: dict[str, Any])
 
 def load_config(checkpoint: str, vllm_options: dict[str, Any]) -> PretrainedConfig:
     """The config that vLLM would use with these options."""
-    config = AutoConfig.from_pretrained(checkpoint, **hub_options(vllm_options))
+    hub = hub_options(vllm_options)
+    settings = PretrainedConfig.get_config_dict(checkpoint, **hub)[0]
+    if settings.get("model_type") == "kimi_k2":
+        # Hugging Face knows this architecture only as DeepSeek-V3's.
+        config = AutoConfig.for_model(**settings | {"model_type": "deepseek_v3", "auto_map": {}})
+    else:
+        config = AutoConfig.from_pretrained(checkpoint, **hub)
     for key, value in (vllm_options.get("hf_overrides") or {}).items():
         if key in config.sub_configs:
             getattr(config, key).update(value)

@@ -5,12 +5,14 @@ from typing import Any
 
 Settings = dict[str, Any]
 
-_GEMMAS = "gemma gemma2 gemma3_text gemma4_text"
-_DEEPSEEKS = "deepseek_v2 deepseek_v3"
-_QWEN3_5 = "qwen3_5_text qwen3_5_moe_text"
-_LLAMAS = "llama mistral phi3 granite qwen2 qwen3"
-_EXPERTS = f"mixtral qwen2_moe qwen3_moe {_DEEPSEEKS} qwen3_5_moe_text"
-_UNWINDOWED = f"llama granite gemma phi gpt2 gptj gpt_neox opt bloom olmo2 {_DEEPSEEKS}"
+_GEMMAS = "gemma gemma2 gemma3_text gemma4_text gemma4_unified_text"
+_DEEPSEEKS = "deepseek_v2 deepseek_v3 kimi_k2"
+_QWEN3_5 = "qwen3_5_text qwen3_5_moe_text qwen3_next"
+_LLAMAS = "llama mistral ministral3 phi3 granite qwen2 qwen3 smollm3 stablelm"
+_EXPERTS = f"mixtral qwen2_moe qwen3_moe {_DEEPSEEKS} qwen3_5_moe_text qwen3_next olmoe granitemoe glm4_moe"
+_UNWINDOWED = (
+    f"llama granite gemma phi gpt2 gptj gpt_neox opt bloom olmo2 {_DEEPSEEKS} granitemoe glm4_moe stablelm gpt_bigcode"
+)
 _ALL = f"{_LLAMAS} {_GEMMAS} {_EXPERTS} {_UNWINDOWED} {_QWEN3_5} olmo3 gpt_oss"
 _TANH_GELU = "gelu_pytorch_tanh"
 # With others, the Transformers backend builds a gated MLP that no overlay fits.
@@ -74,11 +76,11 @@ _NEUTRALISED: list[tuple[str, str, Any]] = [
     (_ALL.replace(_GEMMAS, "gemma"), "final_logit_softcapping", None),
     (_ALL.replace("gemma2", ""), "attn_logit_softcapping", None),
     (_UNWINDOWED, "sliding_window", None),
-    ("llama granite phi3 mixtral qwen3_moe", "layer_types", None),
-    ("llama mistral phi3 granite", "bias", False),
-    ("mistral phi3", "attention_bias", False),
-    ("mistral phi3", "mlp_bias", False),
-    (f"mistral phi3 {_QWEN3_5}", "qkv_bias", False),
+    ("llama granite phi3 mixtral qwen3_moe olmoe granitemoe glm4_moe", "layer_types", None),
+    ("llama mistral ministral3 phi3 granite", "bias", False),
+    ("mistral ministral3 phi3", "attention_bias", False),
+    ("mistral ministral3 phi3", "mlp_bias", False),
+    (f"mistral ministral3 phi3 {_QWEN3_5}", "qkv_bias", False),
     (f"mistral {_DEEPSEEKS}", "llama_4_scaling", None),
     ("granite", "layer_rope_theta", None),
     ("granite", "attention_sinks", False),
@@ -102,17 +104,22 @@ _FOR_THE_BACKEND: list[tuple[str, str, Callable[[Settings], Any]]] = [
     ("gemma", "hidden_act", _is_not("hidden_act", _TANH_GELU, "gelu")),
     ("gemma gemma2", "hidden_activation", _is_not("hidden_activation", _TANH_GELU, None)),
     ("gemma gemma2", "tie_word_embeddings", _is_not("tie_word_embeddings", True)),
-    (f"gemma {_DEEPSEEKS}", "attention_bias", _is_set("attention_bias")),
+    (f"gemma {_DEEPSEEKS} olmoe", "attention_bias", _is_set("attention_bias")),
     ("deepseek_v2", "mlp_bias", _is_set("mlp_bias")),
     ("llama", "qkv_bias", lambda s: "qkv_bias" in s and s["qkv_bias"] != s.get("attention_bias", False)),
     ("qwen2_moe", "qkv_bias", _is_not("qkv_bias", True)),
-    ("qwen2 qwen2_moe phi gpt_neox", "head_dim", _has_own_head_size),
-    ("phi", "qk_layernorm", _is_set("qk_layernorm")),
+    ("qwen2 qwen2_moe phi gpt_neox olmoe stablelm", "head_dim", _has_own_head_size),
+    ("phi stablelm", "qk_layernorm", _is_set("qk_layernorm")),
+    ("stablelm", "use_parallel_residual", _is_set("use_parallel_residual")),
+    ("stablelm", "norm_eps", lambda s: s.get("norm_eps") not in (None, s.get("layer_norm_eps", 1e-5))),
+    ("olmoe", "rms_norm_eps", _is_not("rms_norm_eps", 1e-5)),
+    ("olmoe", "norm_topk_prob", _is_set("norm_topk_prob")),
+    ("olmoe", "clip_qkv", _is_set("clip_qkv")),
     ("phi", "num_key_value_heads", lambda s: s.get("num_key_value_heads") not in (None, s.get("num_attention_heads"))),
     ("qwen2 qwen3 qwen2_moe", "use_sliding_window", _is_set("use_sliding_window")),
     ("qwen2 qwen3 qwen2_moe", "layer_types", lambda s: "sliding_attention" in (s.get("layer_types") or ())),
     (
-        f"{_LLAMAS} gemma gemma2 mixtral qwen2_moe qwen3_moe".replace("phi3", ""),
+        f"{_LLAMAS} gemma gemma2 mixtral qwen2_moe qwen3_moe".replace("phi3", "").replace("stablelm", ""),
         "partial_rotary_factor",
         _rotates_a_part,
     ),
@@ -130,8 +137,11 @@ _REFUSED: list[tuple[str, str, Callable[[Settings], Any]]] = [
         "hidden_activation",
         lambda s: s.get("enable_moe_block") and _is_not("hidden_activation", _TANH_GELU)(s),
     ),
-    (_QWEN3_5, "attention_bias", _is_set("attention_bias")),
-    ("gpt2", "add_cross_attention", _is_set("add_cross_attention")),
+    (f"{_QWEN3_5} granitemoe", "attention_bias", _is_set("attention_bias")),
+    ("olmoe", "sliding_window", _is_set("sliding_window")),
+    ("granitemoe", "head_dim", _has_own_head_size),
+    ("granitemoe olmoe", "partial_rotary_factor", _rotates_a_part),
+    ("gpt2 gpt_bigcode", "add_cross_attention", _is_set("add_cross_attention")),
     ("gptj", "tie_word_embeddings", _is_set("tie_word_embeddings")),
     (
         "gptj",
@@ -146,7 +156,7 @@ _REFUSED: list[tuple[str, str, Callable[[Settings], Any]]] = [
     ("gpt_oss", "attention_bias", _is_not("attention_bias", True)),
     ("gpt_oss", "layer_types", _does_not_alternate),
     ("gpt_oss", "rope_parameters", _is_not_gpt_oss_rope),
-    ("deepseek_v3", "rope_interleave", _is_not("rope_interleave", True)),
+    ("deepseek_v3 kimi_k2", "rope_interleave", _is_not("rope_interleave", True)),
     (_DEEPSEEKS, "rope_parameters", _is_not_deepseeks_rope),
 ]
 
@@ -156,10 +166,14 @@ def neutral_values(settings: Settings) -> Settings:
     kind = settings.get("model_type")
     rows = [(key, value) for kinds, key, value in _NEUTRALISED if kind in kinds.split()]
     wanted = {key: value for key, value in rows if settings.get(key) is not None}
-    if kind == "deepseek_v3":
+    if kind in ("deepseek_v3", "kimi_k2"):
         wanted |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     if kind == "deepseek_v2" and settings.get("topk_method", "greedy") == "greedy":
         wanted |= {"n_group": 1, "topk_group": 1}
+    if kind == "ministral3" and (beta := (rope := rope_of(settings)).get("llama_4_scaling_beta")):
+        # vLLM looks for this only where Mistral's own format has it.
+        length = rope["original_max_position_embeddings"]
+        wanted["llama_4_scaling"] = {"original_max_position_embeddings": length, "beta": beta}
     if kind == "gemma3_text" and "text_config" in settings:
         wanted["final_logit_softcapping"] = None
     return {key: value for key, value in wanted.items() if settings.get(key) != value}

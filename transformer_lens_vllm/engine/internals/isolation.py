@@ -14,7 +14,9 @@ from typing import ClassVar
 
 import numpy as np
 import torch
+from transformers import DeepseekV3Config
 
+from ..._utils.wrapping import replaced
 from ..boot.requirements import restore_environment
 from .core import fresh_globals, has_process_groups
 
@@ -102,7 +104,12 @@ class Isolation:
 @contextmanager
 def undisturbed_process(defaults: dict[str, str], fixed: dict[str, str]) -> Iterator[None]:
     """Boot with these variables, of which the user's override `defaults`. Then put back all that a boot changes."""
-    with _BOOTING, _restoring_process(defaults | dict(os.environ) | fixed, "VLLM_LOGGING_LEVEL" not in os.environ):
+    with (
+        _BOOTING,
+        _restoring_process(defaults | dict(os.environ) | fixed, "VLLM_LOGGING_LEVEL" not in os.environ),
+        # For Kimi K2 vLLM renames this class, and Hugging Face would then load DeepSeek-V3 with random experts.
+        replaced(DeepseekV3Config, "model_type", DeepseekV3Config.model_type),
+    ):
         yield
 
 

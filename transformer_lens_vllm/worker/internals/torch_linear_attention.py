@@ -1,4 +1,4 @@
-"""Qwen3.5's gated delta net on whole prompts, in plain torch and with no cache of its state."""
+"""The gated delta net of Qwen3.5 and Qwen3-Next on whole prompts, in plain torch and with no cache of its state."""
 
 import inspect
 from functools import partial
@@ -17,7 +17,7 @@ from ..direct.substitutes import Substitutes
 def substitute_linear_attention(model: nn.Module, substitutes: Substitutes) -> None:
     layer: Any
     for path, layer in model.named_modules():
-        if type(layer).__name__ == "QwenGatedDeltaNetAttention" and not layer.gqa_interleaved_layout:
+        if type(layer).__name__ == "QwenGatedDeltaNetAttention":
             # On a GPU, vLLM's blocks may enter by either.
             for method in ("forward", "forward_cuda"):
                 substitutes.always(layer, method, partial(_forward, layer))
@@ -29,8 +29,13 @@ def substitute_linear_attention(model: nn.Module, substitutes: Substitutes) -> N
 def _forward(layer: Any, step: DirectStep, original: Any, hidden_states: Tensor, qkvz_input: Any = None) -> Tensor:
     n_heads = layer.num_v_heads // layer.tp_size
     qkvz = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)[0]
-    qkv, z = qkvz.tensor_split([-n_heads * layer.head_v_dim], dim=-1)
-    b, a = layer.split_ba(layer.in_proj_ba(hidden_states)[0])
+    ba = layer.in_proj_ba(hidden_states)[0]
+    if layer.gqa_interleaved_layout:
+        q, k, v, z, b, a = (x.flatten(1) for x in layer.fix_query_key_value_ordering(qkvz, ba))
+        qkv = torch.cat([q, k, v], dim=-1)
+    else:
+        qkv, z = qkvz.tensor_split([-n_heads * layer.head_v_dim], dim=-1)
+        b, a = layer.split_ba(ba)
     log_decay = -layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias)
     inputs = qkv, log_decay, b.float().sigmoid()
     mixed = step.from_grids([_mix(layer, *map(grid.pad, inputs)) for grid in step.grids])
