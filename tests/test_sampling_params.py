@@ -26,12 +26,13 @@ def test_a_grammar_and_the_prompts_logprobs(llama, llama_oracle):
     params = SamplingParams(temperature=0, logprobs=0, prompt_logprobs=2, structured_outputs=grammar)
     tokens, of_reply, of_prompt = llama.generate(texts, sampling_params=params, return_type="tokens")
     assert tokens[:, 4:].tolist() == [[7, 8, 0]] * 2
+    # The grammar leaves one token at each step.
+    assert of_reply.values.tolist() == [[0.0] * 3] * 2
     assert not of_prompt.values[0, :1].any() and not of_prompt.values[1, :3].any()
     for row, start in enumerate([0, 2]):
         own = tokens[row, start:].cpu()
         expected = llama_oracle(own[None])[0, :-1].log_softmax(-1)
-        ours = torch.cat([of_prompt.values[row, start + 1 :], of_reply.values[row]])
-        assert_close(ours, expected.gather(1, own[1:, None])[:, 0])
+        assert_close(of_prompt.values[row, start + 1 :], expected.gather(1, own[1:, None])[:-3, 0])
         assert_close(of_prompt.top_values[row, start + 1 :], expected[:-3].topk(2).values)
 
 

@@ -40,8 +40,9 @@ class Stock:
             )
 
     def command(self, shared: list[str], options: dict[str, Any]) -> list[str]:
+        # What `vllm serve` runs. That command itself does not start on the CPU build.
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-        return ["-m", "vllm.entrypoints.cli.main", "serve", *shared, *flags]
+        return ["-m", "vllm.entrypoints.launchers.api_server.entry", "--model", *shared, *flags]
 
     def extras(self, vector: torch.Tensor, probe: torch.Tensor) -> dict[str, Any]:
         return {}

@@ -1,8 +1,10 @@
 """HTTP requests and WebSockets to one server, and its refusals as exceptions."""
 
 import socket
+import ssl
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from io import BytesIO
@@ -30,7 +32,9 @@ class Client:
             raise ValueError(f"`url` must be like 'http://127.0.0.1:8000', not {url!r}. Pass a key as `api_key`.")
         if api_key is not None and not (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable()):
             raise ValueError("`api_key` must be printable ASCII, with no line end.")
-        self._url, self._host, self._is_secure = url, parts.netloc, parts.scheme == "https"
+        self._url, self._host = url, parts.netloc
+        # Once, because to load the certificates takes longer than a small call.
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         # OpenAI's clients are given the URL with /v1.
         self._prefix = parts.path.rstrip("/").removesuffix("/v1") + PREFIX
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -44,7 +48,7 @@ class Client:
         self, method: str, path: str, message: object = None, on_open: OnOpen = lambda _: None
     ) -> Iterator[HTTPResponse]:
         # The standard library's client is the one that reads straight into a tensor's memory.
-        kind = HTTPSConnection if self._is_secure else HTTPConnection
+        kind: Any = partial(HTTPSConnection, context=self._tls) if self._tls else HTTPConnection
         body = [] if message is None else list(wire.pieces(message))
         headers = self._headers | {"Content-Length": str(sum(map(len, body)))}
         with closing(kind(self._host, timeout=_CONNECT_SECONDS)) as connection:
@@ -62,12 +66,13 @@ class Client:
 
     @contextmanager
     def web_socket(self, path: str, on_open: OnOpen) -> Iterator["WebSocket"]:
-        url = f"{'wss' if self._is_secure else 'ws'}://{self._host}{self._prefix}{path}"
+        url = f"{'wss' if self._tls else 'ws'}://{self._host}{self._prefix}{path}"
         # No pings, since a hook may keep this process busy for longer than a pong may take.
         options: dict[str, Any] = {"compression": None, "max_size": None, "ping_interval": None, "proxy": None}
+        options |= {"additional_headers": self._headers, "open_timeout": _CONNECT_SECONDS, "ssl": self._tls}
         try:
             with self._reaching():
-                connection = connect(url, additional_headers=self._headers, open_timeout=_CONNECT_SECONDS, **options)
+                connection = connect(url, **options)
         except ConnectionError as error:
             if isinstance(refusal := error.__cause__, InvalidStatus):
                 raise self._refusal(refusal.response.status_code, refusal.response.body) from None

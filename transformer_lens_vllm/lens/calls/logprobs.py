@@ -13,7 +13,7 @@ from ...protocol.padding import Padding
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """The model's own log-probabilities, before any temperature, penalty or grammar. All are 0 at padding."""
+    """Log-probabilities before any temperature or penalty, among the tokens that a grammar allows. 0 at padding."""
 
     # Of the token that is at each position.
     values: Float[Tensor, "batch pos"]
