@@ -93,6 +93,7 @@ def test_every_class_says_what_it_is_for():
         ({"writes": {PRE: [EditOp("add", 0)]}, "tensors": [torch.ones(1, 1, 3)]}, "not there"),
         ({"captures": [replace(CAPTURE, positions=[Positions(0, 4), Positions(0, 2)])]}, "positions that exist"),
         ({"captures": [replace(CAPTURE, padding=Padding([3, 2], [0, 10**9], 3))]}, "padding does not fit"),
+        ({"captures": [replace(CAPTURE, positions=[Positions(0, 3, (0, 2**40)), WHOLE[1]])]}, "positions that exist"),
         ({"captures": [Capture([PATTERN], WHOLE, None)]}, "capture with padding"),
         ({"captures": [replace(CAPTURE, reduction="loss")]}, "loss needs"),
         ({"captures": [replace(CAPTURE, sites=[LOGITS], logit_tokens=[-1])]}, "logit_tokens"),

@@ -30,7 +30,8 @@ class Positions(Struct, frozen=True, array_like=True):
             return cls(positions.start, positions.stop)
         start, stop = min(positions), max(positions) + 1
         picks = tuple(positions)
-        return cls(start, stop, None if picks == tuple(range(start, stop)) else picks)
+        is_range = len(picks) == stop - start and picks == tuple(range(start, stop))
+        return cls(start, stop, None if is_range else picks)
 
     def __len__(self) -> int:
         return max(self.stop - self.start, 0) if self.picks is None else len(self.picks)
