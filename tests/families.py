@@ -61,7 +61,17 @@ _MINISTRAL3_ROPE = {
 }
 _SMALL_VISION = {"hidden_size": 64, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 _GEMMA4_VISION = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+_LLAMA4_VISION = {
+    **_SMALL_VISION,
+    **dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 64),
+}
+# Most of the random model's time steps are under this floor.
+_NEMOTRON_H = {"head_dim": 64, "routed_scaling_factor": 2.5, "time_step_min": 0.5}
 _QWEN3_5_VISION = {"hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
+
+
+def _llama4():
+    return hf.Llama4TextConfig(head_dim=64, interleave_moe_layer_step=2, rope_parameters=dict(_LLAMA3_ROPE))
 
 
 def _gemma3():
@@ -142,6 +152,11 @@ CONFIGS = {
         text_config=hf.Ministral3Config(head_dim=64, rope_parameters=dict(_MINISTRAL3_ROPE)).to_dict(),
         vision_config={"model_type": "pixtral", **_SMALL_VISION, "head_dim": 32},
     ),
+    "llama4": _llama4,
+    "llama4_wrapped": lambda: hf.Llama4Config(text_config=_llama4().to_dict(), vision_config=dict(_LLAMA4_VISION)),
+    "nemotron_h": lambda: hf.NemotronHConfig(**_NEMOTRON_H, hybrid_override_pattern="M-*M"),
+    "nemotron_h_moe": lambda: hf.NemotronHConfig(**_NEMOTRON_H),
+    "nemotron_h_latent": lambda: hf.NemotronHConfig(**_NEMOTRON_H, moe_latent_size=1024),
     "gemma4_unified": lambda: hf.Gemma4UnifiedConfig(
         text_config={"head_dim": 64, "global_head_dim": 128, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
         vision_config={},

@@ -220,7 +220,7 @@ def test_the_check_says_why_a_model_refuses_gradients(tiny, capsys):
     assert re.search(r"gradients +refused: .*fully_sharded_loras", table) and "gradient at" not in table
 
 
-DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "deepseek_v3", "qwen3_5_wrapped"]
+DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "deepseek_v3", "qwen3_5_wrapped", "nemotron_h"]
 
 
 @pytest.mark.parametrize("family", ["starcoder2", *(pytest.param(each, marks=pytest.mark.slow) for each in DRAFTED)])
@@ -228,9 +228,8 @@ def test_a_draft_passes_the_check(starcoder2, tmp_path, family):
     folder = starcoder2 if family == "starcoder2" else save_tiny(CONFIGS[family](), tmp_path / "model")
     dtype = ["--dtype", "bfloat16"] if NO_FLOAT32_ROUTER and family == "qwen2_moe" else []
     assert tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml", *dtype) == 0
-    assert {"ln1", "attn", "o", "ln2", "mlp_out"} <= tomllib.loads((tmp_path / "draft.toml").read_text())[
-        "block"
-    ].keys()
+    roles = tomllib.loads((tmp_path / "draft.toml").read_text())["block"]
+    assert {"ln1", "attn", "o", "mlp_in" if family == "nemotron_h" else "ln2", "mlp_out"} <= roles.keys()
     assert tl_vllm("check-overlay", folder, "--overlay", tmp_path / "draft.toml", *dtype) == 0
     with pytest.raises(FileExistsError):
         tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml")

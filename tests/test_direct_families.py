@@ -12,7 +12,7 @@ from transformer_lens_vllm.worker.internals.torch_experts import _mix
 from .families import NO_FLOAT32_ROUTER, assert_matches_hugging_face, assert_own_gradients, boot, save_family
 from .support import assert_close, random_tokens, random_vector
 
-# They fall into several grids, and the longest spans two of the delta rule's chunks.
+# They fall into several grids, and the longest spans several chunks of a recurrence, or of Llama 4's attention.
 PROMPTS = [random_tokens(length, seed=length).tolist() for length in (5, 70, 1, 9, 33)]
 # In float32, since rounding would send some tokens to other experts.
 EXPERTS = "gpt_oss" if NO_FLOAT32_ROUTER else "qwen2_moe"
@@ -20,7 +20,7 @@ STEP_TOKENS = 32
 OPTIONS = {"n_ctx": 128, "max_num_batched_tokens": STEP_TOKENS, "max_num_seqs": 4, "enforce_eager": True}
 
 
-@pytest.fixture(scope="module", params=[EXPERTS, "qwen3_5"])
+@pytest.fixture(scope="module", params=[EXPERTS, "qwen3_5", "llama4", "nemotron_h"])
 def pair(request, tmp_path_factory):
     """A bridge, Hugging Face's model, and the tolerance of the bridge's dtype."""
     folder = save_family(request.param, tmp_path_factory.mktemp(request.param))
@@ -46,13 +46,15 @@ def test_hooks_see_a_batch_of_many_steps_at_once(pair):
     assert_close(logits, model(tokens).logits, tolerance)
 
 
-@given(st.lists(st.lists(st.integers(-1, 2), min_size=2, max_size=2), min_size=1, max_size=4))
-def test_a_rank_runs_its_own_experts_and_stays_in_the_graph_with_none(choices):
+@given(st.lists(st.lists(st.integers(-1, 2), min_size=2, max_size=2), min_size=1, max_size=4), st.booleans())
+def test_a_rank_runs_its_own_experts_and_stays_in_the_graph_with_none(choices, weighs_inputs):
     chosen, first, second = torch.tensor(choices), random_vector(3, 5, 4), random_vector(3, 4, 5, seed=1)
     inputs = x, weights = [random_vector(len(chosen), width, seed=width).requires_grad_() for width in (4, 2)]
-    ours = _mix(ExpertMatrices(first, None, None), ExpertMatrices(second, None, None), torch.tanh, x, weights, chosen)
-    hidden = torch.einsum("tkhd,td->tkh", first[chosen], x).tanh()
-    expected = torch.einsum("tkdh,tkh,tk->td", second[chosen], hidden, weights * (chosen >= 0))
+    matrices = [ExpertMatrices(each, None, None) for each in (first, second)]
+    ours = _mix(*matrices, torch.tanh, weighs_inputs, *inputs, chosen)
+    before, after = (weights, weights**0) if weighs_inputs else (weights**0, weights)
+    hidden = torch.einsum("tkhd,td,tk->tkh", first[chosen], x, before).tanh()
+    expected = torch.einsum("tkdh,tkh,tk->td", second[chosen], hidden, after * (chosen >= 0))
     results = [(y, *torch.autograd.grad(y.sum(), inputs)) for y in (ours, expected)]
     for own, right in zip(*results, strict=True):
         assert_close(own, right)
@@ -64,6 +66,7 @@ def test_a_rank_runs_its_own_experts_and_stays_in_the_graph_with_none(choices):
     ("family", "options"),
     [
         ("qwen3_5_moe", {}),
+        ("nemotron_h", {}),
         # The CPU's kernel cannot leave experts to another rank.
         pytest.param("gpt_oss", {"enable_expert_parallel": True}, marks=pytest.mark.gpu),
     ],

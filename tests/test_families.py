@@ -27,10 +27,14 @@ BACKEND_ONLY = ("phi", "olmo2", "olmo3", "gpt_neox", "gpt_neox_sequential", "smo
 BACKEND_BY_DEFAULT = ("stablelm_parallel",)
 # The Transformers backend cannot run these.
 NATIVE_ONLY = ("bloom", "gptj", "gemma4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_wrapped", "qwen3_next", "granitemoe")
+NATIVE_ONLY += tuple(family for family in CONFIGS if family.startswith(("llama4", "nemotron_h")))
+# The CPU build has no kernel for experts with no gate.
+GPU_ONLY = ("nemotron_h_moe", "nemotron_h_latent")
 # On the backend these need a processor, which a tiny checkpoint lacks.
 WITHOUT_PROCESSOR = ("gemma4_wrapped", "gemma4_unified", "ministral3_wrapped")
+MARKS = dict.fromkeys(QUICK, ()) | dict.fromkeys(GPU_ONLY, pytest.mark.gpu)
 CASES = [
-    *(pytest.param(family, "auto", marks=() if family in QUICK else pytest.mark.slow) for family in CONFIGS),
+    *(pytest.param(family, "auto", marks=MARKS.get(family, pytest.mark.slow)) for family in CONFIGS),
     *(
         pytest.param(family, "transformers", marks=pytest.mark.slow)
         for family in CONFIGS
@@ -68,7 +72,8 @@ def assert_hooks_are_those_of_the_manual(bridge):
     overlay = load_overlay(bridge.coverage.overlay)
     present = {split_site(hook)[1] for hook in bridge.coverage}
     # One checkpoint of these has either neurons or experts, say, and never all that the family can have.
-    assert present <= hooks_of(overlay) if overlay.name in ("gemma4", "qwen3_5") else present == hooks_of(overlay)
+    has_a_part = overlay.name in ("gemma4", "qwen3_5", "nemotron_h")
+    assert present <= hooks_of(overlay) if has_a_part else present == hooks_of(overlay)
     assert [why for why in bridge.coverage.absent.values() if "boot check" in why] == []
     for hook in filter(is_hook, all_sites(bridge.cfg.n_layers)):
         if hook not in bridge.hook_dict:
@@ -82,15 +87,16 @@ def assert_stream_adds_up(bridge, folder):
     weights = load_file(f"{folder}/model.safetensors")
     tolerance = 1e-5 if bridge.cfg.dtype == torch.float32 else 0.01
     for layer, block in enumerate(bridge.blocks):
-        pre, attn, mlp, post = (
-            cache[name, layer].float() for name in ("resid_pre", "attn_out", "mlp_out", "resid_post")
+        pre, attn, mlp, per_layer, post = (
+            cache.cache_dict.get(f"blocks.{layer}.hook_{name}", torch.tensor(0)).float()
+            for name in ("resid_pre", "attn_out", "mlp_out", "per_layer_out", "resid_post")
         )
         if layer:
             assert torch.equal(cache["resid_post", layer - 1], cache["resid_pre", layer])
         if conventions.residual == "post_ln":
             total = block.ln2(block.ln1(pre + attn) + mlp)
         else:
-            total = pre + attn + mlp + cache.cache_dict.get(f"blocks.{layer}.hook_per_layer_out", 0)
+            total = pre + attn + mlp + per_layer
         if conventions.scales_stream:
             total = total * next(x.item() for name, x in weights.items() if name.endswith(f".{layer}.layer_scalar"))
         assert_close(total, post, tolerance, f"layer {layer}")
@@ -121,9 +127,10 @@ def assert_processed_weights_give_the_processed_activations(bridge):
         mlp_norm = "ln1" if bridge.cfg.parallel_attn_mlp and not hasattr(block, "ln2") else "ln2"
         attn_in, mlp_in = ("hook_resid_pre", "hook_resid_mid") if post_ln else ("ln1.hook_out", f"{mlp_norm}.hook_out")
         gated = at + "mlp.hook_pre_linear" in bridge.coverage
-        layers += [(at + attn_in, block.attn, letter, f"{at}attn.hook_{letter.lower()}") for letter in "QKV"]
-        layers.append((at + "attn.hook_z", block.attn, "O", at + "attn.o.hook_out"))
-        layers.append((at + mlp_in, block.mlp, "gate" if gated else "in", at + "mlp.hook_pre"))
+        attn, mlp = getattr(block, "attn", None), getattr(block, "mlp", None)
+        layers += [(at + attn_in, attn, letter, f"{at}attn.hook_{letter.lower()}") for letter in "QKV"]
+        layers.append((at + "attn.hook_z", attn, "O", at + "attn.o.hook_out"))
+        layers.append((at + mlp_in, mlp, "gate" if gated else "in", at + "mlp.hook_pre"))
     for source, module, letter, target in layers:
         if source in cache.cache_dict and target in cache.cache_dict:
             x, weight, bias = cache[source].float(), *(getattr(module, f"{kind}_{letter}").float() for kind in "Wb")
@@ -190,8 +197,8 @@ def test_every_shipped_overlay_has_a_checkpoint_here():
     configs = [make().get_text_config() for make in CONFIGS.values()]
     for overlay in known_overlays():
         for kind in overlay.model_types:
-            # Its checkpoint is DeepSeek-V3's under another name.
-            assert kind == "kimi_k2" or any(
+            # These are DeepSeek-V3's and Mistral's checkpoints under other names.
+            assert kind in ("kimi_k2", "transformer") or any(
                 config.model_type == kind and overlay.applies_to(config) for config in configs
             ), kind
 
@@ -214,7 +221,7 @@ def test_half_precision(checkpoint, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "llama4", "nemotron_h"])
 def test_chunked_prefill_gives_the_same_values(checkpoint, family):
     prompts = [random_tokens(length, seed=length).tolist() for length in (37, 5, 21)]
     with boot(checkpoint(family)) as whole, boot(checkpoint(family), max_num_batched_tokens=16, max_num_seqs=4) as cut:
@@ -283,6 +290,29 @@ def test_linear_attention_has_no_pattern_and_its_long_prompts_are_hooked_whole(c
             bridge.run_with_cache(TOKENS, names_filter="blocks.0.attn.hook_pattern")
 
 
+@pytest.mark.slow
+def test_blocks_of_one_branch_have_transformer_lens_names_and_decomposition(checkpoint):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    folder = checkpoint("nemotron_h")
+    oracle = TransformerBridge.boot_transformers(folder, device="cpu", tokenizer=word_tokenizer())
+    leaves = ("hook_in", "norm.hook_scale", "norm.hook_normalized", "norm.hook_out", "mixer.hook_in", "hook_mixer_out")
+    names = [f"blocks.{layer}.{leaf}" for layer in range(4) for leaf in leaves]
+    _, expected = oracle.run_with_cache(TOKENS)
+    with boot(folder) as bridge:
+        _, cache = bridge.run_with_cache(TOKENS, names_filter=names)
+        for name in names:
+            assert_close(cache[name], expected[name], what=name)
+        hooks = [(f"blocks.{layer}.mixer.hook_out", disturb) for layer in range(3)]
+        assert_close(bridge.run_with_hooks(TOKENS, fwd_hooks=hooks), oracle.run_with_hooks(TOKENS, fwd_hooks=hooks))
+        _, cache = bridge.run_with_cache(TOKENS)
+        assert_close(cache.decompose_resid(apply_ln=True), expected.decompose_resid(apply_ln=True))
+        assert_close(bridge.blocks[1].mlp(expected["blocks.1.norm.hook_out"]), cache["mlp_out", 1])
+        assert not bridge.accumulated_bias(4).any()
+        with pytest.raises(KeyError, match="has an MLP alone"):
+            bridge.run_with_cache(TOKENS, names_filter="blocks.1.hook_attn_out")
+
+
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 
 
@@ -297,15 +327,25 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
         ("opt", {"pipeline_parallel_size": 2, "model_impl": "transformers"}, "first pipeline stage"),
         ("granitemoe", {"hf_overrides": {"attention_bias": True}}, "attention_bias"),
         ("olmoe", {"hf_overrides": {"clip_qkv": 8.0}, "model_impl": "vllm"}, "clip_qkv"),
+        ("llama4", {"model_impl": "transformers"}, "keep attention to chunks"),
+        ("llama4", {"hf_overrides": {"moe_layers": [0, 1]}}, "moe_layers"),
+        ("llama4", {"hf_overrides": {"layer_types": ["full_attention"] * 48}}, "layer_types"),
+        ("deepseek_v4", {}, "4 residual streams"),
         ("mixtral", {"enable_eplb": True}, "numbers experts"),
     ],
 )
 def test_settings_that_would_give_wrong_values_are_refused(tmp_path, family, options, cause):
-    config = CONFIGS[family]()
+    config = transformers.DeepseekV4Config() if family == "deepseek_v4" else CONFIGS[family]()
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     config.save_pretrained(tmp_path)
     with pytest.raises(NotImplementedError, match=cause):
         boot(tmp_path, **options)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a GPU runs them")
+def test_experts_with_no_gate_are_refused_on_the_cpu(checkpoint):
+    with pytest.raises(NotImplementedError, match="experts need a GPU"):
+        boot(checkpoint("nemotron_h_moe"))
 
 
 @pytest.mark.slow

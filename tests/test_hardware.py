@@ -72,6 +72,9 @@ def test_traits_are_read_from_real_configs(tmp_path):
     assert traits_of(tmp_path / "gemma2", "gemma2", "Gemma2ForCausalLM").float16_fault
     latent = traits_of(tmp_path / "deepseek", "deepseek_v3", "DeepseekV3ForCausalLM")
     assert hardware.graph_mode(latent) == "FULL_DECODE_ONLY"
+    mamba = traits_of(tmp_path / "nemotron", "nemotron_h", "NemotronHForCausalLM")
+    assert hardware.graph_mode(mamba) == "FULL_DECODE_ONLY" and hardware.choose_dtype(None, mamba, {})[0] == "float32"
+    assert hardware.graph_mode(traits_of(tmp_path / "llama4", "llama4", "Llama4ForCausalLM")) == "NONE"
     for backend, mode in [("auto", "FULL"), ("transformers", "NONE")]:
         assert hardware.graph_mode(traits_of(tmp_path, "gpt_oss", "GptOssForCausalLM", model_impl=backend)) == mode
 

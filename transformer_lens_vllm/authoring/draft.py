@@ -102,12 +102,15 @@ def _model_roles(model: nn.Module, stack_path: str, seen: Trace) -> dict[str, st
 
 def _block_roles(blocks: nn.ModuleList, seen: Trace, readings: list[BlockReading]) -> dict[str, str | list[str]]:
     # Role -> Hugging Face's path inside a block, from whichever layers have that role.
-    theirs = {
-        role: event.path.removeprefix(f"{events[-1].path}.")
+    by_layer = [
+        {role: event.path.removeprefix(f"{events[-1].path}.") for role, event in reading.roles.items()}
         for events, reading in zip(seen.blocks, readings, strict=True)
-        for role, event in reading.roles.items()
-    }
-    layers = [_place_roles(dict(block.named_modules()), theirs) for block in blocks]
+    ]
+    theirs = {role: path for own in by_layer for role, path in own.items()}
+    if readings[0].conventions.get("one_branch"):
+        layers = [_place_branch(dict(block.named_modules()), own) for block, own in zip(blocks, by_layer, strict=True)]
+    else:
+        layers = [_place_roles(dict(block.named_modules()), theirs) for block in blocks]
     roles: dict[str, str | list[str]] = {}
     for role in BLOCK_ROLES:
         # The empty path, for layers that lack the role, must come last.
@@ -145,6 +148,14 @@ def _place_roles(modules: dict[str, nn.Module], theirs: dict[str, str]) -> dict[
         # vLLM may enter linear attention by another method than `forward`, so its last layer stands for it.
         attn = _first(path for path in outputs if _parent(path) == attn) or attn
     return {role: path for role, path in (found | {"attn": attn, "mlp": mlp}).items() if path}
+
+
+def _place_branch(modules: dict[str, nn.Module], theirs: dict[str, str]) -> dict[str, str]:
+    """The paths in a block that has a norm and one branch."""
+    found = _place_roles(modules, theirs)
+    branch = next(path for path in modules if path and "." not in path and path != found.get("ln1"))
+    own = {role: path for role, path in found.items() if role in theirs or role in ("qkv", "experts")}
+    return own | {"attn": branch, "mlp": branch}
 
 
 def _conventions(seen: Trace, readings: list[BlockReading], settings: dict[str, Any]) -> dict[str, Any]:

@@ -76,9 +76,28 @@ class BlockReading:
         self.roles: dict[str, Event] = {}
         self.conventions: dict[str, Any] = {}
         o = self._read_attention()
+        if self._read_only_branch(o):
+            return
         self._read_mlp(o)
         self._read_stream(o)
         self._read_norms(o)
+
+    def _read_only_branch(self, o: Event) -> bool:
+        """Whether this block has one norm and one branch."""
+        joining, ln1 = self._addition_to(self._pre), _reading(self._norms, self._pre)
+        if not (joining and ln1 and same(joining[0].outputs[0], self.values["hook_resid_post"])):
+            return False
+        if "o" in self.roles and not same(o.outputs[0], joining[1]):
+            # Parallel branches, added up before they join the stream.
+            return False
+        # Mamba has a norm of its own.
+        is_mlp = "o" not in self.roles and len(self._norms) == 1
+        if is_mlp:
+            self._read_mlp(ln1)
+        self.conventions |= {"residual": "parallel", "one_branch": True}
+        self.roles["ln1"] = ln1
+        self.values |= {"hook_mlp_out" if is_mlp else "hook_attn_out": joining[1], **_norm_values("ln1", ln1)}
+        return True
 
     def _read_attention(self) -> Event:
         """Returns the output projection."""
@@ -152,6 +171,14 @@ class BlockReading:
                 "mlp.hook_router_logits": logits,
                 "mlp.hook_expert_weights": weights.new_zeros(logits.shape).scatter(-1, indices, weights),
                 "mlp.hook_expert_indices": indices,
+            }
+        elif router := next((each for each in _of_kind(self._events, "router") if len(each.outputs) == 2), None):
+            # Llama 4's gives a weight for every expert.
+            self.roles["router"], (weights, logits) = router, router.outputs
+            self.values |= {
+                "mlp.hook_router_logits": logits,
+                "mlp.hook_expert_weights": weights,
+                "mlp.hook_expert_indices": logits.topk(router.module.top_k).indices,
             }
         first = [each for each in later if same(each.inputs[0], later[0].inputs[0])][:2]
         if len(first) == len(later):

@@ -13,7 +13,7 @@ _HEADS = 4
 _VOCABULARY = 512
 # The most that each setting may be. Windows and caps are small enough to act on a short prompt.
 _CEILINGS = {
-    **dict.fromkeys(("intermediate_size", "ffn_dim", "n_inner"), 384),
+    **dict.fromkeys(("intermediate_size", "intermediate_size_mlp", "ffn_dim", "n_inner"), 384),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "q_lora_rank"), 128),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
     **dict.fromkeys(("num_experts_per_tok", "experts_per_token", "top_k_experts", "n_group"), 2),
@@ -21,7 +21,12 @@ _CEILINGS = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), _VOCABULARY),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 2.0),
     **dict.fromkeys(("linear_num_key_heads", "num_kv_shared_layers", "max_window_layers"), 2),
-    "linear_num_value_heads": 4,
+    **dict.fromkeys(("linear_num_value_heads", "mamba_num_heads"), 4),
+    "n_groups": 2,
+    "moe_shared_expert_intermediate_size": 128,
+    "moe_latent_size": 128,
+    "attention_chunk_size": 32,
+    "floor_scale": 16,
     "hidden_size_per_layer_input": 32,
     "sliding_window": 8,
     "num_nextn_predict_layers": 0,
@@ -53,6 +58,8 @@ def load_config(checkpoint: str, vllm_options: dict[str, Any]) -> PretrainedConf
     """The config that vLLM would use with these options."""
     hub = hub_options(vllm_options)
     settings = PretrainedConfig.get_config_dict(checkpoint, **hub)[0]
+    if not settings:
+        raise OSError(f"{checkpoint!r} has no config.json. Hugging Face cannot load Mistral's own format.")
     if settings.get("model_type") == "kimi_k2":
         # Hugging Face knows this architecture only as DeepSeek-V3's.
         config = AutoConfig.for_model(**settings | {"model_type": "deepseek_v3", "auto_map": {}})
@@ -111,7 +118,9 @@ def save_tiny(config: PretrainedConfig, folder: str | Path, trust_remote_code: b
 
 
 def _shrink_text(config: PretrainedConfig) -> dict[str, Any]:
-    settings = config.to_dict()
+    # Nemotron-H has no such key, and Llama 4 lists its layers of experts again from their step.
+    settings = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): config.num_hidden_layers}
+    settings |= {key: value for key, value in config.to_dict().items() if key != "moe_layers"}
     layers, heads, hidden = (
         config.attribute_map.get(name, name) for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")
     )
@@ -127,7 +136,7 @@ def _shrink_text(config: PretrainedConfig) -> dict[str, Any]:
         return own | {key: small[heads] if own[key] == n_heads else gcd(small[heads], min(own[key], 2)) for key in keys}
 
     # Every kind of layer stays, in turn.
-    kinds = settings.get("layer_types") or [None] * settings[layers]
+    kinds = getattr(config, "layer_types", None) or [None] * settings[layers]
     firsts = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
     kept = [firsts[layer % len(firsts)] if len(firsts) > 1 else layer for layer in range(small[layers])]
     for key, value in settings.items():

@@ -17,6 +17,7 @@ from ..protocol.backend import Callback, StepCounts, WeightUpdate
 from ..protocol.logits import Unembedding
 from ..protocol.model_info import READOUT_BYTES
 from ..protocol.spec import JobSpec
+from .boot.describe import hugging_face_config
 from .boot.direct_check import direct_problem
 from .boot.options import check_device
 from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer
@@ -56,7 +57,7 @@ class LocalBackend:
         config = self.engine.runtime.configuration.vllm
         info = self.engine.runtime.info
         self.info = replace(info, limits=replace(info.limits, readout_bytes=readout_bytes))
-        self.hf_config = config.model_config.hf_config
+        self.hf_config = hugging_face_config(config.model_config)
         try:
             self.tokenizer, self.why_no_tokenizer = (
                 load_tokenizer(config.model_config) if tokenizer is None else (tokenizer, "")

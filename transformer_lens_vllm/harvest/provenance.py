@@ -123,8 +123,8 @@ def checkpoint_digest(info: ModelInfo) -> Callable[[], dict[str, str]]:
 
 def _commit(name: str, revision: str | None) -> str | None:
     """The hub's cache keeps each file in a folder that is named after its commit."""
-    cached = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(cached).parent.name if isinstance(cached, str) else revision
+    cached = (try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "params.json"))
+    return next((Path(path).parent.name for path in cached if isinstance(path, str)), revision)
 
 
 def _fingerprint(folder: Path) -> str:

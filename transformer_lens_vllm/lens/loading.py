@@ -70,12 +70,12 @@ class Checkpoint:
         if Path(self.source).exists():
             return
         hub: dict[str, Any] = {"revision": self.options.get("revision"), "token": self.options.get("hf_token")}
-        for weights in ("*.safetensors", "pytorch_model*.bin"):
+        for weights in ("*.safetensors", "pytorch_model*.bin", "consolidated*.safetensors"):
             self.source = snapshot_download(
                 self.name,
                 cache_dir=Path(cache_dir).expanduser(),
                 allow_patterns=_BESIDE_WEIGHTS + [weights] * with_weights,
-                ignore_patterns=["*/*", "consolidated*"],
+                ignore_patterns=["*/*"] + ["consolidated*"] * ("consolidated" not in weights),
                 **hub,
             )
             if not with_weights or any(Path(self.source).glob(weights)):

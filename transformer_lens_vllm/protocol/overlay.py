@@ -42,6 +42,8 @@ class Conventions(Struct, forbid_unknown_fields=True):
     gated_q: bool = False
     # Each block ends by multiplying the stream by one learned number.
     scales_stream: bool = False
+    # A parallel block that has only one of its branches: the MLP where it has neurons or experts, else attention.
+    one_branch: bool = False
 
 
 class Overlay(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -110,7 +112,10 @@ def _build(file: Path, files: dict[str, Path]) -> Overlay:
                 raise OverlayError(f"{file}: `{table}.{role}` is required.")
     if not any(path for role in ("mlp", "mlp_out") for path in data["block"].get(role, ())):
         raise OverlayError(f"{file}: `block.mlp` or `block.mlp_out` is required.")
-    return msgspec.convert({**data, "name": file.stem}, Overlay)
+    overlay = msgspec.convert({**data, "name": file.stem}, Overlay)
+    if overlay.conventions.one_branch and overlay.conventions.residual != "parallel":
+        raise OverlayError(f'{file}: `conventions.one_branch` needs `residual = "parallel"`.')
+    return overlay
 
 
 def _inherit(file: Path, files: dict[str, Path], children: tuple[Path, ...]) -> dict[str, Any]:

@@ -92,6 +92,13 @@ _BLOCK_ALIASES = {
     "hook_mlp_out": "mlp.hook_out",
     "hook_resid_post": "hook_out",
 }
+# Its names in a block that has one branch, which it calls the mixer.
+_MIXER_ALIASES = {
+    **{f"ln1.{leaf}": [f"norm.{leaf}"] for leaf in ("hook_in", "hook_scale", "hook_normalized")},
+    "ln1.hook_out": ["norm.hook_out", "mixer.hook_in", "hook_mixer_in"],
+    "hook_attn_out": ["mixer.hook_out", "hook_mixer_out"],
+    "hook_mlp_out": ["mixer.hook_out", "hook_mixer_out"],
+}
 _MODEL_ALIASES = {EMBED: "embed.hook_out", POS_EMBED: "pos_embed.hook_out", LOGITS: "hook_unembed"}
 
 # Hooks that are off until a flag of `cfg` turns them on.
@@ -169,6 +176,8 @@ def aliases_of(sites: set[str]) -> dict[str, str]:
         layer, role = split_site(site)
         if layer is None:
             continue
+        if role in _MIXER_ALIASES and not {block_site(layer, f"hook_{each}_out") for each in ("attn", "mlp")} <= sites:
+            aliases |= {block_site(layer, name): site for name in _MIXER_ALIASES[role]}
         alias = _BLOCK_ALIASES.get(role)
         if role == "mlp.hook_pre":
             gated = block_site(layer, "mlp.hook_pre_linear") in sites

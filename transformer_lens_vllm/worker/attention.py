@@ -60,7 +60,7 @@ class QueryLayout:
         self._slots = [Rows(slots[grid.members], job.device) for grid in self._grids]
         # The position that each column has in each token's prompt.
         self._positions = torch.arange(job.plan.width, device=job.device) - self._per_token(job.columns[tokens.prompts])
-        self._unseen: dict[int | None, Tensor] = {}
+        self._unseen: dict[tuple[int | None, int | None], Tensor] = {}
 
     @staticmethod
     def of(job_slice: JobSlice, keys: KeyLayout) -> "QueryLayout":
@@ -74,7 +74,7 @@ class QueryLayout:
             scores = scores + core.alibi_slopes.to(scores)[:, None] * self._positions
         masked = torch.finfo(torch.float32).min if self._job.plan.finite_mask else -torch.inf
         fill = scores.masked_fill if scores.requires_grad else scores.masked_fill_
-        return fill(self._unseen_within(core.window), masked)
+        return fill(self._unseen_by(core), masked)
 
     def softmax(self, core: AttentionCore, scores: Scores, is_edited: bool = False) -> Scores:
         if is_edited:
@@ -109,12 +109,13 @@ class QueryLayout:
         products = [torch.einsum(equation, grid.pad(rows), slots.of(by_column).float()) for grid, slots in pairs]
         return self._grids.join(products).flatten(1, 2)
 
-    def _unseen_within(self, window: int | None) -> Bool[Tensor, "token 1 column"]:
-        if window not in self._unseen:
-            distances = self._per_token(self._tokens.positions) - self._positions
-            unseen = (self._positions < 0) | (distances < 0)
-            self._unseen[window] = unseen | (distances >= window) if window else unseen
-        return self._unseen[window]
+    def _unseen_by(self, core: AttentionCore) -> Bool[Tensor, "token 1 column"]:
+        reach = window, chunk_size = core.window, core.chunk_size
+        if reach not in self._unseen:
+            own = self._tokens.positions
+            firsts = own - own % chunk_size if chunk_size else np.maximum(own + 1 - window, 0) if window else 0 * own
+            self._unseen[reach] = (self._positions < self._per_token(firsts)) | (self._positions > self._per_token(own))
+        return self._unseen[reach]
 
     @cached_property
     def _padding(self) -> Bool[Tensor, "token 1 column"]:

@@ -15,7 +15,7 @@ from ..protocol.ranks import AuditReport
 from ..protocol.sites import EMBED, FINAL, LOGITS, block_site, split_site
 from ..protocol.unembed import unembed
 from .attention import KeyLayout, QueryLayout
-from .internals.modules import attention_core, bias_of, input_width, quantises_input, without_lora
+from .internals.modules import bias_of, input_width, quantises_input, without_lora
 from .job_slice import JobSlice
 from .layout import Block, Layout, NamedModule
 from .projections import Projection, head_projections, neuron_projections
@@ -148,7 +148,7 @@ class Audit:
             self._probe(norm.named.module, each, check)
 
     def _probe_attention(self, block: Block, ln1: Norm | None) -> None:
-        taps, core, o = self._taps, attention_core(block.roles["attn"].module), block.roles.get("o")
+        taps, core, o = self._taps, block.attention(), block.roles.get("o")
         if core is None or o is None:
             return
         q, v, scores, pattern, result = (

@@ -6,7 +6,7 @@ from torch import nn
 
 from .._utils.hints import nearest
 from ..protocol.overlay import Overlay, OverlayError
-from .internals.modules import is_elsewhere, norm_kind
+from .internals.modules import AttentionCore, attention_core, is_elsewhere, norm_kind
 
 
 @dataclass
@@ -24,6 +24,9 @@ class Block:
     layer: int
     named: NamedModule
     roles: dict[str, NamedModule]
+
+    def attention(self) -> AttentionCore | None:
+        return attention_core(self.roles["attn"].module) if "attn" in self.roles else None
 
 
 @dataclass
@@ -95,6 +98,9 @@ def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: 
             blocks.append(Block(layer, named, _find_all(named, overlay.block, overlay)))
             if "attn" not in blocks[-1].roles or not blocks[-1].roles.keys() & {"mlp", "mlp_out"}:
                 raise OverlayError(f"Overlay {overlay.name!r} finds no attention or no MLP in {named.path!r}.")
+            if overlay.conventions.one_branch:
+                own = blocks[-1].roles
+                own.pop("attn" if own.keys() & {"mlp_out", "experts"} else "mlp", None)
     return Layout(overlay, roles, blocks)
 
 

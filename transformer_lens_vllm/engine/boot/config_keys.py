@@ -10,10 +10,11 @@ _DEEPSEEKS = "deepseek_v2 deepseek_v3 kimi_k2"
 _QWEN3_5 = "qwen3_5_text qwen3_5_moe_text qwen3_next"
 _LLAMAS = "llama mistral ministral3 phi3 granite qwen2 qwen3 smollm3 stablelm"
 _EXPERTS = f"mixtral qwen2_moe qwen3_moe {_DEEPSEEKS} qwen3_5_moe_text qwen3_next olmoe granitemoe glm4_moe"
+_EXPERTS += " llama4_text"
 _UNWINDOWED = (
     f"llama granite gemma phi gpt2 gptj gpt_neox opt bloom olmo2 {_DEEPSEEKS} granitemoe glm4_moe stablelm gpt_bigcode"
 )
-_ALL = f"{_LLAMAS} {_GEMMAS} {_EXPERTS} {_UNWINDOWED} {_QWEN3_5} olmo3 gpt_oss"
+_ALL = f"{_LLAMAS} {_GEMMAS} {_EXPERTS} {_UNWINDOWED} {_QWEN3_5} olmo3 gpt_oss nemotron_h"
 _TANH_GELU = "gelu_pytorch_tanh"
 # With others, the Transformers backend builds a gated MLP that no overlay fits.
 _GATES = ("silu", "swish", "gelu", _TANH_GELU)
@@ -70,12 +71,24 @@ def _does_not_alternate(s: Settings) -> bool:
     return any((kind == "sliding_attention") == n % 2 for n, kind in enumerate(s.get("layer_types") or ()))
 
 
+def _has_own_expert_layers(s: Settings) -> bool:
+    step, listed = s.get("interleave_moe_layer_step", 1), s.get("moe_layers")
+    return listed is not None and sorted(listed) != list(range(step - 1, s.get("num_hidden_layers", 48), step))
+
+
+def _chunks_other_layers(s: Settings) -> bool:
+    """vLLM chunks just those layers that rotate."""
+    kinds = s.get("layer_types") or ()
+    rotates = s.get("no_rope_layers") or [(n + 1) % s.get("no_rope_layer_interval", 4) for n in range(len(kinds))]
+    return any((kind == "chunked_attention") != bool(own) for kind, own in zip(kinds, rotates, strict=False))
+
+
 # vLLM reads these and Hugging Face does not. Model types, the key, and the value at which they agree.
 _NEUTRALISED: list[tuple[str, str, Any]] = [
     (_ALL, "logit_scale", 1.0),
     (_ALL.replace(_GEMMAS, "gemma"), "final_logit_softcapping", None),
     (_ALL.replace("gemma2", ""), "attn_logit_softcapping", None),
-    (_UNWINDOWED, "sliding_window", None),
+    (f"{_UNWINDOWED} llama4_text nemotron_h", "sliding_window", None),
     ("llama granite phi3 mixtral qwen3_moe olmoe granitemoe glm4_moe", "layer_types", None),
     ("llama mistral ministral3 phi3 granite", "bias", False),
     ("mistral ministral3 phi3", "attention_bias", False),
@@ -137,10 +150,14 @@ _REFUSED: list[tuple[str, str, Callable[[Settings], Any]]] = [
         "hidden_activation",
         lambda s: s.get("enable_moe_block") and _is_not("hidden_activation", _TANH_GELU)(s),
     ),
-    (f"{_QWEN3_5} granitemoe", "attention_bias", _is_set("attention_bias")),
+    (f"{_QWEN3_5} granitemoe llama4_text", "attention_bias", _is_set("attention_bias")),
+    ("llama4_text", "moe_layers", _has_own_expert_layers),
+    ("llama4_text", "layer_types", _chunks_other_layers),
+    ("llama4_text", "num_experts_per_tok", _is_not("num_experts_per_tok", 1)),
+    ("nemotron_h", "n_shared_experts", _is_not("n_shared_experts", 1)),
     ("olmoe", "sliding_window", _is_set("sliding_window")),
     ("granitemoe", "head_dim", _has_own_head_size),
-    ("granitemoe olmoe", "partial_rotary_factor", _rotates_a_part),
+    ("granitemoe olmoe llama4_text", "partial_rotary_factor", _rotates_a_part),
     ("gpt2 gpt_bigcode", "add_cross_attention", _is_set("add_cross_attention")),
     ("gptj", "tie_word_embeddings", _is_set("tie_word_embeddings")),
     (

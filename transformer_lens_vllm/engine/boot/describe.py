@@ -1,6 +1,7 @@
 """The ranks' reports and vLLM's config, put together as a `ModelInfo`."""
 
 import torch
+from transformers import MistralConfig, PretrainedConfig
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
@@ -68,6 +69,13 @@ def describe_lanes(config: VllmConfig, reports: list[RankReport], info: ModelInf
         block_size=min(core.block_sizes()) if config.cache_config.enable_prefix_caching else None,
         is_pipeline=config.parallel_config.pipeline_parallel_size > 1,
     )
+
+
+def hugging_face_config(model: ModelConfig) -> PretrainedConfig:
+    """vLLM gives a checkpoint in Mistral's own format a config of no class."""
+    if model.architecture != "MistralForCausalLM" or model.hf_config.model_type != "transformer":
+        return model.hf_config
+    return MistralConfig.from_dict({"sliding_window": None} | model.hf_config.to_dict() | {"model_type": "mistral"})
 
 
 def _depth(weight: str, n_layers: int) -> int:

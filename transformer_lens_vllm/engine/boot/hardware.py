@@ -22,6 +22,8 @@ class Traits:
     quantised: bool = False
     latent_attention: bool = False
     linear_attention: bool = False
+    mamba: bool = False
+    chunked_attention: bool = False
     # Hugging Face's own loop over experts, which asks the GPU which ones were chosen.
     plain_experts: bool = False
     # Why float16 would give wrong values.
@@ -49,10 +51,10 @@ def choose_dtype(card: Card, model: Traits, options: dict[str, Any]) -> tuple[st
 
 def graph_mode(model: Traits) -> str:
     """Where the attention backend cannot put prompts in graphs, vLLM keeps to decoding by itself."""
-    if model.plain_experts:
+    if model.plain_experts or model.chunked_attention:
         return "NONE"
     # On Blackwell, latent attention claims to take prompts in graphs, and then fails to record them.
-    return "FULL_DECODE_ONLY" if model.linear_attention or model.latent_attention else "FULL"
+    return "FULL_DECODE_ONLY" if model.linear_attention or model.mamba or model.latent_attention else "FULL"
 
 
 def _obstacle(dtype: str, card: Card, model: Traits, options: dict[str, Any]) -> str | None:

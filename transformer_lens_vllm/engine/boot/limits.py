@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from importlib.util import find_spec
+from math import gcd
 from typing import Any
 
 import vllm
@@ -12,6 +13,7 @@ from .config_keys import key_for_the_backend, neutral_values, refused_key, rope_
 
 # Each running request holds a recurrent state as large as the keys and values of some thousand tokens.
 _RECURRENT_REQUESTS = 64
+_LARGEST_BLOCK = 128
 _ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
 
@@ -28,13 +30,22 @@ def text_settings(checkpoint: dict[str, Any], overrides: Any) -> dict[str, Any]:
     return settings | changes
 
 
+def has_mamba(settings: dict[str, Any]) -> bool:
+    return settings.get("model_type") == "nemotron_h"
+
+
 def is_recurrent(settings: dict[str, Any]) -> bool:
-    return "linear_num_value_heads" in settings or "linear_attention" in (settings.get("layer_types") or ())
+    kinds = settings.get("layer_types") or ()
+    return has_mamba(settings) or "linear_num_value_heads" in settings or "linear_attention" in kinds
+
+
+def chunk_size(settings: dict[str, Any]) -> int | None:
+    """Of Llama 4's attention."""
+    return settings.get("attention_chunk_size", 8192) if settings.get("model_type") == "llama4_text" else None
 
 
 def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    # Beside Mistral's own weight files, vLLM would read params.json instead.
-    defaults: dict[str, Any] = {"config_format": "hf"}
+    defaults: dict[str, Any] = {}
     if key_for_the_backend(settings):
         defaults["model_impl"] = "transformers"
     if is_recurrent(settings):
@@ -43,6 +54,13 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         if find_spec("flashinfer") is None:
             # On Hopper vLLM would choose FlashInfer's kernel without looking for it.
             defaults["gdn_prefill_backend"] = "triton"
+    if settings.get("model_type") == "llama4_text":
+        # vLLM looks for this in the generation config alone, and else goes by the context's length.
+        tuning = bool(settings.get("attn_temperature_tuning", True))
+        defaults["override_generation_config"] = {"attn_temperature_tuning": tuning}
+    if (size := chunk_size(settings)) and size % _LARGEST_BLOCK:
+        # A chunk must be a whole number of the KV cache's blocks.
+        defaults["block_size"] = gcd(size, _LARGEST_BLOCK)
     if length := _short_rope_length(settings):
         defaults["max_model_len"] = length
     return defaults
@@ -65,7 +83,15 @@ def hf_overrides(settings: dict[str, Any], given: Any) -> Any:
 
 
 def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> None:
+    if (n_streams := settings.get("hc_mult", 4 if settings.get("model_type") == "deepseek_v4" else 1) or 1) > 1:
+        raise NotImplementedError(
+            f"This model has {n_streams} residual streams (`hc_mult`), which each block mixes with weights that depend "
+            "on the token. No one tensor is `hook_resid_pre`, and the branches do not sum to `hook_resid_post`. "
+            "Run it in TransformerLens."
+        )
     _refuse_misread_keys(settings, options)
+    if chunk_size(settings) and options.get("model_impl") == "transformers":
+        raise NotImplementedError("The Transformers backend does not keep attention to chunks. Leave out `model_impl`.")
     if is_recurrent(settings) and Version(vllm.__version__).release < (0, 32):
         raise NotImplementedError(
             "This vLLM starts a prompt's linear attention from another request's state if its first step has one "

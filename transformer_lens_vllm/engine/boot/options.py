@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import PretrainedConfig
+from transformers.utils import cached_file
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -15,7 +16,7 @@ from vllm.platforms import current_platform
 from ..._utils.checks import check_int
 from ..._utils.hints import nearest
 from ..._utils.tensors import dtype_name
-from ..internals.core import allows_float16, has_own_code, make_model_config
+from ..internals.core import allows_float16, has_own_code, make_model_config, mistral_config
 from . import hardware, limits
 
 _SPECULATIVE = "speculative decoding runs positions that are then thrown away"
@@ -73,9 +74,11 @@ def executor(given: dict[str, Any]) -> str:
 
 def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     """Arguments for vLLM, and what the user should be told of the dtype."""
-    settings = limits.text_settings(_read_config(model, given), given.get("hf_overrides"))
+    checkpoint, config_format = _read_config(model, given)
+    settings = limits.text_settings(checkpoint, given.get("hf_overrides"))
     defaults: dict[str, Any] = {
         "distributed_executor_backend": executor(given),
+        "config_format": config_format,
         "generation_config": "vllm",
         "language_model_only": True,
         "enable_batch_sharded_sampling": False,
@@ -90,7 +93,12 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
     options |= {name: value for name, value in given.items() if value is not None} | {"model": model}
     options["hf_overrides"] = limits.hf_overrides(settings, given.get("hf_overrides")) or {}
     limits.refuse_wrong_values(settings, options)
-    traits = _traits(make_model_config({**options, "dtype": "auto"}))
+    model_config = make_model_config({**options, "dtype": "auto"})
+    if device_type() == "cpu" and limits.has_mamba(settings) and "moe" in model_config.hf_text_config.layer_types:
+        raise NotImplementedError(
+            "This model's experts need a GPU: they have no gate, and vLLM's CPU kernel needs one."
+        )
+    traits = _traits(model_config)
     asked = dtype_name(dtype) if isinstance(dtype := given.get("dtype"), torch.dtype) else dtype
     options["dtype"], notice = hardware.choose_dtype(_card(given), traits, {**options, "dtype": asked})
     if "gpu_memory_utilization" not in options:
@@ -105,17 +113,20 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
     return options | ours, notice
 
 
-def _read_config(model: str, given: dict[str, Any]) -> dict[str, Any]:
+def _read_config(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """The settings and their format. Where there are both, vLLM would take Mistral's, and Hugging Face its own."""
     source = str(given.get("hf_config_path") or model)
     if Path(source).is_file() and source == model:
         raise NotADirectoryError(f"{source} is a file. Pass the folder that holds the checkpoint's config.json.")
     if not Path(source).exists() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise FileNotFoundError(f"There is no folder {source}. Pass a checkpoint's folder, or its Hugging Face name.")
     hub = {"revision": given.get("revision"), "token": given.get("hf_token")}
-    checkpoint = PretrainedConfig.get_config_dict(source, **hub)[0]
-    if not checkpoint:
-        raise OSError(f"{model!r} has no config.json.")
-    return checkpoint
+    if given.get("config_format") != "mistral" and (checkpoint := PretrainedConfig.get_config_dict(source, **hub)[0]):
+        return checkpoint, "hf"
+    if not cached_file(source, "params.json", _raise_exceptions_for_missing_entries=False, **hub):
+        raise OSError(f"{model!r} has no config.json, and no params.json in Mistral's format.")
+    # vLLM is the reference for this format, so none of the rules for Hugging Face's types of model may apply.
+    return mistral_config(source, **hub).get_text_config().to_dict() | {"model_type": "transformer"}, "mistral"
 
 
 def _card(given: dict[str, Any]) -> hardware.Card:
@@ -141,7 +152,9 @@ def _traits(model: ModelConfig) -> hardware.Traits:
         own_dtype=dtype_name(model.dtype),
         quantised=model.quantization is not None,
         latent_attention=model.use_mla,
-        linear_attention=limits.is_recurrent(settings),
+        linear_attention=limits.is_recurrent(settings) and not limits.has_mamba(settings),
+        mamba=limits.has_mamba(settings),
+        chunked_attention=bool(limits.chunk_size(settings)),
         plain_experts=settings["model_type"] == "gpt_oss" and model.using_transformers_backend(),
         float16_fault=float16_fault,
     )

@@ -2,8 +2,9 @@
 
 import string
 from pathlib import Path
+from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, MistralConfig, PreTrainedTokenizerBase
 from vllm.config import ModelConfig
 
 _TOKENIZER_FILES = ("*token*", "*vocab*", "*tekken*", "*.model")
@@ -19,14 +20,20 @@ def load_tokenizer(model: ModelConfig) -> tuple[PreTrainedTokenizerBase | None, 
     if model.skip_tokenizer_init:
         missing = lacks_tokenizer_files(model.tokenizer)
         return None, f"{model.tokenizer} has no tokenizer files" if missing else "skip_tokenizer_init is on"
-    hub = {"revision": model.tokenizer_revision, "token": model.hf_token}
+    options: dict[str, Any] = {"revision": model.tokenizer_revision, "token": model.hf_token}
+    if model.config_format == "mistral" and model.tokenizer == model.model:
+        # With no config.json, transformers would read tekken.json without its special tokens.
+        options["config"] = MistralConfig()
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.tokenizer, trust_remote_code=model.trust_remote_code, **hub)
+        tokenizer = AutoTokenizer.from_pretrained(model.tokenizer, trust_remote_code=model.trust_remote_code, **options)
         _require_vocabulary(tokenizer)
     except ValueError as error:
         if model.tokenizer != model.model:
             raise
         return None, f"{model.tokenizer} has no usable tokenizer files ({' '.join(str(error).split())})"
+    if type(tokenizer).__name__ == "MistralCommonBackend" and "config" in options:
+        # TransformerLens loads it again with these.
+        tokenizer.init_kwargs["mistral_format"] = True
     return tokenizer, ""
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from transformers import PretrainedConfig
 from vllm import envs, forward_context
 from vllm.config import ModelConfig, VllmConfig
 from vllm.config import model as model_module
@@ -22,6 +23,7 @@ from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.models import registry
 from vllm.model_executor.offloader import base as offloader
 from vllm.platforms import current_platform, interface
+from vllm.transformers_utils.config import MistralConfigParser
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.abstract import Executor
@@ -70,6 +72,11 @@ def has_own_code(architecture: str) -> bool:
 def make_model_config(options: dict[str, Any]) -> ModelConfig:
     with _inspecting_here():
         return EngineArgs(**options).create_model_config()
+
+
+def mistral_config(source: str, **hub: Any) -> PretrainedConfig:
+    """From a `params.json`."""
+    return MistralConfigParser().parse(source, trust_remote_code=False, **hub)[1]
 
 
 def allows_float16(model_config: ModelConfig) -> bool:

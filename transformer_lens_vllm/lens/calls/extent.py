@@ -123,10 +123,11 @@ def _checked_gaps(context: BridgeContext, batch: Batch) -> Batch:
     """A prompt runs with its gaps closed, which is what Hugging Face computes unless a layer counts the columns."""
     if batch.gapped_mask is not None:
         settings = context.backend.hf_config.get_text_config()
-        window = getattr(settings, "sliding_window", None) or batch.padding.width
+        windows = (getattr(settings, key, None) for key in ("sliding_window", "attention_chunk_size"))
+        window = min(filter(None, windows), default=batch.padding.width)
         if window < batch.padding.width or "linear_attention" in (getattr(settings, "layer_types", None) or ()):
             raise NotImplementedError(
-                "In this model's sliding windows or linear attention, a masked token still takes up a place. "
+                "In this model's sliding windows, chunks or linear attention, a masked token still takes up a place. "
                 "Remove such tokens from the prompt, and mask only padding."
             )
     return batch

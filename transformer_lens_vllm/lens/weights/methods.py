@@ -137,10 +137,11 @@ class WeightMethods(TextMethods):
         blocks: list[Any] = list(self.blocks)
         attention = blocks[: layer + (mlp_input and blocks[layer].mlp_input_includes_attn)]
         biases = [self._get_block_variant_bias(block) for block in attention]
-        biases += [getattr(block.mlp, "b_out", None) for block in blocks[:layer] if include_mlp_biases]
+        mlps = [block.mlp for block in blocks[:layer] if include_mlp_biases and hasattr(block, "mlp")]
+        biases += [getattr(mlp, "b_out", None) for mlp in mlps]
         zeros = torch.zeros(self.cfg.d_model, dtype=self.cfg.dtype, device=self.cfg.device)
         return sum((bias for bias in biases if bias is not None), zeros) * blocks[0].residual_contribution_scale
 
     def _get_block_variant_bias(self, block: Any) -> Tensor | None:
         # ActivationCache calls this by name.
-        return getattr(block.attn, "b_O", None)
+        return getattr(block.attn, "b_O", None) if hasattr(block, "attn") else None

@@ -97,7 +97,7 @@ class Processing:
                 shifts = [(site, bias_shift(bias)) for site, bias in biases.items() if site in info.sites]
                 edits += [(site, Add(shift)) for site, shift in shifts if shift.any()]
         if self.center_writing_weights:
-            edits += [(site, centre) for site in centred]
+            edits += [(site, centre) for site in centred if site in info.sites]
         if info.overlay.conventions.norm == "layer":
             # Folded weights are centred, so they cannot see a mean that an edit gave to their input.
             norms = [site.rpartition(".")[0] for site in written if split_site(site)[1].endswith(".hook_normalized")]

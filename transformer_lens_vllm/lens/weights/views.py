@@ -190,14 +190,20 @@ def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
 
     def block(layer: int) -> View:
         view = BlockView(owner, f"blocks.{layer}", points)
-        view.attn = AttentionView(owner, block_site(layer, "attn"), points)
-        view.mlp = MLPView(owner, block_site(layer, "mlp"), points)
+        if block_site(layer, "hook_attn_out") in info.sites:
+            view.attn = AttentionView(owner, block_site(layer, "attn"), points)
+            view.attn._result_contribution_scale = info.branch_scale
+        else:
+            # Without a mixer, ActivationCache would take the block to have attention.
+            view.mixer = View(owner, block_site(layer, "mixer"), points)
+        if block_site(layer, "hook_mlp_out") in info.sites:
+            view.mlp = MLPView(owner, block_site(layer, "mlp"), points)
         for role in ("ln1", "ln1_post", "ln2", "ln2_post"):
             if block_site(layer, role) in info.norm_eps:
                 view.add_module(role, norm(block_site(layer, role)))
         # What ActivationCache reads to decompose the stream.
         view.mlp_input_includes_attn = conventions.residual != "parallel"
-        view.residual_contribution_scale = view.attn._result_contribution_scale = info.branch_scale
+        view.residual_contribution_scale = info.branch_scale
         return view
 
     views: dict[str, nn.Module] = {

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..attention import KeyLayout, QueryLayout
 from ..grids import Grid
-from ..internals.modules import AttentionCore, attention_core
+from ..internals.modules import AttentionCore
 from ..layout import Layout
 from ..rows import upload
 from ..taps.registry import tensor_arguments
@@ -23,7 +23,7 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 def substitute_attention(layout: Layout, substitutes: Substitutes) -> list[AttentionCore]:
-    cores = {block.layer: core for block in layout.blocks if (core := attention_core(block.roles["attn"].module))}
+    cores = {block.layer: core for block in layout.blocks if (core := block.attention())}
     owners = {core.module: core.kv_owner(substitutes.config) for core in cores.values()}
     for layer, core in cores.items():
         if reason := core.why_only_cached():
@@ -49,8 +49,9 @@ def _attend(
     if kv_owner and kv_owner not in step.scratch:
         raise NotImplementedError(f"Layer {layer} reads the keys of an earlier layer. Start at or before that one.")
     q, k, v = core.split_heads([inputs[0], *(step.scratch[kv_owner] if kv_owner else inputs[1:3])])
-    if core.flash_version and not step.gradients:
-        z = core.flash_attention(q, k, v, _boundaries(step, q.device), int(step.spans.lengths.max()))
+    longest = int(step.spans.lengths.max())
+    if core.flash_version and not step.gradients and longest <= (core.chunk_size or longest):
+        z = core.flash_attention(q, k, v, _boundaries(step, q.device), longest)
     elif core.needs_scores:
         (whole,) = step.slices
         keys, values = KeyLayout.of(whole).by_column(layer, k, v)
@@ -71,8 +72,12 @@ def _fused(core: AttentionCore, grid: Grid, *heads: Tensor) -> Tensor:
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # The only kernel for these cases cannot share keys between heads.
         k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
-    z = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=core.scale, enable_gqa=group > 1)
-    return z.transpose(1, 2)
+    attend = partial(
+        scaled_dot_product_attention, attn_mask=mask, is_causal=mask is None, scale=core.scale, enable_gqa=group > 1
+    )
+    if core.chunk_size and core.chunk_size < grid.width:
+        return torch.cat([*map(attend, *(x.split(core.chunk_size, dim=2) for x in (q, k, v)))], dim=2).transpose(1, 2)
+    return attend(q, k, v).transpose(1, 2)
 
 
 def _boundaries(step: DirectStep, device: torch.device) -> Tensor:

@@ -54,9 +54,10 @@ def _find_places(experts: Any) -> list[Tensor]:
     """Have vLLM pack matrices that hold their elements' own numbers, one digit at a time, and see where they go."""
     like, d_model = experts.w2_weight, experts.moe_config.hidden_dim
     d_mlp = like[0].numel() // d_model
+    n_first = experts.w13_weight[0].numel() // d_model
     numbers = [
         torch.arange(rows * columns, dtype=torch.int32, device=like.device).view(rows, columns)
-        for rows, columns in ((2 * d_mlp, d_model), (d_model, d_mlp))
+        for rows, columns in ((n_first, d_model), (d_model, d_mlp))
     ]
     moved = [torch.zeros_like(each).flatten() for each in numbers]
     unit = 1

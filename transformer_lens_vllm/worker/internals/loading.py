@@ -17,6 +17,7 @@ from vllm.platforms import current_platform
 
 from ..._utils.wrapping import replaced
 from .modules import is_elsewhere, is_quantised
+from .torch_mamba import floor_time_steps
 from .weight_check import load_checked
 from .weight_files import choose_files
 
@@ -49,6 +50,7 @@ def careful_loading(config: VllmConfig) -> Iterator[None]:
         replaced(Base, "_decorate_cls_for_torch_compile", lambda *args, **kwargs: None),
         replaced(Base, "_create_hf_to_vllm_mapper", map_whole_names),
         _whole_sums(config),
+        _llama4_as_saved(config),
         _checked_weights(config),
         # vLLM shares rotary tables between all models of a process, whatever their device and context length.
         replaced(rotary_embedding, "_ROPE_DICT", {}),
@@ -87,6 +89,22 @@ def _whole_sums(config: VllmConfig) -> AbstractContextManager[None]:
     return replaced(code, fusion, None) if hasattr(code, fusion) else nullcontext()
 
 
+@contextmanager
+def _llama4_as_saved(config: VllmConfig) -> Iterator[None]:
+    """vLLM reorders the dimensions of Llama 4's queries and keys to suit its usual rotation, and hooks show them."""
+    if config.model_config.hf_text_config.model_type != "llama4_text":
+        yield
+        return
+    from vllm.model_executor.models import llama4
+
+    get_rope = llama4.get_rope
+    with (
+        replaced(llama4, "get_rope", lambda *args, **kwargs: get_rope(*args, **kwargs | {"is_neox_style": False})),
+        replaced(llama4.Llama4ForCausalLM, "permute_qk_weight_for_rotary", lambda _, name, weight: (name, weight)),
+    ):
+        yield
+
+
 def fix_upstream_bugs(model: nn.Module) -> None:
     """Mend what stock vLLM gets wrong in a loaded model."""
     from vllm.model_executor.models.transformers.base import Base
@@ -114,6 +132,9 @@ def fix_upstream_bugs(model: nn.Module) -> None:
         # BLOOM was trained with the tanh form.
         if type(module).__name__ == "BloomMLP" and isinstance(module.gelu_impl, nn.Module):
             module.gelu_impl = nn.GELU(approximate="tanh")
+        # Hugging Face puts this floor under Nemotron-H's time steps.
+        if type(module).__name__ == "NemotronHMambaDecoderLayer" and module.config.time_step_min:
+            floor_time_steps(module.mixer, module.config.time_step_min)
         # In a quantised model such a norm would quantise for the next layer, and never run its own `forward`.
         if any(hasattr(child, "forward_fused") for child in module.children()):
             for layer in module.modules():

@@ -52,6 +52,11 @@ class AttentionCore:
         return config.compilation_config.static_forward_context[name] if name else None
 
     @property
+    def chunk_size(self) -> int | None:
+        """In Llama 4, a token attends only to those of its own chunk of the prompt."""
+        return getattr(self.module, "attention_chunk_size", None)
+
+    @property
     def sinks(self) -> torch.Tensor | None:
         return getattr(self.module.impl, "sinks", None)
 
@@ -65,8 +70,7 @@ class AttentionCore:
         if self.quantised_cache:
             return "its attention reads a quantised KV cache; boot with kv_cache_dtype='auto'"
         kind = type(self.module)
-        is_plain = kind.forward in (Attention.forward, MLAAttention.forward) and "Chunked" not in kind.__name__
-        if not is_plain or getattr(self.module, "use_sparse", False):
+        if kind.forward not in (Attention.forward, MLAAttention.forward) or getattr(self.module, "use_sparse", False):
             return f"its attention ({kind.__name__}) is not the plain causal kind"
         return None
 

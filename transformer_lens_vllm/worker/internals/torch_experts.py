@@ -32,6 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": partial(_gated, F.gelu),
     "gelu_tanh": partial(_gated, partial(F.gelu, approximate="tanh")),
     "swigluoai": _clamped_swiglu,
+    "relu2_no_mul": lambda x: F.relu(x).square(),
 }
 
 
@@ -57,7 +58,7 @@ def _why_no_gradients(runner: Any) -> str | None:
         return f"are quantised ({type(experts.quant_method).__name__}), and their kernel has no backward"
     if experts.activation.value not in _ACTIVATIONS or experts.swiglu_limit is not None:
         return f"use a form of the activation {experts.activation.value!r} that has no backward here"
-    if experts.apply_router_weight_on_input or runner.shared_expert_gate is not None:
+    if runner.shared_expert_gate is not None:
         return "apply their routing weights in a way that has no backward here"
     return None
 
@@ -108,7 +109,8 @@ def _forward(
     experts = runner.routed_experts
     if experts.expert_map is not None:
         chosen = experts.expert_map[chosen.long()]
-    mix = partial(_mix, *expert_matrices(experts, step.memo), _ACTIVATIONS[experts.activation.value])
+    activation = _ACTIVATIONS[experts.activation.value]
+    mix = partial(_mix, *expert_matrices(experts, step.memo), activation, experts.apply_router_weight_on_input)
     # Run again in the backward pass, so that the graph holds no unpacked weights, and no row for each choice.
     routed = checkpoint(mix, x, weights, chosen.long(), use_reentrant=False, preserve_rng_state=False)
     return routed if shared is None else (shared._layer(shared_input), routed)
@@ -118,6 +120,7 @@ def _mix(
     first: ExpertMatrices,
     second: ExpertMatrices,
     activation: Callable[[Tensor], Tensor],
+    weighs_inputs: bool,
     x: Tensor,
     weights: Tensor,
     chosen: Tensor,
@@ -132,6 +135,9 @@ def _mix(
     def apply(matrices: ExpertMatrices, rows: Tensor) -> Tensor:
         return torch.cat([matrices.apply(*pair) for pair in zip(used, rows.split(list(used.values())), strict=True)])
 
-    outputs = apply(second, activation(apply(first, x[order // top_k]).float()).to(x.dtype))
+    inputs = x[order // top_k]
+    if weighs_inputs:
+        inputs, weights = inputs * weights.flatten()[order, None].to(x.dtype), torch.ones_like(weights)
+    outputs = apply(second, activation(apply(first, inputs).float()).to(x.dtype))
     by_token = outputs.new_zeros(n_tokens * top_k, outputs.shape[-1]).index_copy(0, order, outputs)
     return (by_token.view(n_tokens, top_k, -1) * weights[..., None].float()).sum(dim=1).to(x.dtype)

@@ -7,20 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.activations import ACT2FN
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from ..direct.step import DirectStep
 from ..direct.substitutes import Substitutes
+from .torch_mamba import causal_convolution, mamba2_forward
 
 
 def substitute_linear_attention(model: nn.Module, substitutes: Substitutes) -> None:
+    is_nemotron = substitutes.config.model_config.hf_text_config.model_type == "nemotron_h"
     layer: Any
     for path, layer in model.named_modules():
         if type(layer).__name__ == "QwenGatedDeltaNetAttention":
             # On a GPU, vLLM's blocks may enter by either.
             for method in ("forward", "forward_cuda"):
                 substitutes.always(layer, method, partial(_forward, layer))
+            substitutes.prefer_scheduler()
+        elif type(layer).__name__ == "MambaMixer2" and is_nemotron:
+            substitutes.always(layer, "forward", partial(mamba2_forward, layer))
             substitutes.prefer_scheduler()
         elif isinstance(layer, MambaBase):
             substitutes.refuse(f"`{path}` is a {type(layer).__name__}, which runs only with a cache of its state")
@@ -47,12 +51,8 @@ def _mix(layer: Any, qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     """One grid's `[prompt, pos, head, d_head]`. Both stages are causal, so padding reaches nothing."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-    # Some CPUs keep `weight` packed.
-    kernel = getattr(layer.conv1d, "_cpu_unpacked_conv_weight", layer.conv1d.weight).flatten(1).float()
-    channels = F.pad(qkv.float().transpose(1, 2), (kernel.shape[1] - 1, 0))
-    qkv = ACT2FN[layer.activation](F.conv1d(channels, kernel[:, None], groups=len(kernel))).transpose(1, 2)
     width = layer.key_dim // layer.tp_size
-    q, k, v = qkv.tensor_split([width, 2 * width], dim=-1)
+    q, k, v = causal_convolution(layer, qkv).tensor_split([width, 2 * width], dim=-1)
     group = layer.num_v_heads // layer.num_k_heads
     q, k = (torch.repeat_interleave(x.unflatten(-1, (-1, layer.head_k_dim)), group, dim=2) for x in (q, k))
     # Its wrapper would warn, or pick another package's kernel.

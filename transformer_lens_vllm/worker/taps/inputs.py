@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...protocol.sites import FOLDED_INPUT, block_site
-from ..internals.modules import attention_core, input_width
+from ..internals.modules import input_width
 from ..layout import Block, NamedModule
 from ..projections import Projection, head_projections, neuron_projections
 from ..step import Step
@@ -85,7 +85,7 @@ def tap_inputs(taps: TapRegistry, block: Block, norms: dict[str, Norm]) -> None:
     ln1 = norms.get("ln1") if before_branches else None
     ln2 = norms.get("ln2", ln1 if taps.conventions.residual == "parallel" else None) if before_branches else None
     attn, mlp = (block_site(block.layer, name) for name in ("attn", "mlp"))
-    if (core := attention_core(roles["attn"].module)) and "o" in roles:
+    if (core := block.attention()) and "o" in roles:
         _tap_branch(taps, attn, roles["attn"], head_projections(block, core, taps.conventions, taps.config), ln1)
     neurons = neuron_projections(block, input_width(roles["mlp_out"].module)) if "mlp_out" in roles else {}
     if reader := roles.get("mlp", roles.get("mlp_in")):

@@ -57,13 +57,14 @@ def _tap_block_norms(taps: TapRegistry, block: Block) -> dict[str, Norm]:
 
 
 def _tap_attention(taps: TapRegistry, block: Block, ln1: Norm | None) -> None:
-    attn = block.roles["attn"]
-    core = attention_core(attn.module)
+    core = block.attention()
     if (mlp := block.roles.get("mlp")) and attention_core(mlp.module):
         raise OverlayError(f"Overlay {taps.overlay.name!r}: `mlp` names {mlp.path!r}, which holds the attention.")
     projections = head_projections(block, core, taps.conventions, taps.config) if core else {}
     o = block.roles.get("o")
-    if core is None:
+    if (attn := block.roles.get("attn")) is None:
+        reason = "this block has an MLP alone"
+    elif core is None:
         reason = "this layer has linear attention or another mixer that forms no pattern, so it has no ordinary heads"
     elif o is None:
         reason = "the overlay names no `o` projection"

@@ -146,14 +146,23 @@ def _tap_branches(taps: TapRegistry, block: Block, leave: _StreamTap) -> None:
             point.served_by, joins_at.branch = joins_at, site
 
     mid_site, mid = block_site(block.layer, "hook_resid_mid"), None
-    if taps.conventions.residual == "parallel":
+    if taps.conventions.one_branch:
+        taps.refuse([mid_site], "each block of this model has one branch")
+    elif taps.conventions.residual == "parallel":
         taps.refuse([mid_site], "attention and the MLP run in parallel in this model, so nothing lies between them")
     else:
         ln2 = None if taps.conventions.residual == "post_ln" else block.roles.get("ln2")
         reader = ln2 or first_of("mlp", "mlp_in", "mlp_out")
         mid = _StreamTap(taps, reader, [mid_site]).at_input_of(reader)
-    branch("hook_attn_out", first_of("ln1_post", "attn"), mid)
-    branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"), leave)
+    has_mlp = bool(block.roles.keys() & {"mlp", "mlp_out"})
+    if "attn" in block.roles:
+        branch("hook_attn_out", first_of("ln1_post", "attn"), mid if has_mlp else leave)
+    else:
+        taps.refuse([block_site(block.layer, "hook_attn_out")], "this block has an MLP alone")
+    if has_mlp:
+        branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"), leave)
+    else:
+        taps.refuse([block_site(block.layer, "hook_mlp_out")], "this block has no MLP")
     if "per_layer_out" in block.roles:
         branch("hook_per_layer_out", block.roles["per_layer_out"], None)
     else:
