@@ -309,8 +309,31 @@ def test_blocks_of_one_branch_have_transformer_lens_names_and_decomposition(chec
         assert_close(cache.decompose_resid(apply_ln=True), expected.decompose_resid(apply_ln=True))
         assert_close(bridge.blocks[1].mlp(expected["blocks.1.norm.hook_out"]), cache["mlp_out", 1])
         assert not bridge.accumulated_bias(4).any()
+        # A prompt of one token looks like a decoding step, and must not start from an earlier request's state.
+        assert_close(bridge(TOKENS[:, :1]), oracle(TOKENS[:, :1]))
         with pytest.raises(KeyError, match="has an MLP alone"):
             bridge.run_with_cache(TOKENS, names_filter="blocks.1.hook_attn_out")
+
+
+@pytest.mark.slow
+def test_linear_attention_reuses_prefixes_and_only_right_ones(checkpoint):
+    site, steer = "blocks.3.hook_resid_post", [("blocks.0.hook_attn_out", edits.Scale(0.5))]
+    with boot(checkpoint("qwen3_5"), n_ctx=2048, max_num_batched_tokens=2048) as bridge:
+        block = bridge._context.backend.engine.runtime.lanes.block_size
+        tokens = random_tokens(1, block + 90)
+        for hooks in ([], steer):
+            seen = []
+            note = [(site, lambda x, hook, seen=seen: seen.append(x.shape[1]))]
+            _, whole = bridge.run_with_cache(tokens, names_filter=site, fwd_hooks=hooks)
+            bridge.generate(tokens, 1, stop_at_eos=False, fwd_hooks=hooks + note)
+            assert seen == [block + 90]
+            # Just past the block, the cached state still weighs heavily.
+            for length, reuses in ((block + 40, False), (block + 1, True), (block + 3, True)):
+                before = bridge.step_counts.tokens
+                options = {"names_filter": site, "fwd_hooks": hooks, "pos_slice": -1, "return_type": None}
+                _, last = bridge.run_with_cache(tokens[:, :length], **options)
+                assert (bridge.step_counts.tokens - before < length) == reuses
+                assert_close(last[site][:, 0], whole[site][:, length - 1], 0.03)
 
 
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
@@ -343,7 +366,9 @@ def test_settings_that_would_give_wrong_values_are_refused(tmp_path, family, opt
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU runs them")
-def test_experts_with_no_gate_are_refused_on_the_cpu(checkpoint):
+def test_what_the_cpus_kernels_lack_for_nemotron_is_refused(checkpoint):
+    with pytest.raises(NotImplementedError, match="cannot cache prefixes"):
+        boot(checkpoint("nemotron_h"), enable_prefix_caching=True)
     with pytest.raises(NotImplementedError, match="experts need a GPU"):
         boot(checkpoint("nemotron_h_moe"))
 

@@ -271,6 +271,7 @@ def test_a_script_with_no_main_guard_and_a_worker_process_runs_once_and_quietly(
         """,
     )
     assert done.stdout.splitlines() == ["started", "torch.Size([1, 2, 320])"]
+    assert "Loading the weights" not in done.stderr
 
 
 @pytest.mark.slow
@@ -286,4 +287,5 @@ def test_a_notebook_with_a_hook_defined_in_a_cell(tiny):
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     nbclient.execute(notebook, timeout=300, cwd=Path(__file__).parents[1])
+    assert "Reading the config" in str(notebook.cells[0].outputs)
     assert notebook.cells[2].outputs[0].text == "in the hook\n"

@@ -27,6 +27,7 @@ from .boot.check import check_boot
 from .boot.configuration import Configuration
 from .boot.describe import describe_lanes, describe_model
 from .boot.direct_check import direct_problem
+from .boot.stages import Stage, showing_stages
 from .buffers import Allocator
 from .direct import DirectRun
 from .errors import boot_error, summary, trace_of
@@ -90,9 +91,10 @@ class Engine:
         )
         atexit.register(self.close)
         try:
-            with undisturbed_process(*options.boot_environment(keywords)):
+            with undisturbed_process(*options.boot_environment(keywords)), showing_stages() as self._begin:
                 self._thread.start()
                 self.runtime = runtime = self._booted.result()
+                self._begin(Stage.CHECK)
                 with runtime.configuration.explaining_guesses():
                     check_boot(runtime.info, runtime.reports, runtime.loop.ranks, self.run)
                 support = runtime.lanes.support
@@ -230,7 +232,7 @@ class Engine:
     def _boot(self, name: str, configuration: Configuration, isolation: Isolation, cleanup: ExitStack) -> Runtime:
         core, after_core = Core(configuration.vllm), cleanup.enter_context(ExitStack())
         cleanup.callback(_shut_down, core, isolation)
-        core.start()
+        core.start(self._begin)
         loop = Loop(core, isolation.entered if self._in_process else nullcontext)
         loop.ranks = connect(core, loop.serve_hook, isolation)
         for rank in loop.ranks:

@@ -49,8 +49,7 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if key_for_the_backend(settings):
         defaults["model_impl"] = "transformers"
     if is_recurrent(settings):
-        # To cache recurrent states vLLM cuts prompts at block ends, and a Python hook must see its batch whole.
-        defaults |= {"max_num_seqs": _RECURRENT_REQUESTS, "enable_prefix_caching": False}
+        defaults |= {"max_num_seqs": _RECURRENT_REQUESTS, "enable_prefix_caching": not has_mamba(settings)}
         if find_spec("flashinfer") is None:
             # On Hopper vLLM would choose FlashInfer's kernel without looking for it.
             defaults["gdn_prefill_backend"] = "triton"
@@ -80,6 +79,18 @@ def hf_overrides(settings: dict[str, Any], given: Any) -> Any:
             f"vLLM reads {list(misread)}, and Hugging Face does not. Leave out those `hf_overrides`."
         )
     return merged
+
+
+def refuse_on_the_cpu(settings: dict[str, Any], options: dict[str, Any]) -> None:
+    """`settings` are whole, with the defaults that a `config.json` leaves out."""
+    if has_mamba(settings) and "moe" in settings["layers_block_type"]:
+        raise NotImplementedError(
+            "This model's experts need a GPU: they have no gate, and vLLM's CPU kernel needs one."
+        )
+    if has_mamba(settings) and options["enable_prefix_caching"]:
+        raise NotImplementedError(
+            "vLLM's CPU kernel for Mamba cannot cache prefixes. Leave out `enable_prefix_caching`."
+        )
 
 
 def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> None:

@@ -94,10 +94,8 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
     options["hf_overrides"] = limits.hf_overrides(settings, given.get("hf_overrides")) or {}
     limits.refuse_wrong_values(settings, options)
     model_config = make_model_config({**options, "dtype": "auto"})
-    if device_type() == "cpu" and limits.has_mamba(settings) and "moe" in model_config.hf_text_config.layer_types:
-        raise NotImplementedError(
-            "This model's experts need a GPU: they have no gate, and vLLM's CPU kernel needs one."
-        )
+    if device_type() == "cpu":
+        limits.refuse_on_the_cpu(model_config.hf_text_config.to_dict(), options)
     traits = _traits(model_config)
     asked = dtype_name(dtype) if isinstance(dtype := given.get("dtype"), torch.dtype) else dtype
     options["dtype"], notice = hardware.choose_dtype(_card(given), traits, {**options, "dtype": asked})

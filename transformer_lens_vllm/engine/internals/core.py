@@ -1,6 +1,7 @@
 """vLLM's config, engine core and scheduler."""
 
 import gc
+import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ from vllm.v1.worker import workspace
 
 from ..._utils.wrapping import replaced, wrap
 from ...protocol.ranks import KEY
+from ..boot.stages import Stage
 from ..job import Request
 from .sampling import sampling_params
 
@@ -124,7 +126,7 @@ class Core:
         self._engine: Any = None
         self._reply_queues: list[Any] = []
 
-    def start(self) -> None:
+    def start(self, begin: Callable[[Stage], None]) -> None:
         core = self
 
         class Remembered(Executor.get_class(self.config)):  # type: ignore[misc]
@@ -132,7 +134,13 @@ class Core:
 
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 core._executor = self
+                begin(Stage.WEIGHTS)
                 super().__init__(*args, **kwargs)
+                begin(Stage.CACHE)
+
+            def initialize_from_config(self, *args: Any, **kwargs: Any) -> Any:
+                begin(Stage.WARM_UP)
+                return super().initialize_from_config(*args, **kwargs)
 
         with _with_any_stdout():
             self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
@@ -140,6 +148,9 @@ class Core:
         self._core = self._client.engine_core
         self._scheduler = self._core.scheduler
         self._limit_prefix_hits()
+        self._caches_states = getattr(self._scheduler, "need_mamba_block_aligned_split", False)
+        if self._caches_states:
+            wrap(self._scheduler, "_mamba_block_aligned_split", _split_only_for_reuse)
         if current_platform.is_cpu() and not getattr(self.config, "use_v2_model_runner", True):
             self._clear_new_blocks()
         if self.config.parallel_config.pipeline_parallel_size > 1 and getattr(self.config, "use_v2_model_runner", True):
@@ -194,6 +205,9 @@ class Core:
     def add(
         self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None, lockstep: bool
     ) -> None:
+        if self._caches_states and not first_needed:
+            # Its prompt is not cut where vLLM takes a recurrent state to lie, so nobody may reuse its blocks.
+            salt = secrets.token_hex(16)
         prompt_input = {"type": "token", "prompt_token_ids": request.tokens, "cache_salt": salt}
         try:
             params = sampling_params(request, first_needed, {KEY: (job, prompt, first_needed)})
@@ -277,6 +291,12 @@ class Core:
                 self.config.compilation_config.static_forward_context.clear()
                 self._engine = self._executor = self._client = self._core = self._scheduler = None
                 parallel_state.cleanup_dist_env_and_memory()
+
+
+def _split_only_for_reuse(split: Callable[..., int], request: Any, n_tokens: int, *args: Any, **kwargs: Any) -> int:
+    """To cache a recurrent state vLLM ends a step at the end of a block, and a Python hook must see its batch whole."""
+    runs_whole = not request.sampling_params.extra_args[KEY][2] and n_tokens == request.num_tokens
+    return n_tokens if runs_whole else split(request, n_tokens, *args, **kwargs)
 
 
 def _with_any_stdout() -> AbstractContextManager[None]:
