@@ -9,7 +9,7 @@ PINS_cpu := --override cpu-overrides.txt --constraint constraints.txt
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: install demo test test-quick lint
+.PHONY: install demo docs test test-quick lint
 
 install: $(READY)
 
@@ -22,8 +22,11 @@ $(READY): pyproject.toml cpu-overrides.txt constraints.txt
 demo: $(READY)
 	$(BIN)/python demos/logit_lens.py
 
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not alone" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not alone" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -m alone
 
 test-quick: $(READY)

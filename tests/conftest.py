@@ -26,7 +26,13 @@ if not hasattr(torch.accelerator, "empty_host_cache"):
     torch.accelerator.empty_host_cache = lambda: None
 
 
+# These files take longest. Begun last, one would leave the other processes idle.
+LONG_FILES = [f"test_{name}.py" for name in "families parity ray connect manual demos process".split()]
+
+
 def pytest_collection_modifyitems(items):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: (item.path.name not in LONG_FILES, item.path.name))
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

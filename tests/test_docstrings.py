@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from sae_lens import StandardSAE, StandardSAEConfig
+from sae_lens.saes.sae import SAEMetadata
 
 import transformer_lens_vllm
 from transformer_lens_vllm import VLLMBridge, edits, harvest, patching, readouts
+from transformer_lens_vllm.protocol.sites import FLAGS
 
 PACKAGE = Path(transformer_lens_vllm.__file__).parent
 SITE = "blocks.6.hook_resid_post"
@@ -46,11 +49,16 @@ def names(gpt2, tmp_path, monkeypatch):
         **{"texts": texts, "prompts": texts, "tokens": tokens, "vector": torch.ones(768)},
         **{"clean_tokens": tokens[:1, :3], "corrupted_tokens": tokens[1:, 3:], "metric": torch.mean},
         **{"batch": next(gpt2.iter_activations(texts, SITE)), "train": torch.Tensor.sum},
+        "sae": StandardSAE(StandardSAEConfig(768, 64, device=gpt2.cfg.device, metadata=SAEMetadata(hook_name=SITE))),
     }
     yield given
     if given["bridge"] is not gpt2:
         given["bridge"].close()
     gpt2.reset_hooks(including_permanent=True)
+    gpt2.reset_saes()
+    vars(gpt2.cfg).update(dict.fromkeys(FLAGS.values(), False))
+    if gpt2._weights_processed:
+        gpt2.enable_compatibility_mode(no_processing=True)
 
 
 @pytest.mark.parametrize("text", list(docstrings()))

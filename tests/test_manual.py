@@ -1,6 +1,7 @@
 """The manual's samples, and the package as users install it."""
 
 import gc
+import inspect
 import os
 import re
 import subprocess
@@ -9,23 +10,25 @@ from pathlib import Path
 
 import pytest
 
-from transformer_lens_vllm import VLLMBridge
+from transformer_lens_vllm import VLLMBridge, edits, harvest, readouts
+from transformer_lens_vllm.lens.interface.module import ModuleMethods
+from transformer_lens_vllm.lens.interface.refusals import Refusals
 
 ROOT = Path(__file__).parents[1]
 
 
-def samples(page):
+def samples(page, kind="python"):
     """Blocks marked `py`, and not `python`, need several GPUs."""
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    return "".join(re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.slow
 @pytest.mark.download
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
-def test_the_samples_run(page, tmp_path, monkeypatch):
+def test_the_samples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__sample__"}
     try:
@@ -36,6 +39,9 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
                 value.close()
         namespace.clear()
         gc.collect()
+    if page.name == "tutorial.md":
+        assert capsys.readouterr().out == samples(page, "text")
+        assert {each.name for each in tmp_path.glob("*.png")} == set(re.findall(r"\((\w+\.png)\)", page.read_text()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -43,6 +49,24 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    source = "".join(path.read_text() for path in (ROOT / "transformer_lens_vllm").rglob("*.py"))
+    quotes = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert quotes and [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_reference_has_every_public_member_with_an_example():
+    pages = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
+    members = {name: getattr(module, name) for module in (edits, harvest, readouts) for name in module.__all__}
+    for owner in VLLMBridge.__mro__:
+        # The page speaks of torch's methods and of the refusals as a whole.
+        if owner.__module__.startswith("transformer_lens_vllm") and owner not in (ModuleMethods, Refusals):
+            members |= {name: getattr(VLLMBridge, name) for name in vars(owner) if not name.startswith("_")}
+    assert [name for name, member in members.items() if not (re.search(rf"\b{name}\b", pages) and member.__doc__)] == []
+    functions = [name for name, member in members.items() if inspect.isfunction(member) or inspect.ismethod(member)]
+    assert [name for name in functions if ">>>" not in members[name].__doc__] == []
 
 
 @pytest.mark.slow

@@ -46,10 +46,11 @@ class VLLMBridge(
 ):
     """A language model on vLLM's engine. It is a `TransformerBridge`.
 
-    >>> bridge = VLLMBridge.from_pretrained("gpt2")
-    >>> logits, cache = bridge.run_with_cache("The capital of France is")
-    >>> cache["pattern", 5].shape
-    torch.Size([1, 12, 6, 6])
+    Examples:
+        >>> bridge = VLLMBridge.from_pretrained("gpt2")
+        >>> logits, cache = bridge.run_with_cache("The capital of France is")
+        >>> cache["pattern", 5].shape
+        torch.Size([1, 12, 6, 6])
     """
 
     embed: EmbedView
@@ -81,17 +82,48 @@ class VLLMBridge(
         refactor_factored_attn_matrices: bool | None = None,
         **vllm_options: Any,
     ) -> Self:
-        """Boot an engine, and check that every hook is where the overlay says.
+        """Load a model, start its engine, and check that every hook works.
 
-        `dtype` is float32 by default, as in TransformerLens; "bfloat16" is what makes a GPU fast. `n_devices` divides
-        the layers between devices. `hf_model` gives the weights, and `model_name` then only the tokenizer. With any of
-        the five processing flags the bridge is in compatibility mode, where the others have their defaults; with none,
-        its weights are raw. `max_readout_bytes` bounds the readouts' weights that stay on a device. Other keywords go
-        to vLLM.
+        The weights are raw by default. Passing any of the five processing flags turns compatibility mode on, and the
+        other four then have HookedTransformer's defaults.
 
-        >>> bridge = VLLMBridge.from_pretrained(  # doctest: +SKIP
-        ...     "meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4
-        ... )
+        Args:
+            model_name: A Hugging Face name, one of TransformerLens' short names, or a checkpoint's folder.
+            dtype: float32 by default, as in TransformerLens. "bfloat16" is what makes a GPU fast.
+            overlay: The file or name of an overlay, for a model that is not recognised.
+            device: Only checked. Choose GPUs with `device_ids` or CUDA_VISIBLE_DEVICES.
+            tokenizer: A tokenizer, or its name, in place of the model's own.
+            n_ctx: The context limit. By default it is the model's, or less if the KV cache cannot hold that.
+            n_devices: Divides the layers between this many devices.
+            hf_model: A model in memory that gives the weights. `model_name` then gives only the tokenizer.
+            hf_config_overrides: Values that replace those of the checkpoint's config.
+            checkpoint_index: A checkpoint from the model's training, by its place in the list.
+            checkpoint_value: The same, by its training step.
+            cache_dir: Where the checkpoint is downloaded to.
+            default_prepend_bos: Whether text gets a BOS token when a call does not say.
+            default_padding_side: "left" or "right", for calls that do not say.
+            fold_ln: See `enable_compatibility_mode`.
+            center_writing_weights: See `enable_compatibility_mode`.
+            center_unembed: See `enable_compatibility_mode`.
+            fold_value_biases: See `enable_compatibility_mode`.
+            refactor_factored_attn_matrices: See `enable_compatibility_mode`.
+            **vllm_options: vLLM's engine arguments, such as `tensor_parallel_size`. One more, `max_readout_bytes`,
+                bounds the readouts' weights that stay on a device.
+
+        Returns:
+            The bridge. Close it, or use it in a `with` block, to give its memory back.
+
+        Raises:
+            ImportError: vLLM is not installed.
+            OSError: The checkpoint cannot be found.
+            NotImplementedError: The model or an option cannot be served with the right values.
+            ValueError: The weights do not fit the config, or a hook fails the boot check.
+
+        Examples:
+            >>> bridge = VLLMBridge.from_pretrained("gpt2", n_ctx=256)
+            >>> large = VLLMBridge.from_pretrained(  # doctest: +SKIP
+            ...     "meta-llama/Llama-3.1-70B", dtype="bfloat16", tensor_parallel_size=4
+            ... )
         """
         flags = {name: value for name, value in locals().items() if name in _PROCESSING_FLAGS and value is not None}
         # Nothing else here needs vLLM.
@@ -129,7 +161,13 @@ class VLLMBridge(
 
     @classmethod
     def from_pretrained_no_processing(cls, model_name: str | Path, **options: Any) -> Self:
-        """As HookedTransformer's: compatibility mode, with each processing flag off unless it is given."""
+        """Load a model in compatibility mode, with each processing flag off unless you pass it.
+
+        The arguments, result and errors are those of `from_pretrained`.
+
+        Examples:
+            >>> bridge = VLLMBridge.from_pretrained_no_processing("gpt2", center_writing_weights=True)
+        """
         flags: dict[str, Any] = dict.fromkeys(_PROCESSING_FLAGS, False)
         return cls.from_pretrained(model_name, **flags | options)
 
@@ -143,7 +181,11 @@ class VLLMBridge(
         tokenizer: PreTrainedTokenizerBase | None = None,
         **options: Any,
     ) -> Self:
-        """`from_pretrained`, under TransformerBridge's name and with its order of arguments."""
+        """`from_pretrained`, under TransformerBridge's name and with its order of arguments.
+
+        Examples:
+            >>> bridge = VLLMBridge.boot_transformers("gpt2")
+        """
         return cls.from_pretrained(
             model_name,
             hf_config_overrides=hf_config_overrides,
@@ -155,12 +197,24 @@ class VLLMBridge(
 
     @classmethod
     def connect(cls, url: str, api_key: str | None = None, *, device: str | torch.device = "cpu") -> Self:
-        """A bridge on the model of a `tl-vllm serve`. It needs no vLLM and no GPU.
+        """Use the model of a `tl-vllm serve`. This needs no vLLM and no GPU.
 
-        Results and weights arrive on `device`, and Python hooks run in this process. Gradients and weight edits raise
-        NotImplementedError. Raises ConnectionError if no server answers at `url`, and PermissionError for a wrong key.
+        Python hooks run in this process. Gradients and weight edits raise NotImplementedError.
 
-        >>> bridge = VLLMBridge.connect("http://127.0.0.1:8000", api_key="KEY")  # doctest: +SKIP
+        Args:
+            url: The server's address.
+            api_key: One of its keys, if it has any.
+            device: Where results and weights arrive.
+
+        Returns:
+            A bridge with the same methods as a local one.
+
+        Raises:
+            ConnectionError: No server answers at `url`.
+            PermissionError: The key is missing or wrong.
+
+        Examples:
+            >>> bridge = VLLMBridge.connect("http://127.0.0.1:8000", api_key="KEY")  # doctest: +SKIP
         """
         return cls(RemoteBackend(url, api_key, device))
 
@@ -207,7 +261,12 @@ class VLLMBridge(
         raise TypeError("A bridge is a running engine, and cannot be saved. Of a cache, save `cache.cache_dict`.")
 
     def close(self) -> None:
-        """Shut the engine down and give its memory back, or leave the server. Caches that it returned stay valid."""
+        """Shut the engine down and give its memory back, or leave the server. Caches that it returned stay valid.
+
+        Examples:
+            >>> bridge = VLLMBridge.from_pretrained("gpt2")
+            >>> bridge.close()
+        """
         context = self._context
         context.backend.close()
         context.weights.release()
@@ -246,11 +305,18 @@ class VLLMBridge(
         self._context.recompute = None if choice is None else bool(choice)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """From now on, in grad mode, every activation and result has a graph. The weights stay frozen.
+        """From now on, give every activation and result a graph in grad mode. The weights stay frozen.
 
-        >>> logits, cache = bridge.requires_grad_(True).run_with_cache("Hello", names_filter="hook_embed")
-        >>> (gradient,) = torch.autograd.grad(logits[0, -1, 42], cache["hook_embed"])
-        >>> _ = bridge.requires_grad_(False)
+        Args:
+            requires_grad: False goes back to building a graph only for calls that need one.
+
+        Returns:
+            The bridge.
+
+        Examples:
+            >>> logits, cache = bridge.requires_grad_(True).run_with_cache("Hello", names_filter="hook_embed")
+            >>> (gradient,) = torch.autograd.grad(logits[0, -1, 42], cache["hook_embed"])
+            >>> _ = bridge.requires_grad_(False)
         """
         self._context.requires_grad = bool(requires_grad)
         return self

@@ -54,13 +54,19 @@ _Hooks = list[tuple[str | list[str], _Edit | _PerPrompt]]
 
 
 def save(path: str | os.PathLike[str], fwd_hooks: Iterable[tuple[str | Sequence[str], Edit | PerPrompt]]) -> None:
-    """Write `fwd_hooks`, pairs of a hook's name (or a list of names) and an edit, to a safetensors file at `path`.
+    """Write edits to a safetensors file.
 
-    Raises TypeError, before anything is written, for a Python hook or for a function in place of a name.
+    Args:
+        path: The file.
+        fwd_hooks: Pairs of a hook's name, or a list of names, and an edit.
 
-    >>> edits.save("steer.safetensors", [("blocks.6.hook_resid_pre", edits.Add(vector, scale=4.0))])
-    >>> edits.load("steer.safetensors")
-    [('blocks.6.hook_resid_pre', Add(shape (768,), positions=None))]
+    Raises:
+        TypeError: One is a Python hook, or has a function in place of a name. Nothing is written.
+
+    Examples:
+        >>> edits.save("steer.safetensors", [("blocks.6.hook_resid_pre", edits.Add(vector, scale=4.0))])
+        >>> edits.load("steer.safetensors")
+        [('blocks.6.hook_resid_pre', Add(shape (768,), positions=None))]
     """
     path, writer = Path(path).expanduser(), _Writer()
     hooks = msgspec.json.encode(list(map(writer.hook, fwd_hooks))).decode()
@@ -72,13 +78,20 @@ def save(path: str | os.PathLike[str], fwd_hooks: Iterable[tuple[str | Sequence[
 
 
 def load(path: str | os.PathLike[str]) -> EditHooks:
-    """Read the `fwd_hooks` that `save` wrote, or a GGUF control vector. Their tensors are on the CPU.
+    """Read the edits that `save` wrote, or a GGUF control vector.
 
-    A control vector's `direction.N` becomes an `Add` at `blocks.N.hook_resid_post`. Raises ValueError, with the file's
-    name, if it is damaged, is of another kind, or is from a later release.
+    Args:
+        path: The file. A control vector's `direction.N` becomes an `Add` at `blocks.N.hook_resid_post`.
 
-    >>> edits.save("steer.safetensors", [("blocks.6.hook_resid_pre", edits.ProjectOut(vector))])
-    >>> text = bridge.generate("The weather is", fwd_hooks=edits.load("steer.safetensors"))
+    Returns:
+        Pairs to pass as `fwd_hooks`, with their tensors on the CPU.
+
+    Raises:
+        ValueError: The file is damaged, is of another kind, or is from a later release.
+
+    Examples:
+        >>> edits.save("steer.safetensors", [("blocks.6.hook_resid_pre", edits.ProjectOut(vector))])
+        >>> text = bridge.generate("The weather is", fwd_hooks=edits.load("steer.safetensors"))
     """
     path = Path(path).expanduser()
     with path.open("rb") as file:

@@ -127,7 +127,18 @@ class Edit:
 
 
 class Add(Edit):
-    """Add `scale * vector`. With `norm_match`, the vector is first given the length of the activation it joins."""
+    """Add `scale * vector` to the activation.
+
+    Args:
+        vector: It broadcasts against `x[:, positions]`, so it may differ by prompt, position or head.
+        scale: A number, or a tensor that may require a gradient.
+        positions: An index, a list, a slice, "prompt" or "generated", counted in each prompt. By default, all.
+        norm_match: First give the vector the length of the activation that it joins.
+
+    Examples:
+        >>> steer = edits.Add(vector, scale=0.5, positions="generated")
+        >>> text = bridge.generate("I went to", fwd_hooks=[("blocks.6.hook_resid_pre", steer)])
+    """
 
     def __init__(
         self,
@@ -140,33 +151,70 @@ class Add(Edit):
 
 
 class Set(Edit):
-    """Replace the activation with `value`."""
+    """Replace the activation.
+
+    Args:
+        value: A number, or a tensor that broadcasts against `x[:, positions]`.
+        positions: As in `Add`.
+
+    Examples:
+        >>> logits = bridge(tokens, fwd_hooks=[("blocks.6.hook_mlp_out", edits.Set(0.0, positions=-1))])
+    """
 
     def __init__(self, value: Float[Tensor, "..."] | float, positions: Where = None) -> None:
         super().__init__("set", value, positions)
 
 
 class Scale(Edit):
-    """Multiply by `factor`, a number or a tensor such as a `[head, 1]` mask."""
+    """Multiply the activation.
+
+    Args:
+        factor: A number, or a tensor such as a `[head, 1]` mask.
+        positions: As in `Add`.
+
+    Examples:
+        >>> all_but_head_3 = (torch.arange(12) != 3).float()[:, None]
+        >>> logits = bridge(tokens, fwd_hooks=[("blocks.5.attn.hook_z", edits.Scale(all_but_head_3))])
+    """
 
     def __init__(self, factor: Float[Tensor, "..."] | float, positions: Where = None) -> None:
         super().__init__("scale", factor, positions)
 
 
 class ProjectOut(Edit):
-    """Remove the component along `direction`, over the activation's last axis."""
+    """Remove the activation's component along a direction.
+
+    Args:
+        direction: Of any length but zero, over the activation's last axis.
+        positions: As in `Add`.
+
+    Examples:
+        >>> logits = bridge(tokens, fwd_hooks=[("blocks.6.hook_resid_pre", edits.ProjectOut(vector))])
+    """
 
     def __init__(self, direction: Float[Tensor, "..."], positions: Where = None) -> None:
         super().__init__("project_out", direction, positions)
 
 
 class Clamp(Edit):
-    """Hold the component along the unit `direction` between `min` and `max`, over the activation's last axis.
+    """Hold the activation's component along a direction between two bounds.
 
-    With `read`, the quantity that is held is `x @ read + bias`, and what it lacks is added along `direction` as given.
-    That clamps an SAE's feature: `read` and `bias` are its encoder's, and `direction` is its decoder's row.
+    To clamp an SAE's feature, pass its decoder's row as `direction`, and its encoder's column and bias as `read` and
+    `bias`.
 
-    >>> edits.Clamp(vector, min=8.0)
+    Args:
+        direction: Over the activation's last axis. Without `read`, it is given unit length.
+        min: The lower bound, if there is one.
+        max: The upper bound, if there is one.
+        read: Hold `x @ read + bias` instead, by adding what it lacks along `direction` as given.
+        bias: See `read`.
+        positions: As in `Add`.
+
+    Raises:
+        ValueError: There is no bound, or `min` is above `max`.
+
+    Examples:
+        >>> logits = bridge(tokens, fwd_hooks=[("blocks.6.hook_resid_pre", edits.Clamp(vector, min=8.0))])
     """
 
     def __init__(
@@ -190,12 +238,16 @@ class Clamp(Edit):
 
 
 class When(Edit):
-    """Apply `edit` only at the tokens where `x @ direction > above`, at the same hook and in the same step.
+    """Apply an edit only at the tokens where `x @ direction > above`, at the same hook and in the same step.
 
-    `direction` is used as given, over the activation's last axis, and gets no gradient. `edit` keeps its own
-    `positions`, and may be another `When`.
+    Args:
+        direction: Used as given, over the activation's last axis. It gets no gradient.
+        above: The threshold.
+        edit: It keeps its own `positions`, and may be another `When`.
 
-    >>> edits.When(vector, above=0.0, edit=edits.Add(-vector))
+    Examples:
+        >>> calm = edits.When(vector, above=0.0, edit=edits.ProjectOut(vector))
+        >>> text = bridge.generate("I think", fwd_hooks=[("blocks.6.hook_resid_pre", calm)])
     """
 
     def __init__(self, direction: Float[Tensor, "..."], above: float, edit: Edit) -> None:
@@ -209,9 +261,14 @@ class When(Edit):
 
 
 class PerPrompt:
-    """Give each prompt of a batch its own edit, or None.
+    """Give each prompt of a batch its own edit.
 
-    >>> edits.PerPrompt([edits.Add(vector, scale) for scale in (1.0, 2.0)] + [None])
+    Args:
+        edits: An edit, or None, for each prompt. A batch of another size raises ValueError.
+
+    Examples:
+        >>> one_steered = edits.PerPrompt([edits.Add(vector), None])
+        >>> logits = bridge(prompts, fwd_hooks=[("blocks.6.hook_resid_pre", one_steered)])
     """
 
     def __init__(self, edits: Sequence[Edit | None]) -> None:

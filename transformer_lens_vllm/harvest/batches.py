@@ -14,9 +14,16 @@ from .prompts import Prompt
 
 @dataclass(frozen=True, eq=False)
 class ActivationBatch:
-    """There is no padding: prompt `i` has the tokens from `offsets[i]` to `offsets[i + 1]`.
+    """Some prompts' activations, end to end and with no padding.
 
-    >>> batch["blocks.6.hook_resid_post"][batch.offsets[1] : batch.offsets[2]]
+    Attributes:
+        activations: Each hook's values, for each token, or with `pool` for each prompt. `batch[name]` gives one.
+        token_ids: The tokens that ran.
+        offsets: Prompt `i` has the tokens from `offsets[i]` to `offsets[i + 1]`.
+        rows: The input's row in which each prompt began.
+
+    Examples:
+        >>> second = batch["blocks.6.hook_resid_post"][batch.offsets[1] : batch.offsets[2]]
     """
 
     # One entry for each token; with `pool`, one for each prompt.

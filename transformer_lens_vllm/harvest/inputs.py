@@ -28,9 +28,16 @@ _FORMATS_WITH = {
 class Texts:
     """The prompts in text, JSON Lines, CSV or Parquet files, or in a Hugging Face dataset, read as they are needed.
 
-    `source` is a file, a folder, a pattern such as "books/*.txt", a dataset's name, or a list of those.
+    Args:
+        source: A file, a folder, a pattern such as "books/*.txt", a dataset's name, or a list of those.
+        column: The column or field that holds the prompts.
+        format: The files' format, where their suffix does not say it.
+        encoding: The files' encoding, if it is not UTF-8.
+        subset: A dataset's configuration.
+        split: A dataset's split.
 
-    >>> bridge.harvest(Texts("reviews.csv", column="body"), "out/", names_filter="blocks.6.hook_resid_post")
+    Examples:
+        >>> bridge.harvest(Texts("reviews.csv", column="body"), "out/", names_filter="blocks.6.hook_resid_post")
     """
 
     def __init__(

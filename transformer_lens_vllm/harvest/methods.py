@@ -35,11 +35,22 @@ class HarvestMethods(HasContext):
         device: Device = "cpu",
         readouts: Readouts = None,
     ) -> Recorder:
-        """Keep these hooks and `readouts` from every later call, blocking or async, request by request.
+        """Keep activations from every later call, blocking or async, until the recorder is closed.
 
-        >>> with bridge.record("blocks.6.hook_resid_post", pos_slice=-1) as recorder:
-        ...     await asyncio.gather(*(bridge.agenerate(prompt) for prompt in prompts))
-        >>> recorder.collect()[0].activations
+        Args:
+            names_filter: The hooks to keep, as in `run_with_cache`.
+            pos_slice: The positions to keep of each request.
+            device: Where the activations land.
+            readouts: Probes, SAE features or top tokens to keep, by name.
+
+        Returns:
+            A `Recorder`, which leaving a `with` block closes.
+
+        Examples:
+            >>> with bridge.record("blocks.6.hook_resid_post", pos_slice=-1) as recorder:
+            ...     await asyncio.gather(*(bridge.agenerate(prompt) for prompt in prompts))
+            >>> recorder.collect()[0].activations["blocks.6.hook_resid_post"].shape
+            torch.Size([1, 768])
         """
         recorders = self._context.recorders
 
@@ -68,14 +79,30 @@ class HarvestMethods(HasContext):
         chat_template_kwargs: TemplateKwargs = None,
         readouts: Readouts = None,
     ) -> Generator[ActivationBatch, None, None]:
-        """Stream the activations of any number of texts, id lists or chats. The engine works ahead of the loop.
+        """Stream the activations of a corpus of any size. The engine works ahead of your loop.
 
-        `pool` keeps one vector for each prompt. `pack` joins the rows and cuts them into contexts of that length.
-        `too_long` says what becomes of a row over `max_length`, which is the context limit by default.
-        The results of `readouts` come beside the hooks, or with no `names_filter` in their place.
+        Args:
+            texts: Any iterable of texts, lists of ids or chats, such as a `Texts`.
+            names_filter: The hooks to keep. Scores, patterns and logits are refused.
+            pool: "last" or "mean" keeps one vector for each prompt.
+            pack: Join the rows, and cut them into contexts of this length.
+            max_length: The most tokens in a prompt. By default it is the context limit.
+            too_long: What becomes of a longer row: "refuse", "truncate", "split" or "skip".
+            prepend_bos: As in `to_tokens`.
+            batch_tokens: The most tokens in a batch. By default it is one engine step, up to 256 MiB.
+            device: Where the activations land.
+            chat_template_kwargs: Options for the chat template.
+            readouts: Results to keep beside the hooks, or with no `names_filter` in their place.
 
-        >>> for batch in bridge.iter_activations(texts, "blocks.6.hook_resid_post", pack=128):
-        ...     train(batch["blocks.6.hook_resid_post"])
+        Returns:
+            A generator of `ActivationBatch`, in the input's order. Closing it cancels the work ahead.
+
+        Raises:
+            ValueError: A row is too long, or a hook cannot be streamed.
+
+        Examples:
+            >>> for batch in bridge.iter_activations(texts, "blocks.6.hook_resid_post", pack=128):
+            ...     train(batch["blocks.6.hook_resid_post"])
         """
         require_rows(texts)
         stream = ActivationStream(self._context, names_filter, readouts, pool, batch_tokens, device)
@@ -99,11 +126,33 @@ class HarvestMethods(HasContext):
         chat_template_kwargs: TemplateKwargs = None,
         readouts: Readouts = None,
     ) -> Harvest:
-        """Write what `iter_activations` yields to safetensors shards. The same call resumes after an interruption.
+        """Write a corpus' activations to safetensors shards. The same call resumes after an interruption.
 
-        >>> harvest = bridge.harvest(texts, "out/", "blocks.6.hook_resid_post", pool="last")
-        >>> harvest[:]["blocks.6.hook_resid_post"].shape == (len(texts), bridge.cfg.d_model)
-        True
+        Args:
+            texts: As in `iter_activations`.
+            out_dir: A new or empty folder, or one with an unfinished harvest.
+            names_filter: As in `iter_activations`.
+            pool: As in `iter_activations`.
+            pack: As in `iter_activations`.
+            max_length: As in `iter_activations`.
+            too_long: As in `iter_activations`.
+            prepend_bos: As in `iter_activations`.
+            batch_tokens: As in `iter_activations`.
+            shard_tokens: The most tokens in a shard. By default a shard has up to 512 MiB or 262,144 tokens.
+            verbose: Print an estimate of the size, and show a progress bar.
+            chat_template_kwargs: As in `iter_activations`.
+            readouts: As in `iter_activations`.
+
+        Returns:
+            The finished `Harvest`, open for reading.
+
+        Raises:
+            ValueError: The folder's harvest was made with another model, input or setting, which the message names.
+
+        Examples:
+            >>> harvest = bridge.harvest(texts, "out/", "blocks.6.hook_resid_post", pool="last")
+            >>> harvest[:]["blocks.6.hook_resid_post"].shape
+            torch.Size([2, 768])
         """
         require_rows(texts)
         stream = ActivationStream(self._context, names_filter, readouts, pool, batch_tokens, "cpu")
@@ -127,14 +176,29 @@ class HarvestMethods(HasContext):
         batch_tokens: int | None = None,
         chat_template_kwargs: TemplateKwargs = None,
     ) -> TopActivations:
-        """The `k` tokens of a corpus at which each feature or probe of `readout` is strongest.
+        """Find the tokens of a corpus at which each feature or probe is strongest. Memory does not grow with the
+        corpus.
 
-        Each comes with its row, its position, and `context` tokens on either side. `from_position=1` leaves out BOS.
-        The other arguments are those of `iter_activations`. Memory does not grow with the corpus.
+        Args:
+            texts: As in `iter_activations`.
+            readout: The probes or features to search for.
+            k: How many examples each gets.
+            context: How many tokens are kept on either side of an example.
+            from_position: Earlier positions do not count, so 1 leaves out BOS.
+            pack: As in `iter_activations`.
+            max_length: As in `iter_activations`.
+            too_long: As in `iter_activations`.
+            prepend_bos: As in `iter_activations`.
+            batch_tokens: As in `iter_activations`.
+            chat_template_kwargs: As in `iter_activations`.
 
-        >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=3)
-        >>> for example in top.examples(0):
-        ...     print(f"{example.before}[{example.token}]{example.after}")
+        Raises:
+            TypeError: `readout` is not one readout.
+
+        Examples:
+            >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=3)
+            >>> for example in top.examples(0):
+            ...     print(f"{example.before}[{example.token}]{example.after}")
         """
         require_rows(texts)
         if not isinstance(readout, Readout):

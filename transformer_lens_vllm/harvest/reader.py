@@ -23,16 +23,23 @@ _MOST_MAPPED = 8192
 
 
 class Harvest(Dataset[dict[str, Tensor]]):
-    """A harvest on disk, memory-mapped. It has one item for each token; if it was pooled, one for each prompt.
+    """A harvest on disk, as a memory-mapped dataset. It has an item for each token, or if pooled for each prompt.
 
-    An item maps each hook's name to its activation, "row" to the input's row and, unless pooled, "token_id" and
-    "position" to the token's. A slice or a list of indices gives the same, stacked.
+    An item maps each hook's name to its activation, and "row" to the input's row. Unless the harvest was pooled, it
+    also has the token's "token_id" and "position". A slice or a list of indices gives the same, stacked.
 
-    Each shard is compared with its checksum when it is first read, unless `verify` is False.
+    Args:
+        folder: Where `bridge.harvest` wrote it.
+        allow_incomplete: Read the finished shards of an unfinished harvest.
+        verify: Compare each shard with its checksum when it is first read.
 
-    >>> harvest = Harvest("out/")
-    >>> for items in torch.utils.data.DataLoader(harvest, batch_size=4096, shuffle=True):
-    ...     train(items["blocks.6.hook_resid_post"])
+    Raises:
+        ValueError: The harvest is unfinished or damaged.
+
+    Examples:
+        >>> harvest = Harvest("out/")
+        >>> for items in torch.utils.data.DataLoader(harvest, batch_size=4096, shuffle=True):
+        ...     train(items["blocks.6.hook_resid_post"])
     """
 
     def __init__(self, folder: str | Path, allow_incomplete: bool = False, verify: bool = True) -> None:

@@ -20,10 +20,11 @@ _NOTHING = -1
 
 @dataclass(frozen=True)
 class Example:
-    """One token at which a feature was strong, with the text around it.
+    """One token at which a feature was strong: its `value`, `row` and `position`, and the text around it.
 
-    >>> best = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector)).examples(0)[0]
-    >>> print(f"{best.value:.2f} in row {best.row}: {best.before}[{best.token}]{best.after}")
+    Examples:
+        >>> best = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector)).examples(0)[0]
+        >>> print(f"{best.value:.2f} in row {best.row}: {best.before}[{best.token}]{best.after}")
     """
 
     value: float
@@ -38,12 +39,14 @@ class Example:
 class TopActivations:
     """What `bridge.top_activations` returns, on the CPU, strongest first. A readout of each head adds a first axis.
 
+    `values`, `rows` and `positions` are `[feature, k]`, and `token_ids` is `[feature, k, 2 * context + 1]`.
     Where a feature has fewer than `k` examples, the rest have the value 0, and -1 as row, position and token ids.
     The middle one of `token_ids` is the example's own, and those outside its prompt are -1.
 
-    >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=2)
-    >>> top.values.shape, top.token_ids.shape
-    (torch.Size([1, 2]), torch.Size([1, 2, 17]))
+    Examples:
+        >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=2)
+        >>> top.values.shape, top.token_ids.shape
+        (torch.Size([1, 2]), torch.Size([1, 2, 17]))
     """
 
     values: Float[Tensor, "*head feature k"]
@@ -55,9 +58,10 @@ class TopActivations:
     def examples(self, feature: int | tuple[int, int]) -> list[Example]:
         """One feature's examples as text. With a head axis, `feature` is (head, feature).
 
-        >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=2)
-        >>> len(top.examples(0))
-        2
+        Examples:
+            >>> top = bridge.top_activations(texts, readouts.Linear("blocks.6.hook_resid_post", vector), k=2)
+            >>> len(top.examples(0))
+            2
         """
         if self.values[feature].dim() != 1:
             raise ValueError(f"Name one feature of the {tuple(self.values.shape[:-1])} that there are, not {feature}.")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Recording:
-    """One request. Activations have no batch axis and no padding."""
+    """One request: its number as `request`, its `tokens`, and its `activations`, with no batch axis or padding."""
 
     # Requests are numbered from 0 in the order in which their calls began.
     request: int
@@ -60,9 +60,11 @@ class Recorder:
         return {each.request: each for each in sorted(self._recordings, key=lambda each: each.request)}
 
     def clear(self) -> None:
+        """Forget the requests that have been recorded."""
         self._recordings = []
 
     def close(self) -> None:
+        """Stop recording. `collect` still works."""
         self._detach(self)
 
     def _reserve(self, n_requests: int) -> int:

@@ -1,7 +1,8 @@
 """TransformerLens' activation patching, with many cells of a grid in each call.
 
->>> _, clean_cache = bridge.run_with_cache(clean_tokens)
->>> grid = patching.get_act_patch_resid_pre(bridge, corrupted_tokens, clean_cache, metric)
+Examples:
+    >>> _, clean_cache = bridge.run_with_cache(clean_tokens)
+    >>> grid = patching.get_act_patch_resid_pre(bridge, corrupted_tokens, clean_cache, metric)
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -77,9 +78,35 @@ def generic_activation_patch(
     reduce: str = "scalar",
     baseline: bool = False,
 ) -> Float[Tensor, "..."] | tuple[Float[Tensor, "..."], DataFrame] | PatchingResult:
-    """For each cell, copy one piece of the clean run into the corrupted run, and measure the logits.
+    """For each cell of a grid, copy one piece of the clean run into the corrupted run, and measure the logits.
 
-    A setter of your own, and attached hooks that look at the whole batch, need one call for each cell.
+    Many cells run in one batch. A setter of your own, and attached hooks that look at the whole batch, need one call
+    for each cell.
+
+    Args:
+        model: A bridge.
+        corrupted_tokens: The ids to run.
+        clean_cache: The cache of a run on ids of the same length.
+        patching_metric: A function of one cell's logits `[batch, pos, d_vocab]`, or a dict of such functions.
+        patch_setter: One of TransformerLens' setters, or your own, which copies a cell's piece.
+        activation_name: The hook's short name, such as "resid_pre" or "z".
+        index_axis_names: The grid's axes, among "layer", "pos", "head", "src_pos" and "dest_pos".
+        index_df: In place of a whole grid, the cells to run.
+        return_index_df: Also return the table of cells.
+        reduce: "scalar" if a metric returns one number. If it returns one for each prompt, "mean" or "none".
+        baseline: Also measure the corrupted run with no patch.
+
+    Returns:
+        The grid of the metric's values. With several metrics, `baseline` or `reduce="none"`, a `PatchingResult`.
+
+    Raises:
+        TypeError: `corrupted_tokens` is not a tensor of ids.
+        ValueError: The cache is of a padded batch or has another shape, or a metric returns the wrong shape.
+
+    Examples:
+        >>> _, clean_cache = bridge.run_with_cache(clean_tokens)
+        >>> patching.get_act_patch_attn_out(bridge, corrupted_tokens, clean_cache, metric).shape
+        torch.Size([12, 3])
     """
     if not isinstance(corrupted_tokens, Tensor) or corrupted_tokens.dim() != 2:
         raise TypeError("corrupted_tokens must be a [batch, pos] tensor of ids. `bridge.to_tokens` makes one.")

@@ -1,11 +1,12 @@
 """Readouts: computed on the device from one hook's activation, so that only their results travel.
 
->>> probe = readouts.Linear("blocks.6.hook_resid_post", vector)
->>> _, cache = bridge.run_with_cache("The weather is", readouts={"mood": probe}, return_type=None)
->>> cache["mood"].shape
-torch.Size([1, 4, 1])
+Examples:
+    >>> probe = readouts.Linear("blocks.6.hook_resid_post", vector)
+    >>> _, cache = bridge.run_with_cache("The weather is", readouts={"mood": probe}, return_type=None)
+    >>> cache["mood"].shape
+    torch.Size([1, 4, 1])
 
-A readout copies its weights when it is made. Its results have no gradient.
+    A readout copies its weights when it is made. Its results have no gradient.
 """
 
 from dataclasses import dataclass
@@ -44,12 +45,15 @@ class Readout:
         return f"{type(self).__name__}({self.hook!r})"
 
     def above(self, threshold: float, index: int | None = None) -> Threshold:
-        """For `stop_when`: a reply ends with its first token at which a value is greater than `threshold`.
+        """Make a condition for `stop_when`. A reply ends with its first token at which a value is over the threshold.
 
-        `index` names one probe, feature or token. By default any of them counts.
+        Args:
+            threshold: The value to pass.
+            index: The one probe, feature or token that counts. By default any does.
 
-        >>> probe = readouts.Linear("blocks.6.hook_resid_post", vector)
-        >>> text = bridge.generate("The weather is", stop_when=probe.above(0.9))
+        Examples:
+            >>> probe = readouts.Linear("blocks.6.hook_resid_post", vector)
+            >>> text = bridge.generate("The weather is", stop_when=probe.above(0.9))
         """
         return Threshold(self, finite("threshold", threshold), None if index is None else check_int("index", index, 0))
 
@@ -60,8 +64,16 @@ class Readout:
 class Linear(Readout):
     """Probes: `x @ weight + bias` in float32, as `[batch, pos, k]`.
 
-    `weight` is `[d, k]`, or `[d]` for k = 1. At a hook with a head axis, a `d` of `n_heads * d_head` reads all heads
-    together, and one of `d_head` reads each, as `[batch, pos, head, k]`.
+    Args:
+        hook: The name of the hook to read.
+        weight: `[d, k]`, or `[d]` for one probe. At a hook with a head axis, a `d` of `n_heads * d_head` reads all
+            heads together, and one of `d_head` reads each, as `[batch, pos, head, k]`.
+        bias: `[k]`, or a number.
+
+    Examples:
+        >>> _, cache = bridge.run_with_cache(tokens, readouts={"probe": readouts.Linear("hook_embed", vector)})
+        >>> cache["probe"].shape
+        torch.Size([2, 6, 1])
     """
 
     def __init__(
@@ -90,10 +102,21 @@ class Linear(Readout):
 
 
 class Features(Readout):
-    """An SAE's `top_k` strongest features at each token, strongest first: NAME.values and NAME.indices.
+    """An SAE's strongest features at each token, strongest first.
 
-    Both are `[batch, pos, top_k]`. Where fewer are active, the rest have the value 0. `sae` is SAELens' or sparsify's,
-    or any module whose `encode` takes `[token, d]` and gives `[token, feature]`. It computes in its own dtype.
+    The cache gets NAME.values and NAME.indices, both `[batch, pos, top_k]`. Where fewer features are active, the rest
+    have the value 0.
+
+    Args:
+        hook: The name of the hook to read.
+        sae: SAELens' or sparsify's, or any module whose `encode` takes `[token, d]` and gives `[token, feature]`. It
+            computes in its own dtype.
+        top_k: How many features each token keeps.
+
+    Examples:
+        >>> features = readouts.Features("blocks.6.hook_resid_post", sae, top_k=8)
+        >>> bridge.run_with_cache(tokens, readouts={"sae": features})[1]["sae.indices"].shape
+        torch.Size([2, 6, 8])
     """
 
     def __init__(self, hook: str, sae: Any, top_k: int = 64) -> None:
@@ -107,9 +130,18 @@ class Features(Readout):
 
 
 class TopTokens(Readout):
-    """The logit lens: the `k` largest logits, had the model ended at this hook, as NAME.values and NAME.indices.
+    """The logit lens: the largest logits, had the model ended at this hook, largest first.
 
-    Both are `[batch, pos, k]`, largest first. The final norm takes its scale from this hook's own activation.
+    The cache gets NAME.values and NAME.indices, both `[batch, pos, k]`. The final norm takes its scale from this hook's
+    own activation.
+
+    Args:
+        hook: The name of the hook to read.
+        k: How many tokens each position keeps.
+
+    Examples:
+        >>> _, cache = bridge.run_with_cache(tokens, readouts={"lens": readouts.TopTokens("blocks.9.hook_resid_post")})
+        >>> favoured = bridge.to_str_tokens(cache["lens.indices"][0, -1])
     """
 
     def __init__(self, hook: str, k: int = 5) -> None:

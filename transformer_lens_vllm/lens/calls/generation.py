@@ -44,19 +44,25 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class StreamedToken:
-    """One token of `astream`."""
+    """One token of `astream`.
 
-    # Which row of the batch; with `n` samples, a prompt's rows are consecutive.
+    Attributes:
+        row: Its row of the batch. With `n` samples, a prompt's rows are consecutive.
+        position: Its position, counted from the prompt's first token.
+        token: Its id.
+        text: What it adds to its row's text. That is empty while a character is incomplete.
+        activations: Hooks and readouts at its own position, with no batch or position axis.
+        stop_reason: Why its row ends here; None for every token but the last.
+        logprob: With `logprobs=k`, its log-probability.
+        top_logprobs: With `logprobs=k`, those of the `k` likeliest tokens by their ids, the likeliest first.
+    """
+
     row: int
     position: int
     token: int
-    # What the token adds to its row's text. It is empty while a character is incomplete.
     text: str
-    # Hooks and readouts at this token's own position, with no batch or position axis.
     activations: dict[str, torch.Tensor]
-    # Why its row ends here; None for every token but the last.
     stop_reason: StopReason | None = None
-    # With `logprobs=k`: this token's, and by their ids those of the `k` likeliest, the likeliest first.
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
 

@@ -1,10 +1,10 @@
-"""The bridge's methods that run the model. Each builds a call, which then blocks or is awaited."""
+"""The bridge's methods that make a forward pass. Each builds a call, which then blocks or is awaited."""
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -13,7 +13,6 @@ from transformer_lens.hook_points import HookPoint
 from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 
 from ...edits import Edit, PerPrompt
-from ...readouts import Threshold
 from ..context import Device
 from ..hooks.methods import HookMethods
 from ..hooks.names import NamesFilter
@@ -22,22 +21,16 @@ from ..hooks.registry import HookFunction, HookList
 from ..text.prompts import Prompts, TemplateKwargs
 from .builder import Lora
 from .call import Call, awaitable
-from .callbacks import LogitsProcessors, StoppingCriteria
 from .extent import Extent
 from .forward import CacheOptions, ForwardPass, ModelOutput
-from .generation import Generation, GenerationOutput, StreamedToken
 from .readouts import Readouts
-from .uncached import UncachedGeneration
-
-if TYPE_CHECKING:
-    from vllm import SamplingParams
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 CacheOutput = tuple[ModelOutput, ActivationCache]
 
 
-def _takes_arguments_of(method: Callable[_P, Any]) -> Callable[[Callable[..., _T]], Callable[_P, _T]]:
+def takes_arguments_of(method: Callable[_P, Any]) -> Callable[[Callable[..., _T]], Callable[_P, _T]]:
     """Give an async method its blocking counterpart's parameters, in `help` and in an editor."""
 
     def decorate(counterpart: Any) -> Any:
@@ -59,7 +52,7 @@ _signature = functools.cache(inspect.signature)
 
 
 class RunMethods(HookMethods):
-    """Running the model."""
+    """Forward passes."""
 
     def forward(
         self,
@@ -81,12 +74,38 @@ class RunMethods(HookMethods):
         chat_template_kwargs: TemplateKwargs = None,
         **unsupported: Any,
     ) -> ModelOutput:
-        """Return logits `[batch, pos, d_vocab]` in float32, the loss, both, or None.
+        """Run the model. Calling the bridge does the same.
 
-        `positions` gives each prompt its own positions to read, and `logit_tokens` narrows the vocabulary.
-        A float input `[batch, pos, d_model]` is the embeddings, or with `start_at_layer` that layer's stream.
+        Args:
+            input: Text, token ids `[batch, pos]` or chats, one or many. A float tensor `[batch, pos, d_model]` is the
+                embeddings, or with `start_at_layer` the stream before that layer.
+            return_type: "logits", "loss", "both" or None.
+            loss_per_token: Return the loss as `[batch, pos - 1]`, and not its mean.
+            prepend_bos: Whether text gets a BOS token. By default the model's own rule decides.
+            padding_side: "left" or "right", for prompts of different lengths.
+            attention_mask: `[batch, pos]`, with 0 at the tokens that must not run.
+            stop_at_layer: Return the stream before this block, `[batch, pos, d_model]`.
+            positions: For each prompt, the position or positions whose logits you want.
+            logit_tokens: Compute logits for these ids only.
+            lora: A LoRA adapter's folder or name, or a list with one for each prompt.
+            fwd_hooks: Pairs of a hook's name and a function or edit, for this call.
+            bwd_hooks: The same, for the backward pass.
+            start_at_layer: The block that a float `input` enters.
+            position_ids: `[batch, pos]`, in place of counting from each prompt's first token.
+            chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
+            **unsupported: Any other keyword is refused by name.
 
-        >>> logits = bridge(["The capital of France is", "Hello"], positions=[-1, -1], logit_tokens=[6342, 11])
+        Returns:
+            Float32 logits `[batch, pos, d_vocab]`, the loss, a pair of both, or None.
+
+        Raises:
+            ValueError: A prompt is empty or over the context limit, or an argument does not fit the batch.
+            KeyError: The model has no such hook. The message says why.
+            MemoryError: The results would not fit in memory.
+
+        Examples:
+            >>> bridge(["The capital of France is", "Hello"], positions=[-1, -1], logit_tokens=[6342, 11]).shape
+            torch.Size([2, 1, 2])
         """
         call = self._forward_call(
             input,
@@ -128,18 +147,47 @@ class RunMethods(HookMethods):
         readouts: Readouts = None,
         **kwargs: Any,
     ) -> CacheOutput:
-        """Return the model's output and an `ActivationCache`. Other keywords are those of `forward`.
+        """Run the model, and keep its activations.
 
-        With `incl_bwd` and `return_type="loss"`, the cache also holds each hook's gradient, as its name and "_grad".
-        With `readouts` it holds their results by name, and hooks only if a `names_filter` asks for them.
+        Args:
+            input: As in `forward`.
+            return_cache_object: False gives a plain dict in place of an `ActivationCache`.
+            remove_batch_dim: Drop the batch axis from the cache of one prompt.
+            names_filter: A hook's name, a list of names, or a function that chooses among them. By default every hook
+                is kept, unless there are `readouts`.
+            stop_at_layer: As in `forward`.
+            start_at_layer: As in `forward`.
+            pos_slice: The positions to keep, counted from each prompt's own ends.
+            incl_bwd: With `return_type="loss"`, also keep each hook's gradient, under its name and "_grad".
+            reset_hooks_end: Must be True. To keep the activations of later calls, use `record`.
+            clear_contexts: Empty each hook point's `ctx` afterwards.
+            device: Where the cache lands. By default it is the model's device.
+            readouts: Probes, SAE features or top tokens, by the names that they get in the cache.
+            **kwargs: The other arguments of `forward`.
 
-        >>> _, cache = bridge.run_with_cache(prompts, names_filter="blocks.3.hook_resid_post", return_type=None)
+        Returns:
+            What `forward` returns, and the cache. Its tensors are `[batch, pos, ...]`, but scores and patterns are
+                `[batch, head, query, key]`. `cache.attention_mask` marks the positions that are not padding.
+
+        Raises:
+            KeyError: The filter names a hook that the model lacks, or matches none.
+            MemoryError: The cache would not fit in memory.
+
+        Examples:
+            >>> _, cache = bridge.run_with_cache(prompts, names_filter="blocks.3.hook_resid_post", pos_slice=-1)
+            >>> cache["resid_post", 3].shape
+            torch.Size([2, 1, 768])
         """
         return self._cache_call(locals()).run()
 
-    @_takes_arguments_of(run_with_cache)
+    @takes_arguments_of(run_with_cache)
     def arun_with_cache(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, CacheOutput]:
-        """`run_with_cache`, to be awaited. Calls that are under way together share the engine's steps."""
+        """`run_with_cache`, to be awaited. Calls that are under way together share the engine's steps.
+
+        Examples:
+            >>> calls = [bridge.arun_with_cache(text, names_filter="hook_embed") for text in texts]
+            >>> results = await asyncio.gather(*calls)
+        """
         return awaitable(lambda: self._cache_call(arguments_of(RunMethods.run_with_cache, self, *args, **kwargs)))
 
     def _forward_call(self, input: Prompts, cache: CacheOptions | None, /, **kwargs: Any) -> Call[Any]:
@@ -160,92 +208,6 @@ class RunMethods(HookMethods):
         call = self._forward_call(arguments["input"], cache, **layers, **arguments["kwargs"])
         return replace(call, on_end=self.clear_contexts) if arguments["clear_contexts"] else call
 
-    def generate(
-        self,
-        input: Prompts = "",
-        max_new_tokens: int = 10,
-        stop_at_eos: bool = True,
-        eos_token_id: int | Sequence[int] | None = None,
-        do_sample: bool = True,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        temperature: float = 1.0,
-        freq_penalty: float = 0.0,
-        repetition_penalty: float = 1.0,
-        use_past_kv_cache: bool = True,
-        prepend_bos: bool | None = None,
-        padding_side: str | None = None,
-        return_type: str | None = "input",
-        verbose: bool = True,
-        output_logits: bool = False,
-        return_cache: bool = False,
-        return_input_tokens: bool = False,
-        names_filter: NamesFilter = None,
-        device: Device = None,
-        *,
-        stop_strings: str | Sequence[str] | None = None,
-        stopping_criteria: StoppingCriteria = None,
-        attention_mask: Int[Tensor, "batch pos"] | None = None,
-        seed: int | None = None,
-        n: int = 1,
-        sampling_params: "SamplingParams | None" = None,
-        logits_processors: LogitsProcessors = None,
-        lora: Lora = None,
-        fwd_hooks: HookList = (),
-        chat_template_kwargs: TemplateKwargs = None,
-        reply_only: bool = False,
-        readouts: Readouts = None,
-        stop_when: Threshold | None = None,
-        return_stop_reasons: bool = False,
-        logprobs: int | None = None,
-        structured_outputs: Mapping[str, Any] | None = None,
-        **unsupported: Any,
-    ) -> GenerationOutput:
-        """Continue each prompt, and return text or tokens as the input was, prompt included.
-
-        `reply_only` leaves the prompt out. With `return_cache`, also a cache that has a row for every token of both.
-        A chat that ends with the assistant's message goes on inside that message.
-
-        `readouts` go into the cache. `stop_when`, which is a readout's `above(...)`, ends each reply with the token at
-        which it fires. `return_stop_reasons` adds a list to the result, which says for each row why it ended.
-
-        `logprobs=k` then adds the new tokens' log-probabilities, with those of the `k` likeliest tokens at each step.
-        `structured_outputs`, such as `{"regex": "[0-9]+"}` or `{"json": schema}`, is a grammar for the new tokens.
-
-        >>> text, cache = bridge.generate("Once", max_new_tokens=8, return_cache=True, names_filter="hook_embed")
-        """
-        generation = (Generation if use_past_kv_cache else UncachedGeneration)(self._context, locals())
-        return generation.run(verbose)
-
-    @_takes_arguments_of(generate)
-    def agenerate(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, GenerationOutput]:
-        """`generate`, to be awaited. Calls that are under way together share the engine's steps."""
-        return awaitable(
-            lambda: Generation(self._context, arguments_of(RunMethods.generate, self, *args, **kwargs)).call()
-        )
-
-    def astream(self, input: Prompts, names_filter: NamesFilter = None, **kwargs: Any) -> AsyncIterator[StreamedToken]:
-        """Yield tokens as they are made, with their activations at `names_filter`. Other keywords are `generate`'s.
-
-        >>> async for step in bridge.astream("Once", names_filter="blocks.6.hook_resid_post"):
-        ...     print(step.text, step.activations["blocks.6.hook_resid_post"].norm())
-        """
-        if shaping := kwargs.keys() & {
-            "return_type",
-            "output_logits",
-            "return_cache",
-            "return_input_tokens",
-            "reply_only",
-            "return_stop_reasons",
-        }:
-            raise TypeError(f"astream yields tokens one by one, and takes no `{min(shaping)}`.")
-        keeps_any = names_filter is not None or kwargs.get("readouts") is not None
-        wanted = {"names_filter": names_filter, "return_cache": keeps_any, "return_type": "tokens"}
-        generation = Generation(
-            self._context, arguments_of(RunMethods.generate, self, input, **wanted, **kwargs), streams=True
-        )
-        return generation.stream(generation.call())
-
     def run_with_hooks(
         self,
         input: Prompts,
@@ -259,11 +221,34 @@ class RunMethods(HookMethods):
         remove_batch_dim: bool = False,
         **kwargs: Any,
     ) -> ModelOutput:
-        """Run with these hooks. Each gets the whole batch, and may return a tensor, edit in place, or only look.
+        """Run the model with these hooks.
 
-        >>> def ablate(z, hook):
-        ...     z[:, :, 3] = 0
-        >>> loss = bridge.run_with_hooks(tokens, fwd_hooks=[("blocks.5.attn.hook_z", ablate)], return_type="loss")
+        A hook is called as `hook_fn(activation, hook=point)` on the whole batch. It may return a new tensor, edit the
+        activation in place, or only look at it.
+
+        Args:
+            input: As in `forward`.
+            fwd_hooks: Pairs of a hook's name, or a function that chooses names, and a function or an edit.
+            bwd_hooks: The same, for the gradients of a later `backward()`.
+            reset_hooks_end: False leaves the hooks attached until `reset_hooks`.
+            clear_contexts: Empty each hook point's `ctx` afterwards.
+            return_type: As in `forward`.
+            stop_at_layer: As in `forward`.
+            start_at_layer: As in `forward`.
+            remove_batch_dim: Show the hooks one prompt's activation without its batch axis.
+            **kwargs: The other arguments of `forward`.
+
+        Returns:
+            What `forward` returns.
+
+        Raises:
+            KeyError: The model has no such hook.
+            ValueError: A hook returned a tensor of another shape. A hook's own error reaches you unchanged.
+
+        Examples:
+            >>> def ablate(z, hook):
+            ...     z[:, :, 3] = 0
+            >>> loss = bridge.run_with_hooks(tokens, fwd_hooks=[("blocks.5.attn.hook_z", ablate)], return_type="loss")
         """
         given: dict[Direction, HookList] = {"fwd": fwd_hooks, "bwd": bwd_hooks}
         if remove_batch_dim:
@@ -288,6 +273,17 @@ class RunMethods(HookMethods):
         attention_mask: Int[Tensor, "batch pos"] | None = None,
         per_token: bool = False,
     ) -> Float[Tensor, "..."]:
+        """The cross-entropy of each next token.
+
+        Args:
+            logits: What the model returned for `tokens`.
+            tokens: The ids that it ran.
+            attention_mask: 0 at the padding, which then does not count.
+            per_token: Return `[batch, pos - 1]`, and not the mean.
+
+        Examples:
+            >>> loss = bridge.loss_fn(bridge(tokens), tokens)
+        """
         mask = None if attention_mask is None else attention_mask.to(logits.device)
         return lm_cross_entropy_loss(logits, tokens.to(logits.device), mask, per_token)
 

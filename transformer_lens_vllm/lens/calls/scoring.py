@@ -41,19 +41,31 @@ class ScoringMethods(HasContext):
         lora: Lora = None,
         return_tokens: bool = False,
     ) -> Scores | tuple[Scores, list[list[int]]]:
-        """Return each completion token's log-probability, `[batch, completion_pos]` in float32, with 0 at padding.
+        """The log-probability of each token of each completion, after its prompt.
 
-        `prompts` are text, ids or chats, and are read as `generate` reads them. `prepend_bos`, `attention_mask` and
-        `chat_template_kwargs` apply to them alone. `completions` has a text or a row of ids for each prompt, which
-        may be empty. Repeat a prompt for several completions: the prefix cache runs it once. Hooks, edits and SAEs
-        apply, and an edit's "generated" positions are the completion's. With `return_tokens`, the result is a pair
-        whose second part is each completion's ids.
+        Hooks, edits and SAEs apply. An edit's "generated" positions are the completion's.
 
-        Raises ValueError if the counts differ, a pair passes the context limit, or `unembed.hook_out` has a hook.
+        Args:
+            prompts: Text, token ids or chats, read as `generate` reads them. Repeat a prompt to score several
+                completions of it: the prefix cache runs it once.
+            completions: A text or a row of ids for each prompt, which may be empty.
+            prepend_bos: Whether the prompts get a BOS token.
+            attention_mask: For a tensor of prompts, 0 at its padding.
+            chat_template_kwargs: Options for the chat template.
+            fwd_hooks: Pairs of a hook's name and a function or edit, for this call.
+            lora: A LoRA adapter's folder or name, or a list with one for each prompt.
+            return_tokens: Return a pair, whose second part has each completion's ids.
 
-        >>> scores = bridge.score(["The capital of France is"] * 2, [" Paris", " not Rome"])
-        >>> scores.shape, int(scores.sum(dim=1).argmax())
-        (torch.Size([2, 2]), 0)
+        Returns:
+            Float32 `[batch, completion_pos]`, with 0 at padding.
+
+        Raises:
+            ValueError: The counts differ, a pair passes the context limit, or `unembed.hook_out` has a hook.
+
+        Examples:
+            >>> scores = bridge.score(["The capital of France is"] * 2, [" Paris", " not Rome"])
+            >>> scores.shape, int(scores.sum(dim=1).argmax())
+            (torch.Size([2, 2]), 0)
         """
         context, cfg = self._context, self._context.cfg
         heads = context.text.batch(

@@ -57,24 +57,31 @@ class ModuleMethods(HasContext):
         return self
 
     def cpu(self) -> Self:
+        """As `to`."""
         return self.to("cpu")
 
     def cuda(self, device: int | torch.device | None = None) -> Self:
+        """As `to`."""
         return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
 
     def type(self, dst_type: torch.dtype) -> Self:
+        """As `to`."""
         return self.to(dtype=dst_type)
 
     def float(self) -> Self:
+        """As `to`."""
         return self.to(torch.float32)
 
     def double(self) -> Self:
+        """As `to`."""
         return self.to(torch.float64)
 
     def half(self) -> Self:
+        """As `to`."""
         return self.to(torch.float16)
 
     def bfloat16(self) -> Self:
+        """As `to`."""
         return self.to(torch.bfloat16)
 
     def train(self, mode: bool = True) -> Self:
@@ -88,6 +95,7 @@ class ModuleMethods(HasContext):
         return self
 
     def eval(self) -> Self:
+        """As `train(False)`."""
         return self.train(False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

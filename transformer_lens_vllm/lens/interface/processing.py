@@ -16,6 +16,7 @@ class ProcessingMethods(HasContext):
 
     @property
     def compatibility_mode(self) -> bool:
+        """Whether `enable_compatibility_mode` has been called."""
         return self._context.processing.compatibility_mode
 
     @property
@@ -33,9 +34,24 @@ class ProcessingMethods(HasContext):
         fold_value_biases: bool = True,
         refactor_factored_attn_matrices: bool = False,
     ) -> None:
-        """Give activations, edits and weights the meaning that they have under HookedTransformer's processed weights.
+        """Give activations, edits and weights the meaning that they have in HookedTransformer.
 
-        Calling it again replaces the flags.
+        Calling it again replaces the flags. A step that would change what the model computes is left out.
+
+        Args:
+            disable_warnings: Do not warn of such steps.
+            no_processing: Turn all the flags below off.
+            fold_ln: Move each norm's gain and bias into the weights that read it.
+            center_writing_weights: Give everything that is added to the stream a mean of zero.
+            center_unembed: Give each position's logits a mean of zero.
+            fold_value_biases: Move `b_V` into `b_O`.
+            refactor_factored_attn_matrices: Factor each head's QK and OV circuits by their singular vectors. The model
+                must have no rotary embedding.
+
+        Examples:
+            >>> bridge.enable_compatibility_mode()
+            >>> bool(bridge.W_U.mean(dim=-1).abs().max() < 1e-5)
+            True
         """
         flags = (fold_ln, center_writing_weights, center_unembed, fold_value_biases, refactor_factored_attn_matrices)
         wanted = Processing() if no_processing else Processing(*flags)
@@ -50,7 +66,13 @@ class ProcessingMethods(HasContext):
         fold_value_biases: bool = True,
         refactor_factored_attn_matrices: bool = False,
     ) -> None:
-        """The processing of `enable_compatibility_mode`, without its -inf in masked attention scores."""
+        """The processing of `enable_compatibility_mode`, without its -inf in masked attention scores.
+
+        The flags are the same. With `verbose`, it prints those that are on.
+
+        Examples:
+            >>> bridge.process_weights(center_unembed=False)
+        """
         flags = (fold_ln, center_writing_weights, center_unembed, fold_value_biases, refactor_factored_attn_matrices)
         self._process(Processing(*flags, compatibility_mode=self.compatibility_mode), warn=True)
         if verbose:

@@ -27,7 +27,15 @@ class SAEMethods(RunMethods):
         return {each.hook_name: each.sae for each in self._context.hooks.saes.attached()}
 
     def get_sae_hook_name(self, sae: "SAE", internal: str = "hook_sae_acts_post") -> str:
-        """The name that one of an SAE's hooks has on this bridge, once the SAE is attached."""
+        """The name that one of an SAE's hooks has on this bridge, once the SAE is attached.
+
+        Args:
+            sae: An SAE or a transcoder of SAELens.
+            internal: The hook inside it. The default holds the features, `[batch, pos, d_sae]`.
+
+        Examples:
+            >>> features = bridge.get_sae_hook_name(sae)
+        """
         names, (_, name) = self._context.names, hook_names(sae)
         return f"{bridge_spelling(name, names.of_site[names.site_of(name)])}.{internal}"
 
@@ -36,14 +44,29 @@ class SAEMethods(RunMethods):
     ) -> None:
         """Attach an SAE or a transcoder until `reset_saes`, in place of any other at its hook.
 
-        `use_error_term` adds what the SAE fails to reconstruct, so that only hooks on its features change the model;
-        None takes the SAE's own setting. With `exclude_special_tokens`, the model keeps its own value at the
-        tokenizer's special tokens, or at the ids of a list.
+        Args:
+            sae: One of SAELens'. Its config names its hook.
+            use_error_term: Add what the SAE fails to reconstruct, so that only hooks on its features change the model.
+                None takes the SAE's own setting.
+            exclude_special_tokens: Keep the model's own value at the tokenizer's special tokens, or at these ids.
+
+        Raises:
+            KeyError: The model lacks the SAE's hook.
+
+        Examples:
+            >>> bridge.add_sae(sae, use_error_term=True)
         """
         self._context.hooks.saes.add(AttachedSAE.of(self._context, sae, use_error_term, exclude_special_tokens))
 
     def reset_saes(self, act_names: str | list[str] | None = None) -> None:
-        """Detach the SAEs that read these hooks, or all of them."""
+        """Detach the SAEs that read the hooks `act_names`, or all of them.
+
+        Raises:
+            ValueError: One of the hooks has no SAE.
+
+        Examples:
+            >>> bridge.reset_saes()
+        """
         registry, aliases = self._context.hooks.saes, self._context.names.aliases
         attached = registry.attached()
         chosen = attached if act_names is None else []
@@ -64,7 +87,18 @@ class SAEMethods(RunMethods):
     ) -> Iterator[Self]:
         """Attach SAEs for the length of a `with` block, for this thread or task and the tasks made inside it.
 
-        Any that they replace come back at its end. Without `reset_saes_end`, this is `add_sae` for each.
+        Args:
+            saes: One SAE or several. Any that they replace come back at the end.
+            reset_saes_end: False leaves them attached, as `add_sae` does.
+            use_error_term: As in `add_sae`.
+            exclude_special_tokens: As in `add_sae`.
+
+        Raises:
+            ValueError: Two of them are for one hook.
+
+        Examples:
+            >>> with bridge.saes([sae], use_error_term=True):
+            ...     text = bridge.generate("I think", max_new_tokens=2)
         """
         with self._with_saes(saes, reset_saes_end, use_error_term, exclude_special_tokens, is_private=False):
             yield self
@@ -78,7 +112,11 @@ class SAEMethods(RunMethods):
         exclude_special_tokens: bool | list[int] = False,
         **model_kwargs: Any,
     ) -> ModelOutput:
-        """`forward`, with these SAEs attached."""
+        """`forward`, inside `bridge.saes(...)`. It takes the arguments of both.
+
+        Examples:
+            >>> loss = bridge.run_with_saes(tokens, saes=[sae], return_type="loss")
+        """
         with self._with_saes(saes, reset_saes_end, use_error_term, exclude_special_tokens):
             return self.forward(*model_args, **model_kwargs)
 
@@ -93,7 +131,12 @@ class SAEMethods(RunMethods):
         remove_batch_dim: bool = False,
         **kwargs: Any,
     ) -> CacheOutput:
-        """`run_with_cache`, with these SAEs attached. The cache can hold their hooks too."""
+        """`run_with_cache`, inside `bridge.saes(...)`. It takes the arguments of both, and can keep the SAEs' hooks.
+
+        Examples:
+            >>> features = bridge.get_sae_hook_name(sae)
+            >>> _, cache = bridge.run_with_cache_with_saes(tokens, saes=[sae], names_filter=features)
+        """
         with self._with_saes(saes, reset_saes_end, use_error_term, exclude_special_tokens):
             kwargs |= {"return_cache_object": return_cache_object, "remove_batch_dim": remove_batch_dim}
             return self.run_with_cache(*model_args, **kwargs)
@@ -111,7 +154,12 @@ class SAEMethods(RunMethods):
         clear_contexts: bool = False,
         **model_kwargs: Any,
     ) -> ModelOutput:
-        """`run_with_hooks`, with these SAEs attached. The hooks and edits may be on their features."""
+        """`run_with_hooks`, inside `bridge.saes(...)`. It takes the arguments of both, and can edit the features.
+
+        Examples:
+            >>> halved = [(bridge.get_sae_hook_name(sae), edits.Scale(0.5))]
+            >>> logits = bridge.run_with_hooks_with_saes(tokens, saes=[sae], fwd_hooks=halved)
+        """
         with self._with_saes(saes, reset_saes_end, use_error_term, exclude_special_tokens):
             model_kwargs |= {"fwd_hooks": fwd_hooks, "bwd_hooks": bwd_hooks}
             model_kwargs |= {"reset_hooks_end": reset_hooks_end, "clear_contexts": clear_contexts}

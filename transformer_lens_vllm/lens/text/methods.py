@@ -19,7 +19,7 @@ class TextMethods(HasContext):
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """None on a bridge that takes token ids only."""
+        """The Hugging Face tokenizer, or None on a bridge that takes token ids only."""
         return self._context.backend.tokenizer
 
     @tokenizer.setter
@@ -35,9 +35,22 @@ class TextMethods(HasContext):
         truncate: bool = True,
         chat_template_kwargs: TemplateKwargs = None,
     ) -> Int[Tensor, "batch pos"]:
-        """Tokenize, pad, and with `truncate` cut at the context limit.
+        """Turn text or chats into a padded batch of ids.
 
-        >>> bridge.to_tokens(["Hello", "Hello there"], prepend_bos=False)
+        Args:
+            input: A string, a chat, or a list of either.
+            prepend_bos: Whether text gets a BOS token. By default the model's own rule decides.
+            padding_side: "left" or "right". By default it is the tokenizer's.
+            move_to_device: False leaves the result on the CPU.
+            truncate: Cut each row at the context limit.
+            chat_template_kwargs: Options for the chat template.
+
+        Raises:
+            TypeError: The input holds token ids already.
+
+        Examples:
+            >>> bridge.to_tokens(["Hello", "Hello there"], prepend_bos=False).shape
+            torch.Size([2, 2])
         """
         prompts, kind = as_list(input)
         if kind == "ids":
@@ -50,6 +63,15 @@ class TextMethods(HasContext):
         return tokens.to(self.cfg.device) if move_to_device else tokens
 
     def to_string(self, tokens: Int[Tensor, "*batch pos"] | np.ndarray | Sequence[int]) -> str | list[str]:
+        """Turn ids `[pos]` into a string, or ids `[batch, pos]` into a list of strings.
+
+        Raises:
+            ValueError: The ids have more than two axes.
+
+        Examples:
+            >>> bridge.to_string([15496, 612])
+            'Hello there'
+        """
         ids = torch.as_tensor(tokens)
         if ids.dim() > 2:
             raise ValueError(f"to_string takes one or two axes of ids, not shape {tuple(ids.shape)}.")
@@ -63,10 +85,13 @@ class TextMethods(HasContext):
         padding_side: str | None = None,
         chat_template_kwargs: TemplateKwargs = None,
     ) -> list[str] | list[list[str]]:
-        """The text of each token.
+        """The text of each token of a string, a chat or a row of ids. A list of those gives a list for each.
 
-        >>> bridge.to_str_tokens("Hello there")
-        ['<|endoftext|>', 'Hello', ' there']
+        The other arguments are those of `to_tokens`.
+
+        Examples:
+            >>> bridge.to_str_tokens("Hello there")
+            ['<|endoftext|>', 'Hello', ' there']
         """
         if not isinstance(input, str | list | Tensor) and as_list(input)[1] != "ids":
             input = plain_list(input)
@@ -80,6 +105,15 @@ class TextMethods(HasContext):
         return [self._context.text.decode([token]) for token in batch.tokens.flatten().tolist()]
 
     def to_single_token(self, string: str) -> int:
+        """The id of a string that is exactly one token.
+
+        Raises:
+            AssertionError: It is not one token.
+
+        Examples:
+            >>> bridge.to_single_token(" Paris")
+            6342
+        """
         (ids,) = self._context.text.encode([string], "text", prepend_bos=False)
         if len(ids) != 1:
             # TransformerLens' type of error.
@@ -87,6 +121,12 @@ class TextMethods(HasContext):
         return ids[0]
 
     def to_single_str_token(self, int_token: int) -> str:
+        """The text of one id.
+
+        Examples:
+            >>> bridge.to_single_str_token(6342)
+            ' Paris'
+        """
         return self._context.text.decode([int_token])
 
     def get_token_position(
@@ -97,6 +137,22 @@ class TextMethods(HasContext):
         prepend_bos: bool | None = None,
         padding_side: str | None = None,
     ) -> int:
+        """Find a token in one prompt.
+
+        Args:
+            single_token: Its text or its id.
+            input: The prompt's text or ids.
+            mode: "first" or "last", for a token that occurs several times.
+            prepend_bos: As in `to_tokens`. A BOS token takes position 0.
+            padding_side: As in `to_tokens`.
+
+        Raises:
+            AssertionError: The token does not occur.
+
+        Examples:
+            >>> bridge.get_token_position(" France", "The capital of France is")
+            4
+        """
         if mode not in ("first", "last"):
             raise ValueError(f"mode must be 'first' or 'last', not {mode!r}.")
         batch = self._context.text.batch(input, prepend_bos, padding_side, check=False)

@@ -60,6 +60,7 @@ class WeightMethods(TextMethods):
 
     @property
     def W_gate(self) -> Float[Tensor, "layer d_model d_mlp"] | None:
+        """The MLPs' gates, or None in a model that has none."""
         weights = self._context.weights
         return weights.get("blocks.*.mlp.W_gate") if "blocks.0.mlp.W_gate" in weights else None
 
@@ -69,22 +70,36 @@ class WeightMethods(TextMethods):
 
     @property
     def W_E_pos(self) -> Float[Tensor, "d_vocab+n_ctx d_model"]:
+        """`W_E` and `W_pos`, one after the other."""
         return torch.cat([self.W_E, self.W_pos])
 
     @property
     def QK(self) -> FactoredMatrix:
+        """`W_Q @ W_K.T` as a factored matrix, `[layer, head, d_model, d_model]`."""
         return query_key_circuit(self.W_Q, self.W_K)
 
     @property
     def OV(self) -> FactoredMatrix:
+        """`W_V @ W_O` as a factored matrix, `[layer, head, d_model, d_model]`."""
         return output_value_circuit(self.W_V, self.W_O)
 
     @property
     def all_head_labels(self) -> list[str]:
+        """Names such as "L3H7", layer by layer."""
         return [f"L{layer}H{head}" for layer in range(self.cfg.n_layers) for head in range(self.cfg.n_heads)]
 
     def all_composition_scores(self, mode: Literal["Q", "K", "V"]) -> CompositionScores:
-        """How much each head's output feeds each later head's queries, keys or values: `[layer, head, layer, head]`."""
+        """How much each head's output feeds each later head.
+
+        Args:
+            mode: "Q", "K" or "V": the later head's queries, keys or values.
+
+        Returns:
+            TransformerLens' object, whose `scores` are `[layer, head, layer, head]`.
+
+        Examples:
+            >>> scores = bridge.all_composition_scores("K").scores  # doctest: +SKIP
+        """
         if mode not in ("Q", "K", "V"):
             raise ValueError(f"mode must be 'Q', 'K' or 'V', not {mode!r}.")
         reader = self.OV if mode == "V" else self.QK if mode == "Q" else self.QK.T
@@ -94,14 +109,29 @@ class WeightMethods(TextMethods):
         return CompositionScores(later_only, list(range(self.cfg.n_layers)), self.all_head_labels)
 
     def tl_parameters(self) -> dict[str, Tensor]:
-        """Every weight by name. This copies the whole model."""
+        """Every weight by name, with zeros for the biases that the model lacks. This copies the whole model.
+
+        Examples:
+            >>> bridge.tl_parameters()["blocks.0.attn.W_O"].shape
+            torch.Size([12, 64, 768])
+        """
         return dict(self.tl_named_parameters())
 
     def tl_named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """The items of `tl_parameters`, one at a time.
+
+        Examples:
+            >>> name, weight = next(bridge.tl_named_parameters())
+        """
         return ((name, self._context.weights.get(name)) for name in self._context.weights.names())
 
     def parameters(self, recurse: bool = True) -> Iterator[Tensor]:
-        """The weights of `named_parameters`."""
+        """The weights of `named_parameters`.
+
+        Examples:
+            >>> sum(weight.numel() for weight in bridge.parameters())
+            124439808
+        """
         return (weight for _, weight in self.named_parameters(recurse=recurse))
 
     def named_parameters(
@@ -109,29 +139,49 @@ class WeightMethods(TextMethods):
     ) -> Iterator[tuple[str, Tensor]]:
         """The model's own weights, by TransformerLens' names. They are frozen, and copied only when values are used.
 
-        >>> sum(weight.numel() for weight in bridge.parameters())
-        124439808
+        The arguments are those of `torch.nn.Module`.
+
+        Examples:
+            >>> shapes = {name: weight.shape for name, weight in bridge.named_parameters()}
         """
         return self._context.weights.named_parameters("", prefix, recurse, remove_duplicate)
 
     def reset_weights(self) -> None:
         """Undo every edit of the weights, in the engine and in the tensors that you hold.
 
-        >>> bridge.blocks[3].mlp.W_out.data *= 0.5
-        >>> halved = bridge("Hello")
-        >>> bridge.reset_weights()
+        Examples:
+            >>> bridge.blocks[3].mlp.W_out.data *= 0.5
+            >>> halved = bridge("Hello")
+            >>> bridge.reset_weights()
         """
         self._context.weights.reset()
 
     def tokens_to_residual_directions(self, tokens: str | int | Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
-        """The tokens' columns of `W_U`. One token, however it is given, has shape `[d_model]`."""
+        """The columns of `W_U` for a token's text, its id, or a tensor of ids. One token gives `[d_model]`.
+
+        Examples:
+            >>> bridge.tokens_to_residual_directions(" Paris").shape
+            torch.Size([768])
+        """
         ids = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
         return self.W_U.T[int(ids) if ids.numel() == 1 else ids.to(self.W_U.device)]
 
     def accumulated_bias(
         self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
     ) -> Float[Tensor, " d_model"]:
-        """The output biases that have been added to the stream before `layer`, or before its MLP."""
+        """The sum of the output biases that have been added to the stream so far.
+
+        Args:
+            layer: Count the blocks before this one.
+            mlp_input: Count this block's attention too.
+            include_mlp_biases: False counts attention alone.
+
+        Raises:
+            IndexError: The model has no such layer.
+
+        Examples:
+            >>> bias = bridge.accumulated_bias(6)
+        """
         if not 0 <= layer <= self.cfg.n_layers - mlp_input:
             raise IndexError(f"layer {layer} is outside this model's {self.cfg.n_layers} layers.")
         blocks: list[Any] = list(self.blocks)
