@@ -149,6 +149,9 @@ def test_rows_end_where_the_reply_does(client, llama_oracle, stream):
         reply = complete(client, {"readouts": {"probe": PROBE}} | (lens or {}), stream, **{"max_tokens": 12} | options)
         choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
         tokens = [token for choice in choices for token in choice.token_ids]
+        assert (
+            "stop" in options or "echo" in options or "".join(each.text for each in choices).endswith(f"w{tokens[-1]}")
+        )
         return tokens, torch.cat([activations(choice)["probe"] for choice in choices]), choices[-1]
 
     free, rows, _ = run()

@@ -107,8 +107,12 @@ async def _outputs(
         processed = texts.process_outputs([core_output := _core_output(event, request)])
         # Stop strings are found in the text, so the engine knows nothing of them.
         if is_last := event.is_last or bool(processed.reqs_to_abort):
-            await choices.finish(index, str(core_output.finish_reason) if event.is_last else "stop")
+            is_cut = core_output.finish_reason == FinishReason.LENGTH and not core_output.stop_reason
+            await choices.finish(index, "length" if is_cut else "stop")
         for output in processed.request_outputs:
+            for completion in output.outputs:
+                if completion.stop_reason == "stop_when":
+                    completion.finish_reason = "stop"
             yield output
         if is_last:
             return
@@ -121,7 +125,8 @@ def _core_output(event: TokenEvent, request: EngineCoreRequest) -> EngineCoreOut
     if event.prompt_logprobs:
         output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.from_numpy, _arrays(event.prompt_logprobs)))
     if event.stop_reason == "stop_when":
-        output.finish_reason, output.stop_reason = FinishReason.STOP, event.stop_reason
+        # With STOP, vLLM would take the last token for an end marker, and leave its text out.
+        output.finish_reason, output.stop_reason = FinishReason.LENGTH, event.stop_reason
     elif event.is_last:
         is_eos, is_stop = event.token == params.eos_token_id, event.token in params.stop_token_ids
         output.finish_reason = FinishReason.STOP if is_eos or is_stop else FinishReason.LENGTH
