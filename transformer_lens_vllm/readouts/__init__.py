@@ -1,12 +1,12 @@
 """Readouts: computed on the device from one hook's activation, so that only their results travel.
 
+A readout copies its weights when it is made. Its results have no gradient.
+
 Examples:
     >>> probe = readouts.Linear("blocks.6.hook_resid_post", vector)
     >>> _, cache = bridge.run_with_cache("The weather is", readouts={"mood": probe}, return_type=None)
     >>> cache["mood"].shape
     torch.Size([1, 4, 1])
-
-    A readout copies its weights when it is made. Its results have no gradient.
 """
 
 from dataclasses import dataclass
