@@ -132,6 +132,12 @@ def test_shrinking_keeps_head_size_and_grouping(n_layers, heads, d_head):
     assert (small.num_key_value_heads < small.num_attention_heads) == (heads[1] < heads[0])
 
 
+def test_one_branch_needs_a_parallel_block(tmp_path):
+    (tmp_path / "one.toml").write_text('schema = 1\nextends = "llama"\n[conventions]\none_branch = true\n')
+    with pytest.raises(OverlayError, match='needs `residual = "parallel"`'):
+        load_overlay(tmp_path / "one.toml")
+
+
 def test_the_table_of_families_is_current():
     page = (DOCS / "families.md").read_text()
     assert page == renewed(page), "run: python -m transformer_lens_vllm.authoring.table docs/families.md"

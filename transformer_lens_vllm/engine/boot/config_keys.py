@@ -9,8 +9,7 @@ _GEMMAS = "gemma gemma2 gemma3_text gemma4_text gemma4_unified_text"
 _DEEPSEEKS = "deepseek_v2 deepseek_v3 kimi_k2"
 _QWEN3_5 = "qwen3_5_text qwen3_5_moe_text qwen3_next"
 _LLAMAS = "llama mistral ministral3 phi3 granite qwen2 qwen3 smollm3 stablelm"
-_EXPERTS = f"mixtral qwen2_moe qwen3_moe {_DEEPSEEKS} qwen3_5_moe_text qwen3_next olmoe granitemoe glm4_moe"
-_EXPERTS += " llama4_text"
+_EXPERTS = f"mixtral qwen2_moe qwen3_moe {_DEEPSEEKS} qwen3_5_moe_text qwen3_next olmoe granitemoe glm4_moe llama4_text"
 _UNWINDOWED = (
     f"llama granite gemma phi gpt2 gptj gpt_neox opt bloom olmo2 {_DEEPSEEKS} granitemoe glm4_moe stablelm gpt_bigcode"
 )
