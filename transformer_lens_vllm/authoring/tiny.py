@@ -118,12 +118,13 @@ def save_tiny(config: PretrainedConfig, folder: str | Path, trust_remote_code: b
 
 
 def _shrink_text(config: PretrainedConfig) -> dict[str, Any]:
-    # Nemotron-H has no such key, and Llama 4 lists its layers of experts again from their step.
-    settings = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): config.num_hidden_layers}
-    settings |= {key: value for key, value in config.to_dict().items() if key != "moe_layers"}
     layers, heads, hidden = (
         config.attribute_map.get(name, name) for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")
     )
+    # Nemotron-H saves no count of its layers.
+    settings = {layers: config.num_hidden_layers} | config.to_dict()
+    # Llama 4 lists its layers of experts again from their step.
+    settings.pop("moe_layers", None)
     n_heads, d_model = settings[heads], settings[hidden]
     small = _lowered(settings, {**_CEILINGS, layers: _LAYERS, heads: _HEADS})
     sized_apart = settings.get("head_dim") or settings.get("v_head_dim")

@@ -110,11 +110,9 @@ class QueryLayout:
         return self._grids.join(products).flatten(1, 2)
 
     def _unseen_by(self, core: AttentionCore) -> Bool[Tensor, "token 1 column"]:
-        reach = window, chunk_size = core.window, core.chunk_size
-        if reach not in self._unseen:
-            own = self._tokens.positions
-            firsts = own - own % chunk_size if chunk_size else np.maximum(own + 1 - window, 0) if window else 0 * own
-            self._unseen[reach] = (self._positions < self._per_token(firsts)) | (self._positions > self._per_token(own))
+        if (reach := (core.window, core.chunk_size)) not in self._unseen:
+            first, last = map(self._per_token, (core.first_keys(self._tokens.positions), self._tokens.positions))
+            self._unseen[reach] = (self._positions < first) | (self._positions > last)
         return self._unseen[reach]
 
     @cached_property

@@ -25,6 +25,10 @@ class Block:
     named: NamedModule
     roles: dict[str, NamedModule]
 
+    @property
+    def has_mlp(self) -> bool:
+        return "mlp" in self.roles or "mlp_out" in self.roles
+
     def attention(self) -> AttentionCore | None:
         return attention_core(self.roles["attn"].module) if "attn" in self.roles else None
 
@@ -95,12 +99,12 @@ def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: 
     for layer, module in enumerate(stack.module):
         if not is_elsewhere(module):
             named = NamedModule(module, f"{stack.path}.{layer}")
-            blocks.append(Block(layer, named, _find_all(named, overlay.block, overlay)))
-            if "attn" not in blocks[-1].roles or not blocks[-1].roles.keys() & {"mlp", "mlp_out"}:
+            block = Block(layer, named, _find_all(named, overlay.block, overlay))
+            if "attn" not in block.roles or not block.has_mlp:
                 raise OverlayError(f"Overlay {overlay.name!r} finds no attention or no MLP in {named.path!r}.")
             if overlay.conventions.one_branch:
-                own = blocks[-1].roles
-                own.pop("attn" if own.keys() & {"mlp_out", "experts"} else "mlp", None)
+                del block.roles["attn" if block.roles.keys() & {"mlp_out", "experts"} else "mlp"]
+            blocks.append(block)
     return Layout(overlay, roles, blocks)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from vllm.config import VllmConfig
@@ -55,6 +56,12 @@ class AttentionCore:
     def chunk_size(self) -> int | None:
         """In Llama 4, a token attends only to those of its own chunk of the prompt."""
         return getattr(self.module, "attention_chunk_size", None)
+
+    def first_keys(self, positions: np.ndarray) -> np.ndarray:
+        """The earliest position that a query at each of these attends to."""
+        if self.chunk_size:
+            return positions - positions % self.chunk_size
+        return np.maximum(positions + 1 - self.window, 0) if self.window else np.zeros_like(positions)
 
     @property
     def sinks(self) -> torch.Tensor | None:

@@ -17,7 +17,7 @@ def tap_neurons(taps: TapRegistry, block: Block) -> None:
     out = block.roles.get("mlp_out")
     if out is None:
         reason = _FUSED_EXPERTS if "experts" in block.roles else "the overlay names no `mlp_out` layer"
-        if taps.conventions.one_branch and "attn" in block.roles:
+        if not block.has_mlp:
             reason = "this block has no MLP"
         taps.refuse([pre, pre_linear, post, f"{name}.out.hook_out"], reason)
         return

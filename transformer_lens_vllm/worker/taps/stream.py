@@ -154,12 +154,11 @@ def _tap_branches(taps: TapRegistry, block: Block, leave: _StreamTap) -> None:
         ln2 = None if taps.conventions.residual == "post_ln" else block.roles.get("ln2")
         reader = ln2 or first_of("mlp", "mlp_in", "mlp_out")
         mid = _StreamTap(taps, reader, [mid_site]).at_input_of(reader)
-    has_mlp = bool(block.roles.keys() & {"mlp", "mlp_out"})
     if "attn" in block.roles:
-        branch("hook_attn_out", first_of("ln1_post", "attn"), mid if has_mlp else leave)
+        branch("hook_attn_out", first_of("ln1_post", "attn"), mid if block.has_mlp else leave)
     else:
         taps.refuse([block_site(block.layer, "hook_attn_out")], "this block has an MLP alone")
-    if has_mlp:
+    if block.has_mlp:
         branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"), leave)
     else:
         taps.refuse([block_site(block.layer, "hook_mlp_out")], "this block has no MLP")
