@@ -1,6 +1,7 @@
 """One contender's process: boot beside the others, then measure when its turn comes."""
 
 import importlib
+import json
 import os
 import re
 import statistics
@@ -8,13 +9,16 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .profile import report_profiles
+from .shapes import SHAPES, Shape
 from .turns import reported, wait_for_turn
-from .work import ROWS, SHAPES, Row, Shape, Work, check
+from .work import ROWS, Row, Work, check
 
 
 def resident_bytes(field: str) -> int:
@@ -35,7 +39,7 @@ def measure(row: Row, shape: Shape, work: Work) -> dict[str, float]:
         Path("/proc/self/clear_refs").write_text("5")
     idle, times = resident_bytes("VmRSS"), []
     for _ in range(work.warm_up + row.repeats):
-        tokens = row.fresh_prompts()
+        tokens = row.fresh_prompts(shape)
         started = time.perf_counter()
         result = work.run(tokens)
         times.append(time.perf_counter() - started)
@@ -58,22 +62,33 @@ def boot(name: str, model: str, shape: Shape) -> Any:
     return importlib.import_module(f"{__package__}.contenders.{name}").Contender(model, shape)
 
 
-def main(name: str, model: str, shape_name: str, *row_names: str) -> None:
-    shape = SHAPES[shape_name]
-    contender = boot(name, model, shape)
+def main(name: str, model: str, shape: str, rows: list[str], profile: list[str]) -> None:
+    sizes, started = SHAPES[shape], time.perf_counter()
+    contender = boot(name, model, sizes)
+    with reported("boot") as result:
+        result["seconds"] = time.perf_counter() - started
     wait_for_turn()
-    measured = {}
-    for row_name in row_names:
+    measured, to_profile = {}, {}
+    for row_name in rows:
         row = ROWS[row_name]
         with reported(row_name) as result, torch.no_grad():
             if work := contender.prepare(row):
                 # Stock vLLM captures and edits nothing, so several rows are the same work to it.
                 key = (row.n_prompts, row.length, row.new_tokens) if name == "stock" else row_name
-                measured[key] = measured.get(key) or measure(row, shape, work)
+                measured[key] = measured.get(key) or measure(row, sizes, work)
                 result |= measured[key]
+                if row_name in profile:
+                    to_profile[row_name] = partial(_run_ours, contender, work, row), result["seconds"]
+    with torch.no_grad():
+        report_profiles(to_profile)
+
+
+def _run_ours(contender: Any, work: Work, row: Row) -> None:
+    contender.bridge.early_exit = row.exits_early
+    work.run(row.fresh_prompts(contender.shape))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(**json.loads(sys.argv[1]))
     # An engine takes seconds to shut down, and the parent ends its processes anyway.
     os._exit(0)

@@ -1,9 +1,7 @@
-"""Where this package's time goes on a GPU: `python -m benchmarks.profile SHAPE ROW ...`."""
+"""Where this package's time goes, on the host and on a GPU."""
 
-import argparse
 import cProfile
 import pstats
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -12,11 +10,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from .contenders.ours import Contender
-from .measure import measure
-from .work import ROWS, SHAPES
+from .turns import reported
 
-N_KERNELS = 40
+N_KERNELS, N_FUNCTIONS = 20, 40
 
 
 def covered(spans: list[tuple[float, float]]) -> float:
@@ -56,27 +52,11 @@ def host_profile(call: Callable[[], object], n_functions: int) -> str:
     return "\n".join(lines)
 
 
-@torch.no_grad()
-def print_profile(contender: Contender, row_name: str) -> None:
-    row = ROWS[row_name]
-    work = contender.prepare(row)
-    seconds = measure(row, contender.shape, work)["seconds"]
-    print(f"{row_name}: {device_profile(lambda: work.run(row.fresh_prompts()), seconds, N_KERNELS)}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("rows", nargs="+", choices=ROWS)
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("a profile is of GPU time. Run it on a machine with a GPU.")
-    with tempfile.TemporaryDirectory() as folder:
-        SHAPES[options.shape].save(Path(folder))
-        contender = Contender(folder, SHAPES[options.shape])
-        for row_name in options.rows:
-            print_profile(contender, row_name)
-
-
-if __name__ == "__main__":
-    main()
+def report_profiles(calls: dict[str, tuple[Callable[[], object], float]]) -> None:
+    """Of each row's call, with its seconds. The host's come first: the GPU's profiler leaves later launches slower."""
+    for name, (call, _) in calls.items():
+        with reported(f"host profile of {name}") as result:
+            result["text"] = host_profile(call, N_FUNCTIONS)
+    for name, (call, seconds) in calls.items() if torch.cuda.is_available() else ():
+        with reported(f"GPU profile of {name}") as result:
+            result["text"] = device_profile(call, seconds, N_KERNELS)

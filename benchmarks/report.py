@@ -1,4 +1,4 @@
-"""The manual's tables and chart, from one shape's results: `python -m benchmarks.report CHART.png PART.json ...`."""
+"""The manual's tables, and the first shape's chart: `python -m benchmarks.report CHART.png PART.json ...`."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from .work import ROWS
 LABELS = {
     "ours": "This package",
     "ours_mp": "The same, worker in another process",
+    "ours_piecewise": "The same, prompts in piecewise graphs",
     "transformer_lens_hf": "TransformerLens",
     "vllm_lens": "vllm-lens",
     "nnsight": "nnsight",
@@ -28,7 +29,7 @@ def figures_of(parts: list[dict]) -> tuple[Figures, Figures]:
     for results in parts:
         for name in LABELS.keys() & results.keys():
             for row, result in results[name].items():
-                if "error" in result:
+                if "tokens_per_second" not in result:
                     continue
                 if row not in results["stock"]:
                     seconds[name][row] = result["seconds"]
@@ -53,7 +54,7 @@ def print_table(figures: Figures, stock: dict[str, dict] | None = None) -> None:
 
 
 def draw(shares: Figures, file: str) -> None:
-    names, rows = [name for name in shares if shares[name] and name != "ours_mp"], rows_in(shares)
+    names, rows = [name for name in shares if shares[name] and not name.startswith("ours_")], rows_in(shares)
     figure = Figure(figsize=(8, 1 + len(rows) * (0.1 + 0.08 * len(names))), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(names)
     for place, name in enumerate(names):
@@ -69,10 +70,14 @@ def draw(shares: Figures, file: str) -> None:
 
 def main(chart: str, *files: str) -> None:
     parts = [json.loads(Path(file).read_text())["results"] for file in files]
-    shares, seconds = figures_of(parts)
-    print_table(shares, {row: result for results in parts for row, result in results["stock"].items()})
-    print_table(seconds)
-    draw(shares, chart)
+    for number, shape in enumerate(dict.fromkeys(shape for part in parts for shape in part)):
+        own = [part[shape] for part in parts if shape in part]
+        shares, seconds = figures_of(own)
+        print(f"{shape}\n")
+        print_table(shares, {row: result for results in own for row, result in results["stock"].items()})
+        print_table(seconds)
+        if not number:
+            draw(shares, chart)
 
 
 if __name__ == "__main__":

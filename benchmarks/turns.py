@@ -25,7 +25,7 @@ Result = dict[str, Any]
 def environment_of(name: str) -> dict[str, str]:
     # vllm-lens patches every engine in its environment.
     inherited = {key: value for key, value in os.environ.items() if key != "VLLM_LENS_DISABLE"}
-    own = {} if name == "vllm_lens" else {"VLLM_LENS_DISABLE": "1"}
+    own = {} if name.endswith("vllm_lens") else {"VLLM_LENS_DISABLE": "1"}
     return inherited | own | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 

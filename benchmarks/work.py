@@ -1,87 +1,20 @@
-"""The models and the rows of work, and the check that a contender really did one."""
+"""The rows of work, and the check that a contender really did one."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-D_VOCAB = 128256
-MAX_MODEL_LEN = 1024
+from .shapes import Shape
+
 METRIC_TOKENS = (5, 6)
 N_COMPLETIONS = 4
+ZEROED_HEAD = 1
 N_PROBES, TOP_K, CLAMP_LEVEL = 8, 64, 100.0
 # For vLLM's `SamplingParams`.
 GREEDY = {"temperature": 0.0, "ignore_eos": True, "detokenize": False}
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A Llama's sizes."""
-
-    n_layers: int
-    d_model: int
-    d_mlp: int
-    n_heads: int
-    # Room for two full steps. With None, the engine keeps all its default settings.
-    kv_cache_bytes: int | None = None
-    d_vocab: int = D_VOCAB
-    dtype: str = "bfloat16"
-
-    def engine_options(self) -> dict[str, Any]:
-        """For every contender that runs vLLM. The low share only lets several engines start on one card."""
-        limits = {
-            "max_model_len": MAX_MODEL_LEN,
-            "kv_cache_memory_bytes": self.kv_cache_bytes,
-            "gpu_memory_utilization": 0.05,
-        }
-        return {"load_format": "dummy", "dtype": self.dtype, **(limits if self.kv_cache_bytes else {})}
-
-    def family_settings(self) -> dict[str, Any]:
-        return {
-            "model_type": "llama",
-            "architectures": ["LlamaForCausalLM"],
-            "intermediate_size": self.d_mlp,
-            "num_key_value_heads": self.n_heads // 4,
-            "max_position_embeddings": 8192,
-        }
-
-    def save(self, folder: Path) -> None:
-        """A config and a tokenizer. Weights are random, and never touch the disk."""
-        from tokenizers import Tokenizer, models, pre_tokenizers
-        from transformers import AutoConfig, PreTrainedTokenizerFast
-
-        AutoConfig.for_model(
-            **self.family_settings(),
-            vocab_size=self.d_vocab,
-            hidden_size=self.d_model,
-            num_hidden_layers=self.n_layers,
-            num_attention_heads=self.n_heads,
-            bos_token_id=0,
-            eos_token_id=0,
-            dtype=self.dtype,
-        ).save_pretrained(folder)
-        words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(self.d_vocab)}, unk_token="w1"))
-        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        special = {"bos_token": "w0", "eos_token": "w0", "pad_token": "w0"}
-        PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
-
-
-class GPT2Shape(Shape):
-    """A GPT-2's sizes."""
-
-    def family_settings(self) -> dict[str, Any]:
-        return {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_inner": self.d_mlp}
-
-
-SHAPES = {
-    # Llama-3.1-8B's and Llama-3.2-1B's, and one that only shows that the benchmark runs.
-    "8b": Shape(32, 4096, 14336, 32, 5 * 2**30),
-    "1b": Shape(16, 2048, 8192, 32, 3 * 2**29),
-    "tiny": Shape(2, 128, 256, 4, 2**27),
-}
 
 
 @dataclass(frozen=True)
@@ -100,6 +33,7 @@ class Row:
     - "probes": at the first of four layers, add `vectors[i]` to prompt i's tokens that lie along `direction`. It
       returns each layer's `[prompts, tokens, probe]`.
     - "clamp": at eight layers, hold the stream along `direction` at `CLAMP_LEVEL` or more. It returns the last level.
+    - "head": zero `ZEROED_HEAD` at the middle layer. It returns that layer's neurons.
     - "sae": it returns the values and indices of an SAE's strongest features. Blocks above its layer need not run.
     """
 
@@ -119,8 +53,12 @@ class Row:
 
     @property
     def is_readout(self) -> bool:
-        """Of the peers, only TransformerLens runs one of these, the SAE."""
-        return self.extra in ("probes", "clamp", "sae")
+        """It returns something other than the stream. Of the peers, only TransformerLens runs one of these, the SAE."""
+        return self.extra in ("probes", "clamp", "sae", "head")
+
+    @property
+    def exits_early(self) -> bool:
+        return self.extra in ("early exit", "harvest", "sae")
 
     def layers(self, shape: Shape) -> list[int]:
         if self.all_layers:
@@ -129,8 +67,8 @@ class Row:
             return list(range(0, shape.n_layers, max(shape.n_layers // count, 1)))
         return [shape.n_layers // 2 - (self.extra in ("early exit", "harvest"))]
 
-    def fresh_prompts(self) -> torch.Tensor:
-        tokens = torch.randint(1, D_VOCAB, (self.n_prompts, self.length))
+    def fresh_prompts(self, shape: Shape) -> torch.Tensor:
+        tokens = torch.randint(1, shape.d_vocab, (self.n_prompts, self.length))
         if self.n_scored:
             firsts = torch.arange(self.n_prompts) // N_COMPLETIONS * N_COMPLETIONS
             tokens[:, : -self.n_scored] = tokens[firsts, : -self.n_scored]
@@ -156,6 +94,9 @@ ROWS = {
     "python-hook": Row("one 16-token prompt, one Python hook", 1, 16, extra="hook", repeats=21),
     "decode": Row("decode, batch 1, one layer", 1, 16, new_tokens=128),
     "steer": Row("decode, batch 64, one layer, a vector for each", 64, 16, new_tokens=128, extra="steer"),
+    "steer-1": Row("decode, batch 1, one layer, steered", 1, 16, new_tokens=128, extra="steer", repeats=5),
+    "steer-256": Row("decode, batch 256, one layer, a vector for each", 256, 16, new_tokens=128, extra="steer"),
+    "head": Row("decode, batch 64, a head zeroed, one layer's neurons", 64, 16, new_tokens=128, extra="head"),
     "project": Row("decode, batch 64, all layers, projected", 64, 16, True, 128, "project"),
     "early-exit": Row("128 x 512 tokens, early exit halfway", 128, 512, extra="early exit"),
     "harvest": Row("1024 x 512 tokens, early exit, to disk", 1024, 512, extra="harvest", repeats=1),
@@ -213,6 +154,9 @@ def check_readout(row: Row, shape: Shape, result: list[torch.Tensor]) -> None:
             "these are no top features"
         )
         assert (indices.sort().values.diff() > 0).all(), "a feature came twice"
+    elif row.extra == "head":
+        (neurons,) = result
+        assert neurons.shape[2] == shape.d_mlp and neurons.isfinite().all() and neurons.any(dim=2).all(), "no neurons"
     elif row.extra == "clamp":
         assert (result[0] > 0.98 * CLAMP_LEVEL).all(), "the stream was not clamped"
     else:

@@ -19,7 +19,8 @@ from benchmarks.notebook.rows import OURS, THEIRS
 from benchmarks.profile import covered
 from benchmarks.server.load import measure_streams
 from benchmarks.server.servers import Ours
-from benchmarks.work import ROWS, SHAPES, check
+from benchmarks.shapes import SHAPES
+from benchmarks.work import ROWS, check
 
 SHAPE = SHAPES["tiny"]
 # The family and dtype of the 8B shape. The command's own tiny shape has those of gpt2.
@@ -63,12 +64,12 @@ def test_a_readout_row_of_zeros_fails_the_check(contender, name, message):
     row = shortened(ROWS[name])
     work = contender.prepare(row)
     with pytest.raises(AssertionError, match=message):
-        check(row, SHAPE, work, [0 * x for x in work.run(row.fresh_prompts())])
+        check(row, SHAPE, work, [0 * x for x in work.run(row.fresh_prompts(SHAPE))])
 
 
 def test_the_score_row_shares_prompts_and_refuses_what_is_no_log_probability(contender):
     row = replace(shortened(ROWS["score"]), n_prompts=8)
-    tokens, work = row.fresh_prompts(), contender.prepare(row)
+    tokens, work = row.fresh_prompts(SHAPE), contender.prepare(row)
     assert len(tokens[:, :-3].unique(dim=0)) == 2 and len(tokens.unique(dim=0)) == 8
     scores = work.run(tokens)
     scores[5, 1] = 0

@@ -33,6 +33,8 @@ V, READ = random_vector(128), random_vector(128, seed=1) / 11
 ENGINES = {
     "default": {},
     "transformers": {"model_impl": "transformers"},
+    # What FlashAttention 2 and FlashInfer get.
+    "piecewise": {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}},
     "other-process": {"distributed_executor_backend": "mp"},
     # With its warm-up, this runner first spends minutes compiling samplers.
     "runner-v1": {"kernel_config": {"enable_jit_warmup": False}},
@@ -59,7 +61,7 @@ def bridge(request, tiny):
 
 
 class Steps:
-    """Counts the steps of a `with` block."""
+    """Counts the steps of a `with` block. `replays` are of the graph lane, and `piecewise` ones are also `eager`."""
 
     def __init__(self, bridge):
         self.bridge = bridge
@@ -70,7 +72,9 @@ class Steps:
 
     def __exit__(self, *exception):
         after = self.bridge.step_counts
-        self.replays, self.eager = after.graph_replays - self.before.graph_replays, after.eager - self.before.eager
+        self.piecewise = after.piecewise - self.before.piecewise
+        self.replays = after.graph_replays - self.before.graph_replays - self.piecewise
+        self.eager = after.eager - self.before.eager + self.piecewise
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -259,53 +263,9 @@ def test_python_hooks_and_logits_processors(bridge, llama_oracle):
     assert_logits_processors_keep_to_their_prompts(bridge)
 
 
-def test_a_few_python_hooks_on_the_stream_run_around_graph_replays(bridge, llama_oracle, request):
-    prompts, seen = [random_tokens(length, seed=length).tolist() for length in (5, 9, 2)], []
-
-    def square(x, hook):
-        return x + 0.3 * x.square()
-
-    def watch(x, hook):
-        seen.append(x.clone())
-
-    # Given out of order. Each must see what the hooks and edits before it did, and none of what follows.
-    mlp = "blocks.2.hook_mlp_out"
-    hooks = [(mlp, square), (PRE, edits.Add(V, 0.2)), (PRE, square), (PRE, edits.Scale(0.7)), (PRE, watch)]
-    options = {"return_cache": True, "names_filter": in_graphs, "device": "cpu", **GREEDY}
-    with Steps(bridge) as steps:
-        tokens, cache = bridge.generate(prompts, 6, fwd_hooks=hooks, **options)
-    assert (steps.replays, steps.eager) == ((0, 7) if "runner-v1" in request.node.name else (7, 0))
-    assert len(seen) == 7
-    assert torch.equal(torch.cat(seen, dim=1).cpu(), cache[PRE])
-    assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row: hooks)
-    with Steps(bridge) as steps:
-        bridge.run_with_hooks(prompts, fwd_hooks=[*hooks, (POST, watch)])
-    assert (steps.replays, steps.eager) == (0, 1)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("n_queries", "n_keys", "d_head", "d_rotary"), [(32, 8, 128, 128), (5, 1, 80, 24)])
-def test_twin_kernels_equal_vllms(dtype, n_queries, n_keys, d_head, d_rotary):
-    from vllm import _custom_ops
-
-    from transformer_lens_vllm.worker.graph import elementwise
-
-    ours = 3 * random_vector(7, (n_queries + 2 * n_keys) * d_head).to("cuda", dtype)
-    theirs, expected = ours.clone(), ours.new_empty(7, ours.shape[1] // 2)
-    torch.ops._C.silu_and_mul(expected, ours)
-    assert_close(elementwise.silu_and_mul(ours), expected, 2 * torch.finfo(dtype).eps)
-    gate, linear = (leaf := ours.detach().float().requires_grad_()).chunk(2, dim=1)
-    (gradient,) = torch.autograd.grad(torch.nn.functional.silu(gate) * linear, leaf, expected.float())
-    assert_close(elementwise.silu_and_mul_backward(ours, expected), gradient, 8 * torch.finfo(dtype).eps)
-    positions, table = random_tokens(7).cuda(), random_vector(320, d_rotary, seed=1).to(ours)
-    widths = [n_queries * d_head, n_keys * d_head, n_keys * d_head]
-    elementwise.rotate(positions, *ours.split(widths, dim=1)[:2], d_head, table)
-    _custom_ops.rotary_embedding(positions, *theirs.split(widths, dim=1)[:2], d_head, table, True)
-    assert_close(ours, theirs, 2 * torch.finfo(dtype).eps)
-
-
 @pytest.mark.parametrize(
-    ("d_head", "engine"), [(64, "default"), (128, "default"), (256, "default"), (64, "runner-v1"), (128, "runner-v1")]
+    ("d_head", "engine"),
+    [(64, "default"), (128, "default"), (256, "default"), (128, "piecewise"), (64, "runner-v1"), (128, "runner-v1")],
 )
 def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_head, engine):
     """FlashAttention chooses its mask and its tiles by the head size and by the longest prompt that it expects."""

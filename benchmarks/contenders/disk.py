@@ -5,7 +5,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..work import ONCE, Row, Shape, Work
+from ..shapes import Shape
+from ..work import ONCE, Row, Work
 
 N_FILES = 32
 

@@ -5,7 +5,8 @@ import asyncio
 from interp_engine import AblateSpec, Address, AddSpec, SteeringSpec, load_model
 from vllm import SamplingParams
 
-from ..work import GREEDY, ONCE, TWICE, Row, Shape, Work
+from ..shapes import Shape
+from ..work import GREEDY, ONCE, TWICE, Row, Work
 
 # What vLLM's offline `LLM` chooses on a large card. The async engine that this peer builds would take smaller steps.
 STEP_SIZES = {"max_num_batched_tokens": 16384, "max_num_seqs": 1024}

@@ -9,7 +9,8 @@ from nnsight import save
 from nnsight.modeling.vllm import VLLM
 from vllm import SamplingParams
 
-from ..work import GREEDY, METRIC_TOKENS, ONCE, TWICE, Row, Shape, Work, with_clean_token
+from ..shapes import Shape
+from ..work import GREEDY, METRIC_TOKENS, ONCE, TWICE, Row, Work, with_clean_token
 
 # A block resumes once for each request, layer and step, so 128 steps of the projected row would take most of a minute.
 PROJECTED_TOKENS = 16

@@ -2,9 +2,12 @@
 
 import tempfile
 
+import torch
+
 from transformer_lens_vllm import VLLMBridge, edits, patching, readouts
 
-from ..work import CLAMP_LEVEL, TOP_K, Row, Shape, Work, logit_difference, random_sae
+from ..shapes import Shape
+from ..work import CLAMP_LEVEL, TOP_K, ZEROED_HEAD, Row, Work, logit_difference, random_sae
 
 GREEDY = {"do_sample": False, "stop_at_eos": False, "verbose": False}
 
@@ -21,13 +24,15 @@ class Contender:
     def prepare(self, row: Row) -> Work | None:
         bridge, vectors = self.bridge, row.vectors(self.shape)
         names = [f"blocks.{layer}.hook_resid_post" for layer in row.layers(self.shape)]
-        bridge.early_exit = row.extra in ("early exit", "harvest", "sae")
+        bridge.early_exit = row.exits_early
         if row.extra == "patch":
             return Work(self._patch, None)
         if row.extra == "score":
             return Work(lambda tokens: bridge.score(*tokens.tensor_split([-row.n_scored], dim=1)).cpu(), None)
         if row.extra == "harvest":
             return self._harvest(names)
+        if row.extra == "head":
+            return self._zero_head(row)
         if row.is_readout:
             return self._read_out(row, names)
         on_device = vectors[0].to(bridge.cfg.device, bridge.cfg.dtype)
@@ -63,6 +68,20 @@ class Contender:
                 return list(bridge.generate(tokens, row.new_tokens, return_cache=True, **GREEDY, **options)[1].values())
             cache = bridge.run_with_cache(tokens, return_type=None, **options)[1]
             return [cache["sae.values"], cache["sae.indices"]]
+
+        return Work(run, None)
+
+    def _zero_head(self, row: Row) -> Work:
+        (layer,), kept = row.layers(self.shape), torch.ones(self.shape.n_heads, 1)
+        kept[ZEROED_HEAD] = 0
+        z, neurons = f"blocks.{layer}.attn.hook_z", f"blocks.{layer}.mlp.hook_post"
+        options = {"return_cache": True, "fwd_hooks": [(z, edits.Scale(kept))], "device": "cpu", **GREEDY}
+        # With random weights a head changes too little to be seen in the neurons.
+        heads = self.bridge.generate(row.fresh_prompts(self.shape), 4, names_filter=[z, neurons], **options)[1][z]
+        assert heads.any(dim=3).eq(kept[:, 0].bool()).all(), "the head was not zeroed"
+
+        def run(tokens):
+            return [self.bridge.generate(tokens, row.new_tokens, names_filter=neurons, **options)[1][neurons]]
 
         return Work(run, None)
 

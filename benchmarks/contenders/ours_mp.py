@@ -1,6 +1,7 @@
 """This package, with the worker in another process, as it is on several GPUs."""
 
-from ..work import Row, Shape, Work
+from ..shapes import Shape
+from ..work import Row, Work
 from . import ours
 
 

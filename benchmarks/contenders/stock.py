@@ -3,12 +3,14 @@
 import torch
 from vllm import LLM, SamplingParams
 
-from ..work import GREEDY, Row, Shape, Work
+from ..shapes import Shape
+from ..work import GREEDY, Row, Work
 
 
 class Contender:
     def __init__(self, model: str, shape: Shape) -> None:
         self.llm = LLM(model, **shape.engine_options())
+        self.shape = shape
 
     def prepare(self, row: Row) -> Work | None:
         if row.extra in ("patch", "harvest"):
@@ -36,5 +38,5 @@ class Contender:
             return torch.tensor([each.logprobs[-n_scored:] for each in scored])
 
         # One call takes many seconds, so a few prompts warm it up.
-        run(row.fresh_prompts()[:64])
+        run(row.fresh_prompts(self.shape)[:64])
         return Work(run, None, warm_up=False)

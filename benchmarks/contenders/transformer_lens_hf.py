@@ -5,7 +5,8 @@ from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from ..work import ONCE, TOP_K, TWICE, Row, Shape, Work, logit_difference, random_sae
+from ..shapes import Shape
+from ..work import ONCE, TOP_K, TWICE, Row, Work, logit_difference, random_sae
 
 # As many as one of vLLM's steps takes. Attention scores are held whole, so more would only cost memory.
 BATCH_TOKENS = 16384
@@ -33,7 +34,7 @@ class Contender:
 
     def prepare(self, row: Row) -> Work | None:
         # It has no writer, and a long job is only more of the same batches.
-        if row.is_large or row.extra in ("probes", "clamp"):
+        if row.is_large or row.extra in ("probes", "clamp", "head"):
             return None
         if row.extra == "patch":
             return Work(self._patch, None, **ONCE)

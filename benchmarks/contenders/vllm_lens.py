@@ -4,7 +4,8 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm_lens import Hook, SteeringVector
 
-from ..work import GREEDY, METRIC_TOKENS, ONCE, TWICE, Row, Shape, Work, with_clean_token
+from ..shapes import Shape
+from ..work import GREEDY, METRIC_TOKENS, ONCE, TWICE, Row, Work, with_clean_token
 
 # A decode step costs the same at any of these lengths. Its hooks run once for each request, layer and step, so 128
 # steps of the projected row would take a minute.

@@ -7,19 +7,20 @@ import statistics
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..measure import boot
+from ..profile import report_profiles
+from ..shapes import Shape
 from ..turns import Result, reported, wait_for_turn
-from ..work import Shape
 from .memory import watch_memory
 from .rows import OURS, ROWS, SHAPES, Call, Check, Row
 
 MOST_REPEATS = 15
-N_KERNELS, N_FUNCTIONS = 8, 14
 
 
 class Session:
@@ -62,18 +63,6 @@ class Session:
             torch.cuda.synchronize()
 
 
-def report_profiles(session: Session, seconds: dict[str, float]) -> None:
-    """The host's first, since the GPU's profiler leaves later launches slower."""
-    from ..profile import device_profile, host_profile
-
-    for name in seconds:
-        with reported(f"host profile of {name}") as result:
-            result["text"] = host_profile(lambda name=name: session.run(ROWS[name]), N_FUNCTIONS)
-    for name in seconds if session.on_gpu else ():
-        with reported(f"GPU profile of {name}") as result:
-            result["text"] = device_profile(lambda name=name: session.run(ROWS[name]), seconds[name], N_KERNELS)
-
-
 def main(contender: str, shape: str, folder: str, rows: list[str], profile: list[str], row_seconds: float) -> None:
     started = time.perf_counter()
     session = Session(contender, SHAPES[shape], Path(folder))
@@ -88,9 +77,9 @@ def main(contender: str, shape: str, folder: str, rows: list[str], profile: list
         with reported(name) as result:
             session.measure(ROWS[name], result, row_seconds, others_bytes)
         if name in profile and "seconds" in result:
-            to_profile[name] = result["seconds"]
+            to_profile[name] = partial(session.run, ROWS[name]), result["seconds"]
     if session.is_ours:
-        report_profiles(session, to_profile)
+        report_profiles(to_profile)
 
 
 if __name__ == "__main__":

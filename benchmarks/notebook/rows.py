@@ -8,8 +8,9 @@ from typing import Any
 import pandas
 import torch
 
-from ..work import METRIC_TOKENS, GPT2Shape, Shape
-from ..work import SHAPES as SIZED_SHAPES
+from ..shapes import SHAPES as SIZED_SHAPES
+from ..shapes import GPT2Shape, Shape
+from ..work import METRIC_TOKENS
 
 OURS, THEIRS = "ours", "transformer_lens_hf"
 SHAPES = {

@@ -12,7 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..measure import measure
-from ..work import ROWS, SHAPES, Row, Shape
+from ..shapes import SHAPES, Shape
+from ..work import ROWS, Row
 from .load import measure_streams
 from .servers import SERVERS
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import aiohttp
 import torch
 
-from ..work import Row, Shape
+from ..shapes import Shape
+from ..work import Row
 from .servers import Stock
 
 
@@ -29,7 +30,7 @@ def measure_streams(server: Stock, row: Row, shape: Shape) -> dict[str, float]:
     def bodies() -> list[bytes]:
         shared = {"max_tokens": row.new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
         shared |= {"stream_options": {"include_usage": True}}
-        texts = [" ".join(f"w{token}" for token in prompt) for prompt in row.fresh_prompts().tolist()]
+        texts = [" ".join(f"w{token}" for token in prompt) for prompt in row.fresh_prompts(shape).tolist()]
         return [
             json.dumps({"messages": [{"role": "user", "content": text}], **shared, **own}).encode()
             for text, own in zip(texts, extras, strict=True)
@@ -46,6 +47,9 @@ def measure_streams(server: Stock, row: Row, shape: Shape) -> dict[str, float]:
     return {
         "seconds": seconds,
         "tokens_per_second": row.n_prompts * row.repeats * row.new_tokens / seconds,
+        "chunks": statistics.mean(
+            sum(line.startswith(b"data: {") for line in each.lines) for own in by_client for each in own
+        ),
         "first_token_seconds": statistics.median(each.first_token_seconds for own in by_client for each in own),
     }
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from ..shapes import Shape
 from ..turns import BOOT_SECONDS, environment_of, kill_group
-from ..work import Shape
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 

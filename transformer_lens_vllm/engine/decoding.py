@@ -31,8 +31,9 @@ class Decoding:
         unembedding: Unembedding,
         outputs: list[CaptureBuffers],
         flush: Callable[[], None],
+        is_due: Callable[[int], bool],
     ) -> None:
-        """`flush` waits until the rows captured so far can be read."""
+        """`flush` waits until the rows captured so far can be read. A stream gets its nth token if `is_due(n)`."""
         generation, n_prompts = spec.generation, len(spec.prompts)
         assert generation is not None
         if generation.stop_strings and backend.tokenizer is None:
@@ -52,14 +53,15 @@ class Decoding:
             for capture in spec.captures
             for positions, length in zip(capture.positions, spec.padding.lengths, strict=True)
         )
-        # (prompt, index among its new tokens)
-        self.ready: Feed[tuple[int, int]] = Feed()
+        # (prompt, indices among its new tokens)
+        self.ready: Feed[tuple[int, range]] = Feed()
         self._n_new = spec.n_new
         self._streams = generation.streams
         self._streams_captures = generation.flushes or any(capture.streamed for capture in spec.captures)
         self._device = torch.device(backend.info.device)
         self._unembedding = unembedding
         self._flush = flush
+        self._is_due = is_due
         self._n_run, self._n_announced = [0] * n_prompts, [0] * n_prompts
         self._watch = None
         if rule := generation.stop_when:
@@ -91,14 +93,15 @@ class Decoding:
 
     def _announce_certain(self, prompt: int) -> None:
         """The tokens that no stopping criterion can still take back."""
-        n_certain = min(self._n_run[prompt], len(self.sequences[prompt].tokens))
+        sequence, n_announced = self.sequences[prompt], self._n_announced[prompt]
+        n_certain = min(self._n_run[prompt], len(sequence.tokens))
         if self.judge is not None:
             n_certain = min(n_certain, self.judge.n_judged)
-        for index in range(self._n_announced[prompt], n_certain):
+        if n_certain > n_announced and (not n_announced or sequence.ended or self._is_due(n_certain)):
             if self._streams_captures:
                 self._flush()
-            self.ready.add((prompt, index))
-        self._n_announced[prompt] = n_certain
+            self.ready.add((prompt, range(n_announced, n_certain)))
+            self._n_announced[prompt] = n_certain
 
     def _logits_at(self, step: int) -> Float[Tensor, "batch d_vocab"]:
         self._flush()

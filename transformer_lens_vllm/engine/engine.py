@@ -79,6 +79,8 @@ class Engine:
         self._in_process = options.executor(keywords) == "uni"
         if self._in_process and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
             raise RuntimeError("Inside a torch.distributed job, pass distributed_executor_backend='mp'.")
+        # Whether no code of a user's runs in this process, as in a server.
+        self.owns_process = False
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Job | Errand | None] = queue.SimpleQueue()
         self._ids = itertools.count(1)
@@ -113,6 +115,7 @@ class Engine:
         if job.lockstep and (problem := self.runtime.loop.admission.why_not_alone(job.requests)):
             raise ValueError(problem)
         job.plan.id, job.engine, job.runs_hooks_in_caller = next(self._ids), self, blocking
+        job.plan.may_record = blocking or self.owns_process or not self._in_process
         with torch.inference_mode(False):
             self.runtime.allocator.allocate(job)
             job.direct = self._direct_run(job.plan) if job.plan.direct else None

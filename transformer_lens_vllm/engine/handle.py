@@ -126,8 +126,14 @@ class GenerationHandle(LocalHandle):
         self._decoding = decoding
 
     async def events(self) -> AsyncIterator[TokenEvent]:
-        async for prompt, index in self._decoding.ready.until(self._job.done):
-            yield self._event(prompt, index)
+        async for prompt, indices in self._decoding.ready.until(self._job.done):
+            for index in indices:
+                yield self._event(prompt, index)
+
+    async def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
+        """One prompt's events as the engine hands them over: one at a time, unless many jobs stream."""
+        async for prompt, indices in self._decoding.ready.until(self._job.done):
+            yield [self._event(prompt, index) for index in indices]
 
     def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
         """A capture's sites, or its readout's parts, at positions that an event has passed. They may be views."""

@@ -77,6 +77,7 @@ class Job:
         self.readouts: ReadoutUpload | None = None
         self.lockstep = plan.has_python_hooks() and plan.direct is None
         self.one_step_at_a_time = self.lockstep or SAMPLER in plan.writes
+        self.streams = False
         self.n_finished = 0
         # As in the spec.
         self.cache_salt: str | None = None

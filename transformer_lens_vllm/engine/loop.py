@@ -19,6 +19,10 @@ from .job import Job
 from .ranks import EngineDeadError, Link, LocalRank
 from .salts import cache_salts
 
+# Streams are read in this interpreter, and to serve more of them after each step would hold up the next.
+_STREAMS_PER_STEP = 8
+_LONGEST_STREAM_INTERVAL = 16
+
 
 @dataclass(eq=False)
 class _Run:
@@ -74,6 +78,9 @@ class Loop:
         self._loaded_loras: set[int] = set()
         self._salt_epoch = 0
         self._n_turns = 0
+        self._marked_in = -1
+        # A stream gets its tokens once in this many steps.
+        self.stream_interval = 1
 
     def serve_hook(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
         run = self._runs.get(job)
@@ -120,6 +127,7 @@ class Loop:
             self._admit()
             if self._core.is_busy() or any(run.living for run in self._started.values()):
                 careful = any(run.living and run.job.one_step_at_a_time for run in self._started.values())
+                self._prepare_streams()
                 outputs = self._core.step(careful or bool(self._between_steps))
         # Outside the isolation, because a stopping criterion may call another bridge.
         for output in outputs:
@@ -133,7 +141,7 @@ class Loop:
         """Make sure that the rows of every step that has come back are in the job's buffers, or raise."""
         if (run := self._runs[job]).flushed_in < self._n_turns:
             for rank in run.opened_on:
-                if error := rank.call("flush", job):
+                if error := rank.call("flush", job, self._marked_in == self._n_turns):
                     raise RuntimeError(f"Rank {rank.number}: {error}")
             self._collect_chunks()
             run.flushed_in = self._n_turns
@@ -155,6 +163,14 @@ class Loop:
                 errand.done.set_exception(error)
         while self._runs:
             self._runs.popitem()[1].job.done.set_result(None)
+
+    def _prepare_streams(self) -> None:
+        streams = [run.job for run in self._started.values() if run.job.streams]
+        self.stream_interval = min(-(-len(streams) // _STREAMS_PER_STEP), _LONGEST_STREAM_INTERVAL) or 1
+        # This turn's tokens are those of the step in flight, which a rank in this process has launched already.
+        if isinstance(rank := self.ranks[0], LocalRank) and self._core.is_busy():
+            rank.call("mark", any(job.outputs for job in streams))
+            self._marked_in = self._n_turns
 
     def _run_between_steps(self, run: _Run | Errand) -> None:
         if isinstance(run, Errand):

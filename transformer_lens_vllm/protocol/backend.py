@@ -78,6 +78,8 @@ class StepCounts(Struct):
     tokens: int = 0
     # Tokens that ran twice, because their request was preempted.
     recomputed_tokens: int = 0
+    # Of the graph replays, those that stopped between pieces for hooks that no kernel serves.
+    piecewise: int = 0
 
 
 class WeightUpdate(Struct, frozen=True):

@@ -23,6 +23,8 @@ class BootSettings(Struct):
     overlays: list[Overlay]
     in_process: bool
     size_kv_cache: bool
+    # Whether prompts take piecewise graphs even where they could have whole ones.
+    piecewise_prompts: bool
 
 
 class RankCapture(Struct):
@@ -65,6 +67,8 @@ class RankPlan(Struct, kw_only=True):
     # The boot check's reference: take no CUDA graph.
     eager: bool = False
     generates: bool = False
+    # Whether a rank may record a CUDA graph for it, during which nobody in its process may wait for the whole device.
+    may_record: bool = False
     # None for a job of the scheduler.
     direct: DirectPlan | None = None
 

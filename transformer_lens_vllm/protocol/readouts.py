@@ -95,7 +95,7 @@ def read(op: ReadoutOp, weights: dict[str, Tensor], x: Float[Tensor, "token ..."
     """The parts of the result, by token."""
     rows, (shape, _) = x.reshape(-1, op.d_in), op.parts(tuple(x.shape[1:]))[VALUES]
     if op.kind == "linear":
-        return {VALUES: _affine(weights, rows).float().view(len(x), *shape)}
+        return {VALUES: affine(weights, rows).float().view(len(x), *shape)}
     tops = [
         (_top_features if op.head is None else _top_tokens)(op, weights, part) for part in in_pieces(rows, op.d_out)
     ]
@@ -123,14 +123,14 @@ def pooled(parts: dict[str, Tensor], lengths: Int[Tensor, " prompt"], d_out: int
     return dict(zip((VALUES, INDICES), map(torch.cat, zip(*tops, strict=True)), strict=True))
 
 
-def _affine(weights: dict[str, Tensor], rows: Tensor) -> Tensor:
+def affine(weights: dict[str, Tensor], rows: Tensor) -> Tensor:
     rows = rows.to(weights["matrix"].dtype)
     # In SAELens' order, so that half precision rounds alike.
     return ((rows - weights["centre"] if "centre" in weights else rows) @ weights["matrix"]).add_(weights["bias"])
 
 
 def _top_features(op: ReadoutOp, weights: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
-    features = _affine(weights, rows)
+    features = affine(weights, rows)
     if "scale" in weights:
         features *= weights["scale"]
     if "threshold" in weights:

@@ -32,6 +32,7 @@ from .uploads import Uploads
 async def make_app(context: BridgeContext, settings: ServerSettings, catalogue: Catalogue) -> FastAPI:
     backend = context.backend
     assert isinstance(backend, LocalBackend)
+    backend.engine.owns_process = True
     # Requests name each hook that they want, so none needs turning on.
     vars(context.cfg).update(dict.fromkeys(FLAGS.values(), True))
     _check_fit(catalogue, context)

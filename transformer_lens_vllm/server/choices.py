@@ -73,12 +73,15 @@ class Choices:
             self._started = asyncio.ensure_future(asyncio.to_thread(self._start))
         return await asyncio.shield(self._started)
 
-    async def events(self, index: int) -> AsyncIterator[TokenEvent]:
+    async def events(self, index: int, one_by_one: bool) -> AsyncIterator[list[TokenEvent]]:
         choice = (await self.started())[index]
-        async for event in choice.handle.events():
-            choice.n_tokens += 1
-            self._metrics.count_token(choice.n_prompt, choice.n_tokens, time.monotonic() - self._arrived)
-            yield event
+        async for batch in choice.handle.event_batches():
+            for events in [[each] for each in batch] if one_by_one else [batch]:
+                self._metrics.count_tokens(
+                    choice.n_prompt, choice.n_tokens, len(events), time.monotonic() - self._arrived
+                )
+                choice.n_tokens += len(events)
+                yield events
         # With no last token, the job has failed.
         await choice.handle
 

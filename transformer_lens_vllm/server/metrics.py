@@ -32,9 +32,9 @@ class Metrics:
             )
         )
 
-    def count_token(self, n_prompt: int, n_tokens: int, seconds: float) -> None:
-        self._new_tokens.inc()
-        if n_tokens == 1:
+    def count_tokens(self, n_prompt: int, n_before: int, n_new: int, seconds: float) -> None:
+        self._new_tokens.inc(n_new)
+        if not n_before:
             self._prompt_tokens.inc(n_prompt)
             self._first.observe(seconds)
 

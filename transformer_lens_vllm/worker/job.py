@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ..protocol.ops import UNBOUNDED, CallbackOp, EditOp
 from ..protocol.ranks import SAMPLER, RankPlan
 from ..protocol.readouts import read
-from ..protocol.sites import has_key_axis
+from ..protocol.sites import has_key_axis, split_site
 from ..protocol.tokens import Ranges, SpanTable
 from .key_history import KeyHistory
 from .rows import Rows, upload
@@ -36,6 +36,7 @@ class RankJob:
         self.sink = sink
         self.error: str | None = None
         self.sites = frozenset(site for site in plan.sites() if site in local_sites) | (plan.writes.keys() & {SAMPLER})
+        self.roles = frozenset(split_site(site)[1] for site in self.sites)
         # Site -> the captures that hold it.
         self.captures_of: dict[str, list[int]] = {}
         for number, capture in enumerate(plan.captures):
@@ -51,9 +52,7 @@ class RankJob:
         # therefore looks at the whole plan, and not only at this rank's sites.
         self._table_sites = table_sites
         self._writes = [(site, write) for site, writes in plan.writes.items() for write in writes]
-        hooked = [site for site, write in self._writes if isinstance(write, CallbackOp) and site != SAMPLER]
-        self.n_table_hooks = sum(site in table_sites for site in hooked)
-        self.always_eager = plan.eager or self.n_table_hooks < len(hooked) or any(map(has_key_axis, plan.sites()))
+        self.always_eager = plan.eager or plan.has_python_hooks() or any(map(has_key_axis, plan.sites()))
         # Numbers of writes, so that a step looks only at those of its own prompts.
         self._for_all: list[int] = []
         self._for_prompt: dict[int, list[int]] = {}
@@ -120,8 +119,8 @@ class RankJob:
             writes.append((site, replace(write, prompts=tuple(members[number])) if number in members else write))
         return writes
 
-    def fits_tables(self, site: str, write: EditOp | CallbackOp) -> bool:
-        return site in self._table_sites and (isinstance(write, CallbackOp) or not write.feature_index)
+    def fits_tables(self, site: str, edit: EditOp) -> bool:
+        return site in self._table_sites and not edit.feature_index
 
     def tensor(self, number: int) -> torch.Tensor:
         """One of the edits' tensors on the device, as `[rows, places, *features]`."""

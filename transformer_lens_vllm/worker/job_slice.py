@@ -33,15 +33,14 @@ class JobSlice:
         self.n_tokens = len(tokens)
         self.request_ids = request_ids
         self.writes: dict[str, list[EditOp | CallbackOp]] = {}
-        self.table_writes: list[tuple[str, EditOp | CallbackOp]] = []
+        self.table_edits: list[tuple[str, EditOp]] = []
         self._eager_edits: list[EditOp] = []
         for site, write in job.writes_for(tokens.spans.prompts):
             self.writes.setdefault(site, []).append(write)
-            if job.fits_tables(site, write):
-                self.table_writes.append((site, write))
+            if isinstance(write, EditOp) and job.fits_tables(site, write):
+                self.table_edits.append((site, write))
             elif isinstance(write, EditOp):
                 self._eager_edits.append(write)
-        self.table_edits = [write for _, write in self.table_writes if isinstance(write, EditOp)]
         # What has been worked out for these tokens, so that the layers of a step share it.
         self.memo: dict[object, Any] = {}
 

@@ -41,6 +41,10 @@ class Layout:
     roles: dict[str, NamedModule]
     blocks: list[Block]
 
+    def plain_attention(self) -> list[nn.Module]:
+        """The layers that take queries, keys and values, and return each token's heads."""
+        return [core.module for block in self.blocks if (core := block.attention()) and core.is_plain]
+
     def misfit(self) -> tuple[int, ...]:
         """Least for the overlay that explains the most parameters, and then for the one that assumes the least."""
         conventions = self.overlay.conventions

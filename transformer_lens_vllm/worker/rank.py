@@ -1,8 +1,10 @@
 """One rank: it follows the runner's steps, and answers the client."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +17,7 @@ from ..protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, all_sites, s
 from ..protocol.wire import PAGE_BYTES
 from .audit import Audit, AuditStep
 from .direct.lane import DirectLane
-from .internals.graphs import graph_rows, records_prompts
+from .internals.graphs import GraphMemory, graph_rows, records_prompts
 from .internals.modules import logit_transform
 from .internals.runner import Schedule
 from .job import RankJob
@@ -41,6 +43,14 @@ class Rank:
         self.device = device
         self._number = number
         self._taps, self._tp = TapRegistry(config, layout.overlay, device), TensorParallel()
+        max_rows = graph_rows(config) if device.type == "cuda" else 0
+        self._piecewise = None
+        if device.type == "cuda":
+            from .graph.piecewise import PiecewiseGraphs
+            from .internals.kernel_overrides import KernelOverrides
+
+            self._taps.kernels = KernelOverrides(model, self._taps)
+            self._piecewise = PiecewiseGraphs(self._taps, layout.plain_attention() if max_rows else [])
         self.direct = DirectLane(model, layout, self._taps, self._tp)
         install_taps(self._taps, layout)
         self._taps.weights.find_head(model)
@@ -48,7 +58,7 @@ class Rank:
         self._logit_transform = logit_transform(model) if "unembed" in layout.roles else (1.0, None)
         self._copier = HostCopier(device) if device.type == "cuda" else None
         self._table_sites = _table_sites(config, layout)
-        if self._copier and (max_rows := graph_rows(config)):
+        if self._copier and max_rows:
             from .graph.tables import TapTables
 
             sites = [site for site in all_sites(layout.blocks[-1].layer + 1) if site in self._taps.table_sites]
@@ -60,10 +70,11 @@ class Rank:
         self._jobs: dict[int, RankJob] = {}
         self._requests: dict[str, tuple[int, int]] = {}
         self._outbox: deque[RowChunk] = deque()
-        self._layout = layout
+        self.layout = layout
         # The boot check puts its own kind of step here for one job.
         self._make_step: Callable[..., Step] = Step
         self._counts = StepCounts()
+        self._n_steps = self._marked_step = 0
         self.ask_user = lambda job, hook, spans, rows: None
         self.on_failure = lambda error: None
 
@@ -108,10 +119,16 @@ class Rank:
     def add_readout(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
         self._readouts.add(key, tensors)
 
-    def flush(self, job: int) -> str | None:
-        """What has gone wrong with the job so far, if anything has."""
+    def mark(self, sends: bool) -> None:
+        """Note the steps so far, so that a flush need not wait for the next one. With `sends`, their rows set off."""
+        self._marked_step = self._n_steps
+        if sends and self._taps.tables is not None:
+            self._taps.tables.send()
+
+    def flush(self, job: int, to_mark: bool = False) -> str | None:
+        """Wait for the job's rows. Returns what has gone wrong with it so far, if anything has."""
         if isinstance(sink := self._jobs[job].sink, BufferSink):
-            sink.wait()
+            sink.wait(self._marked_step if to_mark else self._n_steps)
         return self._jobs[job].error
 
     def close(self, job: int) -> str | None:
@@ -156,7 +173,7 @@ class Rank:
         finally:
             # Buffers on the device are the caller's, and were filled on its own stream.
             if self._copier and isinstance(job.sink, BufferSink) and job.sink.is_on_host():
-                job.sink.end_step(self._copier.checkpoint())
+                job.sink.end_step(self._n_steps, self._copier.checkpoint())
         self._counts.eager += 1
         self._counts.direct += 1
         self._counts.tokens += sum(job.plan.prompt_lengths[first:stop])
@@ -174,7 +191,7 @@ class Rank:
 
     def begin_audit(self) -> None:
         """The next job must be one step of one prompt, with a Python hook on every site."""
-        self._audit = Audit(self._taps, self._layout, self._logit_transform)
+        self._audit = Audit(self._taps, self.layout, self._logit_transform)
         self._make_step = partial(AuditStep, self._audit)
 
     def end_audit(self) -> AuditReport:
@@ -183,20 +200,21 @@ class Rank:
 
     # What the runner calls, through `follow_steps`.
 
-    def begin_step(self, schedule: Schedule, repeatable: bool) -> None:
+    def begin_step(self, schedule: Schedule) -> None:
         for request_id in schedule.finished:
             job_id, prompt = self._requests.pop(request_id, (-1, -1))
             if job := self._jobs.get(job_id):
                 job.history.forget(prompt)
         self._requests.update(schedule.new)
+        self._n_steps += 1
         taps = self._taps
         if not taps.step.move_on(schedule.lengths, schedule.starts):
             taps.step = self._make_step(self._slices_of(schedule), schedule.lengths, self._tp, self.ask_user)
-        taps.lane = self._choose_lane(repeatable) if schedule.lengths else Lane.IDLE
+        taps.lane = self._choose_lane() if schedule.lengths else Lane.IDLE
 
-    def _choose_lane(self, repeatable: bool) -> Lane:
+    def _choose_lane(self) -> Lane:
         tables = self._taps.tables
-        return Lane.GRAPH if tables is not None and tables.accept(self._taps.step, repeatable) else Lane.EAGER
+        return Lane.GRAPH if tables is not None and tables.accept(self._taps.step) else Lane.EAGER
 
     def rows_ordered(self, request_ids: Sequence[str]) -> None:
         taps = self._taps
@@ -215,15 +233,18 @@ class Rank:
             step.is_padded = is_padded
             self._counts.graph_replays += replays_graph
             self._counts.eager += not replays_graph
-            # The tables can serve a Python hook only by replaying a graph.
-            if step.n_table_hooks and not replays_graph:
-                self._taps.lane = Lane.EAGER
 
-    def run_graph(self, replay: Callable[[], None]) -> None:
-        if self._taps.step.n_table_hooks and self._taps.tables is not None:
-            self._taps.tables.replay_around_hooks(self._taps.step, replay)
-        else:
-            replay()
+    def graph_pass(self) -> AbstractContextManager[None]:
+        return self._taps.kernels.graph_pass() if self._taps.kernels else nullcontext()
+
+    def run_pass(self, shape: Hashable, forward: Callable[[], Any], memory: GraphMemory, cuts_attention: bool) -> Any:
+        assert self._piecewise is not None
+        output = self._piecewise.run(shape, forward, memory, cuts_attention)
+        if self.needs_eager() and self._taps.step.slices and self._piecewise.has_replayed:
+            self._counts.eager -= 1
+            self._counts.graph_replays += 1
+            self._counts.piecewise += 1
+        return output
 
     def end_forward(self) -> None:
         taps, step = self._taps, self._taps.step
@@ -241,7 +262,7 @@ class Rank:
             written = self._copier.checkpoint() if self._copier and sinks else None
         if written:
             for sink in sinks:
-                sink.end_step(written)
+                sink.end_step(self._n_steps, written)
         # The step is kept until the next, and its masks may be large.
         for job_slice in step.slices:
             job_slice.memo.clear()

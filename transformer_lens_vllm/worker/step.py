@@ -48,7 +48,6 @@ class Step:
         # Whether the model's tensors have more rows, to fill the shape of a CUDA graph.
         self.is_padded = False
         self.sites = slices[0].job.sites if len(slices) == 1 else frozenset().union(*(p.job.sites for p in slices))
-        self.n_table_hooks = sum(job_slice.job.n_table_hooks for job_slice in slices)
         depths = [job_slice.job.plan.depth for job_slice in slices]
         all_ours = sum(job_slice.n_tokens for job_slice in slices) == self.n_tokens
         # The block at which this step may end, if every request agrees.

@@ -70,7 +70,8 @@ def decode_findings(info: ModelInfo, tokens: list[int], run: Callable[[Job], Non
     trials: list[tuple[list[list[int]], str | None]] = [([short], post)]
     if on_gpu:
         outside_graphs = [each for each in info.sites if each.endswith("hook_scale")][:1]
-        trials += [([short], hook_at) for hook_at in (None, *outside_graphs)]
+        # The second step of a kind replays a piecewise graph.
+        trials += [([short], hook_at) for hook_at in (post, None, *outside_graphs)]
         trials.append(([tokens, short[::-1], short[-1:]], None))
     for prompts, hook_at in trials:
         sampled: dict[int, int] = {}
@@ -105,7 +106,7 @@ def probe(
     eager: bool = False,
     hooked: Iterable[str] = (),
 ) -> Job:
-    """`hooked` sites get a Python hook that answers with what it was given, so that each graph is replayed twice."""
+    """`hooked` sites get a Python hook that answers with what it was given."""
     lengths = [len(prompt) + n_decoded for prompt in prompts]
     *first_rows, n_rows = accumulate(lengths, initial=0)
     plan = RankPlan(

@@ -163,6 +163,11 @@ def sizes_own_kv_cache(given: dict[str, Any]) -> bool:
     return not by_user and not (device_type() == "cpu" and os.environ.get("VLLM_CPU_KVCACHE_SPACE"))
 
 
+def asks_for_piecewise(given: dict[str, Any]) -> bool:
+    mode = (given.get("compilation_config") or {}).get("cudagraph_mode")
+    return str(getattr(mode, "name", mode)).upper() == "FULL_AND_PIECEWISE"
+
+
 def boot_environment(given: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
     """Variables that the user may override, and those that are fixed."""
     defaults = {
@@ -204,4 +209,7 @@ def _compilation(options: dict[str, Any], traits: hardware.Traits) -> dict[str, 
         if not any(key in options for key in _GRAPH_SIZE_KEYS) and not any("capture" in key for key in given):
             budget = options.get("max_num_batched_tokens", _GRAPH_SIZES[-1])
             compilation["cudagraph_capture_sizes"] = [size for size in _GRAPH_SIZES if size <= budget]
+    if asks_for_piecewise(options) and compilation.get("cudagraph_mode") == "FULL":
+        # Without torch.compile vLLM would turn graphs off. Our worker sets this mode.
+        return compilation | given | {"cudagraph_mode": "FULL"}
     return compilation | given

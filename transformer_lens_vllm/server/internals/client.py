@@ -103,10 +103,10 @@ async def _merged(streams: list[AsyncIterator[RequestOutput]]) -> AsyncIterator[
 async def _outputs(
     choices: Choices, index: int, request: EngineCoreRequest, texts: OutputProcessor
 ) -> AsyncIterator[RequestOutput]:
-    async for event in choices.events(index):
-        processed = texts.process_outputs([core_output := _core_output(event, request)])
-        # Stop strings are found in the text, so the engine knows nothing of them.
-        if is_last := event.is_last or bool(processed.reqs_to_abort):
+    # Stop strings are found in the text, so the engine knows nothing of them, and tokens after one must not count.
+    async for events in choices.events(index, one_by_one=bool(request.sampling_params.stop)):
+        processed = texts.process_outputs([core_output := _core_output(events, request)])
+        if is_last := events[-1].is_last or bool(processed.reqs_to_abort):
             is_cut = core_output.finish_reason == FinishReason.LENGTH and not core_output.stop_reason
             await choices.finish(index, "length" if is_cut else "stop")
         for output in processed.request_outputs:
@@ -118,12 +118,13 @@ async def _outputs(
             return
 
 
-def _core_output(event: TokenEvent, request: EngineCoreRequest) -> EngineCoreOutput:
-    output, params = EngineCoreOutput(request.request_id, [event.token]), request.sampling_params
-    if event.logprobs:
-        output.new_logprobs = LogprobsLists(*_arrays([event.logprobs]))
-    if event.prompt_logprobs:
-        output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.from_numpy, _arrays(event.prompt_logprobs)))
+def _core_output(events: list[TokenEvent], request: EngineCoreRequest) -> EngineCoreOutput:
+    output, params = EngineCoreOutput(request.request_id, [each.token for each in events]), request.sampling_params
+    if logprobs := [each.logprobs for each in events if each.logprobs]:
+        output.new_logprobs = LogprobsLists(*_arrays(logprobs))
+    if of_prompt := events[0].prompt_logprobs:
+        output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.from_numpy, _arrays(of_prompt)))
+    event = events[-1]
     if event.stop_reason == "stop_when":
         # With STOP, vLLM would take the last token for an end marker, and leave its text out.
         output.finish_reason, output.stop_reason = FinishReason.LENGTH, event.stop_reason

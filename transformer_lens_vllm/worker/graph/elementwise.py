@@ -1,29 +1,47 @@
-"""Faster forms of two of vLLM's kernels, which give a token one block and so leave most of a GPU idle in decoding."""
+"""Activations and rotations. vLLM's kernels give a token one block, and so leave most of a GPU idle in decoding."""
+
+from typing import Literal
 
 import torch
 import triton
 import triton.language as tl
 
+from .launches import early_launch, wait_for_inputs
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 _NEURONS_AT_ONCE = 1024
 _HEADS_AT_ONCE = 4
 
 
 @triton.jit
-def _silu_and_mul(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _activate(  # type: ignore[no-untyped-def]
+    x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, EARLY: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    linear = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside)
-    # Rounded where vLLM's kernel rounds.
-    tl.store(out + row * WIDTH + columns, (gate / (1 + tl.exp(-gate))).to(linear.dtype) * linear, inside)
+    inside, given = columns < WIDTH, x + row * (1 + GATED) * WIDTH + columns
+    wait_for_inputs(EARLY)
+    y = tl.load(given, inside).to(tl.float32)
+    if KIND == "silu":
+        y = y / (1 + tl.exp(-y))
+    elif KIND == "gelu":
+        y = y * (1 + tl.erf(y * 0.7071067811865476)) / 2
+    else:
+        # GELU's approximation, with (1 + tanh(u)) / 2 written as sigmoid(2u).
+        y = y / (1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y)))
+    # Rounded where vLLM's kernels round.
+    result = y.to(x.dtype.element_ty)
+    if GATED:
+        result = result * tl.load(given + WIDTH, inside)
+    tl.store(out + row * WIDTH + columns, result, inside)
 
 
-def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
-    """`x` is contiguous, with the gate in the first half of its last axis."""
-    width = x.shape[-1] // 2
+def activate(x: torch.Tensor, kind: Activation, gated: bool) -> torch.Tensor:
+    """`x` is contiguous. If it is `gated`, the activation of its last axis' first half multiplies the second."""
+    width = x.shape[-1] // (1 + gated)
     out = x.new_empty(*x.shape[:-1], width)
-    _silu_and_mul[out.numel() // width, triton.cdiv(width, _NEURONS_AT_ONCE)](x, out, width, _NEURONS_AT_ONCE)
+    grid = out.numel() // width, triton.cdiv(width, _NEURONS_AT_ONCE)
+    _activate[grid](x, out, width, _NEURONS_AT_ONCE, kind, int(gated), **early_launch(x))
     return out
 
 
@@ -61,6 +79,7 @@ def _rotate(  # type: ignore[no-untyped-def]
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     # Key heads are numbered after the query heads.
@@ -72,6 +91,7 @@ def _rotate(  # type: ignore[no-untyped-def]
     starts = tl.where(heads < N_QUERIES, query + row * query_stride, key + row * key_stride - N_QUERIES * D_HEAD)
     first = starts + heads * D_HEAD + columns
     inside = (heads < N_QUERIES + N_KEYS) & (columns < HALF)
+    wait_for_inputs(EARLY)
     x, y = tl.load(first, inside).to(tl.float32), tl.load(first + HALF, inside).to(tl.float32)
     tl.store(first, x * cos - y * sin, inside)
     tl.store(first + HALF, y * cos + x * sin, inside)
@@ -94,4 +114,5 @@ def rotate(positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor, d_he
         triton.next_power_of_2(half),
         _HEADS_AT_ONCE,
         num_warps=1,
+        **early_launch(query),
     )

@@ -1,19 +1,42 @@
 """Triton kernels. They read their program from device tables, so one CUDA graph serves any capture and any edit."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
+from .launches import wait_for_inputs
+from .norms import Gain, normalized, row_options
 from .program import EDIT_CODES, ENTRY_SIZE, HIGH, KIND, NEXT, NUMBER, OTHER, VECTOR
 
-_ADD, _ADD_MATCHED, _SET, _SCALE, _CLAMP, _SHOW, _WHEN = (
-    tl.constexpr(EDIT_CODES[kind]) for kind in ("add", "add_matched", "set", "scale", "clamp", "show", "when")
+_ADD, _ADD_MATCHED, _SET, _SCALE, _CLAMP, _WHEN = (
+    tl.constexpr(EDIT_CODES[kind]) for kind in ("add", "add_matched", "set", "scale", "clamp", "when")
 )
 _ENTRY_SIZE, _KIND, _VECTOR, _NUMBER, _NEXT, _OTHER, _HIGH = map(
     tl.constexpr, (ENTRY_SIZE, KIND, VECTOR, NUMBER, NEXT, OTHER, HIGH)
 )
 # The link to the host is full with this many programs, and more would only take cores from the model.
 _SCATTER_PROGRAMS = 16
+# One compiled kernel serves every place in the model, which also makes its rounding the same at each.
+_SITE_ARGUMENTS = ["first_site", "n_sites", "branch"]
+
+
+class Tables(NamedTuple):
+    """A `TapProgram` on the device, and the arena in which the taps leave captured rows."""
+
+    cells: torch.Tensor
+    entries: torch.Tensor
+    vectors: torch.Tensor
+    arena: torch.Tensor
+
+
+class SiteRun(NamedTuple):
+    """Up to four consecutive columns of the cells. If `branch` is 1, the first one's value is `hidden` alone."""
+
+    first: int = 0
+    length: int = 0
+    branch: int = 0
 
 
 @triton.jit
@@ -24,8 +47,7 @@ def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # t
     while entry != 0:
         fields = entries + entry * _ENTRY_SIZE
         kind = tl.load(fields + _KIND)
-        vector_row = vectors + tl.load(fields + _VECTOR) * WIDTH + columns
-        vector = tl.load(vector_row, inside, other=0.0)
+        vector = tl.load(vectors + tl.load(fields + _VECTOR) * WIDTH + columns, inside, other=0.0)
         number = tl.load(fields + _NUMBER).to(tl.float32, bitcast=True)
         entry = tl.load(fields + _NEXT)
         wide = x.to(tl.float32)
@@ -43,8 +65,6 @@ def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # t
             wide = wide + (tl.minimum(tl.maximum(level, number), high) - level) * vector
         elif kind == _WHEN:
             entry = tl.where(tl.sum(wide * vector) > number, entry, tl.load(fields + _OTHER))
-        elif kind == _SHOW:
-            tl.store(vector_row, wide, inside)
         else:
             wide = wide - tl.sum(wide * vector) * vector
         x = wide.to(x.dtype)
@@ -59,89 +79,144 @@ def _differs(a, b):  # type: ignore[no-untyped-def]
     return tl.sum((a.to(tl.float32) != b.to(tl.float32)).to(tl.int32)) != 0
 
 
-@triton.jit(do_not_specialize=["first_site"])
+@triton.jit
+def _is_busy(cell, n_sites):  # type: ignore[no-untyped-def]
+    fields = tl.arange(0, 8)
+    return tl.sum(tl.load(cell + fields, fields < n_sites * 2, other=0)) != 0
+
+
+@triton.jit
+def _visit_halves(  # type: ignore[no-untyped-def]
+    hidden, residual, cell, n_sites, branch, entries, vectors, arena, columns, WIDTH: tl.constexpr
+):
+    """A row that an edit changed becomes `(0, new)`."""
+    if branch != 0:
+        hidden = _visit(hidden, cell, entries, vectors, arena, columns, WIDTH)
+    value = (hidden.to(tl.float32) + residual.to(tl.float32)).to(hidden.dtype)
+    edited = value
+    for site in range(branch, n_sites):
+        edited = _visit(edited, cell + site * 2, entries, vectors, arena, columns, WIDTH)
+    differs = _differs(edited, value)
+    return tl.where(differs, tl.zeros_like(hidden), hidden), tl.where(differs, edited.to(residual.dtype), residual)
+
+
+@triton.jit(do_not_specialize=_SITE_ARGUMENTS)
 def _tap(  # type: ignore[no-untyped-def]
     hidden_ptr,
     residual_ptr,
     hidden_stride,
     residual_stride,
-    cells,
-    cells_stride,
     first_site,
+    n_sites,
+    branch,
+    cells,
     entries,
     vectors,
     arena,
+    cells_stride,
     scale,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    N_SITES: tl.constexpr,
     FUSED: tl.constexpr,
-    BRANCH: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     row = tl.program_id(0)
     cell = cells + row * cells_stride + first_site * 2
-    fields = tl.arange(0, 8)
-    if tl.sum(tl.load(cell + fields, fields < N_SITES * 2, other=0)) != 0:
+    is_busy = _is_busy(cell, n_sites)
+    wait_for_inputs(EARLY)
+    if is_busy:
         columns = tl.arange(0, BLOCK)
-        inside = columns < WIDTH
-        hidden_row = hidden_ptr + row * hidden_stride + columns
-        residual_row = residual_ptr + row * residual_stride + columns
+        inside, hidden_row = columns < WIDTH, hidden_ptr + row * hidden_stride + columns
         hidden = tl.load(hidden_row, inside, other=0.0)
-        if BRANCH:
-            hidden = _visit(hidden, cell, entries, vectors, arena, columns, WIDTH)
         if FUSED:
-            value = (hidden.to(tl.float32) + tl.load(residual_row, inside, other=0.0).to(tl.float32)).to(hidden.dtype)
+            residual_row = residual_ptr + row * residual_stride + columns
+            residual = tl.load(residual_row, inside, other=0.0)
+            hidden, residual = _visit_halves(
+                hidden, residual, cell, n_sites, branch, entries, vectors, arena, columns, WIDTH
+            )
+            tl.store(hidden_row, hidden, inside)
+            tl.store(residual_row, residual, inside)
         else:
             value = (hidden.to(tl.float32) * scale).to(hidden.dtype)
-        edited = value
-        for site in tl.static_range(BRANCH, N_SITES):
-            edited = _visit(edited, cell + site * 2, entries, vectors, arena, columns, WIDTH)
-        if _differs(edited, value):
-            if FUSED:
-                tl.store(residual_row, edited, inside)
-                tl.store(hidden_row, tl.zeros_like(edited), inside)
-            else:
+            edited = value
+            for site in range(n_sites):
+                edited = _visit(edited, cell + site * 2, entries, vectors, arena, columns, WIDTH)
+            if _differs(edited, value):
                 tl.store(hidden_row, (edited.to(tl.float32) / scale).to(hidden.dtype), inside)
-        elif BRANCH:
-            tl.store(hidden_row, hidden, inside)
 
 
-def tap(
-    hidden: torch.Tensor,
-    residual: torch.Tensor | None,
-    first_site: int,
-    n_sites: int,
-    branch: bool,
-    scale: float,
-    tables: tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor],
-) -> None:
-    """Visit up to four consecutive sites in one launch.
-
-    With `residual` their value is `hidden + residual`, except that with `branch` the first one's is `hidden` alone.
-    Without `residual` it is `hidden * scale`.
-    """
-    cells, entries, vectors, arena = tables
+def tap(hidden: torch.Tensor, residual: torch.Tensor | None, sites: SiteRun, scale: float, tables: Tables) -> None:
+    """Visit the sites in one launch. Their value is `hidden + residual`, or else `hidden * scale`."""
     other = hidden if residual is None else residual
-    block = triton.next_power_of_2(hidden.shape[1])
+    strides = hidden.stride(0), other.stride(0)
     _tap[(len(hidden),)](
         hidden,
         other,
-        hidden.stride(0),
-        other.stride(0),
-        cells,
-        cells.stride(0),
-        first_site,
-        entries,
-        vectors,
-        arena,
+        *strides,
+        *sites,
+        *tables,
+        tables.cells.stride(0),
         scale,
-        WIDTH=hidden.shape[1],
-        BLOCK=block,
-        N_SITES=n_sites,
         FUSED=residual is not None,
-        BRANCH=int(branch),
-        num_warps=min(max(block // 512, 1), 16),
+        **row_options(hidden),
     )
+
+
+@triton.jit(do_not_specialize=_SITE_ARGUMENTS)
+def _tap_and_norm(  # type: ignore[no-untyped-def]
+    hidden_ptr,
+    residual_ptr,
+    out_ptr,
+    sum_ptr,
+    weight_ptr,
+    eps,
+    first_site,
+    n_sites,
+    branch,
+    cells,
+    entries,
+    vectors,
+    arena,
+    cells_stride,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    cell, inside, places = cells + row * cells_stride + first_site * 2, columns < WIDTH, row * WIDTH + columns
+    weight, is_busy = tl.load(weight_ptr + columns, inside, other=0.0), _is_busy(cell, n_sites)
+    wait_for_inputs(EARLY)
+    hidden = tl.load(hidden_ptr + places, inside, other=0.0)
+    residual = tl.load(residual_ptr + places, inside, other=0.0)
+    if is_busy:
+        hidden, residual = _visit_halves(
+            hidden, residual, cell, n_sites, branch, entries, vectors, arena, columns, WIDTH
+        )
+    total = hidden.to(tl.float32) + residual.to(tl.float32)
+    tl.store(sum_ptr + places, total, inside)
+    tl.store(out_ptr + places, normalized(total, weight, eps, WIDTH, OFFSET), inside)
+
+
+def tap_and_norm(
+    gain: Gain, hidden: torch.Tensor, residual: torch.Tensor, sites: SiteRun, tables: Tables
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`tap` and then `rms_norm`, of two contiguous halves. So a tap that has nothing to do costs no launch."""
+    out, total = torch.empty_like(hidden), torch.empty_like(hidden)
+    _tap_and_norm[(len(hidden),)](
+        hidden,
+        residual,
+        out,
+        total,
+        gain.weight,
+        gain.eps,
+        *sites,
+        *tables,
+        tables.cells.stride(0),
+        OFFSET=gain.is_offset,
+        **row_options(hidden),
+    )
+    return out, total
 
 
 @triton.jit(do_not_specialize=["n_routes", "row_words"])

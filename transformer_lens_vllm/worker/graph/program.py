@@ -6,12 +6,12 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 
-from ...protocol.ops import CallbackOp, EditKind, EditOp
+from ...protocol.ops import EditKind, EditOp
 from ..job_slice import JobSlice
 from ..rows import Rows
 
-# "show" changes nothing, and writes the row to its vector for a Python hook to see. "when" is one condition.
-EDIT_CODES = {kind: code for code, kind in enumerate((*get_args(EditKind), "show", "when"))}
+# "when" is one condition.
+EDIT_CODES = {kind: code for code, kind in enumerate((*get_args(EditKind), "when"))}
 # The fields of an entry. Numbers are stored as their bits in float32. A clamp reads along the vector OTHER, and holds
 # that between NUMBER and HIGH. A condition goes on at the entry OTHER, unless the row along its vector is above NUMBER.
 KIND, VECTOR, NUMBER, NEXT, OTHER, HIGH = range(6)
@@ -27,17 +27,6 @@ class Demand(NamedTuple):
 
 
 @dataclass
-class CallbackSlot:
-    """A Python hook's place in the chains: one entry and one vector for each token of its slice."""
-
-    job_slice: JobSlice
-    site: str
-    callback: CallbackOp
-    entries: slice
-    vectors: slice
-
-
-@dataclass
 class CaptureSlots:
     """One capture's arena slots, as `[site, token]`."""
 
@@ -49,10 +38,9 @@ class CaptureSlots:
 
 def demand_of(slices: list[JobSlice]) -> Demand:
     """Counted over the whole plan, so that every rank finds the same."""
-    n_entries = n_vectors = sum(job_slice.job.n_table_hooks * job_slice.n_tokens for job_slice in slices)
-    n_slots = 0
+    n_entries = n_vectors = n_slots = 0
     for job_slice in slices:
-        for edit in job_slice.table_edits:
+        for _, edit in job_slice.table_edits:
             n_tokens = len(job_slice.edited_tokens(edit)[0])
             n_entries += n_tokens * (1 + len(edit.conditions))
             n_vectors += min(n_tokens, 1) * len(edit.directions())
@@ -74,7 +62,6 @@ class TapProgram:
         self.cells = np.zeros((sum(job_slice.n_tokens for job_slice in slices), len(columns), 2), dtype=np.int32)
         self.entries = [np.zeros((1, ENTRY_SIZE), dtype=np.int32)]
         self.vectors: list[torch.Tensor] = []
-        self.callback_slots: list[CallbackSlot] = []
         self.capture_slots: list[CaptureSlots] = []
         self.n_slots = 0
         # While a batch decodes, its steps are all alike, and this program serves `lifetime` of them.
@@ -87,26 +74,15 @@ class TapProgram:
         first = 0
         for job_slice in slices:
             own_cells = self.cells[first : first + job_slice.n_tokens]
-            self._chain_writes(job_slice, own_cells[..., 0])
+            self._chain_edits(job_slice, own_cells[..., 0])
             self._assign_slots(job_slice, own_cells[..., 1])
             first += job_slice.n_tokens
-        self.callback_slots.sort(key=lambda slot: columns[slot.site])
 
-    def _chain_writes(self, job_slice: JobSlice, heads: np.ndarray) -> None:
-        # Last write first, so that each can point to the one that follows it.
-        for site, write in reversed(job_slice.table_writes):
-            if site not in self._columns:
-                continue
-            if isinstance(write, CallbackOp):
-                own = (slice(first, first + job_slice.n_tokens) for first in (self._n_entries, self._n_vectors))
-                self.callback_slots.insert(0, CallbackSlot(job_slice, site, write, *own))
-                blank = torch.empty(job_slice.n_tokens, 1, device=self._device)
-                self._prepend(
-                    heads[:, self._columns[site]], np.arange(job_slice.n_tokens), "show", self._add_vectors(blank), 1.0
-                )
-                continue
-            if len(tokens := job_slice.edited_tokens(write)[0]):
-                self._prepend_edit(heads[:, self._columns[site]], tokens, job_slice, write)
+    def _chain_edits(self, job_slice: JobSlice, heads: np.ndarray) -> None:
+        # Last edit first, so that each can point to the one that follows it.
+        for site, edit in reversed(job_slice.table_edits):
+            if site in self._columns and len(tokens := job_slice.edited_tokens(edit)[0]):
+                self._prepend_edit(heads[:, self._columns[site]], tokens, job_slice, edit)
 
     def _prepend_edit(self, heads: np.ndarray, tokens: np.ndarray, job_slice: JobSlice, edit: EditOp) -> None:
         following, bounds, tensor = heads[tokens], edit.bounds, job_slice.job.tensor

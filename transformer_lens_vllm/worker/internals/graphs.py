@@ -1,15 +1,21 @@
 """The recording of CUDA graphs. A graph fixes choices that its attention kernel made for the dummy batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.cuda import CUDAGraph
+from torch.utils._pytree import tree_map_only
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.offloader.base import get_offloader
+from vllm.sequence import IntermediateTensors
+from vllm.utils.torch_utils import weak_ref_tensor
 
 from ..._utils.wrapping import replaced, wrap
 
@@ -18,6 +24,18 @@ _NO_WINDOW = (-1, -1)
 _STATELESS_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
 # A later engine may be given the same stream and workspace, so these outlive their own.
 _WORKSPACE_OWNERS: list[CUDAGraph] = []
+
+
+class GraphMemory(NamedTuple):
+    """Where vLLM recorded its graphs. Later ones that do so too share their memory."""
+
+    stream: torch.cuda.Stream
+    pool: Any
+    can_cut: bool
+
+
+# (the step's shape, its forward pass, where to record it, whether its attention stays outside graphs) -> its output.
+RunPass = Callable[[Hashable, Callable[[], Any], GraphMemory, bool], Any]
 
 
 def graph_rows(config: VllmConfig) -> int:
@@ -33,7 +51,12 @@ def records_prompts(config: VllmConfig) -> bool:
     return config.compilation_config.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE
 
 
-def has_whole_graphs(runner: Any) -> bool:
+def wants_whole_graphs(config: VllmConfig) -> bool:
+    """Ask before the KV cache is made, which is when vLLM may lower the mode."""
+    return config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+
+
+def _has_whole_graphs(runner: Any) -> bool:
     """Whether this is runner V2, and it records the whole forward pass for prompts too."""
     manager = getattr(runner, "cudagraph_manager", None)
     return manager is not None and manager.cudagraph_mode == CUDAGraphMode.FULL
@@ -54,7 +77,7 @@ def careful_recording(runner: Any) -> Iterator[None]:
     from vllm.v1.worker.gpu import cudagraph_utils
 
     prepare = cudagraph_utils.prepare_inputs_to_capture
-    if has_whole_graphs(runner):
+    if _has_whole_graphs(runner):
         add_decode_graphs(runner.cudagraph_manager)
         prepare = partial(_prepare_for_one_long_prompt, prepare)
     with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare):
@@ -75,14 +98,17 @@ def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[Non
     capture = CudaGraphManager.capture
 
     def capture_and_keep(manager: Any, make_pass: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        own_workspaces = cache(_allocate_lasting_workspaces)
+        @cache
+        def on_recording_stream() -> None:
+            _allocate_lasting_workspaces()
+            manager.lens_memory = GraphMemory(torch.cuda.current_stream(), manager.pool, not _prefetches_weights())
 
         def make_kept_pass(graph: Any, *args: Any, **kwargs: Any) -> Callable[[CUDAGraphMode], None]:
-            own_workspaces()
+            on_recording_stream()
             forward = make_pass(graph, *args, **kwargs)
 
             def run(mode: CUDAGraphMode) -> None:
-                if can_run_again:
+                if can_run_again and graph.cg_mode == CUDAGraphMode.FULL:
                     manager.lens_passes[graph] = partial(run, mode)
                 with kernels():
                     forward(mode)
@@ -94,6 +120,51 @@ def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[Non
 
     with replaced(CudaGraphManager, "capture", capture_and_keep):
         yield
+
+
+def plan_piecewise_prompts(
+    runner: Any,
+    attention_layers: list[nn.Module],
+    is_forced: bool,
+    kernels: Callable[[], AbstractContextManager[None]],
+    run_pass: RunPass,
+) -> None:
+    """Where attention can be recorded for decoding alone, have prompts take graphs that are cut at those layers.
+
+    vLLM's own such graphs need `torch.compile`, or a variable that is read when its layers are imported.
+    """
+    manager = getattr(runner, "cudagraph_manager", None)
+    if manager is None or not (is_forced or manager.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY):
+        return
+    layers = runner.compilation_config.static_forward_context
+    cached = {layers[name] for groups in runner.attn_groups for group in groups for name in group.layer_names}
+    if _prefetches_weights() or not cached <= set(attention_layers):
+        return
+
+    def run(**inputs: Any) -> Any:
+        batch = get_forward_context().batch_descriptor
+        shape, forward = (batch.num_tokens, batch.num_active_loras), partial(runner.model, **inputs)
+        with kernels():
+            return run_pass(shape, forward, manager.lens_memory, True)
+
+    manager.cudagraph_mode = runner.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    manager.use_breakable_cg, manager.breakable_cg_runner = True, run
+    manager.lens_is_piecewise = True
+    manager._candidates.clear()
+    manager._capture_descs.clear()
+    manager._init_candidates()
+
+
+def _prefetches_weights() -> bool:
+    """That runs on a second stream, from layer to layer, and a graph cannot end while it does."""
+    return type(get_offloader()).__name__ == "PrefetchOffloader"
+
+
+def borrowed(value: Any) -> Any:
+    """The same, with tensors that do not own their memory, so that later graphs can share it."""
+    if isinstance(value, IntermediateTensors):
+        return IntermediateTensors(borrowed(value.tensors))
+    return tree_map_only(torch.Tensor, weak_ref_tensor, value)
 
 
 def _allocate_lasting_workspaces() -> None:
@@ -112,12 +183,15 @@ def _allocate_lasting_workspaces() -> None:
 
 
 def can_run_unrecorded(manager: Any, graph: Any) -> bool:
-    return graph.cg_mode == CUDAGraphMode.FULL and graph in getattr(manager, "lens_passes", ())
+    if graph.cg_mode == CUDAGraphMode.PIECEWISE:
+        return hasattr(manager, "lens_is_piecewise")
+    return graph in getattr(manager, "lens_passes", ())
 
 
-def unrecorded(manager: Any, graph: Any) -> AbstractContextManager[None]:
-    """Have a replay run the graph's Python again: the same kernels on the same shapes, and so the same bits."""
-    return replaced(manager, "graphs", {graph: SimpleNamespace(replay=manager.lens_passes[graph])})
+def unrecorded(manager: Any, graph: Any, run_pass: RunPass) -> AbstractContextManager[None]:
+    """Have a replay give the graph's Python to `run_pass`: the same kernels on the same shapes, so the same bits."""
+    replay = partial(run_pass, graph, manager.lens_passes[graph], manager.lens_memory, False)
+    return replaced(manager, "graphs", {graph: SimpleNamespace(replay=replay)})
 
 
 def quiet_recording(runner: Any) -> AbstractContextManager[None]:

@@ -68,6 +68,10 @@ class AttentionCore:
         return getattr(self.module.impl, "sinks", None)
 
     @property
+    def is_plain(self) -> bool:
+        return type(self.module).forward is Attention.forward
+
+    @property
     def needs_scores(self) -> bool:
         """Whether torch's fused attention cannot compute this layer."""
         return bool(self.soft_cap) or self.sinks is not None or self.alibi_slopes is not None

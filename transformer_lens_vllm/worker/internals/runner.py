@@ -1,7 +1,7 @@
 """The model runner: its steps, its order of rows, and its choice of CUDA graph."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ from vllm.v1.sample import sampler
 
 from ..._utils.wrapping import replaced, wrap
 from ...protocol.ranks import KEY
-from .graphs import can_run_unrecorded, decode_graph, has_whole_graphs, unrecorded
+from .graphs import GraphMemory, can_run_unrecorded, decode_graph, unrecorded
 
 
 @dataclass
@@ -30,12 +30,14 @@ class Schedule:
 class StepListener(Protocol):
     """What is told of each step, in the order of these methods."""
 
-    def begin_step(self, schedule: Schedule, repeatable: bool) -> None: ...
+    def begin_step(self, schedule: Schedule) -> None: ...
     def rows_ordered(self, request_ids: Sequence[str]) -> None: ...
     def needs_eager(self) -> bool: ...
     def needs_own_shape(self) -> bool: ...
     def dispatched(self, replays_graph: bool, is_padded: bool = False) -> None: ...
-    def run_graph(self, replay: Callable[[], None]) -> None: ...
+    def run_pass(
+        self, shape: Hashable, forward: Callable[[], Any], memory: GraphMemory, cuts_attention: bool
+    ) -> Any: ...
     def end_forward(self) -> None: ...
     def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None: ...
 
@@ -43,15 +45,13 @@ class StepListener(Protocol):
 def follow_steps(runner: Any, listener: StepListener) -> None:
     """Tell `listener` about each step of a model runner, V1 or V2."""
     is_v1 = hasattr(runner, "_prepare_inputs")
-    stateless = not is_v1 and _is_stateless(runner)
     precision = ieee_float32 if runner.model_config.dtype == torch.float32 else nullcontext
     has_logits = False
 
     def execute_model(original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal has_logits
         has_logits, dummy = False, kwargs.get("dummy_run", False)
-        repeatable = stateless and has_whole_graphs(runner)
-        listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output), repeatable)
+        listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output))
         if not is_v1:
             _follow_v2_dispatch(runner, listener)
         # An empty step may run after a call has returned, when its caller would see the variable.
@@ -119,22 +119,11 @@ def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
         return choice
 
     def run_fullgraph(original: Callable[..., Any], graph: Any) -> Any:
-        if listener.needs_eager():
-            with unrecorded(manager, graph):
-                return original(graph)
-        outputs = []
-        listener.run_graph(lambda: outputs.append(original(graph)))
-        return outputs[-1]
+        with unrecorded(manager, graph, listener.run_pass) if listener.needs_eager() else nullcontext():
+            return original(graph)
 
     wrap(manager, "dispatch", dispatch)
     wrap(manager, "run_fullgraph", run_fullgraph)
-
-
-def _is_stateless(runner: Any) -> bool:
-    """Whether a forward pass may run twice: it advances no state, and overwrites no input that it is handed."""
-    model = runner.model_config
-    recurrent = model.is_hybrid or model.is_attention_free or model.has_inner_state
-    return runner.parallel_config.world_size == 1 and not recurrent and not runner.uses_inputs_embeds
 
 
 def _read_schedule(output: Any) -> Schedule:

@@ -60,5 +60,7 @@ def tap_experts(taps: TapRegistry, block: Block) -> None:
     def visit(choice: Choice) -> Choice:
         return taps.step.guarded(wanted, visit_choice, choice) or choice
 
+    # Shared experts run beside the router, on a second stream.
+    taps.uncut_sites.update(sites)
     taps.tap(router.module, [logits_site], after=visit_logits)
     experts.on_choice(lambda: taps.lane is Lane.EAGER and taps.step.wants(wanted), visit)

@@ -60,11 +60,11 @@ class _Input:
         if norm:
             taps.declare(self.twin, named, (taps.d_model,), torch.float32)
 
-    def visit(self, step: Step, call: _Call) -> Tensor | None:
+    def visit(self, step: Step, padded: Tensor | None) -> Tensor | None:
         """The edited rows, if there are any."""
-        if call.input is None:
+        if padded is None:
             return None
-        x = step.unpadded(token_rows(call.input))
+        x = step.unpadded(token_rows(padded))
         own = step.visit(self.site, x)
         if self._norm and self.twin in step.sites:
             follows = self._within and self._within.twin in step.sites
@@ -115,12 +115,12 @@ def _tap_module(taps: TapRegistry, module: torch.nn.Module, points: list[tuple[_
     """A fused projection runs again for each role whose input is its own."""
     wanted = frozenset(site for point, _ in points for site in (point.site, point.twin))
 
-    def visit(step: Step, call: _Call) -> list[Tensor | None]:
-        return [point.visit(step, call) for point, _ in points]
+    def visit(step: Step, padded: Tensor | None) -> list[Tensor | None]:
+        return [point.visit(step, padded) for point, _ in points]
 
     def forward(step: Step, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(original, args, kwargs, "hidden_states", floating=True)
-        first, *others = step.guarded(wanted, visit, call) or [None] * len(points)
+        first, *others = step.guarded(wanted, visit, call.input) or [None] * len(points)
         output = call.run(step, first)
         for rows, (_, projection) in zip(others, points[1:], strict=True):
             if rows is not first and projection:
@@ -129,6 +129,7 @@ def _tap_module(taps: TapRegistry, module: torch.nn.Module, points: list[tuple[_
         return output
 
     taps.intercept(module, wanted, forward)
+    taps.uncut_writes.update(wanted)
 
 
 def tap_ids(taps: TapRegistry, name: str, named: NamedModule, total: int) -> None:
@@ -136,10 +137,10 @@ def tap_ids(taps: TapRegistry, name: str, named: NamedModule, total: int) -> Non
     site = f"{name}.hook_in"
     wanted = frozenset([site])
 
-    def visit(step: Step, call: _Call) -> Tensor | None:
-        if call.input is None:
+    def visit(step: Step, padded: Tensor | None) -> Tensor | None:
+        if padded is None:
             return None
-        ids = step.unpadded(call.input.flatten()).long()
+        ids = step.unpadded(padded.flatten()).long()
         if (own := step.visit(site, ids)) is ids:
             return None
         if not ((own >= 0) & (own < total)).all():
@@ -148,7 +149,8 @@ def tap_ids(taps: TapRegistry, name: str, named: NamedModule, total: int) -> Non
 
     def forward(step: Step, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(original, args, kwargs, "position_ids", floating=False)
-        return call.run(step, step.guarded(wanted, visit, call))
+        return call.run(step, step.guarded(wanted, visit, call.input))
 
     taps.declare(site, named, (), torch.int64)
     taps.intercept(named.module, wanted, forward)
+    taps.uncut_writes.add(site)

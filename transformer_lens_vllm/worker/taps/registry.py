@@ -22,6 +22,7 @@ from ..weights import Weights
 
 if TYPE_CHECKING:
     from ..graph.tables import TapTables
+    from ..internals.kernel_overrides import KernelOverrides
 
 # (step, the module's `forward`, its arguments) -> its result.
 Tap = Callable[..., Any]
@@ -76,6 +77,10 @@ class TapRegistry:
         self.norm_eps: dict[str, float] = {}
         self.weights = Weights()
         self.tables: TapTables | None = None
+        self.kernels: KernelOverrides | None = None
+        # No graph can be cut at the first. A write at one of the others changes which kernels run.
+        self.uncut_sites: set[str] = set()
+        self.uncut_writes: set[str] = set()
         self.lane = Lane.IDLE
         self._taps_of: dict[nn.Module, tuple[set[str], list[tuple[frozenset[str], Tap]]]] = {}
         # The step that is under way, or else the last one.
@@ -138,14 +143,24 @@ class TapRegistry:
         """`intercept`, to call `before(step, inputs)` and `after(step, output, its result)`, which write in place."""
         wanted = frozenset(sites)
 
+        def run_before(step: Step, inputs: list[torch.Tensor]) -> None:
+            result = before and before(step, list(map(step.unpadded, inputs)))
+            if after:
+                step.scratch[run_before] = result
+
+        def run_after(step: Step, output: torch.Tensor) -> None:
+            if after:
+                after(step, step.unpadded(output), step.scratch.pop(run_before, None))
+
         def forward(step: Step, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if edits_inputs and step.gradients:
                 args, kwargs = writable((args, kwargs))
-            state = before and step.guarded(wanted, before, list(map(step.unpadded, tensor_arguments(args, kwargs))))
+            if before:
+                step.guarded(wanted, run_before, tensor_arguments(args, kwargs))
             output = original(*args, **kwargs)
             if after:
                 output = writable(output) if step.gradients else output
-                step.guarded(wanted, after, step.unpadded(main_output(output)), state)
+                step.guarded(wanted, run_after, main_output(output))
             return output
 
         self.intercept(module, wanted, forward)

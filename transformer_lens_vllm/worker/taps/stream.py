@@ -1,7 +1,7 @@
 """The residual stream and what is added to it. These sites work in every lane."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,6 +11,9 @@ from ..internals.modules import matrix_of, stream_arguments
 from ..layout import Block, Layout, NamedModule
 from ..step import LAST_OUTPUT, Lane, Step
 from .registry import TapRegistry, main_output, tensor_arguments, token_rows, writable
+
+if TYPE_CHECKING:
+    from ..graph.tables import TapTables
 
 
 class _StreamTap:
@@ -26,6 +29,8 @@ class _StreamTap:
         self.branch: str | None = None
         self.following: list[str] = []
         self.fused = False
+        # The norm that takes the stream next. Its kernel may serve this point.
+        self.reader: NamedModule | None = None
         # The point that serves this one in the graph lane, when that point is `fused` or this is its `following`.
         self.served_by: _StreamTap | None = None
         self._taps = taps
@@ -44,8 +49,15 @@ class _StreamTap:
             if taps.step.wants(self._wanted):
                 taps.step.guarded(self._wanted, self._visit, hidden, residual)
         elif taps.tables is not None and not (self.served_by and (self._is_stream or self.served_by.fused)):
-            branch = [self.branch] if self.branch and self.fused else []
-            taps.tables.launch(branch + self._sites + self.following, hidden, residual, bool(branch), self._scale)
+            self._launch(taps.tables, hidden, residual)
+
+    def _launch(self, tables: "TapTables", hidden: torch.Tensor, residual: torch.Tensor | None) -> None:
+        branch, kernels = [self.branch] if self.branch and self.fused else [], self._taps.kernels
+        sites = tables.run_of(branch + self._sites + self.following, bool(branch))
+        if tables.fits(hidden) and not (
+            self.reader and kernels and kernels.defer(self.reader.module, sites, hidden, residual)
+        ):
+            tables.tap(sites, hidden, residual, self._scale)
 
     def writable(self, tensors: Any) -> Any:
         step = self._taps.step
@@ -104,9 +116,11 @@ def tap_stream(taps: TapRegistry, layout: Layout) -> None:
         leave = _StreamTap(taps, block.named, [post, *at_last_output] if block is layout.blocks[-1] else [post])
         if previous:
             previous.following, entry.served_by = [pre], previous
+            previous.reader = block.roles.get("ln1") if taps.conventions.residual == "sequential" else None
         _tap_branches(taps, block, leave)
         _tap_block(taps, block, entry, leave)
         previous = leave
+    leave.reader = roles.get("ln_final") if taps.conventions.residual == "sequential" else None
 
 
 def _tap_embeddings(taps: TapRegistry, roles: dict[str, NamedModule]) -> list[str]:
@@ -154,6 +168,7 @@ def _tap_branches(taps: TapRegistry, block: Block, leave: _StreamTap) -> None:
         ln2 = None if taps.conventions.residual == "post_ln" else block.roles.get("ln2")
         reader = ln2 or first_of("mlp", "mlp_in", "mlp_out")
         mid = _StreamTap(taps, reader, [mid_site]).at_input_of(reader)
+        mid.reader = ln2
     if "attn" in block.roles:
         branch("hook_attn_out", first_of("ln1_post", "attn"), mid if block.has_mlp else leave)
     else:

@@ -37,7 +37,8 @@ class BufferSink:
     def __init__(self, buffers: list[dict[str, torch.Tensor]], copier: HostCopier | None) -> None:
         self.buffers = buffers
         self._copier = copier
-        self._written: torch.cuda.Event | DecodeCopyBatch | None = None
+        # Of its last two steps: the rank's count of steps, and what to wait for.
+        self._written: deque[tuple[int, torch.cuda.Event | DecodeCopyBatch]] = deque(maxlen=2)
 
     def store(self, capture: int, site: str, x: torch.Tensor, sources: Rows, targets: Rows) -> None:
         buffer = self.buffers[capture][site]
@@ -57,13 +58,15 @@ class BufferSink:
     def is_on_host(self) -> bool:
         return any(x.is_cpu for buffers in self.buffers for x in buffers.values())
 
-    def end_step(self, written: torch.cuda.Event | DecodeCopyBatch) -> None:
-        self._written = written
+    def end_step(self, step: int, written: torch.cuda.Event | DecodeCopyBatch) -> None:
+        self._written.append((step, written))
 
-    def wait(self) -> None:
-        """Return once every row stored so far has arrived."""
-        if self._written is not None:
-            self._written.synchronize()
+    def wait(self, last_step: int) -> None:
+        """Return once the rows of all steps up to that one have arrived. At most one step may have run since."""
+        for step, written in reversed(self._written):
+            if step <= last_step:
+                written.synchronize()
+                return
 
 
 # Each copies at once, because later kernels overwrite what it is given.

@@ -1,0 +1,88 @@
+"""Where the rows that the taps leave in the arena go: to the jobs' buffers, as they are or through a readout."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ...protocol.readouts import VALUES, affine
+from ..job import RankJob
+from ..rows import Rows, upload
+from ..transfer.host_copier import DecodeCopyBatch, HostCopier
+from ..transfer.sink import BufferSink
+from .program import CaptureSlots, TapProgram
+
+# Linear readouts up to this size are copied side by side, so that one product serves them all.
+_MOST_STACKED_BYTES = 2**20
+
+
+class Routes:
+    """Worked out in a program's first step. In each later one, every row goes one further into its buffer."""
+
+    def __init__(self, program: TapProgram, arena: Tensor, copier: HostCopier) -> None:
+        self._program, self._source, self._copier = program, arena[: program.n_slots + 1], copier
+        # Each takes the number of steps since the first, and the arenas of consecutive steps.
+        self._readers: list[Callable[[int, Tensor], None]] = []
+        slots, addresses = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        alike: dict[object, list[CaptureSlots]] = {}
+        for captured in program.capture_slots:
+            job, number = captured.job_slice.job, captured.capture
+            if not isinstance(job.sink, BufferSink):
+                continue
+            if (readout := job.plan.captures[number].readout) is None:
+                slots.append(captured.slots.ravel())
+                addresses += [_addresses(captured, site) for site in captured.sites]
+            elif (
+                readout.kind == "linear"
+                and (matrix := job.readout_weights[number]["matrix"]).nbytes <= _MOST_STACKED_BYTES
+            ):
+                alike.setdefault((matrix.shape, matrix.dtype, captured.slots.size), []).append(captured)
+            else:
+                targets = captured.job_slice.captured_tokens(number)[1]
+                self._readers.append(partial(_read_out, job, number, captured.slots[0], targets))
+        self._readers += [_StackedProbes(each, copier).read for each in alike.values()]
+        self._slots, self._addresses = np.concatenate(slots), np.concatenate(addresses)
+
+    def start_batch(self) -> DecodeCopyBatch | None:
+        """With the program's current step, which has just run."""
+        if not len(self._slots) and not self._readers:
+            return None
+        age, source = self._program.age, self._source
+        addresses, readers = self._addresses + age * source[0].nbytes, [partial(each, age) for each in self._readers]
+        return DecodeCopyBatch(self._copier, source, self._slots, addresses, readers, self._program.lifetime - age)
+
+
+class _StackedProbes:
+    """Linear readouts of one shape that each read as many tokens, of any jobs and layers."""
+
+    def __init__(self, captures: list[CaptureSlots], copier: HostCopier) -> None:
+        own = [each.job_slice.job.readout_weights[each.capture] for each in captures]
+        matrices, biases = (torch.stack([weights[name] for weights in own]) for name in ("matrix", "bias"))
+        self._weights = {"matrix": matrices, "bias": biases[:, None]}
+        self._slots = upload(np.stack([each.slots[0] for each in captures]), copier.device)
+        self._addresses = np.concatenate([_addresses(each, VALUES) for each in captures])
+        self._copier = copier
+
+    def read(self, age: int, arenas: Tensor) -> None:
+        rows = rearrange(arenas[:, self._slots], "step probe token d_model -> probe (token step) d_model")
+        values = affine(self._weights, rows).float().flatten(0, 1)
+        addresses = self._addresses[:, None] + (age + np.arange(len(arenas))) * values[0].nbytes
+        self._copier.scatter(values, np.arange(len(values)), addresses.ravel())
+
+
+def _addresses(captured: CaptureSlots, name: str) -> np.ndarray:
+    """Of each token's row, in the buffer of a site or of a readout's part."""
+    sink, (_, targets) = captured.job_slice.job.sink, captured.job_slice.captured_tokens(captured.capture)
+    assert isinstance(sink, BufferSink)
+    buffer = sink.buffers[captured.capture][name]
+    return buffer.data_ptr() + targets * (buffer.nbytes // len(buffer))
+
+
+def _read_out(job: RankJob, capture: int, slots: np.ndarray, targets: np.ndarray, age: int, arenas: Tensor) -> None:
+    steps = np.arange(len(arenas))
+    sources, rows = slots[:, None] + steps * arenas.shape[1], targets[:, None] + age + steps
+    site = job.plan.captures[capture].sites[0]
+    job.store(capture, site, arenas.flatten(0, 1), Rows(sources.ravel(), job.device), Rows(rows.ravel(), job.device))
