@@ -34,7 +34,7 @@ ENGINES = {
     "default": {},
     "transformers": {"model_impl": "transformers"},
     # What FlashAttention 2 and FlashInfer get.
-    "piecewise": {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}},
+    "piecewise-prompts": {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}},
     "other-process": {"distributed_executor_backend": "mp"},
     # With its warm-up, this runner first spends minutes compiling samplers.
     "runner-v1": {"kernel_config": {"enable_jit_warmup": False}},
@@ -265,7 +265,14 @@ def test_python_hooks_and_logits_processors(bridge, llama_oracle):
 
 @pytest.mark.parametrize(
     ("d_head", "engine"),
-    [(64, "default"), (128, "default"), (256, "default"), (128, "piecewise"), (64, "runner-v1"), (128, "runner-v1")],
+    [
+        (64, "default"),
+        (128, "default"),
+        (256, "default"),
+        (128, "piecewise-prompts"),
+        (64, "runner-v1"),
+        (128, "runner-v1"),
+    ],
 )
 def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_head, engine):
     """FlashAttention chooses its mask and its tiles by the head size and by the longest prompt that it expects."""

@@ -32,9 +32,8 @@ class BufferSpec:
     shape: tuple[int, ...]
     dtype: str
 
-    @property
-    def size(self) -> int:
-        return -(-prod(self.shape) * dtype_named(self.dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
+    def __post_init__(self) -> None:
+        self.size = -(-prod(self.shape) * dtype_named(self.dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
 def plain_copy(x: torch.Tensor) -> torch.Tensor:

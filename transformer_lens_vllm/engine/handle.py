@@ -79,7 +79,7 @@ class LocalHandle:
         def shaped(site: str, x: Tensor) -> Tensor:
             if capture.padding is None or filled is None:
                 return x
-            x = x.unflatten(0, (len(filled.lengths), capture.padding.width))
+            x = x.view(len(filled.lengths), capture.padding.width, *x.shape[1:])
             if filled.width < capture.padding.width or (n_keys and has_key_axis(site) and n_keys < x.shape[-1]):
                 # A copy, so that the room that was kept for tokens never made is let go.
                 x = x[:, : filled.width, ..., : n_keys if has_key_axis(site) else None].clone()

@@ -32,6 +32,7 @@ class JobSlice:
         self.tokens = tokens
         self.n_tokens = len(tokens)
         self.request_ids = request_ids
+        self.n_moves = 0
         self.writes: dict[str, list[EditOp | CallbackOp]] = {}
         self.table_edits: list[tuple[str, EditOp]] = []
         self._eager_edits: list[EditOp] = []
@@ -64,9 +65,15 @@ class JobSlice:
         reached = self.job.reached[self.tokens.prompts].tolist()
         return list(map(starts.__getitem__, self.request_ids)) == reached == (self.tokens.positions + 1).tolist()
 
+    def goes_on_as(self, spans: list[Span], starts: dict[str, int]) -> bool:
+        """Whether these are the next token of each of its requests, of which it has one token each."""
+        is_decoding = self.n_tokens == len(self.request_ids) == len(spans) == sum(span.length for span in spans)
+        return is_decoding and starts.keys() >= set(self.request_ids) and self.is_followed_by(starts)
+
     def move_on(self) -> None:
         self.tokens = TokenTable(self.tokens.prompts, self.tokens.positions + 1)
         self.job.reached[self.tokens.prompts] += 1
+        self.n_moves += 1
         self.memo.clear()
 
     def steps_alike(self) -> int:

@@ -276,8 +276,14 @@ class Rank:
             if request_id in self._requests:
                 job_id, prompt = self._requests[request_id]
                 spans.setdefault(job_id, []).append(Span(prompt, schedule.starts[request_id], length, request_id))
-        slices = [JobSlice.of_spans(self._jobs[job_id], spans[job_id]) for job_id in sorted(spans)]
-        self._counts.recomputed_tokens += sum(each.job.advance(each.tokens.spans) for each in slices)
+        before, slices = {each.job.plan.id: each for each in self._taps.step.slices}, []
+        for job_id, own in sorted(spans.items()):
+            if (job_slice := before.get(job_id)) and job_slice.goes_on_as(own, schedule.starts):
+                job_slice.move_on()
+            else:
+                job_slice = JobSlice.of_spans(self._jobs[job_id], own)
+                self._counts.recomputed_tokens += job_slice.job.advance(job_slice.tokens.spans)
+            slices.append(job_slice)
         return slices
 
 

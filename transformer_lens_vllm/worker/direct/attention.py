@@ -1,12 +1,13 @@
 """Attention over whole prompts, with no KV cache."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..attention import KeyLayout, QueryLayout
@@ -17,9 +18,6 @@ from ..rows import upload
 from ..taps.registry import tensor_arguments
 from .step import DirectStep
 from .substitutes import Substitutes
-
-# cuDNN's would be compiled anew for each shape.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def substitute_attention(layout: Layout, substitutes: Substitutes) -> list[AttentionCore]:
@@ -58,9 +56,20 @@ def _attend(
         layout = QueryLayout.of(whole, KeyLayout.of(whole))
         z = layout.mix(layout.softmax(core, layout.scores(core, q, keys)), values).to(q.dtype)
     else:
-        with sdpa_kernel(_KERNELS):
+        with _without_cudnn():
             z = step.from_grids([_fused(core, grid, q, k, v) for grid in step.grids])
     return z.reshape(step.n_tokens, -1)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its kernel would be compiled anew for each shape. `sdpa_kernel` takes as long as a small attention does."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _fused(core: AttentionCore, grid: Grid, *heads: Tensor) -> Tensor:

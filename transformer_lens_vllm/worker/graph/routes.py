@@ -9,7 +9,6 @@ from einops import rearrange
 from torch import Tensor
 
 from ...protocol.readouts import VALUES, affine
-from ..job import RankJob
 from ..rows import Rows, upload
 from ..transfer.host_copier import DecodeCopyBatch, HostCopier
 from ..transfer.sink import BufferSink
@@ -20,7 +19,7 @@ _MOST_STACKED_BYTES = 2**20
 
 
 class Routes:
-    """Worked out in a program's first step. In each later one, every row goes one further into its buffer."""
+    """Of one program. In each of its steps after the first, every row goes one further into its buffer."""
 
     def __init__(self, program: TapProgram, arena: Tensor, copier: HostCopier) -> None:
         self._program, self._source, self._copier = program, arena[: program.n_slots + 1], copier
@@ -29,7 +28,7 @@ class Routes:
         slots, addresses = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         alike: dict[object, list[CaptureSlots]] = {}
         for captured in program.capture_slots:
-            job, number = captured.job_slice.job, captured.capture
+            job, number = captured.job, captured.capture
             if not isinstance(job.sink, BufferSink):
                 continue
             if (readout := job.plan.captures[number].readout) is None:
@@ -41,8 +40,7 @@ class Routes:
             ):
                 alike.setdefault((matrix.shape, matrix.dtype, captured.slots.size), []).append(captured)
             else:
-                targets = captured.job_slice.captured_tokens(number)[1]
-                self._readers.append(partial(_read_out, job, number, captured.slots[0], targets))
+                self._readers.append(partial(_read_out, captured))
         self._readers += [_StackedProbes(each, copier).read for each in alike.values()]
         self._slots, self._addresses = np.concatenate(slots), np.concatenate(addresses)
 
@@ -59,7 +57,7 @@ class _StackedProbes:
     """Linear readouts of one shape that each read as many tokens, of any jobs and layers."""
 
     def __init__(self, captures: list[CaptureSlots], copier: HostCopier) -> None:
-        own = [each.job_slice.job.readout_weights[each.capture] for each in captures]
+        own = [each.job.readout_weights[each.capture] for each in captures]
         matrices, biases = (torch.stack([weights[name] for weights in own]) for name in ("matrix", "bias"))
         self._weights = {"matrix": matrices, "bias": biases[:, None]}
         self._slots = upload(np.stack([each.slots[0] for each in captures]), copier.device)
@@ -75,14 +73,12 @@ class _StackedProbes:
 
 def _addresses(captured: CaptureSlots, name: str) -> np.ndarray:
     """Of each token's row, in the buffer of a site or of a readout's part."""
-    sink, (_, targets) = captured.job_slice.job.sink, captured.job_slice.captured_tokens(captured.capture)
-    assert isinstance(sink, BufferSink)
-    buffer = sink.buffers[captured.capture][name]
-    return buffer.data_ptr() + targets * (buffer.nbytes // len(buffer))
+    assert isinstance(captured.job.sink, BufferSink)
+    buffer = captured.job.sink.buffers[captured.capture][name]
+    return buffer.data_ptr() + captured.targets * (buffer.nbytes // len(buffer))
 
 
-def _read_out(job: RankJob, capture: int, slots: np.ndarray, targets: np.ndarray, age: int, arenas: Tensor) -> None:
-    steps = np.arange(len(arenas))
+def _read_out(captured: CaptureSlots, age: int, arenas: Tensor) -> None:
+    (job, capture, (site,), (slots,), targets), steps = captured, np.arange(len(arenas))
     sources, rows = slots[:, None] + steps * arenas.shape[1], targets[:, None] + age + steps
-    site = job.plan.captures[capture].sites[0]
     job.store(capture, site, arenas.flatten(0, 1), Rows(sources.ravel(), job.device), Rows(rows.ravel(), job.device))

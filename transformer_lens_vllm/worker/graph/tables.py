@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
+from ..job_slice import JobSlice
 from ..rows import Rows, upload
 from ..step import Step
 from ..transfer.host_copier import DecodeCopyBatch, HostCopier
 from ..transfer.sink import OutboxSink
 from . import kernels
 from .norms import Gain
-from .program import ENTRY_SIZE, TapProgram, demand_of
+from .program import ENTRY_SIZE, Demand, SliceProgram, TapProgram, demand_of
 from .routes import Routes
 
 _MAX_ENTRIES = 2**17
@@ -35,6 +36,7 @@ class TapTables:
         self._tables = kernels.Tables(self._cells, self._entries, self._vectors, self._arena)
         self._program: TapProgram | None = None
         self._copy_batch: DecodeCopyBatch | None = None
+        self._parts: dict[JobSlice, SliceProgram] = {}
         self._routes: Routes | None = None
         self._armed_order: object = None
         self._armed_rows = 0
@@ -62,12 +64,17 @@ class TapTables:
             return True
         self.send()
         self._program = self._routes = self._copy_batch = self._armed_order = None
-        if step.n_tokens > len(self._cells) or any(job_slice.needs_eager() for job_slice in step.slices):
+        kept = {each: part for each in step.slices if (part := self._parts.get(each)) and part.age < part.lifetime}
+        self._parts, new = kept, [each for each in step.slices if each not in kept]
+        if step.n_tokens > len(self._cells) or any(each.needs_eager() for each in new):
             return False
-        demand = demand_of(step.slices)
-        if demand.entries >= _MAX_ENTRIES or demand.vectors > _MAX_VECTORS or demand.slots >= len(self._arena):
+        demands = list(map(demand_of, new))
+        total = Demand(*map(sum, zip(Demand(0, 0, 0), *demands, *(part.demand for part in kept.values()), strict=True)))
+        if total.entries >= _MAX_ENTRIES or total.vectors > _MAX_VECTORS or total.slots >= len(self._arena):
             return False
-        self._program = TapProgram(step.slices, self._columns, self._arena.shape[1], self._device)
+        for each, demand in zip(new, demands, strict=True):
+            self._parts[each] = SliceProgram(each, self._columns, self._arena.shape[1], demand)
+        self._program = TapProgram([self._parts[each] for each in step.slices], len(self._columns))
         return True
 
     def arm(self, step: Step) -> None:
@@ -77,7 +84,7 @@ class TapTables:
         if self._armed_order == step.request_ids:
             return
         if self._armed_order is None and program.vectors:
-            entries, vectors = np.concatenate(program.entries), torch.cat(program.vectors)
+            entries, vectors = program.entries, torch.cat(program.vectors)
             self._entries[: len(entries)] = upload(entries, self._device)
             self._vectors[: len(vectors)] = vectors
         self._armed_order = step.request_ids
@@ -94,8 +101,8 @@ class TapTables:
         program = self._program
         assert program is not None
         for captured in program.capture_slots:
-            if isinstance((job := captured.job_slice.job).sink, OutboxSink):
-                targets = Rows(captured.job_slice.captured_tokens(captured.capture)[1], self._device)
+            if isinstance((job := captured.job).sink, OutboxSink):
+                targets = Rows(captured.targets + program.age, self._device)
                 for site, slots in zip(captured.sites, captured.slots, strict=True):
                     job.store(captured.capture, site, self._arena, Rows(slots, self._device), targets)
         if self._copy_batch is None or not self._copy_batch.load():
