@@ -95,7 +95,9 @@ ROWS = {
     "decode": Row("decode, batch 1, one layer", 1, 16, new_tokens=128),
     "steer": Row("decode, batch 64, one layer, a vector for each", 64, 16, new_tokens=128, extra="steer"),
     "steer-1": Row("decode, batch 1, one layer, steered", 1, 16, new_tokens=128, extra="steer", repeats=5),
-    "steer-256": Row("decode, batch 256, one layer, a vector for each", 256, 16, new_tokens=128, extra="steer"),
+    "steer-256": Row(
+        "decode, batch 256, one layer, a vector for each", 256, 16, new_tokens=128, extra="steer", repeats=5
+    ),
     "head": Row("decode, batch 64, a head zeroed, one layer's neurons", 64, 16, new_tokens=128, extra="head"),
     "project": Row("decode, batch 64, all layers, projected", 64, 16, True, 128, "project"),
     "early-exit": Row("128 x 512 tokens, early exit halfway", 128, 512, extra="early exit"),

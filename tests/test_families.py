@@ -316,6 +316,16 @@ def test_blocks_of_one_branch_have_transformer_lens_names_and_decomposition(chec
 
 
 @pytest.mark.slow
+def test_linear_attention_runs_256_prompts_at_once(checkpoint):
+    seen, tokens, site = [], random_tokens(256, 4), "blocks.3.hook_resid_post"
+    with boot(checkpoint("qwen3_5")) as bridge:
+        options = {"return_cache": True, "names_filter": site, "do_sample": False, "stop_at_eos": False}
+        grown, cache = bridge.generate(tokens, 2, fwd_hooks=[(site, lambda x, hook: seen.append(len(x)))], **options)
+        assert seen == [256] * 3
+        assert_close(cache[site][-3:], bridge.run_with_cache(grown[-3:], names_filter=site)[1][site], 0.03)
+
+
+@pytest.mark.slow
 def test_linear_attention_reuses_prefixes_and_only_right_ones(checkpoint):
     site, steer = "blocks.3.hook_resid_post", [("blocks.0.hook_attn_out", edits.Scale(0.5))]
     with boot(checkpoint("qwen3_5"), n_ctx=2048, max_num_batched_tokens=2048) as bridge:

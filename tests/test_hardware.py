@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_lens_vllm import VLLMBridge
-from transformer_lens_vllm.engine.boot import hardware, options
+from transformer_lens_vllm.engine.boot import hardware, limits, options
 from transformer_lens_vllm.engine.boot.hardware import Traits
 
 from .families import CONFIGS
@@ -84,6 +84,15 @@ def test_a_checkpoint_that_is_quantised_only_by_a_file_beside_its_config_keeps_i
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(quantisation))
     traits = traits_of(tmp_path, "llama", "LlamaForCausalLM")
     assert hardware.choose_dtype(CARDS["H100"], traits, {}) == ("bfloat16", None)
+
+
+@pytest.mark.parametrize(("gigabytes", "expected"), [(16, 64), (24, 64), (40, 128), (80, 256), (640, 256)])
+def test_qwen3_5_runs_as_many_requests_as_its_states_leave_room_for(gigabytes, expected):
+    # Qwen3.5-4B's, whose states take 50 MB for each request.
+    sizes = {"linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    layers = {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8}
+    assert limits.recurrent_requests(sizes | layers, gigabytes * 10**9) == expected
+    assert limits.recurrent_requests({"model_type": "nemotron_h"}, gigabytes * 10**9) == 64
 
 
 def test_flashinfers_sampler_is_never_compiled():

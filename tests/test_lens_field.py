@@ -1,6 +1,7 @@
 """The `lens` field, presets and named SAEs on a real server, against TransformerLens."""
 
 import asyncio
+import json
 import random
 import re
 import signal
@@ -270,6 +271,34 @@ def n_live_buffers(server):
     server.process.send_signal(signal.SIGUSR1)
     wait_until(lambda: server.log.count("live buffers:") > n_reports)
     return int(re.findall(r"live buffers: (\d+)", server.log)[-1])
+
+
+def test_many_streams_get_several_tokens_in_a_chunk_and_each_equals_its_run_alone(server, client):
+    lens = {"capture": [POST], "readouts": {"probe": PROBE}}
+    usual = [body(lens, prompt=random_tokens(5, seed=seed).tolist(), max_tokens=60, logprobs=1) for seed in range(24)]
+    stop = client.post("/completions", body=usual[0], cast_to=object)["choices"][0]["text"].split()[20]
+    requests = [usual[0] | {"stop": stop}, *usual[1:]]
+
+    async def chunks_of(http, request):
+        lines = (await http.post("/v1/completions", json=request | {"stream": True})).text.splitlines()
+        return [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
+
+    async def run():
+        async with httpx.AsyncClient(base_url=server.url, headers=KEY, timeout=300) as http:
+            return await asyncio.gather(*(chunks_of(http, request) for request in requests))
+
+    streams = asyncio.run(run())
+    assert max(len(chunk["token_ids"]) for chunks in streams for chunk in chunks) > 1
+    for request, chunks in zip(requests, streams, strict=True):
+        alone = client.post("/completions", body=request, cast_to=object)["choices"][0]
+        assert [token for chunk in chunks for token in chunk["token_ids"]] == alone["token_ids"]
+        assert "".join(chunk["text"] for chunk in chunks) == alone["text"]
+        logprobs = [each for chunk in chunks for each in chunk["logprobs"]["token_logprobs"]]
+        assert_close(torch.tensor(logprobs), torch.tensor(alone["logprobs"]["token_logprobs"]))
+        for name, x in alone["lens"]["activations"].items():
+            rows = [decoded(chunk["lens"]["activations"][name]) for chunk in chunks]
+            assert list(map(len, rows[1:])) == [len(chunk["token_ids"]) for chunk in chunks[1:]]
+            assert_close(torch.cat(rows), decoded(x))
 
 
 def test_200_mixed_requests_with_disconnects_each_equal_their_run_alone(server):

@@ -1,7 +1,8 @@
 """How much memory this process may still take. In a container that is less than the machine has free."""
 
+import gc
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -59,6 +60,18 @@ def _room_in_groups() -> Iterator[int]:
                 room = int((group / limit).read_text()) - int((group / used).read_text())
                 counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 yield room + sum(int(counts.get(name, 0)) for name in cached)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """No automatic garbage collection, on any thread."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def return_free_memory() -> None:

@@ -101,6 +101,8 @@ def _engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
         if options.get(name, value) != value:
             raise ValueError(f"A server takes only text and token ids, so `{name}` cannot be changed.")
     implied = {"enable_lora": bool(arguments.lora), "reasoning_parser": arguments.reasoning_parser}
+    # A kernel that is compiled at its first use would stall every user.
+    implied["kernel_config"] = {"enable_jit_warmup": True}
     return {name: value for name, value in implied.items() if value} | options
 
 

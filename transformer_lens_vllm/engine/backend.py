@@ -83,12 +83,9 @@ class LocalBackend:
         loras = {prompt: adapters[location] for prompt, location in spec.loras.items()}
         if spec.generation is not None:
             outputs, loop = capture_buffers(spec, self.info), self.engine.runtime.loop
-
-            def is_due(n_tokens: int) -> bool:
-                """Jobs take turns."""
-                return (n_tokens + plan.id) % loop.stream_interval == 0
-
-            decoding = Decoding(spec, callbacks, self, unembedding, outputs, lambda: loop.flush(plan.id), is_due)
+            decoding = Decoding(
+                spec, callbacks, self, unembedding, outputs, lambda: loop.flush(plan.id), loop.are_streams_due
+            )
             job = generation_job(spec, plan, callbacks, outputs, decoding, loras)
             job.readouts, job.streams = readouts, spec.generation.streams
             self._submit(job, spec, blocking)

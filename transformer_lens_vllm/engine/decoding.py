@@ -31,9 +31,9 @@ class Decoding:
         unembedding: Unembedding,
         outputs: list[CaptureBuffers],
         flush: Callable[[], None],
-        is_due: Callable[[int], bool],
+        is_due: Callable[[], bool],
     ) -> None:
-        """`flush` waits until the rows captured so far can be read. A stream gets its nth token if `is_due(n)`."""
+        """`flush` waits until the rows captured so far can be read. `is_due` says when to stream tokens."""
         generation, n_prompts = spec.generation, len(spec.prompts)
         assert generation is not None
         if generation.stop_strings and backend.tokenizer is None:
@@ -97,7 +97,7 @@ class Decoding:
         n_certain = min(self._n_run[prompt], len(sequence.tokens))
         if self.judge is not None:
             n_certain = min(n_certain, self.judge.n_judged)
-        if n_certain > n_announced and (not n_announced or sequence.ended or self._is_due(n_certain)):
+        if n_certain > n_announced and (not n_announced or sequence.ended or self._is_due()):
             if self._streams_captures:
                 self._flush()
             self.ready.add((prompt, range(n_announced, n_certain)))

@@ -20,7 +20,7 @@ from .ranks import EngineDeadError, Link, LocalRank
 from .salts import cache_salts
 
 # Streams are read in this interpreter, and to serve more of them after each step would hold up the next.
-_STREAMS_PER_STEP = 8
+_STREAMS_PER_STEP = 4
 _LONGEST_STREAM_INTERVAL = 16
 
 
@@ -79,8 +79,7 @@ class Loop:
         self._salt_epoch = 0
         self._n_turns = 0
         self._marked_in = -1
-        # A stream gets its tokens once in this many steps.
-        self.stream_interval = 1
+        self._streamed_in = 0
 
     def serve_hook(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
         run = self._runs.get(job)
@@ -146,6 +145,10 @@ class Loop:
             self._collect_chunks()
             run.flushed_in = self._n_turns
 
+    def are_streams_due(self) -> bool:
+        """Whether they get their tokens in this turn. Many streams get several at a time."""
+        return self._streamed_in == self._n_turns
+
     def forget_prefixes(self) -> None:
         """No later job may reuse what the prefix cache holds now."""
         self._salt_epoch += 1
@@ -166,10 +169,11 @@ class Loop:
 
     def _prepare_streams(self) -> None:
         streams = [run.job for run in self._started.values() if run.job.streams]
-        self.stream_interval = min(-(-len(streams) // _STREAMS_PER_STEP), _LONGEST_STREAM_INTERVAL) or 1
+        if self._n_turns - self._streamed_in >= min(len(streams) / _STREAMS_PER_STEP, _LONGEST_STREAM_INTERVAL):
+            self._streamed_in = self._n_turns
         # This turn's tokens are those of the step in flight, which a rank in this process has launched already.
         if isinstance(rank := self.ranks[0], LocalRank) and self._core.is_busy():
-            rank.call("mark", any(job.outputs for job in streams))
+            rank.call("mark", self.are_streams_due() and any(job.outputs for job in streams))
             self._marked_in = self._n_turns
 
     def _run_between_steps(self, run: _Run | Errand) -> None:

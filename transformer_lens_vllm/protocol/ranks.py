@@ -25,6 +25,8 @@ class BootSettings(Struct):
     size_kv_cache: bool
     # Whether prompts take piecewise graphs even where they could have whole ones.
     piecewise_prompts: bool
+    # Whether the boot compiles the kernels of top-k, top-p and penalties, and not their first use.
+    warms_samplers: bool
 
 
 class RankCapture(Struct):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -25,6 +26,8 @@ from .streaming import ClosingStream
 router = APIRouter(
     dependencies=[Depends(validate_json_request), Depends(require_text)], responses={200: {"model": ReplyWithLens}}
 )
+# For a smaller request, threads that take turns with the engine's cost more than its own work.
+_SMALL_BODY_BYTES = 2**16
 _REFUSED_FIELDS = ("use_beam_search", "priority", "prompt_embeds", "kv_transfer_params", "ec_transfer_params")
 
 
@@ -64,8 +67,10 @@ async def _answer(route: Callable[..., Awaitable[Any]], request: Any, raw_reques
     with ExitStack() as cleanup:
         group = state.jobs.open(raw_request.user)
         cleanup.callback(group.close)
+        make_plan = partial(LensPlan, state.context, state.catalogue, preset, request.lens or Lens())
+        is_small = len(await raw_request.body()) <= _SMALL_BODY_BYTES
         with refusing_bad_input():
-            plan = await asyncio.to_thread(LensPlan, state.context, state.catalogue, preset, request.lens or Lens())
+            plan = make_plan() if is_small else await asyncio.to_thread(make_plan)
         choices, editor = Choices(group, plan, state.metrics), ReplyEditor(request, preset, plan.has_outputs)
         CURRENT.set(choices)
         response = await route(request, raw_request)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from .. import edits
-from .._utils.tensors import dtype_name, dtype_named, raw_bytes
+from .._utils.tensors import dtype_name, dtype_named
 from ..edits.positions import CheckedWhere
 
 
@@ -44,9 +44,8 @@ def decode_tensor(given: JsonTensor) -> Tensor:
 
 def encode_tensor(x: Tensor) -> dict[str, Any]:
     # Few languages read bfloat16.
-    x = x.to("cpu", torch.float32 if x.is_floating_point() else torch.int64).contiguous()
-    data = b64encode(raw_bytes(x)).decode() if x.numel() else ""
-    return {"dtype": dtype_name(x.dtype), "shape": list(x.shape), "data": data}
+    x = x.to("cpu", torch.float32 if x.is_floating_point() else torch.int64)
+    return {"dtype": dtype_name(x.dtype), "shape": list(x.shape), "data": b64encode(x.numpy().tobytes()).decode()}
 
 
 _Position = Annotated[int, Field(gt=-(2**31), lt=2**31)]

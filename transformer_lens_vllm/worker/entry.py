@@ -3,6 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import msgspec
@@ -22,7 +23,7 @@ from .internals.graphs import careful_recording, quiet_recording
 from .internals.loading import careful_loading, fix_upstream_bugs
 from .internals.lora import add_whole_adapter
 from .internals.peers import absent_ranks
-from .internals.runner import follow_steps, ieee_float32, kv_bytes
+from .internals.runner import follow_steps, ieee_float32, kv_bytes, plain_sampler_warm_up
 from .internals.weight_check import CheckpointError
 from .layout import choose_layout
 from .rank import Rank
@@ -96,10 +97,13 @@ class LensWorker:
             free = torch.cuda.mem_get_info(self.device)[0] if kind == "cuda" else host_bytes_free()
             wanted = kv_bytes(self, max(_KV_TOKENS[kind], config.model_config.max_model_len))
             config.cache_config.kv_cache_memory_bytes = min(wanted, int(free * _KV_SHARE_OF_FREE_MEMORY[kind]))
-        return super().determine_available_memory()  # type: ignore[misc]
+        # Where vLLM sizes the cache, it must see the memory that any sampler takes.
+        with self._lens_samplers() if self.vllm_config.cache_config.kv_cache_memory_bytes else nullcontext():
+            return super().determine_available_memory()  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
-        with ieee_float32(), careful_recording(self.model_runner), quiet_recording(self.model_runner):
+        runner = self.model_runner
+        with ieee_float32(), careful_recording(runner), quiet_recording(runner), self._lens_samplers():
             return super().compile_or_warm_up_model()  # type: ignore[misc]
 
     def lens_hello(self) -> tuple[int, str, str | None, str]:
@@ -123,6 +127,9 @@ class LensWorker:
     def _lens_require_model(self) -> None:
         if self._lens_bad_checkpoint:
             raise CheckpointError(self._lens_bad_checkpoint)
+
+    def _lens_samplers(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._lens_settings().warms_samplers else plain_sampler_warm_up()
 
     def _lens_settings(self) -> BootSettings:
         return msgspec.convert(self.vllm_config.additional_config[KEY], BootSettings)

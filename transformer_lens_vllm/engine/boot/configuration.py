@@ -34,8 +34,13 @@ class Configuration:
         overlays = [chosen] if chosen else known_overlays()
         kinds = {model.hf_config.model_type, model.hf_text_config.model_type}
         known = [each for each in overlays if kinds & set(each.model_types) and each.applies_to(model.hf_text_config)]
-        in_process, sizes_kv_cache = options.executor(given) == "uni", options.sizes_own_kv_cache(given)
-        settings = BootSettings(known or overlays, in_process, sizes_kv_cache, options.asks_for_piecewise(given))
+        settings = BootSettings(
+            overlays=known or overlays,
+            in_process=options.executor(given) == "uni",
+            size_kv_cache=options.sizes_own_kv_cache(given),
+            piecewise_prompts=options.asks_for_piecewise(given),
+            warms_samplers=options.asks_for_warm_up(given),
+        )
         config.additional_config[KEY] = msgspec.to_builtins(settings)
         return cls(config, dtype_notice, guesses_overlay=not (chosen or known))
 

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from importlib.util import find_spec
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 import vllm
@@ -12,7 +12,8 @@ from transformers import CONFIG_MAPPING
 from .config_keys import key_for_the_backend, neutral_values, refused_key, rope_of, rope_type
 
 # Each running request holds a recurrent state as large as the keys and values of some thousand tokens.
-_RECURRENT_REQUESTS = 64
+_RECURRENT_REQUESTS = (64, 128, 256)
+_STATES_SHARE_OF_MEMORY = 1 / 5
 _LARGEST_BLOCK = 128
 _ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
@@ -39,6 +40,16 @@ def is_recurrent(settings: dict[str, Any]) -> bool:
     return has_mamba(settings) or "linear_num_value_heads" in settings or "linear_attention" in kinds
 
 
+def recurrent_requests(settings: dict[str, Any], memory_bytes: int) -> int:
+    """How many may run at once. `settings` are whole, with the defaults that a `config.json` leaves out."""
+    sizes = [settings.get(f"linear_{key}") for key in ("num_value_heads", "key_head_dim", "value_head_dim")]
+    state_bytes = 4 * prod(filter(None, sizes)) * (settings.get("layer_types") or []).count("linear_attention")
+    fitting = (
+        n for n in _RECURRENT_REQUESTS if all(sizes) and n * state_bytes <= _STATES_SHARE_OF_MEMORY * memory_bytes
+    )
+    return max(fitting, default=_RECURRENT_REQUESTS[0])
+
+
 def chunk_size(settings: dict[str, Any]) -> int | None:
     """Of Llama 4's attention."""
     return settings.get("attention_chunk_size", 8192) if settings.get("model_type") == "llama4_text" else None
@@ -49,7 +60,7 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if key_for_the_backend(settings):
         defaults["model_impl"] = "transformers"
     if is_recurrent(settings):
-        defaults |= {"max_num_seqs": _RECURRENT_REQUESTS, "enable_prefix_caching": not has_mamba(settings)}
+        defaults |= {"max_num_seqs": _RECURRENT_REQUESTS[0], "enable_prefix_caching": not has_mamba(settings)}
         if find_spec("flashinfer") is None:
             # On Hopper vLLM would choose FlashInfer's kernel without looking for it.
             defaults["gdn_prefill_backend"] = "triton"

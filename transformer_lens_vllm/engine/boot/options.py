@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 
 from ..._utils.checks import check_int
 from ..._utils.hints import nearest
+from ..._utils.memory import host_bytes_free
 from ..._utils.tensors import dtype_name
 from ..internals.core import allows_float16, has_own_code, make_model_config, mistral_config
 from . import hardware, limits
@@ -96,9 +97,13 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
     model_config = make_model_config({**options, "dtype": "auto"})
     if device_type() == "cpu":
         limits.refuse_on_the_cpu(model_config.hf_text_config.to_dict(), options)
+    card = _card(given)
+    if given.get("max_num_seqs") is None and "max_num_seqs" in options and sizes_own_kv_cache(given):
+        memory = _memory_bytes(given) * _n_ranks(given)
+        options["max_num_seqs"] = limits.recurrent_requests(model_config.hf_text_config.to_dict(), memory)
     traits = _traits(model_config)
     asked = dtype_name(dtype) if isinstance(dtype := given.get("dtype"), torch.dtype) else dtype
-    options["dtype"], notice = hardware.choose_dtype(_card(given), traits, {**options, "dtype": asked})
+    options["dtype"], notice = hardware.choose_dtype(card, traits, {**options, "dtype": asked})
     if "gpu_memory_utilization" not in options:
         # With the KV cache's size given, this share only decides whether vLLM agrees to start.
         options["gpu_memory_utilization"] = 0.01
@@ -137,6 +142,14 @@ def _card(given: dict[str, Any]) -> hardware.Card:
     return major, minor
 
 
+def _memory_bytes(given: dict[str, Any]) -> int:
+    """Of one rank's device. The host's is shared with much else."""
+    if device_type() == "cpu":
+        return host_bytes_free() // (2 * _n_ranks(given))
+    first = (given.get("device_ids") or [0])[0]
+    return current_platform.get_device_total_memory(first if isinstance(first, int) else 0)
+
+
 def _traits(model: ModelConfig) -> hardware.Traits:
     """From vLLM's `ModelConfig`, which has the defaults that a `config.json` leaves out."""
     settings = model.hf_text_config.to_dict()
@@ -166,6 +179,11 @@ def sizes_own_kv_cache(given: dict[str, Any]) -> bool:
 def asks_for_piecewise(given: dict[str, Any]) -> bool:
     mode = (given.get("compilation_config") or {}).get("cudagraph_mode")
     return str(getattr(mode, "name", mode)).upper() == "FULL_AND_PIECEWISE"
+
+
+def asks_for_warm_up(given: dict[str, Any]) -> bool:
+    kernels = given.get("kernel_config") or {}
+    return bool((kernels if isinstance(kernels, dict) else vars(kernels)).get("enable_jit_warmup"))
 
 
 def boot_environment(given: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:

@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from ..._utils.memory import collector_paused
+
 SUPPORTED = SpecifierSet(">=0.30,<0.36")
 _HOW_TO_INSTALL = """vLLM is not installed. From a clone of transformer-lens-vllm, run one of these:
   with an NVIDIA GPU:  pip install ".[cuda]"
@@ -22,11 +24,13 @@ def import_vllm() -> None:
     if "VLLM_LOGGING_LEVEL" not in variables:
         logging.disable(logging.WARNING)
     try:
-        version = importlib.import_module("vllm").__version__
-        if not SUPPORTED.contains(Version(version).base_version):
-            message = f"vLLM {version} is outside the tested range ({SUPPORTED}); relying on the boot check."
-            warnings.warn(message, stacklevel=3)
-        importlib.import_module("..internals.core", __package__)
+        # The imports make many objects and little garbage.
+        with collector_paused():
+            version = importlib.import_module("vllm").__version__
+            if not SUPPORTED.contains(Version(version).base_version):
+                message = f"vLLM {version} is outside the tested range ({SUPPORTED}); relying on the boot check."
+                warnings.warn(message, stacklevel=3)
+            importlib.import_module("..internals.core", __package__)
     finally:
         logging.disable(disabled)
         restore_environment(variables)

@@ -1,16 +1,16 @@
 """Piecewise graphs: a pass recorded as several CUDA graphs, with Python between them."""
 
-import gc
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._utils.memory import collector_paused
 from ..._utils.wrapping import replaced, wrap
 from ...protocol.sites import split_site
 from ..internals.graphs import GraphMemory, borrowed
@@ -31,13 +31,14 @@ class _PiecewiseGraph:
 
     def record(self, forward: Callable[[], Any]) -> None:
         """No kernel runs."""
-        with torch.cuda.stream(self._memory.stream), ExitStack() as cleanup:
-            self._warnings = cleanup.enter_context(warnings.catch_warnings(record=True))
+        # A finaliser may wait for the device, which would end the recording.
+        with (
+            torch.cuda.stream(self._memory.stream),
+            collector_paused(),
+            warnings.catch_warnings(record=True) as raised,
+        ):
             warnings.filterwarnings("always", _EMPTY_GRAPH)
-            # A finaliser may wait for the device, which would end the recording.
-            if gc.isenabled():
-                cleanup.callback(gc.enable)
-                gc.disable()
+            self._warnings = raised
             self._begin_piece()
             try:
                 self._output = borrowed(forward())

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
 import torch
+from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.sample import sampler
 
 from ..._utils.wrapping import replaced, wrap
@@ -152,6 +154,11 @@ def ieee_float32() -> Iterator[None]:
         os.environ.pop(name, None)
 
 
+def plain_sampler_warm_up() -> AbstractContextManager[None]:
+    """Runner V2 warms up every feature of its sampler, whose kernels take most of a first boot to compile."""
+    return replaced(SamplingParams, "for_sampler_warmup", staticmethod(lambda: SamplingParams(temperature=0.9)))
+
+
 def rank_tokens_uncompiled(runner: Any) -> None:
     """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
 
@@ -194,4 +201,6 @@ def kv_bytes(worker: Any, n_tokens: int) -> int:
         specs = list(worker.get_kv_cache_spec().values())
     else:
         specs = [layer.spec for layer in worker.get_kv_cache_layer_configs().values()]
-    return sum(spec.page_size_bytes * (n_tokens // spec.block_size + 4) for spec in specs)
+    # However short it is, each running request holds a recurrent state and a block of that size in every other layer.
+    n_states = worker.scheduler_config.max_num_seqs * any(isinstance(spec, MambaSpec) for spec in specs)
+    return sum(spec.page_size_bytes * (max(n_tokens // spec.block_size, n_states) + 4) for spec in specs)
