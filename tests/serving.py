@@ -16,7 +16,12 @@ import psutil
 import torch
 
 _BOOT_SECONDS = 600
-_MAIN = "import sys; from transformer_lens_vllm.cli import main; sys.exit(main())"
+_MAIN = """
+import sys, torch
+vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)  # As in conftest.py.
+from transformer_lens_vllm.cli import main
+sys.exit(main())
+"""
 
 
 @dataclass

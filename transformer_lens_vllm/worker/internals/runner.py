@@ -11,7 +11,6 @@ import torch
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
 from vllm.v1.kv_cache_interface import MambaSpec
-from vllm.v1.sample import sampler
 
 from ..._utils.wrapping import replaced, wrap
 from ...protocol.ranks import KEY
@@ -161,6 +160,10 @@ def plain_sampler_warm_up() -> AbstractContextManager[None]:
 
 def rank_tokens_uncompiled(runner: Any) -> None:
     """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
+    if not hasattr(runner, "_prepare_inputs"):
+        return
+    # Runner V1's, which vLLM 0.35 lacks.
+    from vllm.v1.sample import sampler
 
     def count(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         return (x >= values).count_nonzero(dim=-1)
