@@ -59,8 +59,8 @@ def check(server: Stock, row: Row, reply: Reply, probe: torch.Tensor) -> None:
     usage = next((chunk["usage"] for chunk in chunks if chunk.get("usage")), chunks[-1])
     assert (usage.get("prompt_tokens"), usage.get("completion_tokens")) == (row.length, row.new_tokens), usage
     if (values := server.probed(chunks, probe)) is not None:
-        # The last sampled token has a row only in some tools.
-        assert row.length + row.new_tokens - len(values) in (0, 1), f"{len(values)} positions came back"
+        expected = row.length + row.new_tokens * server.probes_reply
+        assert expected <= len(values) <= row.length + row.new_tokens, f"{len(values)} positions came back"
         assert ((values - 1).abs() < 0.1).all(), "this client's vector was not added"
 
 

@@ -23,6 +23,7 @@ class Stock:
     """`vllm serve` as it comes. It steers and probes nothing."""
 
     name = "stock"
+    probes_reply = True
 
     def __init__(self, model: Path, shape: Shape) -> None:
         self.layer = shape.n_layers // 2
@@ -87,6 +88,8 @@ class VllmLens(Stock):
     """It has no probes, so it sends the layer's stream after the last token, and the client multiplies."""
 
     name = "vllm_lens"
+    # It captures every position, and in a stream then cuts them to the prompt and the last chunk.
+    probes_reply = False
 
     def extras(self, vector: torch.Tensor, probe: torch.Tensor) -> dict[str, Any]:
         from vllm_lens import SteeringVector
