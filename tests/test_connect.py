@@ -25,7 +25,7 @@ from transformer_lens_vllm.remote.client import Client
 
 from .saes import random_sae
 from .serving import running_server, wait_until
-from .support import assert_close, random_tokens, random_vector
+from .support import HAS_GPU, assert_close, random_tokens, random_vector, relative_error
 from .test_generate import GREEDY
 
 pytestmark = pytest.mark.slow
@@ -46,9 +46,9 @@ def adapter(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tiny, adapter):
+def server(tiny):
     limits = ["--hook-timeout", 4, "--max-upload-bytes", 3_000_000, "--max-capture-bytes", 200_000_000]
-    options = ["--vllm", "block_size=32", "--lora", f"tuned={adapter[1]}", "--max-body-bytes", 3_000_000]
+    options = ["--vllm", "block_size=32", "--max-body-bytes", 3_000_000]
     with running_server(tiny("llama"), "--api-key", "one", "--api-key", "two", *limits, *options) as server:
         yield server
 
@@ -107,15 +107,18 @@ def test_a_harvest_names_the_checkpoint_as_a_local_one_does(remote, llama, tmp_p
     assert_close(*(Harvest(tmp_path / name)[0][POST] for name in ("remote", "local")))
 
 
-def test_an_adapter_is_named_and_never_located(remote, server, adapter):
-    model, folder = adapter
-    assert_close(remote(TOKENS, lora="tuned"), model(TOKENS).logits)
-    with pytest.raises(ValueError, match="--lora"):
-        remote(TOKENS, lora=folder)
-    request = {"model": "tuned", "prompt": TOKENS[0].tolist(), "max_tokens": 0, "echo": True, "logprobs": 0}
-    reply = httpx.post(f"{server.url}/v1/completions", json=request, headers={"Authorization": "Bearer one"}).json()
+def test_an_adapter_is_named_and_never_located(tiny, adapter):
+    (model, folder), request = adapter, {"prompt": TOKENS[0].tolist(), "max_tokens": 0, "echo": True, "logprobs": 0}
+    # On a GPU, vLLM's LoRA runs in half precision alone.
+    tolerance = 0.03 if HAS_GPU else 1e-4
+    with running_server(tiny("llama"), "--lora", f"tuned={folder}") as server, VLLMBridge.connect(server.url) as remote:
+        assert_close(remote(TOKENS, lora="tuned"), model(TOKENS).logits, tolerance)
+        assert relative_error(remote(TOKENS), model(TOKENS).logits) > 0.1
+        with pytest.raises(ValueError, match="--lora"):
+            remote(TOKENS, lora=folder)
+        reply = httpx.post(f"{server.url}/v1/completions", json=request | {"model": "tuned"}).json()
     expected = model(TOKENS).logits[0, :-1].log_softmax(-1).gather(1, TOKENS[0, 1:, None])[:, 0]
-    assert_close(torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"][1:]), expected)
+    assert_close(torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"][1:]), expected, tolerance)
 
 
 def test_gradients_and_weight_edits_are_refused_by_name(remote, llama_oracle):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from .families import boot, save_family
 from .support import assert_close, random_tokens, random_vector
-from .test_gpu import boot
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -64,7 +64,7 @@ def test_norms(dtype, is_offset):
     assert torch.equal(total, x + residual)
 
 
-def test_graphs_record_our_kernels_with_the_taps_inside_the_norms(tiny, monkeypatch):
+def test_graphs_record_our_kernels_with_the_taps_inside_the_norms(tmp_path, monkeypatch):
     from transformer_lens_vllm.worker.graph import elementwise, kernels
 
     calls = []
@@ -80,6 +80,7 @@ def test_graphs_record_our_kernels_with_the_taps_inside_the_norms(tiny, monkeypa
     for module, names in [(elementwise, ["activate", "rotate"]), (kernels, ["tap", "tap_and_norm"])]:
         for name in names:
             count(module, name)
-    with boot(tiny("llama"), "default", compilation_config={"cudagraph_capture_sizes": [1]}):
-        first_graph = ["tap", *["rotate", "tap_and_norm", "activate", "tap_and_norm"] * 4, "tap"]
+    # A family for which every vLLM that we support has code of its own.
+    with boot(save_family("gemma2", tmp_path), compilation_config={"cudagraph_capture_sizes": [1]}) as bridge:
+        first_graph = ["tap", *["rotate", "tap_and_norm", "activate", "tap_and_norm"] * bridge.cfg.n_layers, "tap"]
         assert calls[: len(first_graph)] == first_graph

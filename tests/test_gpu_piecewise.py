@@ -50,9 +50,17 @@ def test_a_head_is_zeroed_and_neurons_are_kept_while_decoding(bridge, llama_orac
         options = {"fwd_hooks": hooks, "names_filter": f"blocks.{layer + 1}.mlp.hook_post", "device": "cpu", **GREEDY}
         with Steps(bridge) as steps:
             tokens, cache = bridge.generate(random_tokens(5, 7, seed=layer), 8, return_cache=True, **options)
-        # One recording serves every layer.
-        assert steps.piecewise == (9 if layer else 7) * cuts
+        assert steps.piecewise == 7 * cuts
         assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row, hooks=hooks: hooks)
+
+
+def test_a_sweep_over_layers_needs_one_recording(bridge, llama_oracle, cuts):  # noqa: F811
+    tokens = random_tokens(2, 9)
+    with Steps(bridge) as steps:
+        for layer in range(4):
+            hooks = [(f"blocks.{layer}.mlp.hook_post", square)]
+            assert_close(*(each.run_with_hooks(tokens, fwd_hooks=hooks) for each in (bridge, llama_oracle)))
+    assert steps.piecewise == 3 * cuts
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ import gc, os, signal
 def count(*_):
     owners = [each for each in gc.get_objects() if type(each).__name__ == "CaptureBuffers"]
     os.write(1, b"live buffers: %d\\n" % sum(len(each.buffers) for each in owners))
-signal.signal(signal.SIGUSR1, count)
+# Triton's compiler takes SIGUSR1 for itself.
+signal.signal(signal.SIGRTMIN + 3, count)
 gc.disable()
 """
 PROBE = {"kind": "linear", "hook": POST, "weight": encoded(W)}
@@ -268,7 +269,7 @@ def test_a_large_request_does_not_hold_up_a_small_one_and_ends_with_its_client(s
 
 def n_live_buffers(server):
     n_reports = server.log.count("live buffers:")
-    server.process.send_signal(signal.SIGUSR1)
+    server.process.send_signal(signal.SIGRTMIN + 3)
     wait_until(lambda: server.log.count("live buffers:") > n_reports)
     return int(re.findall(r"live buffers: (\d+)", server.log)[-1])
 

@@ -113,18 +113,20 @@ class PiecewiseGraphs:
     def _graph_for_taps(
         self, shape: Hashable, record: Callable[[frozenset[str]], _PiecewiseGraph]
     ) -> _PiecewiseGraph | None:
-        """It is cut in every layer, so that a sweep over layers needs one. To record costs a pass, so not at first."""
+        """To record costs a pass, so not at first. It is cut in every layer, so that a sweep over layers needs one."""
         taps, step, graphs = self._taps, self._taps.step, self._for_taps
         if not step.sites.isdisjoint(taps.uncut_sites):
             return None
         if not all(taps.uncut_writes.isdisjoint(job_slice.writes) for job_slice in step.slices):
             return None
-        roles = frozenset().union(*(job_slice.job.roles for job_slice in step.slices))
-        has_come, graph = (shape, roles) in graphs, graphs.pop((shape, roles), None)
+        # A generation has many steps, and each cut costs it one more launch.
+        generates = all(job_slice.job.plan.generates for job_slice in step.slices)
+        names = step.sites if generates else frozenset().union(*(job_slice.job.roles for job_slice in step.slices))
+        has_come, graph = (shape, names) in graphs, graphs.pop((shape, names), None)
         if has_come and graph is None and all(job_slice.job.plan.may_record for job_slice in step.slices):
             with suppress(torch.OutOfMemoryError):
-                graph = record(frozenset(site for site in taps.sites if split_site(site)[1] in roles))
-        graphs[shape, roles] = graph
+                graph = record(frozenset(site for site in taps.sites if site in names or split_site(site)[1] in names))
+        graphs[shape, names] = graph
         if len(graphs) > _MOST_GRAPHS:
             graphs.popitem(last=False)
         return graph

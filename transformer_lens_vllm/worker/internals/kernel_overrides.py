@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from vllm import envs
+from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import GeluAndMul, NewGELU, SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -68,7 +69,7 @@ class KernelOverrides:
         kind, method = type(module), getattr(getattr(module, "_forward_method", None), "__func__", None)
         if method is RotaryEmbedding.forward_cuda:
             return partial(self._rotate, module)
-        if method is None or method is not kind.forward_cuda:
+        if not isinstance(module, CustomOp) or method is not kind.forward_cuda:
             return None
         if kind in (SiluAndMul, NewGELU):
             return partial(self._activate, "silu" if kind is SiluAndMul else "gelu_tanh", kind is SiluAndMul)
