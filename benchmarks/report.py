@@ -75,7 +75,8 @@ def main(chart: str, *files: str) -> None:
         shares, seconds = figures_of(own)
         print(f"{shape}\n")
         print_table(shares, {row: result for results in own for row, result in results["stock"].items()})
-        print_table(seconds)
+        if rows_in(seconds):
+            print_table(seconds)
         if not number:
             draw(shares, chart)
 

@@ -15,6 +15,8 @@ ZEROED_HEAD = 1
 N_PROBES, TOP_K, CLAMP_LEVEL = 8, 64, 100.0
 # For vLLM's `SamplingParams`.
 GREEDY = {"temperature": 0.0, "ignore_eos": True, "detokenize": False}
+# For `kernel_config`. Model Runner V1 would spend minutes compiling samplers that greedy decoding never uses.
+NO_WARM_UP = {"enable_jit_warmup": False}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from nnsight.modeling.vllm import VLLM
 from vllm import SamplingParams
 
 from ..shapes import Shape
-from ..work import GREEDY, METRIC_TOKENS, ONCE, TWICE, Row, Work, with_clean_token
+from ..work import GREEDY, METRIC_TOKENS, NO_WARM_UP, ONCE, TWICE, Row, Work, with_clean_token
 
 # A block resumes once for each request, layer and step, so 128 steps of the projected row would take most of a minute.
 PROJECTED_TOKENS = 16
@@ -21,8 +21,7 @@ class Contender:
         options = {
             # On vLLM 0.30 its taps never fire in a whole decode graph, and it returns nothing.
             "compilation_config": {"cudagraph_mode": "PIECEWISE"},
-            # Minutes of compiling samplers that greedy decoding never uses.
-            "kernel_config": {"enable_jit_warmup": False},
+            "kernel_config": NO_WARM_UP,
         }
         self.model = VLLM(model, dispatch=True, taps=["model.layers.*.output"], **shape.engine_options(), **options)
         self.shape = shape

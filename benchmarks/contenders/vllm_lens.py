@@ -5,7 +5,7 @@ from vllm import LLM, SamplingParams
 from vllm_lens import Hook, SteeringVector
 
 from ..shapes import Shape
-from ..work import GREEDY, METRIC_TOKENS, ONCE, TWICE, Row, Work, with_clean_token
+from ..work import GREEDY, METRIC_TOKENS, NO_WARM_UP, ONCE, TWICE, Row, Work, with_clean_token
 
 # A decode step costs the same at any of these lengths. Its hooks run once for each request, layer and step, so 128
 # steps of the projected row would take a minute.
@@ -23,7 +23,8 @@ def on_device(name, vector, stream):
 class Contender:
     def __init__(self, model: str, shape: Shape) -> None:
         # The patching metric is a difference of logits, which log-probabilities of random weights would round away.
-        self.llm, self.shape = LLM(model, logprobs_mode="raw_logits", **shape.engine_options()), shape
+        options = {"logprobs_mode": "raw_logits", "kernel_config": NO_WARM_UP}
+        self.llm, self.shape = LLM(model, **options, **shape.engine_options()), shape
         self._generate([[1] * 16], [{"output_residual_stream": [0]}], max_tokens=2)
 
     def prepare(self, row: Row) -> Work | None:

@@ -15,6 +15,7 @@ import torch
 
 from ..shapes import Shape
 from ..turns import BOOT_SECONDS, environment_of, kill_group
+from ..work import NO_WARM_UP
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -90,6 +91,9 @@ class VllmLens(Stock):
     name = "vllm_lens"
     # It captures every position, and in a stream then cuts them to the prompt and the last chunk.
     probes_reply = False
+
+    def command(self, shared: list[str], options: dict[str, Any]) -> list[str]:
+        return super().command(shared, options | {"kernel_config": json.dumps(NO_WARM_UP)})
 
     def extras(self, vector: torch.Tensor, probe: torch.Tensor) -> dict[str, Any]:
         from vllm_lens import SteeringVector
