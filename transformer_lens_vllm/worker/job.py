@@ -95,7 +95,10 @@ class RankJob:
             for part, y in read(readout, self.readout_weights[capture], sources.of(x)).items():
                 self.sink.store(capture, part, y, every_row, targets)
         except torch.OutOfMemoryError as error:
-            self.fail(f"the readout at {site} ran out of memory. Use a smaller one, or fewer prompts: {error}")
+            self.fail_for_memory(site, error)
+
+    def fail_for_memory(self, site: str, error: torch.OutOfMemoryError) -> None:
+        self.fail(f"the readout at {site} ran out of memory. Use a smaller one, or fewer prompts: {error}")
 
     def advance(self, spans: SpanTable) -> int:
         """Note that these positions run now, and return how many of them ran before."""

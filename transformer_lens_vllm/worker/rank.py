@@ -128,7 +128,7 @@ class Rank:
     def flush(self, job: int, to_mark: bool = False) -> str | None:
         """Wait for the job's rows. Returns what has gone wrong with it so far, if anything has."""
         if isinstance(sink := self._jobs[job].sink, BufferSink):
-            sink.wait(self._marked_step if to_mark else self._n_steps)
+            sink.wait(self._marked_step if to_mark else None)
         return self._jobs[job].error
 
     def close(self, job: int) -> str | None:

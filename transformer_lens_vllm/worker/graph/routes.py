@@ -31,13 +31,11 @@ class Routes:
             job, number = captured.job, captured.capture
             if not isinstance(job.sink, BufferSink):
                 continue
-            if (readout := job.plan.captures[number].readout) is None:
+            readout, matrix = job.plan.captures[number].readout, job.readout_weights.get(number, {}).get("matrix")
+            if readout is None:
                 slots.append(captured.slots.ravel())
                 addresses += [_addresses(captured, site) for site in captured.sites]
-            elif (
-                readout.kind == "linear"
-                and (matrix := job.readout_weights[number]["matrix"]).nbytes <= _MOST_STACKED_BYTES
-            ):
+            elif readout.kind == "linear" and matrix is not None and matrix.nbytes <= _MOST_STACKED_BYTES:
                 alike.setdefault((matrix.shape, matrix.dtype, captured.slots.size), []).append(captured)
             else:
                 self._readers.append(partial(_read_out, captured))
@@ -62,11 +60,17 @@ class _StackedProbes:
         self._weights = {"matrix": matrices, "bias": biases[:, None]}
         self._slots = upload(np.stack([each.slots[0] for each in captures]), copier.device)
         self._addresses = np.concatenate([_addresses(each, VALUES) for each in captures])
+        self._captures = captures
         self._copier = copier
 
     def read(self, age: int, arenas: Tensor) -> None:
-        rows = rearrange(arenas[:, self._slots], "step probe token d_model -> probe (token step) d_model")
-        values = affine(self._weights, rows).float().flatten(0, 1)
+        try:
+            rows = rearrange(arenas[:, self._slots], "step probe token d_model -> probe (token step) d_model")
+            values = affine(self._weights, rows).float().flatten(0, 1)
+        except torch.OutOfMemoryError as error:
+            for each in self._captures:
+                each.job.fail_for_memory(each.sites[0], error)
+            return
         addresses = self._addresses[:, None] + (age + np.arange(len(arenas))) * values[0].nbytes
         self._copier.scatter(values, np.arange(len(values)), addresses.ravel())
 

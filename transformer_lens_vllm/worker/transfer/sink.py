@@ -61,10 +61,11 @@ class BufferSink:
     def end_step(self, step: int, written: torch.cuda.Event | DecodeCopyBatch) -> None:
         self._written.append((step, written))
 
-    def wait(self, last_step: int) -> None:
-        """Return once the rows of all steps up to that one have arrived. At most one step may have run since."""
-        for step, written in reversed(self._written):
-            if step <= last_step:
+    def wait(self, last_step: int | None) -> None:
+        """Return once every row so far has arrived, or those up to `last_step`, after which at most one step ran."""
+        # A copy, because a step on another thread may add to them.
+        for step, written in reversed(tuple(self._written)):
+            if last_step is None or step <= last_step:
                 written.synchronize()
                 return
 
