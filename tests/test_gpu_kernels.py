@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from transformer_lens_vllm import VLLMBridge
+
 from .families import boot, save_family
 from .support import assert_close, random_tokens, random_vector
 
@@ -84,3 +86,15 @@ def test_graphs_record_our_kernels_with_the_taps_inside_the_norms(tmp_path, monk
     with boot(save_family("gemma2", tmp_path), compilation_config={"cudagraph_capture_sizes": [1]}) as bridge:
         first_graph = ["tap", *["rotate", "tap_and_norm", "activate", "tap_and_norm"] * bridge.cfg.n_layers, "tap"]
         assert calls[: len(first_graph)] == first_graph
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_scores_of_half_precision_heads_are_good_to_float32(tiny, dtype):
+    prompts = [random_tokens(length, seed=length).tolist() for length in (70, 3, 64, 9)]
+    names = [f"blocks.2.attn.hook_{leaf}" for leaf in ("rot_q", "rot_k", "attn_scores")]
+    with VLLMBridge.from_pretrained(tiny("llama"), dtype=dtype, enforce_eager=True) as bridge:
+        cache = bridge.run_with_cache(prompts, names_filter=names, padding_side="right")[1]
+    for row, prompt in enumerate(prompts):
+        q, k = (cache[name][row, : len(prompt)].double() for name in names[:2])
+        expected = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, dim=1)) / q.shape[-1] ** 0.5
+        assert_close(cache[names[2]][row, :, : len(prompt), : len(prompt)].tril(), expected.tril(), 1e-5)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import torch
 
-from transformer_lens_vllm import edits
+from transformer_lens_vllm import VLLMBridge, edits
 
 from .readouts import POST, PRE, assert_cache_matches, assert_replies_stop_where_they_fire, every_kind, named
 from .support import assert_close, random_tokens, random_vector
@@ -54,3 +54,15 @@ def test_a_reply_ends_where_it_fired_whatever_was_scheduled_ahead(bridge):  # no
     with Steps(bridge) as steps:
         assert_replies_stop_where_they_fire(bridge, random_tokens(5, 4, seed=3), 20)
     assert steps.eager == 0
+
+
+def test_probes_that_run_out_of_memory_fail_their_call_alone(tiny, llama_oracle, monkeypatch):
+    def too_large(weights, rows):
+        return rows.new_empty(2**50)
+
+    tokens, options = random_tokens(2, 5), {"readouts": named(KINDS), "return_cache": True, **GREEDY}
+    with VLLMBridge.from_pretrained(tiny("llama")) as own:
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="ran out of memory"):
+            patch.setattr("transformer_lens_vllm.worker.graph.routes.affine", too_large)
+            own.generate(tokens, 40, **options)
+        assert_cache_matches(KINDS, own.generate(tokens, 40, **options)[1], llama_oracle, [])

@@ -45,10 +45,13 @@ class Session:
         return time.perf_counter() - started, check
 
     def measure(self, row: Row, result: Result, row_seconds: float, others_bytes: int = 0) -> None:
-        """One warm-up, then repeats until `row_seconds` are spent. A failed check leaves the figures in `result`."""
+        """Two warm-ups, then repeats until `row_seconds` are spent. A failed check leaves the figures in `result`."""
         gc.collect()
         with watch_memory(result, others_bytes, row.within_80_gb) if self.on_gpu else nullcontext():
             result["first_seconds"], times = self.run(row, warm_up=True)[0], []
+            # The second call of a kind may record a CUDA graph.
+            gc.collect()
+            result["second_seconds"] = self.run(row, warm_up=True)[0]
             while not times or (sum(times) < row_seconds and len(times) < MOST_REPEATS):
                 # No call's results may count towards the next one's memory.
                 check = None

@@ -1,4 +1,7 @@
-"""Users' numbers as Python's own. A NumPy scalar or a 0-d tensor that reached vLLM's sampler would end the engine."""
+"""Checks of users' arguments.
+
+Numbers come back as Python's own: a NumPy scalar or a 0-d tensor that reached vLLM's sampler would end the engine.
+"""
 
 import math
 import operator
@@ -34,3 +37,21 @@ def token_ids(name: str, values: Any, d_vocab: int) -> list[int]:
     """One id, or several."""
     values = values.tolist() if hasattr(values, "tolist") else values
     return [check_int(name, each, 0, d_vocab - 1) for each in (values if isinstance(values, Iterable) else [values])]
+
+
+def raise_first(problems: Iterable[tuple[object, str]]) -> None:
+    """Each is a condition, and the message of the ValueError that it calls for."""
+    for applies, message in problems:
+        if applies:
+            raise ValueError(message)
+
+
+def surrogate_problem(text: str) -> str | None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return (
+            f"holds the lone surrogate {text[error.start]!r}, which is not a character. Remove it, or replace it with "
+            "text.encode(errors='replace').decode()."
+        )
+    return None

@@ -4,14 +4,14 @@ import sys
 from pathlib import Path
 
 from ..protocol.overlay import Overlay, known_overlays
-from ..protocol.sites import HEAD_INPUTS, NORM_LEAVES
+from ..protocol.sites import BLOCK_NORMS, HEAD_INPUTS, NORM_LEAVES
 
 _START, _END = "<!-- Generated from the overlays: start -->", "<!-- Generated from the overlays: end -->"
 _ALWAYS = ("hook_embed", "hook_resid_pre", "hook_attn_out", "hook_mlp_out", "hook_resid_post", "unembed.hook_in")
 _GROUPS = {
     "pos": ("hook_pos_embed",),
     "mid": ("hook_resid_mid",),
-    **{norm: tuple(f"{norm}.{leaf}" for leaf in NORM_LEAVES) for norm in ("ln1", "ln1_post", "ln2", "ln2_post")},
+    **{norm: tuple(f"{norm}.{leaf}" for leaf in NORM_LEAVES) for norm in BLOCK_NORMS},
     "ln_final": ("ln_final.hook_scale", "ln_final.hook_normalized"),
     "head inputs": HEAD_INPUTS,
     "qkv": ("attn.hook_q", "attn.hook_k", "attn.hook_v"),

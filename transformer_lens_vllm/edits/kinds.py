@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .._utils.checks import finite
-from ..protocol.ops import Bounds, Condition, EditKind, Positions, apply_edit
+from ..protocol.ops import Bounds, Condition, EditKind, Positions, apply_edit, directions_of
 from ..protocol.sites import has_key_axis
 from .positions import CheckedWhere, Where, checked_positions, resolve_positions
 
@@ -98,12 +98,10 @@ class Edit:
         return self._unit_if_needed(value.expand(*value.shape[:-1], features[-1]) if self.is_direction() else value)
 
     def directions(self) -> list[Tensor]:
-        """The tensors along which it reads, beside its value."""
-        read = [] if self.bounds is None or self.bounds.read is None else [self.bounds.read]
-        return read + [each.direction for each in self.conditions]
+        return directions_of(self.bounds, self.conditions)
 
     def expanded(self, direction: Tensor, features: tuple[int, ...]) -> Tensor:
-        """One of those, in the shape of one position's activation."""
+        """One of its `directions`, in the shape of one position's activation."""
         if direction.shape != features[-direction.dim() :]:
             raise ValueError(
                 f"{self!r} reads along a direction of shape {tuple(direction.shape)}, and the activation's shape at "

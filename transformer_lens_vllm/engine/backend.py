@@ -17,6 +17,7 @@ from ..protocol.backend import Callback, StepCounts, WeightUpdate
 from ..protocol.logits import Unembedding
 from ..protocol.model_info import READOUT_BYTES
 from ..protocol.spec import JobSpec
+from ..protocol.validation import validate_job
 from .boot.describe import hugging_face_config
 from .boot.direct_check import direct_problem
 from .boot.options import check_device
@@ -70,7 +71,7 @@ class LocalBackend:
 
     def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> LocalHandle:
         self.engine.require_ready()
-        spec.validate(self.info, len(callbacks))
+        validate_job(spec, self.info, len(callbacks))
         with self._weights.submitting(spec) as unembedding:
             return self._start(spec, callbacks, blocking, unembedding)
 

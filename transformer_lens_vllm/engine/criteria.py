@@ -12,7 +12,7 @@ from ..protocol.backend import HookCallback, StopCallback
 from .sequences import SequenceState
 
 
-class StepJudge:
+class CriteriaRunner:
     """Puts each step to a job's `StopCallback`."""
 
     def __init__(self, callback: StopCallback, sequences: list[SequenceState]) -> None:

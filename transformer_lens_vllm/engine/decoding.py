@@ -11,7 +11,7 @@ from ..protocol.backend import Backend, Callback, Spans
 from ..protocol.logits import Unembedding
 from ..protocol.sites import FINAL
 from ..protocol.spec import JobSpec
-from .criteria import StepJudge
+from .criteria import CriteriaRunner
 from .job import CaptureBuffers
 from .sequences import SequenceState
 from .stop_when import ReadoutWatch
@@ -44,8 +44,8 @@ class Decoding:
             for row, prompt in enumerate(spec.prompts)
         ]
         number = generation.stop_callback
-        self.judge = None if number is None else StepJudge(callbacks[number], self.sequences)
-        # The final hidden states that chose the tokens, for the judge. They are far smaller than their logits.
+        self.criteria = None if number is None else CriteriaRunner(callbacks[number], self.sequences)
+        # The final hidden states that chose the tokens, for the criteria. They are far smaller than their logits.
         self.states = CaptureBuffers(n_prompts * spec.n_new, torch.device("cpu"))
         # vLLM never runs the last sampled token. For a capture that has a row for it, one more is sampled and dropped.
         self.runs_last_token = any(
@@ -81,7 +81,7 @@ class Decoding:
         if not had_ended:
             sequence.take(token)
         self._n_run[prompt] = n_before if self.runs_last_token else len(sequence.tokens)
-        judged = self.judge is not None and self.judge.catch_up(self._logits_at)
+        judged = self.criteria is not None and self.criteria.catch_up(self._logits_at)
         if self._streams:
             for each in range(len(self.sequences)) if judged else [prompt]:
                 self._announce_certain(each)
@@ -95,8 +95,8 @@ class Decoding:
         """The tokens that no stopping criterion can still take back."""
         sequence, n_announced = self.sequences[prompt], self._n_announced[prompt]
         n_certain = min(self._n_run[prompt], len(sequence.tokens))
-        if self.judge is not None:
-            n_certain = min(n_certain, self.judge.n_judged)
+        if self.criteria is not None:
+            n_certain = min(n_certain, self.criteria.n_judged)
         if n_certain > n_announced and (not n_announced or sequence.ended or self._is_due()):
             if self._streams_captures:
                 self._flush()

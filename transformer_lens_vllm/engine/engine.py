@@ -36,7 +36,7 @@ from .internals.core import Core
 from .internals.isolation import THREAD_NAME, Isolation, undisturbed_process
 from .job import Job, engines_in_user_code
 from .lanes import Lanes
-from .loop import Errand, Loop
+from .loop import Loop, RankTask
 from .ranks import EngineDeadError, connect
 
 _FORKED = (
@@ -82,14 +82,14 @@ class Engine:
         # Whether no code of a user's runs in this process, as in a server.
         self.owns_process = False
         self._pid = os.getpid()
-        self._inbox: queue.SimpleQueue[Job | Errand | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Job | RankTask | None] = queue.SimpleQueue()
         self._ids = itertools.count(1)
         self._booted: Future[Runtime] = Future()
         # Its result is the first reason to stop.
         self._stopped: Future[EngineDeadError] = Future()
         self._stop_lock = threading.Lock()
         self._thread = threading.Thread(
-            target=self._live, args=(model, keywords, chosen), name=THREAD_NAME, daemon=True
+            target=self._run_thread, args=(model, keywords, chosen), name=THREAD_NAME, daemon=True
         )
         atexit.register(self.close)
         try:
@@ -152,17 +152,17 @@ class Engine:
 
         self.refuse_reentry()
         given = None if gradient is None else gradient.cpu()
-        return self.start(Errand(work)).result()
+        return self.start(RankTask(work)).result()
 
-    def start(self, errand: Errand) -> Future[Any]:
+    def start(self, task: RankTask) -> Future[Any]:
         with self._stop_lock:
             self.raise_if_stopped()
-            self._inbox.put(errand)
-        return errand.done
+            self._inbox.put(task)
+        return task.done
 
     def _release_graph(self, job: int) -> None:
         """A garbage collection may call this on any thread, so it takes no lock."""
-        self._inbox.put(Errand(lambda: [rank.call("release_graph", job) for rank in self.runtime.loop.ranks]))
+        self._inbox.put(RankTask(lambda: [rank.call("release_graph", job) for rank in self.runtime.loop.ranks]))
 
     def step_counts(self) -> StepCounts:
         self.raise_if_stopped()
@@ -210,7 +210,7 @@ class Engine:
 
     # The rest runs on the engine's thread.
 
-    def _live(self, name: str, given: dict[str, Any], chosen: Overlay | None) -> None:
+    def _run_thread(self, name: str, given: dict[str, Any], chosen: Overlay | None) -> None:
         isolation = Isolation()
         isolation.join()
         # Whatever a boot gets as far as making is shut down again, in the reverse order.
@@ -273,7 +273,7 @@ class Engine:
         with suppress(queue.Empty):
             while True:
                 job = self._inbox.get(block=wait)
-                if isinstance(job, Errand) and job.alone and not self._stopped.done():
+                if isinstance(job, RankTask) and job.alone and not self._stopped.done():
                     loop.run_alone(job)
                 elif job:
                     loop.add(job)

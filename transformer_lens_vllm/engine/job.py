@@ -170,8 +170,8 @@ class Job:
         try:
             while not self.done.done():
                 with suppress(queue.Empty):
-                    if errand := self._mailbox.get(timeout=0.2):
-                        errand()
+                    if task := self._mailbox.get(timeout=0.2):
+                        task()
                 if on_progress is not None:
                     on_progress(self.n_finished)
         except BaseException:

@@ -44,7 +44,7 @@ class _Run:
 
 
 @dataclass
-class Errand:
+class RankTask:
     """Work on the ranks that must not run beside a step."""
 
     work: Callable[[], Any]
@@ -72,8 +72,8 @@ class Loop:
         self._waiting: dict[int | None, OrderedDict[int, _Run]] = {}
         self._started: dict[int, _Run] = {}
         self._failed: deque[int] = deque()
-        # Direct jobs and errands, which take turns with each other and with the scheduler's steps.
-        self._between_steps: deque[_Run | Errand] = deque()
+        # Direct jobs and tasks, which take turns with each other and with the scheduler's steps.
+        self._between_steps: deque[_Run | RankTask] = deque()
         self._by_request: dict[str, tuple[_Run, int]] = {}
         self._loaded_loras: set[int] = set()
         self._salt_epoch = 0
@@ -85,8 +85,8 @@ class Loop:
         run = self._runs.get(job)
         return run.job.call_back(hook, spans, rows) if run else None
 
-    def add(self, job: Job | Errand) -> None:
-        if isinstance(job, Errand):
+    def add(self, job: Job | RankTask) -> None:
+        if isinstance(job, RankTask):
             self._between_steps.append(job)
             return
         run = self._runs[job.plan.id] = _Run(job)
@@ -96,13 +96,13 @@ class Loop:
             self._waiting.setdefault(job.group, OrderedDict())[job.plan.id] = run
         job.when_failed(partial(self._failed.append, job.plan.id))
 
-    def run_alone(self, errand: Errand) -> None:
+    def run_alone(self, task: RankTask) -> None:
         try:
             while not self.is_idle():
                 self.turn()
         finally:
             # After a crash too, so that its caller is told.
-            self.add(errand)
+            self.add(task)
         self.turn()
 
     def is_idle(self) -> bool:
@@ -162,8 +162,8 @@ class Loop:
         for jobs in (self._by_request, self._waiting, self._started):
             jobs.clear()
         while self._between_steps:
-            if isinstance(errand := self._between_steps.pop(), Errand):
-                errand.done.set_exception(error)
+            if isinstance(task := self._between_steps.pop(), RankTask):
+                task.done.set_exception(error)
         while self._runs:
             self._runs.popitem()[1].job.done.set_result(None)
 
@@ -176,8 +176,8 @@ class Loop:
             rank.call("mark", self.are_streams_due() and any(job.outputs for job in streams))
             self._marked_in = self._n_turns
 
-    def _run_between_steps(self, run: _Run | Errand) -> None:
-        if isinstance(run, Errand):
+    def _run_between_steps(self, run: _Run | RankTask) -> None:
+        if isinstance(run, RankTask):
             run.run()
             return
         job, direct = run.job, run.job.direct

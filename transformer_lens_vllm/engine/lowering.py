@@ -78,12 +78,12 @@ def generation_job(
     if any(sequence.needs_logits for sequence in decoding.sequences):
         plan.writes[SAMPLER] = [CallbackOp(len(hooks))]
         hooks.append(decoding.on_logits)
-    if decoding.judge is not None:
+    if decoding.criteria is not None:
         steps = choosing_positions(plan.prompt_lengths, spec.n_new)
         plan.captures.append(RankCapture([FINAL], steps, list(range(0, decoding.states.n_rows, spec.n_new))))
         outputs.append(decoding.states)
         if not decoding.runs_last_token:
-            hooks = list(map(decoding.judge.until_all_end, hooks))
+            hooks = list(map(decoding.criteria.until_all_end, hooks))
     options = asdict(generation.sampler) | {"max_tokens": spec.n_new + decoding.runs_last_token}
     requests = [
         Request(prompt, options | {"seed": seed}, generation.stop_tokens, loras.get(number))
@@ -93,13 +93,11 @@ def generation_job(
 
 
 def _rank_capture(capture: Capture) -> RankCapture:
-    # Ranks make no logits. The backend unembeds the final state.
-    sites = list(dict.fromkeys(FINAL if site == LOGITS else site for site in capture.sites))
     if capture.padding:
         first_rows = capture.padding.first_rows()
     else:
         first_rows = list(accumulate(lengths_of(capture.positions[:-1]), initial=0))
-    return RankCapture(sites, capture.positions, first_rows, capture.readout)
+    return RankCapture(capture.model_sites(), capture.positions, first_rows, capture.readout)
 
 
 def capture_buffers(spec: JobSpec, info: ModelInfo) -> list[CaptureBuffers]:

@@ -15,7 +15,7 @@ from ..protocol.model_info import B_U, W_E, W_U
 from ..protocol.readouts import ReadoutWeights
 from ..protocol.spec import JobSpec
 from .engine import Engine
-from .loop import Errand
+from .loop import RankTask
 
 
 class EngineWeights:
@@ -96,7 +96,7 @@ class EngineWeights:
         with self._lock:
             self._epoch, self._n_changes = epoch, self._n_changes + 1
             spare_earlier_logits = self._unembeddings.renew() if moves_logits else lambda: None
-            done = self._last_change = self._engine.start(Errand(work, alone=True))
+            done = self._last_change = self._engine.start(RankTask(work, alone=True))
         done.result()
 
     def _gather(self, name: str) -> Tensor | None:

@@ -21,7 +21,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    # Loaded on first use: `tl-vllm --help` imports this package, and must not pay for torch.
+    # Loaded on first use: a program that only reads a harvest must not pay for importing TransformerLens.
     if name in _HOMES:
         return getattr(import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

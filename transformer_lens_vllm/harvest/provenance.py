@@ -1,15 +1,13 @@
-"""Describing a harvest's model and input, so that a different one is noticed on resuming."""
+"""Describing a harvest's model and settings, so that different ones are noticed on resuming."""
 
 import hashlib
 import json
-import random
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -21,19 +19,16 @@ from ..edits import Edit
 from ..lens.calls.readouts import BoundReadout
 from ..lens.hooks.registry import AttachedHook
 from ..lens.saes.attached import AttachedSAE
-from ..lens.weights.ledger import Ledger
+from ..lens.weights.edit_log import EditLog
 from ..protocol.model_info import CheckpointIdentity, ModelInfo
 from ..protocol.overlay import Conventions, Overlay
 from ..protocol.readouts import ReadoutOp, ReadoutWeights
 from .digests import digest, in_threads, remembered_digest
-from .inputs import Texts
 from .manifest import Settings
-from .rows import Blank, RowError, checked_kind, rows_of
 from .shards import INDEX
 from .stream import ActivationStream
 from .tokenization import Tokenization
 
-_SAMPLE_ROWS = 256
 # Names that a shard or a harvest's item already has.
 _RESERVED = frozenset([*INDEX, "row", "token_id", "position", "__metadata__"])
 _WINDOWS, _WINDOW_BYTES = 64, 4096
@@ -71,7 +66,7 @@ def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Setting
             for flag, on in asdict(context.processing).items()
             if on or flag != "refactor_factored_attn_matrices"
         },
-        edits=[*_edited_weights(context.weights.ledger), *map(_describe, stream.attached)],
+        edits=[*_edited_weights(context.weights.edit_log), *map(_describe, stream.attached)],
         pool=stream.pool,
         pack=tokenization.pack,
         max_length=tokenization.max_length,
@@ -140,11 +135,11 @@ def _fingerprint(folder: Path) -> str:
     return f"files-{sampled.hexdigest()[:32]}"
 
 
-def _edited_weights(ledger: Ledger) -> Iterator[str]:
-    for name in sorted(ledger.edited):
-        if (raw := ledger.raw(name)) is not None:
+def _edited_weights(edit_log: EditLog) -> Iterator[str]:
+    for name in sorted(edit_log.edited):
+        if (raw := edit_log.raw(name)) is not None:
             value = xxh3_128(raw_bytes(raw.cpu().float().contiguous())).hexdigest()
-            kind = "processed weight" if name.rpartition(".")[0] in ledger.uncentred else "weight"
+            kind = "processed weight" if name.rpartition(".")[0] in edit_log.uncentred else "weight"
             yield f"{name}: edited {kind} {value}"
 
 
@@ -186,47 +181,3 @@ def _describe_readout(readout: BoundReadout) -> str:
     # Anything else may print its address.
     settings = config if is_dataclass(config := getattr(op.sae, "cfg", None)) else None
     return f"{readout.name} {readout.site}: {type(op.sae).__qualname__} {weights.key} {settings}"
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a first pass found out about an input."""
-
-    sha256: str
-    # Estimates, from a sample of the rows.
-    n_prompts: int
-    n_tokens: int
-
-
-def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
-    """A first pass over an input that can be read twice."""
-    texts = rows_of(texts)
-    if not (isinstance(texts, Sized) or (isinstance(texts, Texts) and texts.is_local)) or _is_iterator(texts):
-        return None
-    whole, choose, n_rows = hashlib.sha256(), random.Random(0), 0
-    sample: list[Any] = []
-    for n_rows, row in enumerate(texts, start=1):
-        if row is not Blank.ROW:
-            checked_kind(n_rows - 1, row)
-        whole.update(repr(row.tolist() if hasattr(row, "tolist") else row).encode() + b"\n")
-        if len(sample) < _SAMPLE_ROWS:
-            sample.append(row)
-        elif (place := choose.randrange(n_rows)) < _SAMPLE_ROWS:
-            sample[place] = row
-    lenient = tokenization
-    if tokenization.too_long == "refuse" and not tokenization.pack:
-        lenient = replace(tokenization, too_long="truncate")
-    try:
-        lengths = [len(prompt.ids) for prompt in lenient.prompts(row for row in sample if row is not Blank.ROW)]
-    except RowError:
-        # The sample has lost its row numbers. Reading in order finds the first bad row, before anything is written.
-        for _ in tokenization.prompts(texts):
-            pass
-        raise
-    scale = n_rows / max(len(sample), 1)
-    return Survey(whole.hexdigest(), round(len(lengths) * scale), round(sum(lengths) * scale))
-
-
-def _is_iterator(texts: object) -> bool:
-    # A progress bar around a generator has a length too.
-    return hasattr(getattr(texts, "iterable", texts), "__next__")

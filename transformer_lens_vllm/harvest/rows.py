@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from enum import Enum
 from typing import Any, Literal
 
+from .._utils.checks import surrogate_problem
+
 
 class Blank(Enum):
     """A row of a table that has no text. It makes no prompt, and the rows after it keep their numbers."""
@@ -106,11 +108,5 @@ def checked_kind(number: int, row: Any) -> Literal["text", "chat", "ids"]:
 
 
 def _check_characters(number: int, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RowError(
-            number,
-            f"holds the lone surrogate {text[error.start]!r}, which is not a character. Remove it, or replace it with "
-            "text.encode(errors='replace').decode().",
-        ) from None
+    if problem := surrogate_problem(text):
+        raise RowError(number, problem)

@@ -92,7 +92,7 @@ class ActivationStream:
             raise ValueError(f"{name} is inside an SAE. Keep the hook that it reads, and pass that to `sae.encode`.")
         if site == LOGITS:
             raise ValueError(f"{name} holds the logits. Keep {FINAL!r}, and pass that to `bridge.unembed`.")
-        info = self.context.info.sites[self.context.processing.actual_site(site, self.context.info)]
+        info = self.context.info.sites[self.context.actual_site(site)]
         if self.pool == "mean" and not dtype_named(info.dtype).is_floating_point:
             raise ValueError(f"{name} holds indices, which have no mean.")
         return Hook(list(info.shape), "float32" if self.pool == "mean" else info.dtype)

@@ -19,9 +19,9 @@ from .._utils.version import __version__
 from .harvester import Harvester
 from .manifest import LOCK, MANIFEST, Manifest, check_folder
 from .prompts import Prompt, grouped
-from .provenance import Survey, survey
 from .reader import Harvest
 from .shards import digest_of, index_of, verify_shards
+from .survey import Survey, survey
 
 _SHARD_BYTES = 512 * 2**20
 # A shard's prompts are tokenized before its first batch runs.

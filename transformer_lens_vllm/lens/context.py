@@ -14,7 +14,7 @@ from .hooks.registry import HookRegistry
 from .recorder import Recorder
 from .text.codec import TextCodec
 from .weights.copies import WeightCopies
-from .weights.ledger import Ledger
+from .weights.edit_log import EditLog
 from .weights.processing import Processing
 
 Device = str | torch.device | None
@@ -44,7 +44,7 @@ class BridgeContext:
     @classmethod
     def create(cls, bridge: "HasContext", backend: Backend, cfg: TransformerBridgeConfig) -> Self:
         names, raw = HookNames(backend.info, cfg), Processing()
-        weights = WeightCopies(backend, raw, Ledger(backend))
+        weights = WeightCopies(backend, raw, EditLog(backend))
         return cls(bridge, backend, cfg, names, HookRegistry(names), TextCodec(backend, cfg), raw, weights)
 
     @property
@@ -53,7 +53,11 @@ class BridgeContext:
 
     @property
     def unembedding(self) -> Unembedding:
-        return self.weights.ledger.unembeddings.get(self.processing.center_unembed)
+        return self.weights.edit_log.unembeddings.get(self.processing.center_unembed)
+
+    def actual_site(self, site: str) -> str:
+        """The engine's site that has this one's value under the current processing."""
+        return self.processing.actual_site(site, self.info)
 
     def with_processing(self, processing: Processing) -> Self:
         return replace(self, processing=processing, weights=self.weights.with_processing(processing))
@@ -61,13 +65,13 @@ class BridgeContext:
     def with_fixed_weights(self) -> Self:
         """For work of many calls. An edit that is made meanwhile waits for a call of another context."""
         self.sync_weights()
-        return replace(self, weights_revision=self.weights.ledger.revision)
+        return replace(self, weights_revision=self.weights.edit_log.revision)
 
     def sync_weights(self) -> None:
         """Before each call: have the engine hold the weights that the call must see."""
         if self.weights_revision is None:
             self.weights.apply_edits()
-        elif self.weights_revision != self.weights.ledger.revision:
+        elif self.weights_revision != self.weights.edit_log.revision:
             raise RuntimeError(
                 "The weights were changed while this work was under way, and its results would mix two models. "
                 "Finish it before calling the edited model, or start it again."

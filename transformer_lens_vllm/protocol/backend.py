@@ -1,4 +1,4 @@
-"""The seam: all that the bridge asks of whatever runs the model."""
+"""All that the bridge asks of whatever runs the model."""
 
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from typing import Any, Literal, Protocol

@@ -82,6 +82,12 @@ class Condition(NamedTuple, Generic[_Vector]):
     above: float
 
 
+def directions_of(bounds: Bounds[_Vector] | None, conditions: Sequence[Condition[_Vector]]) -> list[_Vector]:
+    """The tensors along which an edit reads, beside its value."""
+    read = [] if bounds is None or bounds.read is None else [bounds.read]
+    return read + [each.direction for each in conditions]
+
+
 class EditOp(Struct, frozen=True, tag=True):
     """One declarative change to a site.
 
@@ -104,9 +110,7 @@ class EditOp(Struct, frozen=True, tag=True):
     conditions: tuple[Condition[int], ...] = ()
 
     def directions(self) -> list[int]:
-        """The tensors along which it reads, beside its value."""
-        read = [] if self.bounds is None or self.bounds.read is None else [self.bounds.read]
-        return read + [each.direction for each in self.conditions]
+        return directions_of(self.bounds, self.conditions)
 
     def apply(self, x: Float[Tensor, "token ..."], value: Tensor, tensor: Callable[[int], Tensor]) -> Tensor:
         """`value` is what these tokens read of its value. `tensor` gives one of the job's tensors."""

@@ -10,12 +10,13 @@ NORM_LEAVES = ("hook_scale", "hook_normalized", "hook_out")
 HEAD_INPUTS = ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input")
 # No hook: it is what a `hook_in` beside it means once the norm before it is folded.
 FOLDED_INPUT = "normalized_input"
-_NORMS = ("ln1", "ln1_post", "ln2", "ln2_post", "ln_final")
+BLOCK_NORMS = ("ln1", "ln1_post", "ln2", "ln2_post")
+NORMS = (*BLOCK_NORMS, "ln_final")
 _READERS = ("attn", "attn.q", "attn.k", "attn.v", "mlp", "mlp.gate", "mlp.in")
 # TransformerBridge's hooks around modules, at points that HookedTransformer has no name for.
 MODULE_HOOKS = frozenset(
     [
-        *(f"{module}.hook_in" for module in ("embed", "pos_embed", *_NORMS, *_READERS)),
+        *(f"{module}.hook_in" for module in ("embed", "pos_embed", *NORMS, *_READERS)),
         "attn.hook_hidden_states",
         "mlp.out.hook_out",
     ]

@@ -21,6 +21,7 @@ from ..protocol.backend import CLOSED, IN_HOOK, Callback, StepCounts, WeightUpda
 from ..protocol.messages import NO_GRADIENTS, READ_ONLY, ServedModel
 from ..protocol.model_info import B_U, W_U
 from ..protocol.spec import JobSpec
+from ..protocol.validation import validate_job
 from .client import Client
 from .handle import RemoteHandle
 from .session import Session
@@ -59,7 +60,7 @@ class RemoteBackend:
             raise RuntimeError(IN_HOOK)
         if spec.gradients:
             raise NotImplementedError(NO_GRADIENTS)
-        spec.validate(self.info, len(callbacks))
+        validate_job(spec, self.info, len(callbacks))
         with self._lock:
             self._require_open()
             handle = RemoteHandle(self._session, spec, callbacks, None if blocking else self._threads)

@@ -14,6 +14,7 @@ from ..engine.backend import LocalBackend
 from ..engine.handle import LocalHandle
 from ..protocol.backend import Callback
 from ..protocol.spec import Capture, JobSpec
+from ..protocol.validation import validate_job
 from .catalogue import SERVED
 from .errors import RequestError, refusing_bad_input, require_within
 from .settings import ServerLimits
@@ -74,7 +75,7 @@ class JobGroup:
         self._n_prompts += len(spec.prompts)
         jobs.check_prompts(self._n_prompts)
         with refusing_bad_input():
-            spec.validate(info, n_callbacks)
+            validate_job(spec, info, n_callbacks)
             self._n_bytes += captured_bytes(spec, info)
         what, status = "The request would capture at least {} bytes", HTTPStatus.UNPROCESSABLE_ENTITY
         remedy = "Ask for fewer hooks, positions, prompts or new tokens"

@@ -21,7 +21,7 @@ def captured_bytes(spec: JobSpec, info: ModelInfo) -> int:
     def row_bytes(capture: Capture) -> int:
         if capture.readout:
             return sum(_bytes(*part) for part in capture.readout.parts(info.sites[capture.sites[0]].shape).values())
-        size = sum(token_bytes(FINAL if site == LOGITS else site) for site in capture.sites)
+        size = sum(map(token_bytes, capture.model_sites()))
         if LOGITS in capture.sites and capture.reduction not in ("loss", "log_probs"):
             size += len(capture.logit_tokens or range(info.d_vocab)) * _LOGIT_BYTES
         return size

@@ -1,9 +1,11 @@
 """Attention's arithmetic in float32, for all of a slice's prompts at once: scores, patterns and their mix of values."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -67,7 +69,7 @@ class QueryLayout:
         return job_slice.memo.get(QueryLayout) or job_slice.memo.setdefault(QueryLayout, QueryLayout(job_slice, keys))
 
     def scores(self, core: AttentionCore, queries: Float[Tensor, "token head d_head"], keys: ByColumn) -> Scores:
-        scores = self._product("pqgnd,pkgd->pqgnk", queries.float() * core.scale, keys)
+        scores = self._by_grid(partial(_scaled_scores, core.scale), queries, keys)
         if core.soft_cap:
             scores = core.soft_cap * torch.tanh(scores / core.soft_cap)
         if core.alibi_slopes is not None:
@@ -89,7 +91,7 @@ class QueryLayout:
         return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
 
     def mix(self, pattern: Scores, values: ByColumn) -> Float[Tensor, "token head d_head"]:
-        return self._product("pqgnk,pkgd->pqgnd", pattern.float(), values)
+        return self._by_grid(_mixed_values, pattern, values)
 
     def without_padding(self, pattern: Scores) -> Scores:
         return pattern.masked_fill(self._padding, 0)
@@ -102,11 +104,11 @@ class QueryLayout:
             return False
         return bool(pattern.masked_fill(self._positions < self._per_token(n_run), 0).any())
 
-    def _product(self, equation: str, rows: Tensor, by_column: ByColumn) -> Tensor:
-        """Query heads are `g`roups of `n`, and each group shares a key."""
+    def _by_grid(self, product: Callable[[Tensor, Tensor], Tensor], rows: Tensor, by_column: ByColumn) -> Tensor:
+        """`product` gets the query heads in groups, each of which shares a key."""
         rows = rows.unflatten(1, (by_column.shape[2], -1))
         pairs = zip(self._grids, self._slots, strict=True)
-        products = [torch.einsum(equation, grid.pad(rows), slots.of(by_column).float()) for grid, slots in pairs]
+        products = [product(grid.pad(rows), slots.of(by_column)) for grid, slots in pairs]
         return self._grids.join(products).flatten(1, 2)
 
     def _unseen_by(self, core: AttentionCore) -> Bool[Tensor, "token 1 column"]:
@@ -122,3 +124,20 @@ class QueryLayout:
 
     def _per_token(self, numbers: np.ndarray) -> Tensor:
         return upload(numbers, self._job.device)[:, None, None]
+
+
+def _scaled_scores(
+    scale: float, queries: Float[Tensor, "p q g n d"], keys: Float[Tensor, "p k g d"]
+) -> Float[Tensor, "p q g n k"]:
+    is_half = queries.dtype == keys.dtype != torch.float32
+    if not (is_half and queries.is_cuda) or queries.requires_grad or keys.requires_grad:
+        return torch.einsum("pqgnd,pkgd->pqgnk", queries.float() * scale, keys.float())
+    # Tensor cores multiply halves exactly and add in float32, several times as fast. That has no backward.
+    pair = rearrange(queries, "p q g n d -> (p g) (q n) d"), rearrange(keys, "p k g d -> (p g) d k")
+    products = torch.bmm(*pair, out_dtype=torch.float32)
+    products = rearrange(products, "(p g) (q n) k -> p q g n k", p=len(queries), q=queries.shape[1])
+    return torch.mul(products, scale, out=products.new_empty(products.shape))
+
+
+def _mixed_values(pattern: Float[Tensor, "p q g n k"], values: Float[Tensor, "p k g d"]) -> Float[Tensor, "p q g n d"]:
+    return torch.einsum("pqgnk,pkgd->pqgnd", pattern.float(), values.float())

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from .._utils.wrapping import replaced
 from ..protocol.ops import CallbackOp
 from ..protocol.ranks import AuditReport
-from ..protocol.sites import EMBED, FINAL, LOGITS, block_site, split_site
+from ..protocol.sites import BLOCK_NORMS, EMBED, FINAL, LOGITS, block_site, split_site
 from ..protocol.unembed import unembed
 from .attention import KeyLayout, QueryLayout
 from .internals.modules import bias_of, input_width, quantises_input, without_lora
@@ -61,7 +61,7 @@ class Audit:
         if "ln_final" in layout.roles:
             self._probe_norm(Norm(taps, "ln_final", layout.roles["ln_final"]), reads_stream=True)
         for block in layout.blocks:
-            roles = [role for role in ("ln1", "ln1_post", "ln2", "ln2_post") if role in block.roles]
+            roles = [role for role in BLOCK_NORMS if role in block.roles]
             norms = {role: Norm(taps, block_site(block.layer, role), block.roles[role]) for role in roles}
             for role, norm in norms.items():
                 self._probe_norm(norm, taps.conventions.residual != "post_ln" and not role.endswith("_post"))

@@ -6,6 +6,7 @@ from torch import nn
 
 from .._utils.hints import nearest
 from ..protocol.overlay import Overlay, OverlayError
+from ..protocol.sites import NORMS
 from .internals.modules import AttentionCore, attention_core, is_elsewhere, norm_kind
 
 
@@ -73,7 +74,7 @@ _HOOK_OF_ROLE = {
     "mlp_out": "mlp.hook_post",
     "router": "mlp.hook_router_logits",
     "experts": "mlp.hook_expert_weights",
-    **{norm: f"{norm}.hook_normalized" for norm in ("ln1", "ln2", "ln1_post", "ln2_post", "ln_final")},
+    **{norm: f"{norm}.hook_normalized" for norm in NORMS},
 }
 
 

@@ -113,7 +113,7 @@ class JobBuilder:
         return StopRule(number, above, index)
 
     def actual_sites(self, sites: dict[str, str]) -> dict[str, str]:
-        return {name: self._actual(site) for name, site in sites.items()}
+        return {name: self._context.actual_site(site) for name, site in sites.items()}
 
     def capture_for_recorders(self, whole: Selection | None = None, with_logits: bool = True) -> None:
         """A generation gives `whole`, because a `pos_slice` cannot be applied until it has ended."""
@@ -142,14 +142,15 @@ class JobBuilder:
         """By site, `inputs` come before an SAE, that before the hooks, and `patches` after them."""
         context = self._context
         hooks = [
-            AttachedHook(self._actual(hook.site), hook.point, hook.function) for hook in self.saes.take_hooks(hooks)
+            AttachedHook(context.actual_site(hook.site), hook.point, hook.function)
+            for hook in self.saes.take_hooks(hooks)
         ]
-        patches = {self._actual(site): patch for site, patch in (patches or {}).items()}
-        inputs = {self._actual(site): edit for site, edit in (inputs or {}).items()}
+        patches = {context.actual_site(site): patch for site, patch in (patches or {}).items()}
+        inputs = {context.actual_site(site): edit for site, edit in (inputs or {}).items()}
         read, written = self.saes.sites()
         written |= {*(hook.site for hook in hooks), *patches, *inputs, *backward_sites}
         seen = written.union(read, *(capture.sites for capture in self._captures))
-        weights_epoch = context.weights.ledger.epoch
+        weights_epoch = context.weights.edit_log.epoch
         built_in = context.weights.built_in_edits(seen, written)
         for site, edit in (*built_in, *inputs.items()):
             self.writes.add_edit(site, edit)
@@ -213,9 +214,6 @@ class JobBuilder:
             )
             tensors = request.tensors(result, logits) | request.readouts.tensors(result, filled)
             recorder._keep(first, rows, tensors, places, keys)
-
-    def _actual(self, site: str) -> str:
-        return self._context.processing.actual_site(site, self._context.info)
 
     def _loras(self, lora: Lora) -> dict[int, str]:
         if lora is None:

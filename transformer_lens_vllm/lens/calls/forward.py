@@ -14,14 +14,14 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 
-from ..._utils.checks import token_ids
+from ..._utils.checks import raise_first, token_ids
 from ...edits import Edit, PerPrompt, Set
 from ...protocol.backend import JobResult
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
 from ..context import BridgeContext, Device
 from ..hooks.backward import GradientCallback, run_backward_hook, with_backward_hooks
-from ..hooks.frozen import Freezer
+from ..hooks.frozen import EditCopier
 from ..hooks.names import Activations, NamesFilter
 from ..hooks.padded_rows import PaddedRows
 from ..hooks.python_hooks import run_hook
@@ -157,8 +157,8 @@ class ForwardPass:
                 entries = self._cached_tensors(cached, result, uncapped if shares_logits else None)
             return output, self._cache(options, cached, entries | (gradients.of(output) if gradients else {}))
 
-        freezer = Freezer(self._keeps_graph)
-        inputs = {site: freezer.hook(Set(x)) for site, x in self._extent.inputs.items()}
+        copier = EditCopier(self._keeps_graph)
+        inputs = {site: copier.hook(Set(x)) for site, x in self._extent.inputs.items()}
         call = builder.build(self._hooks, finish, self._lora, inputs=inputs, backward_sites=backward)
         spec = msgspec.structs.replace(call.spec, first_layer=self._extent.start or 0, position_ids=self._position_ids)
         return self._with_any_graph(replace(call, spec=spec), cached, backward)
@@ -194,7 +194,7 @@ class ForwardPass:
         callbacks: dict[str, list[GradientCallback]] = {}
         layout = PaddedRows.of(self._batch, self._context.device()) if self._backward_hooks else None
         for hook in self._backward_hooks:
-            site = self._context.processing.actual_site(hook.site, self._context.info)
+            site = self._context.actual_site(hook.site)
             callbacks.setdefault(site, []).append(partial(run_backward_hook, hook, None if site == LOGITS else layout))
         return callbacks
 
@@ -342,6 +342,4 @@ class ForwardPass:
             ),
             (not all(map(self._extent.has_value, read)), "A transcoder reads a hook that this call skips. Detach it."),
         ]
-        for applies, message in problems:
-            if applies:
-                raise ValueError(message)
+        raise_first(problems)

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from ..._utils.checks import token_ids
+from ..._utils.checks import raise_first, token_ids
 from ..._utils.detokenizer import Detokenizer, added_text
 from ...protocol.backend import JobResult, StopReason
 from ...protocol.ops import choosing_positions
@@ -308,6 +308,4 @@ def _check(batch: Batch, hooks: list[AttachedHook], sampling: Sampling, options:
             f"In generation, use logits_processors in place of a hook on {LOGITS}.",
         ),
     ]
-    for applies, message in problems:
-        if applies:
-            raise ValueError(message)
+    raise_first(problems)

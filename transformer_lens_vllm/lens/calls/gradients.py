@@ -1,4 +1,4 @@
-"""Calls that have a graph. Whatever may need a gradient runs in a callback, on this side of the seam."""
+"""Calls that have a graph. Whatever may need a gradient runs in a callback, in the user's process."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

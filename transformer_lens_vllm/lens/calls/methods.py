@@ -17,6 +17,7 @@ from ..context import Device
 from ..hooks.methods import HookMethods
 from ..hooks.names import NamesFilter
 from ..hooks.points import Direction
+from ..hooks.python_hooks import untupled
 from ..hooks.registry import HookFunction, HookList
 from ..text.prompts import Prompts, TemplateKwargs
 from .builder import Lora
@@ -292,8 +293,7 @@ def _without_batch_axis(function: HookFunction) -> HookFunction:
     def hook_one_prompt(activation: Tensor, hook: HookPoint) -> Tensor | None:
         if len(activation) > 1:
             raise ValueError(f"remove_batch_dim needs one prompt, not {len(activation)}.")
-        result = function(activation[0], hook=hook)
-        result = result[0] if isinstance(result, tuple) and len(result) == 1 else result
+        result = untupled(function(activation[0], hook=hook))
         return result[None] if isinstance(result, Tensor) else result
 
     return function if isinstance(function, Edit | PerPrompt) else hook_one_prompt

@@ -1,4 +1,4 @@
-"""Captures that are taken on this side of the seam, by callbacks: those that keep a graph, or that have gaps."""
+"""Captures that are taken in the user's process, by callbacks: those that keep a graph, or that have gaps."""
 
 from dataclasses import replace
 from functools import cached_property, partial
@@ -51,7 +51,7 @@ class _OwnCapture:
     """One capture's callbacks, and its result."""
 
     def __init__(self, capture: Capture, batch: Batch, is_attached: bool, starts_graph: bool) -> None:
-        self.sites = list(dict.fromkeys(FINAL if site == LOGITS else site for site in capture.sites))
+        self.sites = capture.model_sites()
         self._capture = capture
         padding = capture.padding or Padding.on_side(lengths_of(capture.positions), "right")
         self._selection = Selection(capture.positions, padding)

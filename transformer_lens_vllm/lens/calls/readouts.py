@@ -42,11 +42,11 @@ class BoundReadout:
                 "Use TopTokens or logit_tokens" if site == LOGITS else "Use Features on the hook that the SAE reads"
             )
             raise NotImplementedError(f"Readout {name!r} cannot read {readout.hook}, which the engine lacks. {remedy}.")
-        site, op = context.processing.actual_site(site, info), readout._lowered(info)
+        site, op = context.actual_site(site), readout._lowered(info)
         # Of a module, only the width may be known.
         known = op if isinstance(op, ReadoutOp) else ReadoutOp("features", op.d_in or prod(info.sites[site].shape), 1)
         problem = info.why_no_readout(site, known)
-        if known.kind == "top_tokens" and (added := {B_U, "ln_final.b"} & context.weights.ledger.added.keys()):
+        if known.kind == "top_tokens" and (added := {B_U, "ln_final.b"} & context.weights.edit_log.added.keys()):
             problem = f"{min(added)} was edited, and the engine has no such weight. Call reset_weights()"
         if problem:
             raise ValueError(f"Readout {name!r} cannot run: {problem}.")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import torch
 
+from ..._utils.checks import check_int, finite, raise_first, token_ids
 from ...protocol.model_info import ModelInfo
 from ...protocol.spec import MOST_LISTED, Penalties, SamplerSpec, StructuredOutputs
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
 
-from ..._utils.checks import check_int, finite, token_ids
 
 _REAL_OPTIONS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _LOGPROBS = ("logprobs", "prompt_logprobs")
@@ -119,15 +119,13 @@ class Sampling:
             finite(name, getattr(given, name)) for name in ("temperature", "freq_penalty", "repetition_penalty")
         )
         top_p = 1.0 if given.top_p is None else finite("top_p", given.top_p)
-        rules = [
-            (temperature >= 0, "temperature cannot be negative"),
-            (0 < top_p <= 1, "top_p must be above 0 and at most 1"),
-            (frequency >= 0, "freq_penalty cannot be negative"),
-            (repetition > 0, "repetition_penalty must be above 0"),
+        problems = [
+            (temperature < 0, "temperature cannot be negative."),
+            (not 0 < top_p <= 1, "top_p must be above 0 and at most 1."),
+            (frequency < 0, "freq_penalty cannot be negative."),
+            (repetition <= 0, "repetition_penalty must be above 0."),
         ]
-        for holds, rule in rules:
-            if not holds:
-                raise ValueError(f"{rule}.")
+        raise_first(problems)
         sampler = SamplerSpec(
             temperature=temperature if given.do_sample else 0.0,
             top_k=0 if given.top_k is None else check_int("top_k", given.top_k, 1),

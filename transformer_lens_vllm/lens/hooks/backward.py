@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .padded_rows import PaddedRows
-from .python_hooks import checked_result
+from .python_hooks import checked_result, untupled
 from .registry import AttachedHook
 
 
@@ -24,9 +24,7 @@ GradientCallback = Callable[[Tensor], GradientChange | None]
 def run_backward_hook(hook: AttachedHook, layout: PaddedRows | None, gradient: Tensor) -> GradientChange:
     """`layout` is None for a gradient that is padded already."""
     shown = gradient.clone() if layout is None else layout.pad(hook.site, gradient, filler=0.0)
-    version, result = shown._version, hook.function(shown, hook=hook.point)
-    # torch's own backward hooks return a tuple, and so may TransformerLens'.
-    result = result[0] if isinstance(result, tuple) and len(result) == 1 else result
+    version, result = shown._version, untupled(hook.function(shown, hook=hook.point))
     both = shown if shown._version != version else None, None if result is None else checked_result(hook, result, shown)
     return GradientChange(*(x if x is None or layout is None else layout.unpad(hook.site, x) for x in both))
 

@@ -16,7 +16,7 @@ def is_built_in(function: Any) -> bool:
     return isinstance(function, PerPrompt) and kind.__call__ is PerPrompt.__call__
 
 
-class Freezer:
+class EditCopier:
     """Copies each edit and tensor once, however many hooks and prompts share it."""
 
     def __init__(self, keeps_graph: bool) -> None:

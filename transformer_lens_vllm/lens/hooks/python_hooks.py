@@ -1,6 +1,7 @@
 """Running a Python hook on a step's rows, laid out as TransformerLens would show them."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,11 @@ def run_hook(hook: AttachedHook, activation: Tensor) -> Tensor:
             error.add_note(_NO_GRAPH)
         raise
     return activation if result is None else checked_result(hook, result, activation)
+
+
+def untupled(result: Any) -> Any:
+    """torch's own backward hooks return a tuple, and so may TransformerLens'."""
+    return result[0] if isinstance(result, tuple) and len(result) == 1 else result
 
 
 def checked_result(hook: AttachedHook, result: object, given: Tensor) -> Tensor:

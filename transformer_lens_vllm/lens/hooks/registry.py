@@ -11,7 +11,7 @@ from typing import Any, Self
 from transformer_lens.hook_points import HookPoint
 
 from ..saes.registry import SAERegistry
-from .frozen import Freezer
+from .frozen import EditCopier
 from .names import HookNames
 from .points import LOCK, BridgeHookPoint, Direction
 from .scopes import Scopes
@@ -89,8 +89,8 @@ class HookRegistry:
 
     def snapshot(self, extra: HookList = (), keeps_graph: bool = False) -> list[AttachedHook]:
         """The attached hooks, in the order in which they run at each site, and then a call's own. Edits are copies."""
-        freezer = Freezer(keeps_graph)
-        return [replace(hook, function=freezer.hook(hook.function)) for hook in self._attached() + self.resolve(extra)]
+        copier = EditCopier(keeps_graph)
+        return [replace(hook, function=copier.hook(hook.function)) for hook in self._attached() + self.resolve(extra)]
 
     def backward_hooks(self, extra: HookList = ()) -> list[AttachedHook]:
         hooks = self._find_attached("bwd") + self.resolve(extra, "bwd")

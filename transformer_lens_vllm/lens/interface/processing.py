@@ -22,7 +22,7 @@ class ProcessingMethods(HasContext):
     @property
     def _weights_processed(self) -> bool:
         # JacobianLens reads this by name.
-        return replace(self._context.processing, compatibility_mode=False) != Processing()
+        return self._context.processing.changes_weights()
 
     def enable_compatibility_mode(
         self,

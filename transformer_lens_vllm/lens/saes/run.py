@@ -79,7 +79,9 @@ class SAERun:
 
     def sites(self) -> tuple[set[str], set[str]]:
         """The model's sites that are read, and those that are written."""
-        return {self._actual(sae.source) for sae in self.saes}, {self._actual(sae.site) for sae in self.saes}
+        return {self._context.actual_site(sae.source) for sae in self.saes}, {
+            self._context.actual_site(sae.site) for sae in self.saes
+        }
 
     def needs_graph(self) -> bool:
         learns = any(parameter.requires_grad for each in self.saes for parameter in each.sae.parameters())
@@ -88,7 +90,7 @@ class SAERun:
     def add_to(self, writes: Writes) -> None:
         for sae in self.saes:
             number = writes.add_callback(partial(self._run, sae, count()))
-            writes.at.setdefault(self._actual(sae.site), []).append(CallbackOp(number))
+            writes.at.setdefault(self._context.actual_site(sae.site), []).append(CallbackOp(number))
 
     def with_sampled_tokens(self, generation: GenerationSpec | None, writes: Writes) -> GenerationSpec | None:
         """A hook is not told which token it is run on, and a stopping criterion is."""
@@ -103,7 +105,7 @@ class SAERun:
             return call
         writes, callbacks = dict(call.spec.writes), list(call.callbacks)
         for sae in transcoders:
-            source = self._actual(sae.source)
+            source = self._context.actual_site(sae.source)
             writes[source] = [*writes.get(source, []), CallbackOp(len(callbacks))]
             callbacks.append(partial(self._read, sae))
         return replace(call, spec=msgspec.structs.replace(call.spec, writes=writes), callbacks=callbacks)
@@ -113,11 +115,8 @@ class SAERun:
         sites = {site: info for sae in self.saes for site, info in sae.inner.items()}
         return Writes(self._batch, self._n_new, sites, self._context.device(), self._keeps_graph)
 
-    def _actual(self, site: str) -> str:
-        return self._context.processing.actual_site(site, self._context.info)
-
     def _is_transcoder(self, sae: AttachedSAE) -> bool:
-        return self._actual(sae.source) != self._actual(sae.site)
+        return self._context.actual_site(sae.source) != self._context.actual_site(sae.site)
 
     def _check(self, sae: AttachedSAE) -> None:
         batch = self._batch

@@ -9,6 +9,8 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from ..._utils.checks import surrogate_problem
+
 Messages = Sequence[dict[str, Any]]
 Prompts = (
     str | Sequence[str] | Tensor | np.ndarray | Sequence[int] | Sequence[Sequence[int]] | Messages | Sequence[Messages]
@@ -84,14 +86,8 @@ def id_rows(prompts: Sequence[Any]) -> list[list[int]]:
 def checked_text(number: int, text: Any) -> str:
     if not isinstance(text, str):
         raise TypeError(f"Prompt {number} is a {type(text).__name__} in a list of strings.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise PromptError(
-            number,
-            f"holds the lone surrogate {text[error.start]!r}, which is no character. "
-            "`text.encode(errors='replace').decode()` replaces it.",
-        ) from None
+    if problem := surrogate_problem(text):
+        raise PromptError(number, problem)
     return text
 
 

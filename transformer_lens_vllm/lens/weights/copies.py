@@ -12,8 +12,8 @@ from ..._utils.tensors import dtype_named
 from ...edits import Edit
 from ...protocol.backend import Backend
 from ...protocol.model_info import W_U
+from .edit_log import EditLog
 from .editing import Editor
-from .ledger import Ledger
 from .processing import Processing
 from .store import WeightStore
 from .tensor import Memory, Weight, check_value
@@ -25,20 +25,20 @@ _REPLACED = "it was read before `enable_compatibility_mode`, and is no longer th
 class WeightCopies:
     """Names are those of `tl_parameters`. With "*" for the layer, as in "blocks.*.attn.W_Q", it is every block's."""
 
-    def __init__(self, backend: Backend, processing: Processing, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, backend: Backend, processing: Processing, edit_log: EditLog) -> None:
+        self.edit_log = edit_log
         self._backend = backend
         self._info = backend.info
         self._processing = processing
-        self._store = WeightStore(backend, processing, ledger)
-        self._editor = Editor(backend, processing, self._store, ledger)
+        self._store = WeightStore(backend, processing, edit_log)
+        self._editor = Editor(backend, processing, self._store, edit_log)
         self._given: dict[str, Weight] = {}
         # Name -> its memory, and its layer if that is a stack.
         self._places: dict[str, tuple[Memory, int | None]] = {}
         self._written: set[str] = set()
         self._n_writes = 0
         # Whether weights that nobody edited were processed from some that were.
-        self._inherits_edits = bool(ledger.edited)
+        self._inherits_edits = bool(edit_log.edited)
         self._reset_is_due = False
         # Keeps the copies that were made before compatibility mode able to refuse an edit.
         self._earlier: WeightCopies | None = None
@@ -85,7 +85,7 @@ class WeightCopies:
 
     def apply_edits(self) -> None:
         """Send the engine what was written since the last call. It waits for the calls that are running."""
-        if not (self._written or self.ledger.unsent or self._reset_is_due) or self._backend.is_in_hook():
+        if not (self._written or self.edit_log.unsent or self._reset_is_due) or self._backend.is_in_hook():
             return
         with self._sending, torch.inference_mode(False):
             if self._reset_is_due:
@@ -102,7 +102,7 @@ class WeightCopies:
             # Another thread may have written again meanwhile.
             if self._n_writes == n_writes:
                 self._written -= written.keys()
-            self.ledger.send()
+            self.edit_log.send()
 
     def reset(self) -> None:
         if self._backend.is_in_hook():
@@ -110,8 +110,8 @@ class WeightCopies:
         with self._sending:
             # If this is interrupted, the next call finishes it.
             self._reset_is_due = True
-            self._written |= self.ledger.edited | (self._places.keys() if self._inherits_edits else set())
-            self.ledger.reset()
+            self._written |= self.edit_log.edited | (self._places.keys() if self._inherits_edits else set())
+            self.edit_log.reset()
             self._store.forget_shifts()
             self._restore([name for name in self._written if name in self._places and "*" not in name])
             self._written.clear()
@@ -121,15 +121,15 @@ class WeightCopies:
         """The copies that take the place of these."""
         if processing.steps() == self._processing.steps():
             return self
-        if self.ledger.has_processed_edits or (self._editor.is_processed and any(map(self._differs, self._written))):
+        if self.edit_log.has_processed_edits or (self._editor.is_processed and any(map(self._differs, self._written))):
             raise RuntimeError(
                 "Processed weights were edited, and other flags would give those edits another meaning. "
                 "Call `reset_weights()` first."
             )
         self.apply_edits()
-        if self.ledger.edited:
-            self.ledger.begin_epoch()
-        successor = type(self)(self._backend, processing, self.ledger)
+        if self.edit_log.edited:
+            self.edit_log.begin_epoch()
+        successor = type(self)(self._backend, processing, self.edit_log)
         successor._earlier, self._is_replaced = self, True
         self._given, self._places = {}, {}
         return successor

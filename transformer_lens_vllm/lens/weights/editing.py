@@ -8,7 +8,7 @@ from ...edits import Add, Edit, ProjectOut
 from ...protocol.backend import Backend
 from ...protocol.model_info import W_E, W_U
 from ...protocol.sites import EMBED, POS_EMBED, block_site, split_site
-from .ledger import Ledger
+from .edit_log import EditLog
 from .processing import Processing
 from .refactoring import refactoring_edits
 from .store import WRITERS, WeightStore
@@ -26,12 +26,12 @@ _CENTRED_AT = {
 class Editor:
     """Takes edits under one processing of the weights."""
 
-    def __init__(self, backend: Backend, processing: Processing, store: WeightStore, ledger: Ledger) -> None:
+    def __init__(self, backend: Backend, processing: Processing, store: WeightStore, edit_log: EditLog) -> None:
         self._info = backend.info
         self._processing = processing
         self._store = store
-        self._ledger = ledger
-        self.is_processed = processing.steps() != Processing()
+        self._edit_log = edit_log
+        self.is_processed = processing.changes_weights()
 
     def twin(self, name: str) -> str | None:
         """The weight that is this one's transpose. As in TransformerLens, processing unties them."""
@@ -59,7 +59,7 @@ class Editor:
         values |= {twin: value.T for name, value in changed.items() if (twin := self.twin(name))}
         for module in {name.rpartition(".")[0] for name in changed if name.rpartition(".")[2] in WRITERS}:
             role = module.rpartition(".")[2]
-            if self._processing.center_writing_weights and module not in self._ledger.uncentred:
+            if self._processing.center_writing_weights and module not in self._edit_log.uncentred:
                 # The edit may have a mean, which must reach the stream. So the engine takes the centred weights.
                 values |= {f"{module}.{leaf}": current(f"{module}.{leaf}") for leaf in _WRITERS_OF[role]}
                 uncentred.add(module)
@@ -67,7 +67,7 @@ class Editor:
                 # The engine's values still have their bias, which passes through the new W_O.
                 folded = self._store.folded_value_bias(module, current(f"{module}.W_O"))
                 values[f"{module}.b_O"] = current(f"{module}.b_O").float() - folded
-        self._ledger.record(values, uncentred, self.is_processed)
+        self._edit_log.record(values, uncentred, self.is_processed)
         self._store.forget_shifts()
 
     def built_in_edits(self, seen: Set[str], written: Set[str]) -> list[tuple[str, Edit]]:
@@ -77,10 +77,10 @@ class Editor:
             edits = [(site, edit) for site, edit in edits if not (isinstance(edit, ProjectOut) and site in uncentred)]
         if self._processing.refactor_factored_attn_matrices:
             edits += refactoring_edits(self._info, seen, self._store.refactoring)
-        return [*(self._adding(name, bias, seen) for name, bias in self._ledger.added.items()), *edits]
+        return [*(self._adding(name, bias, seen) for name, bias in self._edit_log.added.items()), *edits]
 
     def _uncentred_sites(self) -> Iterator[str]:
-        for module in self._ledger.uncentred:
+        for module in self._edit_log.uncentred:
             layer, role = split_site(module)
             yield from (site if layer is None else block_site(layer, site) for site in _CENTRED_AT[role])
 

@@ -59,6 +59,9 @@ class Processing:
         """Only what changes weights."""
         return replace(self, compatibility_mode=False)
 
+    def changes_weights(self) -> bool:
+        return self.steps() != Processing()
+
     def folds(self, norm: str) -> bool:
         return self.fold_ln and norm.rpartition(".")[2] in _FOLDED_NORMS
 

@@ -6,7 +6,7 @@ from einops import einsum, repeat
 from ..._utils.tensors import dtype_named
 from ...protocol.backend import Backend
 from ...protocol.sites import block_site, split_site
-from .ledger import Ledger
+from .edit_log import EditLog
 from .processing import Processing
 from .refactoring import REFACTORED, Refactoring
 
@@ -18,12 +18,12 @@ _MLP_READERS = ("in", "gate")
 class WeightStore:
     """Makes processed weights of raw ones. Names are those of `tl_parameters`, such as "blocks.3.attn.W_Q"."""
 
-    def __init__(self, backend: Backend, processing: Processing, ledger: Ledger) -> None:
+    def __init__(self, backend: Backend, processing: Processing, edit_log: EditLog) -> None:
         self._info = backend.info
         self._device = torch.device(backend.info.device)
         self._processing = processing
         self._layer_norm = backend.info.overlay.conventions.norm == "layer"
-        self._ledger = ledger
+        self._edit_log = edit_log
         self._shifts: dict[str, torch.Tensor] = {}
         self._refactorings: dict[str, Refactoring] = {}
 
@@ -81,7 +81,7 @@ class WeightStore:
         """In float32. A bias that the model lacks is zeros, and a gain ones."""
         if name not in self:
             raise AttributeError(f"This model has no weight {name}.")
-        if (tensor := self._ledger.raw(name)) is not None:
+        if (tensor := self._edit_log.raw(name)) is not None:
             return tensor.float()
         module, _, leaf = name.rpartition(".")
         if leaf in ("w", "b"):
@@ -110,7 +110,7 @@ class WeightStore:
             return torch.zeros_like(tensor)
         if processing.fold_value_biases and leaf == "b_O" and f"{module}.b_V" in self:
             tensor = tensor + self.folded_value_bias(module, self._raw(f"{module}.W_O"))
-        if (processing.center_writing_weights and leaf in WRITERS and module not in self._ledger.uncentred) or (
+        if (processing.center_writing_weights and leaf in WRITERS and module not in self._edit_log.uncentred) or (
             processing.center_unembed and module == "unembed"
         ):
             return tensor - tensor.mean(dim=-1, keepdim=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 
 from ...protocol.model_info import ModelInfo
-from ...protocol.sites import FINAL, block_site
+from ...protocol.sites import BLOCK_NORMS, FINAL, block_site
 from ..calls.modules import run_attention, run_block, run_mlp
 from ..context import HasContext
 from ..interface.component import Component
@@ -198,7 +198,7 @@ def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
             view.mixer = View(owner, block_site(layer, "mixer"), points)
         if block_site(layer, "hook_mlp_out") in info.sites:
             view.mlp = MLPView(owner, block_site(layer, "mlp"), points)
-        for role in ("ln1", "ln1_post", "ln2", "ln2_post"):
+        for role in BLOCK_NORMS:
             if block_site(layer, role) in info.norm_eps:
                 view.add_module(role, norm(block_site(layer, role)))
         # What ActivationCache reads to decompose the stream.

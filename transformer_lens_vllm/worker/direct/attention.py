@@ -57,7 +57,7 @@ def _attend(
         z = layout.mix(layout.softmax(core, layout.scores(core, q, keys)), values).to(q.dtype)
     else:
         with _without_cudnn():
-            z = step.from_grids([_fused(core, grid, q, k, v) for grid in step.grids])
+            z = step.grids.join([_fused(core, grid, q, k, v) for grid in step.grids])
     return z.reshape(step.n_tokens, -1)
 
 

@@ -56,9 +56,6 @@ class DirectStep(Step):
     def grids(self) -> Grids:
         return Grids(self.spans.lengths, self.slices[0].job.device)
 
-    def from_grids(self, padded: list[Tensor]) -> Tensor:
-        return self.grids.join(padded)
-
     def trusted(self) -> AbstractContextManager[None]:
         """Around code of ours that has its own backward."""
         return self.watch.paused() if self.watch else nullcontext()

@@ -42,7 +42,7 @@ def _forward(layer: Any, step: DirectStep, original: Any, hidden_states: Tensor,
         b, a = layer.split_ba(ba)
     log_decay = -layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias)
     inputs = qkv, log_decay, b.float().sigmoid()
-    mixed = step.from_grids([_mix(layer, *map(grid.pad, inputs)) for grid in step.grids])
+    mixed = step.grids.join([_mix(layer, *map(grid.pad, inputs)) for grid in step.grids])
     gated = layer.norm.forward_native(mixed, z.unflatten(-1, (n_heads, -1)))
     return layer.out_proj(gated.flatten(-2).to(qkv.dtype))[0]
 

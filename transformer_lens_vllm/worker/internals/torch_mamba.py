@@ -18,7 +18,7 @@ _CHUNK = 64
 def mamba2_forward(layer: Any, step: DirectStep, original: Any, hidden_states: Tensor) -> Tensor:
     widths = [layer.tped_intermediate_size, layer.tped_conv_size, layer.tped_dt_size]
     gate, *inputs = layer.in_proj(hidden_states)[0].split(widths, dim=-1)
-    mixed = step.from_grids([_scan(layer, *map(grid.pad, inputs)) for grid in step.grids])
+    mixed = step.grids.join([_scan(layer, *map(grid.pad, inputs)) for grid in step.grids])
     return layer.out_proj(layer.norm.forward_native(mixed.flatten(1).to(gate.dtype), gate))[0]
 
 

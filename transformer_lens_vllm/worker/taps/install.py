@@ -6,7 +6,7 @@ from typing import cast
 import torch
 
 from ...protocol.overlay import OverlayError
-from ...protocol.sites import BLOCK_SITES, HEAD_INPUTS, NORM_LEAVES, block_site
+from ...protocol.sites import BLOCK_NORMS, BLOCK_SITES, HEAD_INPUTS, NORM_LEAVES, block_site
 from ..internals.modules import LatentCore, attention_core, bias_of, input_width, matrix_of, vocabulary_shard
 from ..layout import Block, Layout, NamedModule
 from ..projections import head_projections
@@ -18,8 +18,6 @@ from .norms import Norm, tap_norm
 from .patterns import PatternTap, tap_rotated
 from .registry import TapRegistry
 from .stream import tap_stream
-
-_NORMS = ("ln1", "ln1_post", "ln2", "ln2_post")
 
 
 def install_taps(taps: TapRegistry, layout: Layout) -> None:
@@ -42,10 +40,12 @@ def _tap_block_norms(taps: TapRegistry, block: Block) -> dict[str, Norm]:
     if not (before_branches and "ln2" in block.roles):
         taps.refuse([mlp_in], "this model's MLP does not read the stream through a norm of its own")
     norms = {
-        role: Norm(taps, block_site(block.layer, role), block.roles[role]) for role in _NORMS if role in block.roles
+        role: Norm(taps, block_site(block.layer, role), block.roles[role])
+        for role in BLOCK_NORMS
+        if role in block.roles
     }
     tap_inputs(taps, block, norms)
-    for role in _NORMS:
+    for role in BLOCK_NORMS:
         name = block_site(block.layer, role)
         if role not in norms:
             taps.refuse([f"{name}.{leaf}" for leaf in ("hook_in", *NORM_LEAVES)], f"this model's blocks have no {role}")

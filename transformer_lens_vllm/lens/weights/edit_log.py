@@ -8,7 +8,7 @@ from ...protocol.backend import Backend, WeightUpdate
 from ...protocol.logits import Unembeddings
 
 
-class Ledger:
+class EditLog:
     """The edits since the last reset, as raw weights. It outlasts a change of compatibility mode."""
 
     def __init__(self, backend: Backend) -> None:

@@ -1,0 +1,57 @@
+"""A first pass over a harvest's input, for its digest and an estimate of its size."""
+
+import hashlib
+import random
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .inputs import Texts
+from .rows import Blank, RowError, checked_kind, rows_of
+from .tokenization import Tokenization
+
+_SAMPLE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a first pass found out about an input."""
+
+    sha256: str
+    # Estimates, from a sample of the rows.
+    n_prompts: int
+    n_tokens: int
+
+
+def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
+    """None for an input that cannot be read twice."""
+    texts = rows_of(texts)
+    if not (isinstance(texts, Sized) or (isinstance(texts, Texts) and texts.is_local)) or _is_iterator(texts):
+        return None
+    whole, choose, n_rows = hashlib.sha256(), random.Random(0), 0
+    sample: list[Any] = []
+    for n_rows, row in enumerate(texts, start=1):
+        if row is not Blank.ROW:
+            checked_kind(n_rows - 1, row)
+        whole.update(repr(row.tolist() if hasattr(row, "tolist") else row).encode() + b"\n")
+        if len(sample) < _SAMPLE_ROWS:
+            sample.append(row)
+        elif (place := choose.randrange(n_rows)) < _SAMPLE_ROWS:
+            sample[place] = row
+    lenient = tokenization
+    if tokenization.too_long == "refuse" and not tokenization.pack:
+        lenient = replace(tokenization, too_long="truncate")
+    try:
+        lengths = [len(prompt.ids) for prompt in lenient.prompts(row for row in sample if row is not Blank.ROW)]
+    except RowError:
+        # The sample has lost its row numbers. Reading in order finds the first bad row, before anything is written.
+        for _ in tokenization.prompts(texts):
+            pass
+        raise
+    scale = n_rows / max(len(sample), 1)
+    return Survey(whole.hexdigest(), round(len(lengths) * scale), round(sum(lengths) * scale))
+
+
+def _is_iterator(texts: object) -> bool:
+    # A progress bar around a generator has a length too.
+    return hasattr(getattr(texts, "iterable", texts), "__next__")
