@@ -17,6 +17,8 @@ from .support import HAS_GPU, assert_close, random_vector, word_tokenizer
 
 # From 0.35 on, vLLM needs that package for a router in float32.
 NO_FLOAT32_ROUTER = HAS_GPU and Version(vllm.__version__).release >= (0, 35) and find_spec("cutlass") is None
+# Before 0.32, families with recurrent layers are refused.
+NO_RECURRENCE = Version(vllm.__version__).release < (0, 32)
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",

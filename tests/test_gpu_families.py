@@ -1,13 +1,11 @@
 """The families on a GPU, with CUDA graphs. Each test makes its own checkpoint, so that they can run side by side."""
 
 import pytest
-import vllm
-from packaging.version import Version
 
 from transformer_lens_vllm.authoring.check import GRADIENT, compare
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
-from .families import CONFIGS, assert_matches_hugging_face, boot
+from .families import CONFIGS, NO_RECURRENCE, assert_matches_hugging_face, boot
 from .support import random_tokens, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -20,7 +18,7 @@ SHORT_BOOT = {"cudagraph_capture_sizes": [1, 64], "max_num_batched_tokens": 256,
 )
 def test_family_matches_hugging_face(family, tmp_path):
     folder = save_tiny(CONFIGS[family](), tmp_path)
-    if "qwen3_5" in family and Version(vllm.__version__).release < (0, 32):
+    if "qwen3_5" in family and NO_RECURRENCE:
         with pytest.raises(NotImplementedError, match=r"another request's state.*0\.32"):
             boot(folder, dtype="bfloat16")
         return

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from transformers import PretrainedConfig
@@ -135,7 +135,10 @@ class Core:
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 core._executor = self
                 begin(Stage.WEIGHTS)
-                super().__init__(*args, **kwargs)
+                try:
+                    super().__init__(*args, **kwargs)
+                finally:
+                    _close_sockets_with_queues(self)
                 begin(Stage.CACHE)
 
             def initialize_from_config(self, *args: Any, **kwargs: Any) -> Any:
@@ -322,6 +325,13 @@ def _without_collections() -> AbstractContextManager[None]:
         return 0 if threading.current_thread() is thread else collect(generation)
 
     return replaced(gc, "collect", collect_on_other_threads)
+
+
+def _close_sockets_with_queues(executor: Any) -> None:
+    """On vLLM 0.30 a queue that is collected as part of a cycle waits for ever for its own sockets to close."""
+    for queue in filter(None, (getattr(executor, "rpc_broadcast_mq", None), *getattr(executor, "response_mqs", ()))):
+        for socket in (queue.local_socket or queue.remote_socket).context._sockets:
+            finalize(queue, socket.close, linger=0).atexit = False
 
 
 def _reap_workers(executor: Any) -> None:
