@@ -127,7 +127,7 @@ class Loop:
             if self._core.is_busy() or any(run.living for run in self._started.values()):
                 careful = any(run.living and run.job.one_step_at_a_time for run in self._started.values())
                 self._prepare_streams()
-                outputs = self._core.step(careful or bool(self._between_steps))
+                outputs = self._core.step(careful or bool(self._between_steps) or self._is_all_scheduled())
         # Outside the isolation, because a stopping criterion may call another bridge.
         for output in outputs:
             self._take_output(output)
@@ -166,6 +166,10 @@ class Loop:
                 task.done.set_exception(error)
         while self._runs:
             self._runs.popitem()[1].job.done.set_result(None)
+
+    def _is_all_scheduled(self) -> bool:
+        """vLLM would then go on with empty steps, which take the interpreter from a caller who has a result."""
+        return not any(run.job.plan.generates for run in self._started.values()) and self._core.has_sent_all_prompts()
 
     def _prepare_streams(self) -> None:
         streams = [run.job for run in self._started.values() if run.job.streams]

@@ -36,7 +36,6 @@ class RankJob:
         self.sink = sink
         self.error: str | None = None
         self.sites = frozenset(site for site in plan.sites() if site in local_sites) | (plan.writes.keys() & {SAMPLER})
-        self.roles = frozenset(split_site(site)[1] for site in self.sites)
         # Site -> the captures that hold it.
         self.captures_of: dict[str, list[int]] = {}
         for number, capture in enumerate(plan.captures):
@@ -138,6 +137,10 @@ class RankJob:
         """For how many positions, from this one on, the same happens to a prompt's row."""
         edges = self._boundaries[prompt]
         return edges[bisect_right(edges, position)] - position
+
+    @cached_property
+    def roles(self) -> frozenset[str]:
+        return frozenset(split_site(site)[1] for site in self.sites)
 
     @cached_property
     def edits_vary_by_position(self) -> bool:

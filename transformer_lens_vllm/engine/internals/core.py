@@ -253,6 +253,9 @@ class Core:
         steps = self._core.batch_queue or ()
         return any(not request_ids.isdisjoint(step[1].num_scheduled_tokens) for step in steps)
 
+    def has_sent_all_prompts(self) -> bool:
+        return all(each.num_computed_tokens >= each.num_tokens for each in self._scheduler.requests.values())
+
     def backlog(self) -> int:
         """The tokens that the next step would hold if its budget had no limit."""
         return sum(max(each.num_tokens - each.num_computed_tokens, 1) for each in self._scheduler.requests.values())

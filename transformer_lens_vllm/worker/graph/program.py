@@ -63,9 +63,12 @@ class TapProgram:
         n_rows, n_entries, _, n_slots = sizes.T
         _, first_entries, first_vectors, first_slots = (sizes.cumsum(axis=0, dtype=np.int32) - sizes).T
         self.cells = np.concatenate([np.zeros((0, n_columns, 2), np.int32), *(each.cells for each in parts)])
-        self.cells += (self.cells != 0) * np.stack([first_entries, first_slots], axis=1).repeat(n_rows, axis=0)[:, None]
         self.entries = np.concatenate([np.zeros((1, ENTRY_SIZE), np.int32), *(each.entries for each in parts)])
-        _renumber(self.entries[1:], first_entries.repeat(n_entries), first_vectors.repeat(n_entries))
+        # A part that is alone has its numbers already, and the GPU of a short call waits for this.
+        if len(parts) > 1:
+            firsts = np.stack([first_entries, first_slots], axis=1).repeat(n_rows, axis=0)
+            self.cells += (self.cells != 0) * firsts[:, None]
+            _renumber(self.entries[1:], first_entries.repeat(n_entries), first_vectors.repeat(n_entries))
         self.vectors = [vectors for each in parts for vectors in each.vectors]
         self.n_slots = int(n_slots.sum())
         self.capture_slots = [
