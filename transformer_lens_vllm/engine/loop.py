@@ -168,8 +168,9 @@ class Loop:
             self._runs.popitem()[1].job.done.set_result(None)
 
     def _is_all_scheduled(self) -> bool:
-        """vLLM would then go on with empty steps, which take the interpreter from a caller who has a result."""
-        return not any(run.job.plan.generates for run in self._started.values()) and self._core.has_sent_all_prompts()
+        """Whether any further step would be empty. Such a step would hold the GIL while the caller reads its result."""
+        generates = any(run.job.plan.generates for run in self._started.values())
+        return not generates and self._core.has_scheduled_all_tokens()
 
     def _prepare_streams(self) -> None:
         streams = [run.job for run in self._started.values() if run.job.streams]

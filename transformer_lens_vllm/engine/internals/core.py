@@ -253,7 +253,7 @@ class Core:
         steps = self._core.batch_queue or ()
         return any(not request_ids.isdisjoint(step[1].num_scheduled_tokens) for step in steps)
 
-    def has_sent_all_prompts(self) -> bool:
+    def has_scheduled_all_tokens(self) -> bool:
         return all(each.num_computed_tokens >= each.num_tokens for each in self._scheduler.requests.values())
 
     def backlog(self) -> int:

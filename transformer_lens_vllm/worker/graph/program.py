@@ -64,7 +64,7 @@ class TapProgram:
         _, first_entries, first_vectors, first_slots = (sizes.cumsum(axis=0, dtype=np.int32) - sizes).T
         self.cells = np.concatenate([np.zeros((0, n_columns, 2), np.int32), *(each.cells for each in parts)])
         self.entries = np.concatenate([np.zeros((1, ENTRY_SIZE), np.int32), *(each.entries for each in parts)])
-        # A part that is alone has its numbers already, and the GPU of a short call waits for this.
+        # A single part needs no renumbering, which would delay the launch of a short call.
         if len(parts) > 1:
             firsts = np.stack([first_entries, first_slots], axis=1).repeat(n_rows, axis=0)
             self.cells += (self.cells != 0) * firsts[:, None]
