@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from transformer_lens_vllm.protocol.ops import Bounds, Condition, EditOp, Positions, apply_edit
+from transformer_lens_vllm.protocol.ops import Bounds, CallbackOp, Condition, EditOp, Positions, apply_edit
 from transformer_lens_vllm.protocol.ranks import RankCapture, RankPlan
 from transformer_lens_vllm.worker.graph.program import EDIT_CODES, HIGH, NUMBER, SliceProgram, TapProgram, demand_of
 from transformer_lens_vllm.worker.job import RankJob
@@ -38,13 +39,24 @@ edits = st.builds(
 
 
 @st.composite
+def alike_edits(draw):
+    """The same arithmetic at other positions and with other parts of its value, as a patching grid makes."""
+    edit, alike = draw(edits), []
+    for prompt in draw(st.permutations(range(N_PROMPTS))) + draw(st.lists(st.integers(0, N_PROMPTS - 1), max_size=2)):
+        where, row = draw(positions | ranges), draw(st.integers(0, N_PROMPTS - 1)) - prompt * edit.by_prompt
+        offset = draw(st.integers(0, LENGTH - max(len(where), 1))) if edit.value == 1 else 0
+        alike.append(replace(edit, positions=where, prompts=(prompt,), row=row, offset=offset))
+    return alike
+
+
+@st.composite
 def steps(draw, decoding=False):
     """Two jobs' chunks of prompts, in any order of rows."""
     slices, lengths = [], {}
     for number in range(2):
         chosen = draw(st.lists(positions | ranges, min_size=N_PROMPTS, max_size=N_PROMPTS))
         capture = RankCapture(SITES[number:], chosen, [prompt * LENGTH for prompt in range(N_PROMPTS)])
-        writes = {site: draw(st.lists(edits, max_size=3)) for site in SITES}
+        writes = {site: draw(st.lists(edits, max_size=3) | alike_edits()) for site in SITES}
         plan = RankPlan(id=number, prompt_lengths=[LENGTH] * N_PROMPTS, writes=writes, captures=[capture])
         sink = BufferSink([{site: torch.zeros(N_PROMPTS * LENGTH, WIDTH) for site in SITES}], None)
         tensors = [
@@ -111,3 +123,14 @@ def test_a_jobs_part_serves_its_later_steps_for_as_long_as_it_says(step, n_moves
         job_slice.move_on()
     parts = [part if part.age < part.lifetime else part_of(each) for part, each in zip(parts, step.slices, strict=True)]
     assert_does_what_the_eager_lane_does(parts, step)
+
+
+def test_alike_edits_of_different_prompts_run_as_one_but_never_pass_another_write():
+    first, second, third = (EditOp("set", 0, Positions(n, n + 1), (n,), row=n) for n in range(N_PROMPTS))
+    hook, scaled, everywhere = CallbackOp(0), replace(second, kind="scale"), replace(first, prompts=None)
+    expected = [[first, second, third], [first], hook, [second], [everywhere], [third], [scaled], [first, second]]
+    writes = [write for group in expected for write in (group if isinstance(group, list) else [group])]
+    plan = RankPlan(id=0, prompt_lengths=[LENGTH] * N_PROMPTS, writes={SITES[0]: writes}, captures=[])
+    job = RankJob(plan, [random_vector(N_PROMPTS, 1, WIDTH)], None, SITES, frozenset(SITES), CPU)
+    job_slice = JobSlice.of_spans(job, [Span(prompt, 0, LENGTH, str(prompt)) for prompt in range(N_PROMPTS)])
+    assert job_slice.grouped_writes == {SITES[0]: expected}

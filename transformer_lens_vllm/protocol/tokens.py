@@ -93,6 +93,16 @@ class TokenTable:
             return slice(first, first + 1)
         return first + places * (n_places > 1) + self.prompts[tokens] * (n_places * edit.by_prompt)
 
+    def edited_by_group(self, edits: Sequence[EditOp], n_places: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and `value_indices` of edits that share a value and `by_prompt`, and name different prompts."""
+        edit_of = {prompt: edit for edit in edits for prompt in edit.prompts or ()}
+        prompts, own = np.array(sorted(edit_of)), [edit for _, edit in sorted(edit_of.items())]
+        ranges = Ranges.per_prompt([edit.positions for edit in own], [0] * len(own))
+        tokens, places = self.select(ranges._replace(prompts=prompts[ranges.prompts]))
+        rows = np.array([edit.row for edit in own]) + prompts * edits[0].by_prompt
+        firsts = rows * n_places + np.array([edit.offset for edit in own])
+        return tokens, firsts[prompts.searchsorted(self.prompts[tokens])] + places * (n_places > 1)
+
     @cached_property
     def _keys(self) -> np.ndarray:
         return (self.prompts << _POSITION_BITS) + self.positions

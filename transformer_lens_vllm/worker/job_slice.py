@@ -1,13 +1,15 @@
 """Which of a step's rows belong to one job, and which of those it edits and captures."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from ..protocol.backend import Spans
-from ..protocol.ops import CallbackOp, EditOp
+from ..protocol.ops import CallbackOp, EditOp, Write
 from ..protocol.tokens import TokenTable
 from .job import RankJob
 from .rows import Rows, upload
@@ -91,10 +93,26 @@ class JobSlice:
     def value_indices(self, edit: EditOp) -> np.ndarray | slice:
         return self.tokens.value_indices(edit, *self.edited_tokens(edit), self.job.n_places(edit))
 
-    def edit_values(self, edit: EditOp) -> torch.Tensor:
-        """One value for each of those tokens, or one for all."""
-        values, index = self.job.tensor(edit.value), self.value_indices(edit)
-        return values.flatten(0, 1)[index if isinstance(index, slice) else upload(index, values.device)]
+    @cached_property
+    def grouped_writes(self) -> dict[str, list[list[EditOp] | CallbackOp]]:
+        return {site: _grouped(writes) for site, writes in self.writes.items()}
+
+    def rows_and_values(self, group: list[EditOp], in_step: bool) -> tuple[Rows, torch.Tensor] | None:
+        """The rows that a group of edits touches, if any, with one value for each or one for all."""
+        edit, key = group[0], tuple((each.positions, each.prompts) for each in group)
+        index: np.ndarray | slice
+        if len(group) == 1:
+            tokens, index = self.edited_tokens(edit)[0], self.value_indices(edit)
+        else:
+            n_places = self.job.n_places(edit)
+            if (own := (key, n_places, edit.by_prompt, *((each.row, each.offset) for each in group))) not in self.memo:
+                self.memo[own] = self.tokens.edited_by_group(group, n_places)
+            tokens, index = self.memo[own]
+        if not len(tokens):
+            return None
+        values = self.job.tensor(edit.value).flatten(0, 1)
+        chosen = values[index if isinstance(index, slice) else upload(index, values.device)]
+        return self.as_rows(key, tokens, in_step), chosen
 
     def captured_tokens(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that a capture keeps, and the buffer row of each."""
@@ -132,3 +150,27 @@ class JobSlice:
         if (key := ("rows", key, in_step)) not in self.memo:
             self.memo[key] = Rows(self.rows.array[indices] if in_step else indices, self.job.device)
         return self.memo[key]
+
+
+def _grouped(writes: list[Write]) -> list[list[EditOp] | CallbackOp]:
+    """Neighbouring edits that do the same arithmetic to different prompts, as a patching grid's do, run as one."""
+    groups: list[list[EditOp] | CallbackOp] = []
+    group: list[EditOp] = []
+    taken: set[int] = set()
+    for write in writes:
+        if isinstance(write, CallbackOp):
+            groups.append(write)
+            taken = set()
+        elif taken and write.prompts and taken.isdisjoint(write.prompts) and _same_arithmetic(group[0], write):
+            group.append(write)
+            taken.update(write.prompts)
+        else:
+            groups.append(group := [write])
+            taken = set(write.prompts or ())
+    return groups
+
+
+def _same_arithmetic(first: EditOp, edit: EditOp) -> bool:
+    moved = replace(edit, positions=first.positions, prompts=first.prompts, row=first.row, offset=first.offset)
+    # A group has a value for each token, and a matrix is too large for that.
+    return moved == first and edit.kind != "matmul"

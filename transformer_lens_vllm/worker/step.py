@@ -169,21 +169,18 @@ class Step:
         return answer
 
     def _write(self, job_slice: JobSlice, site: str, x: torch.Tensor, in_step: bool, owned: bool) -> torch.Tensor:
-        for write in job_slice.writes.get(site, ()):
+        for write in job_slice.grouped_writes.get(site, ()):
             if isinstance(write, CallbackOp):
                 rows = job_slice.rows if in_step else job_slice.as_rows("all", np.arange(job_slice.n_tokens), False)
                 answer = self.call_back(job_slice, write, rows.of(x))
                 features: tuple[int, ...] = ()
             else:
-                if not len(tokens := job_slice.edited_tokens(write)[0]):
+                if (edited := job_slice.rows_and_values(write, in_step)) is None:
                     continue
-                rows, features = (
-                    job_slice.as_rows((write.positions, write.prompts), tokens, in_step),
-                    write.feature_index,
-                )
+                (rows, values), features = edited, write[0].feature_index
                 # Autograd may keep what an edit reads, and taps write in place.
                 given = x[rows.index, *features].clone() if self.gradients else x[rows.index, *features]
-                answer = write.apply(given, job_slice.edit_values(write), job_slice.job.tensor)
+                answer = write[0].apply(given, values, job_slice.job.tensor)
             if answer is None:
                 continue
             if rows.covers(x) and not features:
