@@ -44,8 +44,11 @@ class RankJob:
         self.captured = [Ranges.per_prompt(capture.positions, capture.first_rows) for capture in plan.captures]
         self.lengths, self.columns = np.array(plan.prompt_lengths), np.array(plan.columns)
         self.history = KeyHistory(plan.width)
-        # For each prompt, the first position that has never run.
-        self.reached = np.zeros_like(self.lengths)
+        # For each prompt, the first position that has never run. The latest step's prompts are `_n_moves` further.
+        self._reached = np.zeros_like(self.lengths)
+        self._latest_prompts, self._n_moves = self._reached[:0], 0
+        # Whether each of those prompts goes on at such a position, and none is still being recomputed.
+        self.is_caught_up = False
 
         # A step's lane decides its padding and its collectives, so every rank must choose the same. The choice
         # therefore looks at the whole plan, and not only at this rank's sites.
@@ -102,12 +105,18 @@ class RankJob:
     def advance(self, spans: SpanTable) -> int:
         """Note that these positions run now, and return how many of them ran before."""
         prompts, starts, lengths, _ = spans
-        reached = self.reached[prompts]
+        self._reached[self._latest_prompts] += self._n_moves
+        self._latest_prompts, self._n_moves, reached = prompts, 0, self._reached[prompts]
         if (skipped := starts > np.maximum(reached, self._needed[prompts])).any():
             start, prompt = starts[skipped][0], prompts[skipped][0]
             self.fail(f"vLLM skipped positions before {start} of prompt {prompt}, which this call captures.")
-        self.reached[prompts] = np.maximum(reached, starts + lengths)
+        self._reached[prompts] = np.maximum(reached, starts + lengths)
+        self.is_caught_up = bool((reached <= starts + lengths).all())
         return int((reached - starts).clip(0, lengths).sum())
+
+    def move_on(self) -> None:
+        """Note that the next position of each of the same prompts runs now, for the first time."""
+        self._n_moves += 1
 
     def writes_for(self, prompts: np.ndarray) -> list[tuple[str, EditOp | CallbackOp]]:
         """The writes that reach these prompts, in order. Their edits name no other prompt."""

@@ -31,7 +31,7 @@ class JobSlice:
 
     def __init__(self, job: RankJob, tokens: TokenTable, request_ids: Sequence[str] = ()) -> None:
         self.job = job
-        self.tokens = tokens
+        self._first_tokens = tokens
         self.n_tokens = len(tokens)
         self.request_ids = request_ids
         self.n_moves = 0
@@ -52,6 +52,16 @@ class JobSlice:
         prompts, starts, lengths, request_ids = zip(*sorted(spans), strict=True)
         return cls(job, TokenTable.of_spans(*map(np.array, (prompts, starts, lengths))), request_ids)
 
+    @cached_property
+    def tokens(self) -> TokenTable:
+        """Made on demand, because most decode steps replay a graph and never look at them."""
+        first = self._first_tokens
+        return TokenTable(first.prompts, first.positions + self.n_moves) if self.n_moves else first
+
+    @cached_property
+    def _next_starts(self) -> list[int]:
+        return (self.tokens.positions + 1).tolist()
+
     def place(self, first_rows: dict[str, int]) -> None:
         spans = self.tokens.spans
         shifts = np.array([first_rows[request_id] for request_id in self.request_ids]) - spans.offsets
@@ -64,8 +74,7 @@ class JobSlice:
 
     def is_followed_by(self, starts: dict[str, int]) -> bool:
         """Whether each of these one-token spans goes on at its next position, which has never run."""
-        reached = self.job.reached[self.tokens.prompts].tolist()
-        return list(map(starts.__getitem__, self.request_ids)) == reached == (self.tokens.positions + 1).tolist()
+        return self.job.is_caught_up and list(map(starts.__getitem__, self.request_ids)) == self._next_starts
 
     def goes_on_as(self, spans: list[Span], starts: dict[str, int]) -> bool:
         """Whether these are the next token of each of its requests, of which it has one token each."""
@@ -73,9 +82,10 @@ class JobSlice:
         return is_decoding and starts.keys() >= set(self.request_ids) and self.is_followed_by(starts)
 
     def move_on(self) -> None:
-        self.tokens = TokenTable(self.tokens.prompts, self.tokens.positions + 1)
-        self.job.reached[self.tokens.prompts] += 1
+        self._next_starts = [start + 1 for start in self._next_starts]
         self.n_moves += 1
+        self.job.move_on()
+        vars(self).pop("tokens", None)
         self.memo.clear()
 
     def steps_alike(self) -> int:
