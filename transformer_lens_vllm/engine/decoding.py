@@ -80,7 +80,8 @@ class Decoding:
         n_before, had_ended = len(sequence.tokens), sequence.ended
         if not had_ended:
             sequence.take(token)
-        self._n_run[prompt] = n_before if self.runs_last_token else len(sequence.tokens)
+        if self._streams:
+            self._n_run[prompt] = n_before if self.runs_last_token else len(sequence.tokens)
         judged = self.criteria is not None and self.criteria.catch_up(self._logits_at)
         if self._streams:
             for each in range(len(self.sequences)) if judged else [prompt]:

@@ -42,7 +42,11 @@ class SequenceState:
 
     def take(self, token: int) -> None:
         self.tokens.append(token)
-        self.stop_reason = self._stop_met() or ("length" if len(self.tokens) == self._limit else None)
+        ends_a_string = self._stop_strings is not None and self._stop_strings.ends_with(token)
+        if (ends_a_string or token in self._stop_tokens) and len(self.tokens) > self._min_tokens:
+            self.stop_reason = "stop_token" if token in self._stop_tokens else "stop_string"
+        elif len(self.tokens) == self._limit:
+            self.stop_reason = "length"
 
     def stop_after(self, n_tokens: int, reason: StopReason) -> bool:
         """Whether that is allowed, which it is not before `min_tokens`."""
@@ -63,13 +67,6 @@ class SequenceState:
         if self._spec.stop_callback is not None and self.needs_logits:
             self.processed[len(self.tokens)] = logits.to("cpu", copy=True)
         return _fit_to_sample(logits) if self._on_logits else logits
-
-    def _stop_met(self) -> StopReason | None:
-        token = self.tokens[-1]
-        ends_a_string = self._stop_strings is not None and self._stop_strings.ends_with(token)
-        if len(self.tokens) <= self._min_tokens:
-            return None
-        return "stop_token" if token in self._stop_tokens else "stop_string" if ends_a_string else None
 
 
 def _penalise(penalties: Penalties, tokens: list[int], logits: torch.Tensor) -> torch.Tensor:
