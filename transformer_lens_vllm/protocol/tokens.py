@@ -88,20 +88,20 @@ class TokenTable:
 
     def value_indices(self, edit: EditOp, tokens: np.ndarray, places: np.ndarray, n_places: int) -> np.ndarray | slice:
         """What these tokens read of the edit's value, once its rows and places are one axis."""
-        first = edit.row * n_places + edit.offset
         if n_places == 1 and not edit.by_prompt:
-            return slice(first, first + 1)
-        return first + places * (n_places > 1) + self.prompts[tokens] * (n_places * edit.by_prompt)
+            return slice(edit.row + edit.offset, edit.row + edit.offset + 1)
+        return _flat_indices(edit.row + self.prompts[tokens] * edit.by_prompt, edit.offset, places, n_places)
 
     def edited_by_group(self, edits: Sequence[EditOp], n_places: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and `value_indices` of edits that share a value and `by_prompt`, and name different prompts."""
         edit_of = {prompt: edit for edit in edits for prompt in edit.prompts or ()}
-        prompts, own = np.array(sorted(edit_of)), [edit for _, edit in sorted(edit_of.items())]
+        prompts = np.array(sorted(edit_of))
+        own = [edit_of[prompt] for prompt in prompts.tolist()]
         ranges = Ranges.per_prompt([edit.positions for edit in own], [0] * len(own))
         tokens, places = self.select(ranges._replace(prompts=prompts[ranges.prompts]))
-        rows = np.array([edit.row for edit in own]) + prompts * edits[0].by_prompt
-        firsts = rows * n_places + np.array([edit.offset for edit in own])
-        return tokens, firsts[prompts.searchsorted(self.prompts[tokens])] + places * (n_places > 1)
+        owners = self.prompts[tokens]
+        rows, offsets = np.array([(edit.row, edit.offset) for edit in own])[prompts.searchsorted(owners)].T
+        return tokens, _flat_indices(rows + owners * edits[0].by_prompt, offsets, places, n_places)
 
     @cached_property
     def _keys(self) -> np.ndarray:
@@ -111,6 +111,10 @@ class TokenTable:
 def ragged_range(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Each `range(start, start + length)`, end to end."""
     return np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
+
+
+def _flat_indices(rows: np.ndarray, offsets: np.ndarray | int, places: np.ndarray, n_places: int) -> np.ndarray:
+    return rows * n_places + offsets + places * (n_places > 1)
 
 
 def _ranges(positions: Positions) -> list[tuple[int, int, int]]:
