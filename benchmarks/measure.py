@@ -53,7 +53,7 @@ def measure(row: Row, shape: Shape, work: Work) -> dict[str, float]:
         "repeats": row.repeats,
         "seconds": seconds,
         "first_seconds": times[0],
-        "tokens_per_second": row.n_prompts * (row.new_tokens or row.length) / seconds,
+        "tokens_per_second": row.n_tokens / seconds,
         "peak_host_bytes": resident_bytes("VmHWM") - idle,
     }
 

@@ -49,6 +49,11 @@ class Row:
     n_scored: int = 0
 
     @property
+    def n_tokens(self) -> int:
+        """Those that count for its speed: the new ones, if it generates."""
+        return self.n_prompts * (self.new_tokens or self.length)
+
+    @property
     def is_large(self) -> bool:
         """The harvest, the scores and the row that shows that speed lasts. Peers skip them."""
         return self.n_prompts * self.length > 128 * 512

@@ -1,6 +1,7 @@
 """The benchmarks' rows run, and their checks refuse work that was not done."""
 
 import json
+import multiprocessing
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import alternate
 from benchmarks.contenders.ours import Contender
 from benchmarks.measure import measure
 from benchmarks.notebook import rows as notebook
@@ -141,6 +143,18 @@ def test_the_notebook_command_measures_both_libraries_and_profiles_ours(tmp_path
     }
     printed = capsys.readouterr().out
     assert "geometric mean" in printed and ours["host profile of hook-head"]["text"] in printed
+
+
+@pytest.mark.slow
+def test_the_alternating_command_gives_medians_and_leaves_no_process(tmp_path, capsys):
+    file, before = tmp_path / "results.json", set(multiprocessing.active_children())
+    alternate.main(["--shape", "tiny", "--rows", "short", "patching", "--calls", "3", "--out", str(file)])
+    results = json.loads(file.read_text())["results"]["tiny"]
+    assert {name: list(rows) for name, rows in results.items()} == {"stock": ["short"], "ours": ["short", "patching"]}
+    ours, stock = results["ours"]["short"], results["stock"]["short"]
+    assert len(ours["times"]) == len(stock["times"]) == 3 and ours["seconds"] == sorted(ours["times"])[1]
+    assert f"share {stock['seconds'] / ours['seconds']:.3f}" in capsys.readouterr().out
+    assert set(multiprocessing.active_children()) <= before
 
 
 @pytest.mark.slow

@@ -1,0 +1,109 @@
+"""Shares of rows that the host paces. Stock vLLM and ours take turns call by call, so a slow spell slows both.
+
+python -m benchmarks.alternate --shape 1b --rows decode steer --calls 50 --out results.json
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import signal
+import statistics
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from .measure import boot, measure
+from .shapes import SHAPES
+from .turns import BOOT_SECONDS, Result, environment_of
+from .work import ROWS, Work
+
+CALL_SECONDS = 300
+# The second call of a kind may record a CUDA graph.
+N_WARM_UPS = 2
+
+
+class Engine:
+    """The contender of this process."""
+
+    @classmethod
+    def boot(cls, name: str, model: str, shape: str) -> None:
+        os.environ.update(environment_of(name))
+        cls.shape, cls.contender = SHAPES[shape], boot(name, model, SHAPES[shape])
+        torch.seed()
+
+    @classmethod
+    @cache
+    def work(cls, row: str) -> Work | None:
+        return cls.contender.prepare(ROWS[row])
+
+    @classmethod
+    @torch.no_grad()
+    def time_call(cls, row: str) -> float | None:
+        """The seconds of one call, whose result is checked. None if the contender cannot do the row."""
+        work = cls.work(row)
+        return work and measure(ROWS[row], cls.shape, replace(work, repeats=1, warm_up=False))["seconds"]
+
+
+@contextmanager
+def own_process() -> Iterator[Executor]:
+    """It ends with the engine processes that it started."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.setsid) as pool:
+        leader = pool.submit(os.getpid).result()
+        try:
+            yield pool
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(leader, signal.SIGKILL)
+
+
+def alternate(engines: dict[str, Executor], row: str, n_calls: int) -> dict[str, Result]:
+    times: dict[str, list[float]] = {}
+    for turn in range(N_WARM_UPS + n_calls):
+        for name in reversed(engines) if turn % 2 else engines:
+            if (seconds := engines[name].submit(Engine.time_call, row).result(CALL_SECONDS)) and turn >= N_WARM_UPS:
+                times.setdefault(name, []).append(seconds)
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    return {
+        name: {"seconds": seconds, "tokens_per_second": ROWS[row].n_tokens / seconds, "times": times[name]}
+        for name, seconds in medians.items()
+    }
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="1b")
+    parser.add_argument("--contenders", nargs="+", choices=["ours", "ours_mp", "ours_piecewise"], default=["ours"])
+    parser.add_argument("--rows", nargs="+", choices=ROWS, required=True)
+    parser.add_argument("--calls", type=int, default=50, help="for each row and contender")
+    parser.add_argument("--out", type=Path, help="a file for the results, as JSON")
+    options = parser.parse_args(arguments)
+    if options.calls < 1:
+        parser.error("--calls must be at least 1")
+
+    results: dict[str, dict[str, Result]] = {name: {} for name in ("stock", *options.contenders)}
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    with tempfile.TemporaryDirectory() as model, ExitStack() as processes:
+        SHAPES[options.shape].save(Path(model))
+        engines = {name: processes.enter_context(own_process()) for name in results}
+        for booting in [engine.submit(Engine.boot, name, model, options.shape) for name, engine in engines.items()]:
+            booting.result(BOOT_SECONDS)
+        for row in dict.fromkeys(options.rows):
+            measured = alternate(engines, row, options.calls)
+            for name, result in measured.items():
+                results[name][row], seconds, times = result, result["seconds"], result["times"]
+                share = f", share {measured['stock']['seconds'] / seconds:.3f}" if "stock" in measured else ""
+                speed = f"{result['tokens_per_second']:.0f} tokens/s{share}"
+                print(f"{name} {row}: {seconds:.4f} s ({min(times):.4f} to {max(times):.4f}), {speed}", flush=True)
+            if options.out:
+                options.out.write_text(json.dumps({"card": card, "results": {options.shape: results}}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
