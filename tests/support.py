@@ -40,11 +40,12 @@ def relative_error(ours, reference):
     assert ours.shape == reference.shape, f"shapes {tuple(ours.shape)} and {tuple(reference.shape)}"
     ours, reference = ours.detach().double().cpu(), reference.detach().double().cpu()
     # Masked attention scores must be masked alike, and say nothing about the size of the rest.
-    masked = reference < -1e30
-    if not torch.equal(ours[masked], reference[masked]):
-        return float("inf")
-    difference = (ours - reference)[~masked].norm()
-    return 0.0 if difference == 0 else (difference / reference[~masked].norm()).item()
+    if (masked := reference < -1e30).any():
+        if not torch.equal(ours[masked], reference[masked]):
+            return float("inf")
+        ours, reference = ours[~masked], reference[~masked]
+    difference = (ours - reference).norm()
+    return 0.0 if difference == 0 else (difference / reference.norm()).item()
 
 
 def assert_close(ours, reference, tolerance=1e-4, what=""):
