@@ -1,4 +1,4 @@
-"""Shares of rows that the host paces. Stock vLLM and ours take turns call by call, so a slow spell slows both.
+"""Time stock vLLM and this package in alternate calls, so that changes in the host's speed affect both alike.
 
 python -m benchmarks.alternate --shape 1b --rows decode steer --calls 50 --out results.json
 """
@@ -7,12 +7,11 @@ import argparse
 import json
 import multiprocessing
 import os
-import signal
 import statistics
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -21,7 +20,7 @@ import torch
 
 from .measure import boot, measure
 from .shapes import SHAPES
-from .turns import BOOT_SECONDS, Result, environment_of
+from .turns import BOOT_SECONDS, Result, environment_of, kill_group
 from .work import ROWS, Work
 
 CALL_SECONDS = 300
@@ -53,14 +52,13 @@ class Engine:
 
 @contextmanager
 def own_process() -> Iterator[Executor]:
-    """It ends with the engine processes that it started."""
+    """A process for one contender. On exit it is killed, with the engine processes that it started."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.setsid) as pool:
         leader = pool.submit(os.getpid).result()
         try:
             yield pool
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(leader, signal.SIGKILL)
+            kill_group(leader)
 
 
 def alternate(engines: dict[str, Executor], row: str, n_calls: int) -> dict[str, Result]:

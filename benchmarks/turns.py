@@ -29,11 +29,10 @@ def environment_of(name: str) -> dict[str, str]:
     return inherited | own | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
-def kill_group(process: subprocess.Popen) -> None:
+def kill_group(leader: int) -> None:
     """A process that leads its own group, with the engine processes that it started."""
     with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+        os.killpg(leader, signal.SIGKILL)
 
 
 class Process:
@@ -79,7 +78,8 @@ class Process:
             print(f"--- {self.log.stem}, exit status {self.process.returncode}\n{log}", file=sys.stderr, flush=True)
 
     def stop(self) -> None:
-        kill_group(self.process)
+        kill_group(self.process.pid)
+        self.process.wait()
 
 
 def take_turns(

@@ -62,7 +62,8 @@ class Stock:
         raise RuntimeError(f"{self.name} did not start:\n{self.log.read_text(errors='replace')[-2500:]}")
 
     def close(self) -> None:
-        kill_group(self.process)
+        kill_group(self.process.pid)
+        self.process.wait()
 
 
 class Ours(Stock):

@@ -106,7 +106,8 @@ class RankJob:
         """Note that these positions run now, and return how many of them ran before."""
         prompts, starts, lengths, _ = spans
         self._reached[self._latest_prompts] += self._n_moves
-        self._latest_prompts, self._n_moves, reached = prompts, 0, self._reached[prompts]
+        self._latest_prompts, self._n_moves = prompts, 0
+        reached = self._reached[prompts]
         if (skipped := starts > np.maximum(reached, self._needed[prompts])).any():
             start, prompt = starts[skipped][0], prompts[skipped][0]
             self.fail(f"vLLM skipped positions before {start} of prompt {prompt}, which this call captures.")
