@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -26,6 +27,7 @@ from .work import ROWS, Work
 CALL_SECONDS = 300
 # The second call of a kind may record a CUDA graph.
 N_WARM_UPS = 2
+CONTENDERS = ["ours", "ours_mp", "ours_piecewise", "transformer_lens_hf"]
 
 
 class Engine:
@@ -45,15 +47,28 @@ class Engine:
     @classmethod
     @torch.no_grad()
     def time_call(cls, row: str) -> float | None:
-        """The seconds of one call, whose result is checked. None if the contender cannot do the row."""
-        work = cls.work(row)
-        return work and measure(ROWS[row], cls.shape, replace(work, repeats=1, warm_up=False))["seconds"]
+        """The seconds of one checked call, scaled to the whole row if it does less. None if it cannot do the row."""
+        if not (work := cls.work(row)):
+            return None
+        result = measure(ROWS[row], cls.shape, replace(work, repeats=1, warm_up=False))
+        return ROWS[row].n_tokens / result["tokens_per_second"]
+
+
+def _lead_group() -> None:
+    """A signal to the parent misses this group, so it ends by itself when the parent is gone."""
+
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()
+        kill_group(os.getpid())
+
+    os.setsid()
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 @contextmanager
 def own_process() -> Iterator[Executor]:
     """A process for one contender. On exit it is killed, with the engine processes that it started."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.setsid) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_lead_group) as pool:
         leader = pool.submit(os.getpid).result()
         try:
             yield pool
@@ -77,7 +92,7 @@ def alternate(engines: dict[str, Executor], row: str, n_calls: int) -> dict[str,
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="1b")
-    parser.add_argument("--contenders", nargs="+", choices=["ours", "ours_mp", "ours_piecewise"], default=["ours"])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["ours"])
     parser.add_argument("--rows", nargs="+", choices=ROWS, required=True)
     parser.add_argument("--calls", type=int, default=50, help="for each row and contender")
     parser.add_argument("--out", type=Path, help="a file for the results, as JSON")

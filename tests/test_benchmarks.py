@@ -2,8 +2,13 @@
 
 import json
 import multiprocessing
+import select
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -158,6 +163,25 @@ def test_the_alternating_command_gives_medians_and_leaves_no_process(tmp_path, c
     assert len(ours["times"]) == len(stock["times"]) == 3 and ours["seconds"] == sorted(ours["times"])[1]
     assert f"share {stock['seconds'] / ours['seconds']:.3f}" in capsys.readouterr().out
     assert set(multiprocessing.active_children()) <= before
+
+
+HOLD_A_PROCESS = """
+import os
+from benchmarks.alternate import own_process
+with own_process() as pool:
+    print(pool.submit(os.system, "sleep 60 &").result(), flush=True)
+    input()
+"""
+
+
+@pytest.mark.slow
+def test_a_contenders_processes_end_when_the_alternating_command_is_killed():
+    root = Path(__file__).parents[1]
+    with subprocess.Popen([sys.executable, "-c", HOLD_A_PROCESS], stdin=PIPE, stdout=PIPE, cwd=root) as command:
+        assert command.stdout.readline() == b"0\n"
+        command.kill()
+        # The contender and its child hold the pipe open while they live.
+        assert select.select([command.stdout], [], [], 20)[0] and not command.stdout.read()
 
 
 @pytest.mark.slow
