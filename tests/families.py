@@ -4,6 +4,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as hf
 import vllm
@@ -19,6 +20,7 @@ from .support import HAS_GPU, assert_close, random_vector, word_tokenizer
 NO_FLOAT32_ROUTER = HAS_GPU and Version(vllm.__version__).release >= (0, 35) and find_spec("cutlass") is None
 # Before 0.32, families with recurrent layers are refused.
 NO_RECURRENCE = Version(vllm.__version__).release < (0, 32)
+NEEDS_RECURRENCE = pytest.mark.skipif(NO_RECURRENCE, reason="recurrent layers need vLLM 0.32")
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
