@@ -13,7 +13,9 @@ import torch
 from hypothesis import settings
 
 from .ranks import prepare_ranks
-from .support import HAS_GPU, SERVERS, TINY_CONFIGS, boot_oracle, save_tiny_model
+from .support import HAS_GPU, SERVERS, STARTUP, TINY_CONFIGS, boot_oracle, python_path, save_tiny_model
+
+os.environ["PYTHONPATH"] = python_path(STARTUP)
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

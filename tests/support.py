@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import torch
 import transformers
@@ -11,6 +12,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 PYTHIA = "EleutherAI/pythia-70m"
 D_VOCAB = 320
 HAS_GPU = torch.cuda.is_available()
+STARTUP = Path(__file__).with_name("startup")
 # Family -> the URL of a server of its tiny model. `test_connect.py` sets it to run other tests through `connect`.
 SERVERS = json.loads(os.environ.get("TESTS_SERVERS", "{}"))
 
@@ -114,6 +116,11 @@ def boot_oracle(name):
     from transformer_lens.model_bridge import TransformerBridge
 
     return TransformerBridge.boot_transformers(name, device="cpu")
+
+
+def python_path(*folders):
+    """PYTHONPATH with these folders in front."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
 
 
 def engine_of(bridge):

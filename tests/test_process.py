@@ -19,7 +19,7 @@ import torch
 
 from transformer_lens_vllm import VLLMBridge
 
-from .support import HAS_GPU, assert_close, random_tokens
+from .support import HAS_GPU, STARTUP, assert_close, random_tokens
 
 PRE = "blocks.1.hook_resid_pre"
 MIB = 2**20
@@ -39,7 +39,9 @@ def memory_at_rest(tiny):
 def run_script(folder, source):
     script = folder / "script.py"
     script.write_text(textwrap.dedent(source))
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+    # When garbage is collected matters to these scripts, so they keep Python's default.
+    folders = [each for each in sys.path if each != str(STARTUP)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *folders])}
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment, timeout=600)
     assert done.returncode == 0, done.stderr[-12000:]
     return done

@@ -13,7 +13,7 @@ import torch
 
 from transformer_lens_vllm.harvest import Harvest
 
-from .support import HAS_GPU, assert_caches_close, random_tokens
+from .support import HAS_GPU, assert_caches_close, python_path, random_tokens
 
 # The PID namespace ends every Ray process with the test.
 NAMESPACES = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -36,7 +36,7 @@ def run_isolated(program, *arguments):
     root = Path(__file__).parents[1]
     # Ray's socket paths must be short.
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
-        environment = {**os.environ, "PYTHONPATH": str(root), "RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
+        environment = dict(os.environ, PYTHONPATH=python_path(root), RAY_TMPDIR=folder, RAY_USAGE_STATS_ENABLED="0")
         command = [*NAMESPACES, sys.executable, "-m", f"tests.{program}", *map(str, arguments)]
         done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]

@@ -1,0 +1,6 @@
+"""Python runs this first in each process that a test starts, because conftest puts its folder on PYTHONPATH."""
+
+import gc
+
+# At the default of 700, collections take a fifth of the time to import vLLM and TransformerLens.
+gc.set_threshold(50_000)
