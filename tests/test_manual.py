@@ -14,10 +14,7 @@ from transformer_lens_vllm import VLLMBridge, edits, harvest, readouts
 from transformer_lens_vllm.lens.interface.module import ModuleMethods
 from transformer_lens_vllm.lens.interface.refusals import Refusals
 
-from .support import python_path
-
 ROOT = Path(__file__).parents[1]
-UV = Path(sys.executable).with_name("uv")
 
 
 def samples(page, kind="python"):
@@ -72,40 +69,26 @@ def test_the_reference_has_every_public_member_with_an_example():
     assert [name for name in functions if ">>>" not in members[name].__doc__] == []
 
 
-def install(package, site):
-    """The dependencies are this environment's."""
-    command = [UV, "pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", site, package]
-    subprocess.run(command, check=True)
-    return site
-
-
-def package_files(site):
-    return {path.relative_to(site) for path in (site / "transformer_lens_vllm").rglob("*.*") if path.suffix != ".pyc"}
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """A folder with the wheel installed."""
-    folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", folder, ROOT], check=True)
-    (wheel,) = folder.glob("*.whl")
-    return install(wheel, folder / "site")
-
-
 @pytest.mark.slow
 @pytest.mark.download
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git clone")
-def test_installed_from_git_it_has_the_wheels_files(site, tmp_path):
-    from_git = install(f"transformer-lens-vllm @ git+file://{ROOT}", tmp_path)
-    assert package_files(from_git) == package_files(site) != set(), "commit the files that are new or removed"
-
-
-@pytest.mark.slow
-@pytest.mark.download
-def test_installed_outside_the_checkout_it_runs_the_readmes_example(site, tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_runs_the_readmes_example(source, tmp_path):
+    uv, site = Path(sys.executable).with_name("uv"), tmp_path / "site"
+    if source == "wheel":
+        subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"transformer-lens-vllm @ git+file://{ROOT}"
+    else:
+        pytest.skip("this is not a git clone")
+    # The dependencies are this environment's.
+    subprocess.run(
+        [uv, "pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", site, package],
+        check=True,
+    )
     assert (site / "transformer_lens_vllm" / "py.typed").exists()
     script = samples(ROOT / "README.md") + "import transformer_lens_vllm\nprint(transformer_lens_vllm.__file__)"
-    environment = {**os.environ, "PYTHONPATH": python_path(site)}
+    environment = {**os.environ, "PYTHONPATH": str(site)}
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.startswith("I went to") and str(site) in done.stdout

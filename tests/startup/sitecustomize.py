@@ -1,4 +1,4 @@
-"""Python runs this first in each process that a test starts, because conftest puts its folder on PYTHONPATH."""
+"""Python runs this first in each process that inherits the PYTHONPATH which conftest sets."""
 
 import gc
 
