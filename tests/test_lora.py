@@ -9,10 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
+from vllm import SamplingParams
 
 from transformer_lens_vllm import VLLMBridge
 
 from .families import assert_own_gradients, boot, save_family
+from .hub import private_hub
 from .support import HAS_GPU, TINY_CONFIGS, assert_close, random_tokens
 
 # vLLM's LoRA kernels for the GPU take half precision only.
@@ -72,6 +74,35 @@ def test_base_and_adapters_in_one_batch(bridge, tiny, tmp_path):
         assert_close(grown_cache[MID][row], expected.hidden_states[2][0], TOLERANCE)
     assert (logits[0] - logits[1]).norm() > 0.1 * logits[0].norm()
     assert (bridge.step_counts.graph_replays > replays) == HAS_GPU
+
+
+@pytest.mark.parametrize("adapted", [(False, False), (True, False, True)])
+def test_log_probabilities_of_prompts(bridge, tiny, tmp_path, adapted):
+    models = {
+        False: AutoModelForCausalLM.from_pretrained(tiny("llama")),
+        True: make_adapter(tiny("llama"), tmp_path, 0),
+    }
+    prompts = [random_tokens(9 - 3 * row, seed=row).tolist() for row in range(len(adapted))]
+    params = SamplingParams(max_tokens=2, prompt_logprobs=1)
+    _, found = bridge.generate(prompts, sampling_params=params, lora=[tmp_path if each else None for each in adapted])
+    for row, prompt in enumerate(prompts):
+        expected = models[adapted[row]](torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+        assert_close(found.values[row, 1 - len(prompt) :], expected[range(len(expected)), prompt[1:]], TOLERANCE)
+
+
+def test_a_hub_name_is_fetched_once_and_keeps_its_revision(tiny, tmp_path, monkeypatch):
+    first = make_adapter(tiny("llama"), tmp_path / "first", 0)
+    make_adapter(tiny("llama"), tmp_path / "second", 1)
+    (tmp_path / "first/optimizer.pt").write_bytes(bytes(100))
+    options = {"dtype": DTYPE, "enable_lora": True, "enforce_eager": True, "hf_token": "secret"}
+    with boot(tiny("llama"), **options) as bridge, private_hub("secret", tmp_path / "cache", monkeypatch) as hub:
+        hub.push(tmp_path / "first")
+        assert_close(bridge(TOKENS, lora="owner/name"), first(TOKENS).logits, TOLERANCE)
+        assert sorted(hub.downloaded) == ["adapter_config.json", "adapter_model.safetensors"]
+        hub.push(tmp_path / "second")
+        n_requests = hub.n_requests
+        assert_close(bridge(TOKENS, lora="owner/name"), first(TOKENS).logits, TOLERANCE)
+        assert hub.n_requests == n_requests
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -9,9 +9,10 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
-from vllm.config import LoRAConfig
+from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
+_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _VOCABULARY_MODULES = ("lm_head", "embed_out", "embed_tokens", "embed_in", "wte")
 # PEFT's options that vLLM applies, or that leave a trained adapter's function alone. Any other must be off.
 _FREE_OPTIONS = """
@@ -31,8 +32,14 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
 class LoraRegistry:
     """The adapters that have been checked, each with the id by which vLLM knows it."""
 
-    def __init__(self, lora_config: LoRAConfig | None) -> None:
-        self._config = lora_config
+    def __init__(self, config: VllmConfig) -> None:
+        self._config = config.lora_config
+        self._hub: dict[str, Any] = {
+            "token": config.model_config.hf_token,
+            "cache_dir": config.load_config.download_dir,
+        }
+        # A Hub name keeps the revision that it first had, so that a push changes nothing in a running experiment.
+        self._downloaded: dict[str, Path] = {}
         self._known: dict[str, LoRARequest] = {}
         self._lock = Lock()
 
@@ -40,13 +47,8 @@ class LoraRegistry:
         """The adapter in a folder, or on the Hugging Face Hub."""
         if self._config is None:
             raise ValueError("To use `lora`, boot with from_pretrained(..., enable_lora=True).")
-        folder = Path(location).expanduser()
-        if not folder.exists() and location.count("/") == 1 and not location.startswith((".", "/", "~")):
-            folder = Path(snapshot_download(location))
-        folder = folder.resolve()
-        weights, config = folder / "adapter_model.safetensors", folder / "adapter_config.json"
-        if not (weights.is_file() and config.is_file()):
-            raise FileNotFoundError(f"{folder} needs an {config.name} and an {weights.name}, as PEFT saves them.")
+        folder = self._folder(location)
+        weights, config = folder / _WEIGHTS, folder / _CONFIG
         # The name enters the prefix cache's keys, so an adapter that was changed is a new one. A copy can keep a
         # file's time of modification, but not its time of change.
         stat, text = weights.stat(), config.read_bytes()
@@ -56,6 +58,18 @@ class LoraRegistry:
                 self._check(folder, text, weights, self._config.max_lora_rank)
                 self._known[name] = LoRARequest(name, len(self._known) + 1, str(folder))
             return self._known[name]
+
+    def _folder(self, location: str) -> Path:
+        folder = self._downloaded.get(location, Path(location).expanduser())
+        is_name = location.count("/") == 1 and not location.startswith((".", "/", "~"))
+        is_new_name = is_name and location not in self._downloaded and not folder.exists()
+        if is_new_name:
+            folder = Path(snapshot_download(location, allow_patterns=[_CONFIG, _WEIGHTS], **self._hub))
+        if not ((folder / _CONFIG).is_file() and (folder / _WEIGHTS).is_file()):
+            raise FileNotFoundError(f"{location} needs an {_CONFIG} and an {_WEIGHTS}, as PEFT saves them.")
+        if is_new_name:
+            folder = self._downloaded.setdefault(location, folder)
+        return folder.resolve()
 
     def _check(self, folder: Path, text: bytes, weights: Path, max_rank: int) -> None:
         try:

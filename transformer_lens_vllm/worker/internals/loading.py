@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 
 from ..._utils.wrapping import replaced
+from .lora import unembed_without_adapters
 from .modules import is_elsewhere, is_quantised
 from .torch_mamba import floor_time_steps
 from .weight_check import load_checked
@@ -112,6 +113,7 @@ def fix_upstream_bugs(model: nn.Module) -> None:
     if isinstance(model, Base):
         _repair_backend(model)
     _unshare_activations(model)
+    unembed_without_adapters(model)
     module: Any
     for module in model.modules():
         # The Transformers backend hands Hugging Face's GPT-2 a shape that it flattens into one long row.

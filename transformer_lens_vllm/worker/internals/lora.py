@@ -8,8 +8,10 @@ from typing import Any
 
 from safetensors import safe_open
 from vllm.distributed import get_world_group
+from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.lora.utils import parse_fine_tuned_lora_name
 
+from .modules import without_lora
 from .peers import from_every_rank
 
 # A module's width of input, and the widths of output that it may have.
@@ -51,6 +53,20 @@ def put_in_slot(manager: Any, number: int) -> int:
     """The slot of an adapter that was added whole. If vLLM has dropped it since, it is read again."""
     manager.lens_loaders[number]()
     return manager.lora_index_to_id.index(number)
+
+
+def unembed_without_adapters(model: Any) -> None:
+    """vLLM's LoRA for the logits expects one row for each request, and dies of a prompt's log-probabilities.
+
+    Adapters of the unembedding are refused, so it has nothing to add.
+    """
+    for module in model.modules():
+        if isinstance(module, LogitsProcessorWithLoRA):
+            module._get_logits = partial(_base_logits, module.base_layer)
+
+
+def _base_logits(processor: Any, hidden: Any, head: Any, *args: Any, **kwargs: Any) -> Any:
+    return processor._get_logits(hidden, without_lora(head), *args, **kwargs)
 
 
 def _tensors_without_module(manager: Any, folder: Path) -> set[str]:
