@@ -91,7 +91,7 @@ class VLLMBridge(
             model_name: A Hugging Face name, one of TransformerLens' short names, or a checkpoint's folder.
             dtype: float32 by default, as in TransformerLens. "bfloat16" is what makes a GPU fast.
             overlay: The file or name of an overlay, for a model that is not recognised.
-            device: Only checked. Choose GPUs with `device_ids` or CUDA_VISIBLE_DEVICES.
+            device: Only checked, against the first rank's. Choose GPUs with `device_ids` or CUDA_VISIBLE_DEVICES.
             tokenizer: A tokenizer, or its name, in place of the model's own.
             n_ctx: The context limit. By default it is the model's, or less if the KV cache cannot hold that.
             n_devices: Divides the layers between this many devices.

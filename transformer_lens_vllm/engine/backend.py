@@ -19,8 +19,9 @@ from ..protocol.model_info import READOUT_BYTES
 from ..protocol.spec import JobSpec
 from ..protocol.validation import validate_job
 from .boot.describe import hugging_face_config
+from .boot.devices import check_device
 from .boot.direct_check import direct_problem
-from .boot.options import check_device
+from .boot.options import device_type
 from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer
 from .decoding import Decoding
 from .engine import Engine
@@ -44,7 +45,7 @@ class LocalBackend:
         options: dict[str, Any],
     ) -> None:
         """`options` are vLLM's, and `max_readout_bytes`."""
-        check_device(device)
+        check_device(device, device_type(), options.get("device_ids"))
         options = dict(options)
         readout_bytes = check_int("max_readout_bytes", options.pop("max_readout_bytes", READOUT_BYTES), 0)
         if isinstance(tokenizer, str | Path):
@@ -66,7 +67,7 @@ class LocalBackend:
         except BaseException:
             self.engine.close()
             raise
-        self._loras = LoraRegistry(config.lora_config)
+        self._loras = LoraRegistry(config)
         self._weights = EngineWeights(self.engine)
 
     def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> LocalHandle:
