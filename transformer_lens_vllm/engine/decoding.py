@@ -12,7 +12,7 @@ from ..protocol.logits import Unembedding
 from ..protocol.sites import FINAL
 from ..protocol.spec import JobSpec
 from .criteria import CriteriaRunner
-from .job import CaptureBuffers
+from .job import NO_TOKEN, CaptureBuffers
 from .sequences import SequenceState
 from .stop_when import ReadoutWatch
 
@@ -76,9 +76,15 @@ class Decoding:
         """Whether the prompt's request is over."""
         sequence = self.sequences[prompt]
         if self._watch is not None:
-            self._watch.check(prompt, sequence)
+            self._watch.check(prompt, sequence, is_last=sequence.ended or token == NO_TOKEN)
         n_before, had_ended = len(sequence.tokens), sequence.ended
         if not had_ended:
+            if token == NO_TOKEN:
+                raise ValueError(
+                    f"No token can be sampled for prompt {prompt} after {n_before} new tokens: its logits hold NaN or "
+                    "inf, or rule out every token. Look for an edit that is not finite or overflows the model's dtype, "
+                    "and for sampling options that exclude each other."
+                )
             sequence.take(token)
         if self._streams:
             self._n_run[prompt] = n_before if self.runs_last_token else len(sequence.tokens)

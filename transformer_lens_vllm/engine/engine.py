@@ -237,7 +237,7 @@ class Engine:
         cleanup.callback(_shut_down, core, isolation)
         core.start(self._begin)
         loop = Loop(core, isolation.entered if self._in_process else nullcontext)
-        loop.ranks = connect(core, loop.serve_hook, isolation)
+        loop.ranks = connect(core, loop, isolation)
         for rank in loop.ranks:
             cleanup.callback(rank.disconnect)
         reports = [rank.call("describe", returns=RankReport) for rank in loop.ranks]

@@ -19,6 +19,8 @@ from ..protocol.ranks import SAMPLER, RankPlan
 from .direct import DirectRun
 from .readouts import ReadoutUpload
 
+# What `on_token` is given where the logits left nothing to sample.
+NO_TOKEN = -1
 _running_user_code = threading.local()
 
 

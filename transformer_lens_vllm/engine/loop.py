@@ -13,9 +13,10 @@ import torch
 from ..protocol.backend import Spans
 from .admission import Admission
 from .direct import PassError
+from .errors import RankError
 from .internals.core import Core, Usage
 from .internals.sampling import has_broken_grammar, keep_logprobs
-from .job import Job
+from .job import NO_TOKEN, Job
 from .ranks import EngineDeadError, Link, LocalRank
 from .salts import cache_salts
 
@@ -85,6 +86,12 @@ class Loop:
         run = self._runs.get(job)
         return run.job.call_back(hook, spans, rows) if run else None
 
+    def fail_job(self, rank: int, job: int, error: str) -> None:
+        # The job's blocks in the prefix cache may lack an edit.
+        self.forget_prefixes()
+        if run := self._runs.get(job):
+            run.job.fail(RankError(f"Rank {rank}: {error}"))
+
     def add(self, job: Job | RankTask) -> None:
         if isinstance(job, RankTask):
             self._between_steps.append(job)
@@ -141,7 +148,7 @@ class Loop:
         if (run := self._runs[job]).flushed_in < self._n_turns:
             for rank in run.opened_on:
                 if error := rank.call("flush", job, self._marked_in == self._n_turns):
-                    raise RuntimeError(f"Rank {rank.number}: {error}")
+                    raise RankError(f"Rank {rank.number}: {error}")
             self._collect_chunks()
             run.flushed_in = self._n_turns
 
@@ -279,7 +286,7 @@ class Loop:
         if job.on_token is not None and job.error is None:
             try:
                 for token in tokens:
-                    stopped = stopped or job.on_token(prompt, token)
+                    stopped = stopped or job.on_token(prompt, NO_TOKEN if output.num_nans_in_logits else token)
             except BaseException as error:
                 job.fail(error)
         if finished and not tokens:
@@ -331,8 +338,7 @@ class Loop:
         job = run.job
         for rank in run.opened_on:
             if error := rank.call("close", job.plan.id):
-                job.fail(RuntimeError(f"Rank {rank.number}: {error}"))
-                self._salt_epoch += 1
+                self.fail_job(rank.number, job.plan.id, error)
         if job.direct and job.direct.graph:
             job.direct.graph.end()
         del self._runs[job.plan.id], self._started[job.plan.id]

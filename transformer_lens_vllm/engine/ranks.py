@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
 from typing import Any, NamedTuple, Protocol
@@ -36,21 +37,23 @@ class Failure(NamedTuple):
     cause: str
 
 
-class HookServer(Protocol):
-    """Answers a rank that waits for a Python hook."""
+class RankListener(Protocol):
+    """What a rank turns to in the middle of a step, and waits for."""
 
-    def __call__(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any: ...
+    def serve_hook(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any: ...
+    def fail_job(self, rank: int, job: int, error: str) -> None: ...
 
 
 class LocalRank:
     """The one rank of an engine that runs in this process."""
 
-    def __init__(self, rank: Any, serve_hook: HookServer, isolation: Isolation) -> None:
+    def __init__(self, rank: Any, listener: RankListener, isolation: Isolation) -> None:
         def ask_user(job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
             with isolation.suspended():
-                return serve_hook(job, hook, spans, rows)
+                return listener.serve_hook(job, hook, spans, rows)
 
         rank.ask_user, rank.direct.between_steps = ask_user, isolation.while_running
+        rank.on_job_error = partial(listener.fail_job, 0)
         self.number = 0
         self.shares_memory = True
         self.failure: Failure | None = None
@@ -68,7 +71,7 @@ class LocalRank:
 class RemoteRank:
     """A rank in another process."""
 
-    def __init__(self, number: int, commands: Connection, hooks: Connection, serve_hook: HookServer) -> None:
+    def __init__(self, number: int, commands: Connection, hooks: Connection, listener: RankListener) -> None:
         self.number = number
         self.shares_memory = False
         self.failure: Failure | None = None
@@ -76,7 +79,7 @@ class RemoteRank:
         self._lock = threading.Lock()
         # Requests run on a thread of their own, so that Ctrl-C cannot leave a reply half read.
         self._requests = ThreadPoolExecutor(1, thread_name_prefix="tl-vllm-rank")
-        threading.Thread(target=self._serve_hooks, args=(hooks, serve_hook), name="tl-vllm-hooks", daemon=True).start()
+        threading.Thread(target=self._serve_hooks, args=(hooks, listener), name="tl-vllm-hooks", daemon=True).start()
 
     def call(self, method: str, *args: Any, returns: Any = None) -> Any:
         """`returns` names the Struct that the reply is, which arrives as plain data."""
@@ -99,13 +102,15 @@ class RemoteRank:
             wire.send(self._commands, (method, args))
             return wire.receive(self._commands)
 
-    def _serve_hooks(self, connection: Connection, serve_hook: HookServer) -> None:
+    def _serve_hooks(self, connection: Connection, listener: RankListener) -> None:
         with connection, suppress(EOFError, OSError):
             while True:
                 kind, *message = wire.receive(connection)
                 if kind == "failure":
                     self.failure = Failure(time.monotonic(), f"Rank {self.number}: {message[0]}")
-                wire.send(connection, serve_hook(*message) if kind == "hook" else None)
+                elif kind == "job error":
+                    listener.fail_job(self.number, *message)
+                wire.send(connection, listener.serve_hook(*message) if kind == "hook" else None)
                 del message
 
     def disconnect(self) -> None:
@@ -116,7 +121,7 @@ class RemoteRank:
 Link = LocalRank | RemoteRank
 
 
-def connect(core: Core, serve_hook: HookServer, isolation: Isolation) -> list[Link]:
+def connect(core: Core, listener: RankListener, isolation: Isolation) -> list[Link]:
     """Check that our worker runs on every rank, and link to each."""
     try:
         greetings = sorted(core.ask_workers("lens_hello"))
@@ -132,12 +137,12 @@ def connect(core: Core, serve_hook: HookServer, isolation: Isolation) -> list[Li
             raise OverlayError(f"Rank {rank}: {problem}")
     backend = core.config.parallel_config.distributed_executor_backend
     if backend == "uni":
-        return [LocalRank(core.ask_workers("lens_rank")[0], serve_hook, isolation)]
+        return [LocalRank(core.ask_workers("lens_rank")[0], listener, isolation)]
     own_host = get_ip()
     on_this_host = [backend == "mp" or greeting[3] == own_host for greeting in greetings]
     connections = _accept(core, len(greetings), None if all(on_this_host) else own_host)
     ranks = [
-        RemoteRank(n, connections[n, "commands"], connections[n, "hooks"], serve_hook) for n in range(len(greetings))
+        RemoteRank(n, connections[n, "commands"], connections[n, "hooks"], listener) for n in range(len(greetings))
     ]
     _find_shared_memory([rank for rank, is_here in zip(ranks, on_this_host, strict=True) if is_here])
     return list(ranks)

@@ -11,13 +11,16 @@ import torch
 from .._utils.tensors import raw_bytes
 from ..protocol.ops import CallbackOp, EditOp
 from ..protocol.ranks import RankPlan
-from ..protocol.sites import has_key_axis
+from ..protocol.sites import ID_SITES, has_key_axis, split_site
+
+# An edit here fails where it chooses a row that does not exist. A job that reused its blocks would never learn that.
+_INDEX_SITES = (*ID_SITES, "mlp.hook_expert_indices")
 
 
 def cache_salts(plan: RankPlan, tensors: list[torch.Tensor], epoch: int) -> list[str | None]:
     """A salt for each prompt. `epoch` changes whenever the cache may hold wrong or outdated blocks."""
     n_prompts = len(plan.prompt_lengths)
-    if plan.has_python_hooks():
+    if plan.has_python_hooks() or any(split_site(site)[1] in _INDEX_SITES for site in plan.writes):
         return [secrets.token_hex(16)] * n_prompts
     # Early exit leaves the upper layers' blocks unwritten, so the depth is part of what was done.
     histories = [[] if plan.depth is None else [b"depth %d" % plan.depth] for _ in range(n_prompts)]

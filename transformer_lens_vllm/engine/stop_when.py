@@ -24,10 +24,10 @@ class ReadoutWatch:
         self._flush = flush
         self._n_checked = [0] * len(first_rows)
 
-    def check(self, prompt: int, sequence: SequenceState) -> None:
+    def check(self, prompt: int, sequence: SequenceState, is_last: bool) -> None:
         """Call this when all of the sequence's tokens have run."""
         start, stop, first = self._n_checked[prompt], len(sequence.tokens), self._first_rows[prompt]
-        if stop - start < (1 if sequence.ended else self._period):
+        if stop - start < (1 if is_last else self._period):
             return
         self._flush()
         self._n_checked[prompt] = stop

@@ -9,11 +9,12 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
+from ..engine.errors import RankError
 from ..engine.handle import GenerationHandle
 from ..lens.calls.sampling import Sampling
 from ..protocol.backend import TokenEvent
 from ..protocol.spec import GenerationSpec
-from .errors import refusing_bad_input
+from .errors import RequestError, refusing_bad_input
 from .jobs import JobGroup
 from .lens_plan import LensPlan, Output, lens_result
 from .metrics import Metrics
@@ -83,7 +84,11 @@ class Choices:
                 choice.n_tokens += len(events)
                 yield events
         # With no last token, the job has failed.
-        await choice.handle
+        try:
+            await choice.handle
+        except (ValueError, RankError) as error:
+            # The same request would fail again, and clients repeat one that gets a 500.
+            raise RequestError(str(error)) from error
 
     async def finish(self, index: int, reason: str) -> None:
         (await self.started())[index].handle.cancel()

@@ -1,15 +1,21 @@
-"""A step that fails on one rank. vLLM would only log that, and the others would wait for it in a collective."""
+"""Failures that vLLM would keep quiet: a step on one rank, for which the others would wait, and unusable logits."""
 
 from collections.abc import Callable
 from typing import Any
 
+from .internals.sampler import flag_unusable_logits
 from .rank import Rank
 
 
 class ReportsFailures:
     """A worker mixin that tells the client why a step failed."""
 
+    model_runner: Any
     _lens: Rank | None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)  # type: ignore[misc]
+        flag_unusable_logits(self.model_runner)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         return self._reporting(super().execute_model, *args, **kwargs)  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """A job as one rank holds it between steps."""
 
 from bisect import bisect_right
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import cached_property
 
 import numpy as np
@@ -35,6 +35,7 @@ class RankJob:
         # Only the first tensor-parallel rank has one, so that replicated values travel once.
         self.sink = sink
         self.error: str | None = None
+        self.on_error: Callable[[str], None] = lambda error: None
         self.sites = frozenset(site for site in plan.sites() if site in local_sites) | (plan.writes.keys() & {SAMPLER})
         # Site -> the captures that hold it.
         self.captures_of: dict[str, list[int]] = {}
@@ -75,7 +76,12 @@ class RankJob:
 
     def fail(self, error: str) -> None:
         """Remember the first error. The job goes on, because the other ranks expect this one in their collectives."""
-        self.error = self.error or error
+        if self.error is not None:
+            return
+        self.error = error
+        # Tokens are handed out before their job is closed, so the client must know before this step comes back.
+        if self.plan.generates:
+            self.on_error(error)
 
     def release(self) -> None:
         """The last step still refers to a closed job, and must not keep its memory alive."""

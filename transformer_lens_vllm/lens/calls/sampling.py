@@ -135,7 +135,7 @@ class Sampling:
             logprobs=None if given.logprobs is None else check_int("logprobs", given.logprobs, 0),
         )
         # vLLM's own frequency penalty counts only generated tokens, and acts before the temperature.
-        penalties = Penalties(frequency * (temperature or 1.0), repetition) if frequency else None
+        penalties = Penalties(frequency * (sampler.temperature or 1.0), repetition) if frequency else None
         # The limit that SamplingParams has too. Far beyond it, the rows alone would fill the host's memory.
         n_samples = check_int("n", given.n, 1, most_samples)
         counts = check_int("max_new_tokens", given.max_new_tokens, 1), n_samples, _seed(given.seed)

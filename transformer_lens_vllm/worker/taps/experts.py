@@ -7,6 +7,7 @@ from ...protocol.sites import block_site
 from ..internals.experts import Choice, experts_of
 from ..layout import Block
 from ..step import Lane, Step
+from .inputs import existing_indices
 from .registry import TapRegistry
 
 
@@ -46,8 +47,7 @@ def tap_experts(taps: TapRegistry, block: Block) -> None:
         own_indices = step.visit(indices_site, chosen)
         if own_spread is spread and own_indices is indices:
             return padded
-        if not ((own_indices >= 0) & (own_indices < experts.count)).all():
-            raise IndexError(f"an edit chose an expert outside 0 to {experts.count - 1}")
+        own_indices = existing_indices(step, indices_site, own_indices, experts.count, "an expert")
         changed = step.changed_rows((own_spread, spread), (own_indices, indices))
         own_weights = own_spread.gather(-1, own_indices) / experts.output_scale
         edited = padded[0].clone(), padded[1].clone()

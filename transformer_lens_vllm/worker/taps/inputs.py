@@ -132,6 +132,20 @@ def _tap_module(taps: TapRegistry, module: torch.nn.Module, points: list[tuple[_
     taps.uncut_writes.update(wanted)
 
 
+def existing_indices(step: Step, site: str, chosen: Tensor, total: int, what: str) -> Tensor:
+    """Fail the jobs whose edits chose an index outside 0 to `total - 1`. Any others in the step go on."""
+    outside = (chosen < 0) | (chosen >= total)
+    if not outside.any():
+        return chosen
+    problem = f"an edit chose {what} outside 0 to {total - 1}"
+    if len(step.slices) == 1:
+        raise IndexError(problem)
+    for job_slice in step.slices:
+        if outside[job_slice.rows.index].any():
+            job_slice.job.fail(f"at {site}: {problem}")
+    return chosen.clamp(0, total - 1)
+
+
 def tap_ids(taps: TapRegistry, name: str, named: NamedModule, total: int) -> None:
     """The token ids or positions that an embedding looks up, of which there are `total`."""
     site = f"{name}.hook_in"
@@ -143,9 +157,7 @@ def tap_ids(taps: TapRegistry, name: str, named: NamedModule, total: int) -> Non
         ids = step.unpadded(padded.flatten()).long()
         if (own := step.visit(site, ids)) is ids:
             return None
-        if not ((own >= 0) & (own < total)).all():
-            raise IndexError(f"an edit chose a row of the embedding outside 0 to {total - 1}")
-        return own
+        return existing_indices(step, site, own, total, "a row of the embedding")
 
     def forward(step: Step, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(original, args, kwargs, "position_ids", floating=False)

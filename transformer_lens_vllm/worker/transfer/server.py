@@ -43,7 +43,9 @@ class RankServer:
             **{name: getattr(rank, name) for name in _RANK_METHODS},
         }
         rank.ask_user, rank.on_failure = self._ask_user, self._report_and_exit
-        threading.Thread(target=self._serve, name="tl-vllm-server", daemon=True).start()
+        rank.on_job_error = self._report_job_error
+        self._thread = threading.Thread(target=self._serve, name="tl-vllm-server", daemon=True)
+        self._thread.start()
 
     @staticmethod
     def _connect(address: Any, key: bytes, number: int, purpose: str) -> Connection:
@@ -73,6 +75,12 @@ class RankServer:
     def _ask_user(self, job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
         wire.send(self._hooks, ("hook", job, hook, spans, rows))
         return wire.receive(self._hooks)
+
+    def _report_job_error(self, job: int, error: str) -> None:
+        # A command's reply holds any error that it met, and the step may be using this connection meanwhile.
+        if threading.current_thread() is not self._thread:
+            wire.send(self._hooks, ("job error", job, error))
+            wire.receive(self._hooks)
 
     def _report_and_exit(self, error: Exception) -> None:
         """vLLM ends the other ranks once it sees that this process is gone."""

@@ -1,0 +1,51 @@
+"""Telling the scheduler which rows of logits left nothing to sample. From those, vLLM picks token 0 in silence.
+
+vLLM can send a count of NaNs along with each token, with no wait for the device. Its own count misses infinities, and
+whatever biases and masks do to the logits, so ours travels in its place.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from ..._utils.wrapping import wrap
+
+
+def flag_unusable_logits(runner: Any) -> None:
+    """Make `num_nans_in_logits` true where a request's logits hold NaN or +inf, or are all -inf."""
+    if runner.sampler is None:
+        # Only a pipeline's last stage samples.
+        return
+    flags: Any = None
+
+    def process(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        nonlocal flags
+        logits = original(*args, **kwargs)
+        flags = _has_no_finite_top(logits)
+        return logits
+
+    def sample_v2(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        sampled = original(*args, **kwargs)
+        sampled[0].num_nans = flags
+        return sampled
+
+    def bookkeep_v1(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _, _, *others = original(*args, **kwargs)
+        if runner.use_async_scheduling:
+            return {}, flags, *others
+        return dict(zip(runner.input_batch.req_ids, flags.tolist(), strict=True)), None, *others
+
+    if hasattr(runner, "_bookkeeping_sync"):
+        wrap(runner.sampler, "apply_logits_processors", process)
+        wrap(runner, "_bookkeeping_sync", bookkeep_v1)
+    else:
+        wrap(runner.sampler, "apply_sampling_params", process)
+        wrap(runner, "sample", sample_v2)
+
+
+def _has_no_finite_top(logits: Float[Tensor, "request d_vocab"]) -> Bool[Tensor, " request"]:
+    top = logits.amax(dim=-1)
+    # In fewer launches than `isfinite` takes.
+    return top.sub_(top).isnan()
