@@ -12,6 +12,7 @@ from transformer_lens_vllm import VLLMBridge
 from .test_stopping import saying
 
 CHAT = [{"role": "user", "content": "w7 w8"}]
+TEXT = {"type": "text", "text": "w7"}
 
 
 def test_mistrals_control_tokens_are_not_spelt_out(tmp_path):
@@ -53,6 +54,13 @@ def test_a_chat_stops_at_every_end_token_that_the_checkpoint_names(tiny, tmp_pat
         ([{"role": "user", "text": "w5"}], "'content'"),
         ([{"role": "user", "content": None}], "'content'"),
         ([{"role": "user", "content": "w5 \ud83d"}], "surrogate"),
+        ([{"role": "user", "content": [{"type": "image", "image": object()}, TEXT]}], "no images"),
+        ([{"role": "user", "content": [TEXT, {"type": "image"}]}], "no images"),
+        ([{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "AA=="}}]}], "no images"),
+        ([{"role": "user", "content": [{"video": "a.mp4", "text": "w5"}]}], "no images"),
+        ([{"role": "user", "content": {"type": "image_url", "image_url": "a.png"}}], "no images"),
+        ([{"role": "user", "content": "w5", "images": ["a.png"]}], "no images"),
+        ([*CHAT, {"role": "tool", "content": [{"type": "image", "path": "a.png"}]}], "no images"),
         ([*CHAT, "w5"], "a str"),
         ([], "list of messages"),
         (None, "list of messages"),
@@ -62,6 +70,23 @@ def test_a_bad_chat_is_named(llama, chat, message):
     for call in (llama, llama.to_tokens, llama.generate):
         with pytest.raises(ValueError, match=f"Prompt 1 .*{message}"):
             call([CHAT, chat])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ message.content }}",
+        "{{ ' ' + message.content }}",
+        "{% if message.content is string %}{{ message.content }}{% endif %}",
+        "{% for part in message.content %} {{ part.text }}{% endfor %}",
+    ],
+    ids=["prints a list", "fails", "drops it", "reads it"],
+)
+def test_parts_of_text_reach_the_model_under_any_template(llama, monkeypatch, content):
+    monkeypatch.setattr(llama.tokenizer, "chat_template", "{% for message in messages %}w2 " + content + "{% endfor %}")
+    # A table gives every part all of its columns.
+    chat = [{"role": "user", "content": [TEXT, {"type": "text", "text": "w8", "image": None}], "images": []}]
+    assert llama.to_tokens(chat).tolist() == [[2, 7, 8]]
 
 
 @pytest.fixture

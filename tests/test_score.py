@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from transformer_lens_vllm import VLLMBridge, edits
-from transformer_lens_vllm.lens.text.completions import continuation_ids
+from transformer_lens_vllm.lens.text.completions import divided
 from transformer_lens_vllm.protocol import logits
 from transformer_lens_vllm.protocol.ops import Positions
 from transformer_lens_vllm.protocol.padding import Padding
@@ -163,19 +163,46 @@ def subwords(request):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
-@pytest.mark.filterwarnings("ignore:Prompt 0 ends with a space")
 @given(cut=st.integers(1, 24))
 def test_wherever_a_text_is_divided_the_tokens_spell_it(subwords, cut):
     text = "it is playing in Paris, i"
-    prompt, whole = subwords.encode(text[:cut]), subwords.encode(text)
-    (completion,) = continuation_ids(subwords, [prompt], [text[cut:]])
+    given, whole = subwords.encode(text[:cut]), subwords.encode(text)
+    ((prompt, completion),) = divided(subwords, [given], [text[cut:]])
     assert subwords.decode(prompt + completion) == text
+    assert prompt == (given if whole[: len(given)] == given else subwords.encode(text[:cut].rstrip()))
     assert prompt + completion == whole or whole[: len(prompt)] != prompt
 
 
-def test_a_space_at_a_prompts_end_gets_a_warning(subwords):
-    with pytest.warns(UserWarning, match="Prompt 1 ends with a space"):
-        continuation_ids(subwords, [subwords.encode("it is"), subwords.encode("it is ")], [" Paris", "Paris"])
+@pytest.fixture
+def speller(llama, subwords, monkeypatch):
+    """The tiny Llama with that tokenizer, and a template that trims each message."""
+    template = "{% for message in messages %}{{ message.content | trim }} ,\n{% endfor %}"
+    monkeypatch.setattr(subwords, "chat_template", template)
+    monkeypatch.setattr(llama._context.backend, "tokenizer", subwords)
+    return llama
+
+
+def replying(content):
+    return [{"role": "user", "content": "in"}, {"role": "assistant", "content": content}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "head", "tail"),
+    [
+        ("it is ", "Paris", "it is", " Paris"),
+        ("it is  ", "Paris", "it is", "  Paris"),
+        (replying("it is "), "Paris", "in ,\nit is", " Paris"),
+        (replying("it is"), " Paris", "in ,\nit is", " Paris"),
+        (replying("it is\n"), " Paris", "in ,\nit is\n", " Paris"),
+        (replying([{"type": "text", "text": "it is "}]), "Paris", "in ,\nit is", " Paris"),
+        (replying(""), " Paris", "in ,\n", " Paris"),
+    ],
+)
+def test_white_space_at_a_prompts_end_is_kept(speller, llama_oracle, prompt, completion, head, tail):
+    start, whole = len(speller.tokenizer.encode(head)), speller.tokenizer.encode(head + tail)
+    scores, tokens = speller.score(prompt, completion, prepend_bos=False, return_tokens=True)
+    assert tokens == [whole[start:]]
+    assert_close(scores, expected_scores(llama_oracle, [whole[:start]], tokens))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from ...protocol.spec import Capture, JobSpec, Targets
 from ..context import HasContext
 from ..hooks.backward import GradientCallback
 from ..hooks.registry import HookList
-from ..text.completions import refuse_padding, with_completions
+from ..text.completions import refuse_padding, untrimmed, with_completions
 from ..text.prompts import Prompts, TemplateKwargs
 from .builder import Lora
 from .call import Call
@@ -75,6 +75,8 @@ class ScoringMethods(HasContext):
             raise ValueError("Here attention_mask may hide only padding. Remove other tokens from the prompt.")
         if attention_mask is None:
             refuse_padding(context.text, heads)
+        if heads.kind == "chat":
+            heads = untrimmed(context.text, heads, prompts, chat_template_kwargs)
         batch = with_completions(context.text, heads, completions, cfg.d_vocab, cfg.n_ctx)
         scoring = ScoringPass.of(context, batch, Extent(), None, fwd_hooks, lora=lora)
         scores = scoring.call().run()

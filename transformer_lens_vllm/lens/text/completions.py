@@ -1,6 +1,5 @@
 """Joining each prompt to its completion."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,18 @@ from ..._utils.detokenizer import decode
 from ...protocol.padding import Padding
 from .batch import Batch
 from .codec import TextCodec
-from .prompts import as_list, checked_text, id_rows
+from .prompts import Prompts, TemplateKwargs, as_list, checked_text, id_rows, with_longer_reply
 
 # How much of a prompt's end a text is tokenised after.
 _CONTEXT_TOKENS = 8
+# A prompt's ids, and its completion's.
+Pair = tuple[list[int], list[int]]
 
 
 def with_completions(text: TextCodec, prompts: Batch, completions: Any, d_vocab: int, n_ctx: int) -> Batch:
     """Padded on the right."""
-    endings = _completion_ids(text, prompts.rows, completions)
-    for number, (prompt, ending) in enumerate(zip(prompts.rows, endings, strict=True)):
+    pairs = _pairs(text, prompts.rows, completions)
+    for number, (prompt, ending) in enumerate(pairs):
         if ending and not 0 <= min(ending) <= max(ending) < d_vocab:
             raise ValueError(f"Completion {number} holds an id outside 0 to {d_vocab - 1}.")
         if len(prompt) + len(ending) > n_ctx:
@@ -27,10 +28,27 @@ def with_completions(text: TextCodec, prompts: Batch, completions: Any, d_vocab:
                 f"Prompt {number} and its completion have {len(prompt) + len(ending)} tokens, and the context limit is "
                 f"{n_ctx}. Shorten one, or raise max_model_len if the model allows."
             )
-    rows = [prompt + ending for prompt, ending in zip(prompts.rows, endings, strict=True)]
+    rows = [prompt + ending for prompt, ending in pairs]
     padding = Padding.on_side(list(map(len, rows)), "right")
     tokens = padding.pad(rows, text.pad_id())
-    return Batch(rows, padding, "right", prompts.kind, tokens, completion_starts=prompts.padding.lengths)
+    starts = [len(prompt) for prompt, _ in pairs]
+    return Batch(rows, padding, "right", prompts.kind, tokens, completion_starts=starts)
+
+
+def untrimmed(text: TextCodec, prompts: Batch, chats: Prompts, template_kwargs: TemplateKwargs) -> Batch:
+    """With the white space that the template has cut from the end of each open reply, for a completion follows it."""
+    tokenizer, rows = text.require_tokenizer(), list(prompts.rows)
+    for number, chat in enumerate(as_list(chats)[0]):
+        longer = with_longer_reply(chat, "x")
+        if longer is None or decode(tokenizer, rows[number][-_CONTEXT_TOKENS:])[-1:].isspace():
+            continue
+        (ids,) = text.encode([longer], "chat", False, template_kwargs, continues=True)
+        before, found, after = decode(tokenizer, ids).rpartition("x")
+        lost = before.removeprefix(before.rstrip())
+        if found and not after and lost:
+            rows[number] = rows[number] + _ids_apart(tokenizer, number, rows[number][-_CONTEXT_TOKENS:], lost)
+    padding = Padding.on_side(list(map(len, rows)), prompts.side)
+    return Batch(rows, padding, prompts.side, prompts.kind, padding.pad(rows, text.pad_id()))
 
 
 def refuse_padding(text: TextCodec, prompts: Batch) -> None:
@@ -45,7 +63,7 @@ def refuse_padding(text: TextCodec, prompts: Batch) -> None:
             )
 
 
-def _completion_ids(text: TextCodec, prompts: list[list[int]], completions: Any) -> list[list[int]]:
+def _pairs(text: TextCodec, prompts: list[list[int]], completions: Any) -> list[Pair]:
     try:
         given, kind = as_list(completions)
         if kind == "chat":
@@ -58,25 +76,34 @@ def _completion_ids(text: TextCodec, prompts: list[list[int]], completions: Any)
         raise ValueError(
             f"There are {len(prompts)} prompts and {len(own)} completions. Repeat a prompt for each of its completions."
         )
-    return own if kind == "ids" else continuation_ids(text.require_tokenizer(), prompts, own)
+    if kind == "ids":
+        return list(zip(prompts, own, strict=True))
+    return divided(text.require_tokenizer(), prompts, own)
 
 
-def continuation_ids(tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], texts: list[str]) -> list[list[int]]:
-    """Each text's tokens where it follows its prompt. Alone, some tokenizers would put a space before it."""
-    ends = [prompt[-_CONTEXT_TOKENS:] for prompt in prompts]
-    contexts = [decode(tokenizer, end) for end in ends]
-    rows = _ids_after(tokenizer, contexts, texts)
-    split = [number for number, row in enumerate(rows) if row is None]
-    if spaced := [number for number in split if contexts[number].endswith(" ") and not texts[number][0].isspace()]:
-        warnings.warn(
-            f"Prompt {spaced[0]} ends with a space that this tokenizer would join to the completion, so its scores "
-            "will be low. Move the space to the start of the completion.",
-            stacklevel=1,
-        )
-    return [
-        _ids_apart(tokenizer, number, ends[number], texts[number]) if row is None else row
-        for number, row in enumerate(rows)
-    ]
+def divided(tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], texts: list[str]) -> list[Pair]:
+    """Each text gets its tokens where it follows its prompt. Alone, some tokenizers would put a space before it."""
+    contexts = [decode(tokenizer, prompt[-_CONTEXT_TOKENS:]) for prompt in prompts]
+    pairs = []
+    for number, row in enumerate(_ids_after(tokenizer, contexts, texts)):
+        prompt, text = prompts[number], texts[number]
+        if row is None and contexts[number].endswith(" "):
+            prompt, text = _with_spaces_moved(tokenizer, prompt, text)
+            (row,) = _ids_after(tokenizer, [decode(tokenizer, prompt[-_CONTEXT_TOKENS:])], [text])
+        if row is None:
+            row = _ids_apart(tokenizer, number, prompt[-_CONTEXT_TOKENS:], text)
+        pairs.append((prompt, row))
+    return pairs
+
+
+def _with_spaces_moved(tokenizer: PreTrainedTokenizerBase, prompt: list[int], text: str) -> tuple[list[int], str]:
+    """The prompt's last tokens go to the text if they are white space. Its first token stays, to predict from."""
+    n_kept = len(prompt)
+    while n_kept > 1 and not decode(tokenizer, prompt[n_kept - 1 : n_kept]).strip():
+        n_kept -= 1
+    first = max(n_kept - _CONTEXT_TOKENS, 0)
+    spaces = decode(tokenizer, prompt[first:]).removeprefix(decode(tokenizer, prompt[first:n_kept]))
+    return prompt[:n_kept], spaces + text
 
 
 def _ids_after(tokenizer: PreTrainedTokenizerBase, contexts: list[str], texts: list[str]) -> list[list[int] | None]:

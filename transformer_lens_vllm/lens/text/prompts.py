@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +18,9 @@ Prompts = (
 TemplateKwargs = Mapping[str, Any] | None
 PromptKind = Literal["text", "chat", "ids"]
 # What a message may hold in place of content.
-_WITHOUT_CONTENT = ("tool_calls", "function_call", "tool_responses", "tools", "thinking", "reasoning_content")
+_WITHOUT_CONTENT = "tool_calls function_call tool_responses tools thinking reasoning reasoning_content refusal".split()
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+_MEDIA_KEY = re.compile(r"(input_)?(image|audio|video)(s|_urls?|_paths?|_embeds|_pil)?")
 
 
 class PromptError(ValueError):
@@ -108,7 +110,7 @@ def chat_ids(
     """With `continues`, a final message of the assistant's is left open unless `template_kwargs` say otherwise."""
     if not isinstance(chat, list | tuple | np.ndarray) or not len(chat):
         raise PromptError(number, "is not a list of messages, and others are.")
-    messages = [_checked_message(number, message) for message in chat]
+    messages = [checked_message(number, message) for message in chat]
     checked_text(number, json.dumps(messages, ensure_ascii=False, skipkeys=True, default=str))
     is_reply = messages[-1]["role"] == "assistant"
     options = dict(template_kwargs)
@@ -116,13 +118,15 @@ def chat_ids(
         options.setdefault("continue_final_message", True)
     options.setdefault("add_generation_prompt", not (is_reply or options.get("continue_final_message")))
     try:
+        if _garbles_parts(tokenizer, messages, options):
+            messages = list(map(_with_parts_joined, messages))
         # Not by way of text: Mistral's tokenizers never read a control token from it.
         return tokenizer.apply_chat_template(messages, tokenize=True, return_dict=False, **options)
     except Exception as error:
         raise PromptError(number, f"could not pass through the chat template: {error}") from error
 
 
-def _checked_message(number: int, message: Any) -> Any:
+def checked_message(number: int, message: Any) -> Any:
     """A template renders a key that is missing as nothing."""
     if not isinstance(message, Mapping):
         raise PromptError(number, f"has a {type(message).__name__} among its messages.")
@@ -133,4 +137,74 @@ def _checked_message(number: int, message: Any) -> Any:
             f"has a message with the keys {list(message)}, and each needs a 'role' and a 'content'. ShareGPT's 'from' "
             "is the role, with 'user' for 'human' and 'assistant' for 'gpt', and its 'value' is the content.",
         )
+    if _names_media(message) or not all(map(_is_text, _parts(message))):
+        raise PromptError(number, "has a message with more than text. There are no images, audio or video here.")
     return message
+
+
+def _parts(message: Mapping[str, Any]) -> list[Any]:
+    content = message.get("content")
+    if isinstance(content, list | tuple | np.ndarray):
+        parts = list(content)
+    else:
+        parts = [] if content is None or isinstance(content, str | int | float) else [content]
+    # A tool's result may be any data, which templates print as it is.
+    is_data = message["role"] in ("tool", "ipython") and not all(map(_is_typed, parts))
+    return [] if is_data else parts
+
+
+def _is_typed(part: Any) -> bool:
+    kind = str(part.get("type")) if isinstance(part, Mapping) else ""
+    return kind in TEXT_PARTS or bool(_MEDIA_KEY.fullmatch(kind))
+
+
+def _names_media(entries: Mapping[str, Any]) -> bool:
+    """Tables give every row the same keys, so an empty one means nothing."""
+    values = [value for key, value in entries.items() if _MEDIA_KEY.fullmatch(str(key))]
+    present = [value for value in values if value is not None and value is not np.nan]
+    return any(not isinstance(value, Sized) or len(value) for value in present)
+
+
+def _is_text(part: Any) -> bool:
+    if not isinstance(part, Mapping):
+        return isinstance(part, str)
+    return part.get("type", "text") in TEXT_PARTS and not _names_media(part) and isinstance(_text_of(part), str)
+
+
+def _text_of(part: Any) -> Any:
+    return part if isinstance(part, str) else part.get(part.get("type"), part.get("text"))
+
+
+def _garbles_parts(tokenizer: PreTrainedTokenizerBase, messages: list[Any], options: dict[str, Any]) -> bool:
+    """A template that expects one string drops a list of parts, prints its brackets, or fails."""
+    in_parts = [message for message in messages if _parts(message)]
+    if not in_parts or not (options.get("chat_template") or getattr(tokenizer, "chat_template", None)):
+        return False
+    closed = options | {"continue_final_message": False}
+    try:
+        text = tokenizer.apply_chat_template(messages, tokenize=False, **closed)
+    except Exception:
+        return True
+    parts = [part for message in in_parts for part in _parts(message)]
+    # Templates leave out earlier thoughts on purpose.
+    spoken = [part for part in parts if isinstance(part, str) or part.get("type") != "thinking"]
+    drops = any(_text_of(part).strip() not in text for part in spoken)
+    return drops or any(str(message["content"]) in text for message in in_parts)
+
+
+def _with_parts_joined(message: Any) -> Any:
+    """By line breaks, as vLLM's chat route joins them."""
+    parts = _parts(message)
+    return {**message, "content": "\n".join(map(_text_of, parts))} if parts else message
+
+
+def with_longer_reply(chat: Any, ending: str) -> list[Any] | None:
+    """The chat with more text in its final message, if that is a reply whose end a template may trim."""
+    *earlier, last = chat
+    last = _with_parts_joined(last)
+    content = last.get("content")
+    if last["role"] != "assistant" or not isinstance(content, str) or content[-1:].strip():
+        return None
+    if isinstance(chat[-1]["content"], str):
+        return [*earlier, {**last, "content": content + ending}]
+    return [*earlier, {**last, "content": [{"type": "text", "text": content + ending}]}]
