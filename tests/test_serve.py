@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -179,7 +180,8 @@ def run_tool(name, *arguments, cwd, **variables):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
 
-def test_lm_eval_scores_a_preset_as_the_bridge_does(server, folder, llama, tmp_path):
+def test_lm_eval_scores_a_preset_as_the_bridge_does(server, folder, llama, tmp_path, monkeypatch):
+    """By the manual's recipe, with a tokenizer that has a BOS and, like GPT-2's, does not add it."""
     pytest.importorskip("lm_eval")
     rows = [
         {"question": question, "options": ["yes", "not at all"], "label": 0} for question in ("Is it?", "And this?")
@@ -189,7 +191,12 @@ def test_lm_eval_scores_a_preset_as_the_bridge_does(server, folder, llama, tmp_p
     task |= {"test_split": "test", "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
     task |= {"doc_to_text": "question", "doc_to_choice": "options", "doc_to_target": "label"}
     (tmp_path / "local.yaml").write_text(json.dumps(task))
-    model = f"model=calm,base_url={server.url}/v1/completions,tokenizer={folder},tokenizer_backend=huggingface"
+    page = Path(__file__).parents[1] / "docs/evaluations.md"
+    recipe = page.read_text().partition("## With a harness")[2].replace("gpt2", str(folder))
+    monkeypatch.chdir(tmp_path)
+    for code in re.findall(r"```python\n(.*?)```", recipe, re.DOTALL):
+        exec(code, {"bridge": llama})
+    model = re.search(r"--model_args (\S+)", recipe)[1].replace("http://127.0.0.1:8000", server.url)
     options = [
         "--model_args",
         model,
@@ -206,10 +213,11 @@ def test_lm_eval_scores_a_preset_as_the_bridge_does(server, folder, llama, tmp_p
     scores = [
         float(each[0]) for line in samples.read_text().splitlines() for each in json.loads(line)["filtered_resps"]
     ]
-    encode = byte_tokenizer().encode
-    pairs = [(encode(row["question"]), encode(f" {option}")) for row in rows for option in row["options"]]
-    with llama.hooks(PRESET):
-        assert_close(torch.tensor(scores), llama.score(*map(list, zip(*pairs, strict=True))).sum(-1))
+    pairs = [(row["question"], f" {option}") for row in rows for option in row["options"]]
+    with VLLMBridge.connect(server.url, api_key="one") as bridge:
+        assert bridge.to_tokens("Is")[0, 0] == bridge.tokenizer.bos_token_id
+        expected = bridge.score(*map(list, zip(*pairs, strict=True)), fwd_hooks=PRESET)
+    assert_close(torch.tensor(scores), expected.sum(-1))
 
 
 def test_inspect_gets_a_presets_own_replies(server, llama, tmp_path):

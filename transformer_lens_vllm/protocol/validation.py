@@ -10,17 +10,20 @@ from msgspec.structs import astuple
 
 from .model_info import ModelInfo
 from .ops import CallbackOp, EditOp, Positions, lengths_of
-from .sites import LOGITS, has_key_axis
+from .sites import HEAD_INPUTS, LOGITS, has_key_axis, split_site
 from .spec import MOST_LISTED, Capture, JobSpec, Penalties
+
+_FROM_WEIGHTS = (*HEAD_INPUTS, "attn.hook_result")
 
 
 def validate_job(spec: JobSpec, info: ModelInfo, n_callbacks: int = 0) -> None:
-    """Raise ValueError unless this model can run the job as it stands. Ranks trust what has passed."""
+    """Raise unless this model can run the job as it stands. Ranks trust what has passed."""
     _check_prompts(spec, info)
     _check_generation(spec, info, n_callbacks)
     _check_writes(spec, info, n_callbacks)
     _check_captures(spec, info)
     _check_readouts(spec, info)
+    _check_adapters(spec)
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -202,6 +205,16 @@ def _check_readouts(spec: JobSpec, info: ModelInfo) -> None:
             _refuse("stop_when needs a readout of every generated position, on the CPU")
         if not math.isfinite(rule.above) or not 0 <= (rule.index or 0) < capture.readout.d_out:
             _refuse(f"stop_when needs a finite threshold, and an index from 0 to {capture.readout.d_out - 1}")
+
+
+def _check_adapters(spec: JobSpec) -> None:
+    if not spec.loras:
+        return
+    for site in chain(spec.writes, *(capture.sites for capture in spec.captures)):
+        if split_site(site)[1] in _FROM_WEIGHTS:
+            raise NotImplementedError(
+                f"{site} is here computed from the base weights, so it cannot be used with `lora`."
+            )
 
 
 def _are_tokens(tokens: Iterable[int], info: ModelInfo) -> bool:

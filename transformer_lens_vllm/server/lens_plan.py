@@ -41,7 +41,8 @@ class LensPlan:
         self._context = context
         self._lens = lens
         self._edits = [(each.hook, each.built()) for each in lens.edits]
-        self._hooks = context.hooks.resolve([*catalogue.presets.get(preset or "", ()), *self._edits])
+        self._all_edits = [*catalogue.presets.get(preset or "", ()), *self._edits]
+        self._hooks = context.hooks.resolve(self._all_edits)
         if any(hook.site == LOGITS for hook in self._hooks):
             raise ValueError(f"{LOGITS} cannot be edited while generating. Use `logit_bias`.")
         self._captures = [LensCapture(hook=each) if isinstance(each, str) else each for each in lens.capture]
@@ -74,6 +75,8 @@ class LensPlan:
 
         for _, edit in self._edits:
             chosen(edit.positions, edit)
+        if generation.sampler.prompt_logprobs is not None and generation.max_new_tokens == 1 and not self.has_outputs:
+            self._require_effect_on_scores(n_prompt)
         alike: dict[tuple[Sequence[int], bool], dict[str, str]] = {}
         for each, site in zip(self._captures, builder.actual_sites(self._sites).values(), strict=True):
             positions = chosen(each.where(), each.hook)
@@ -92,6 +95,16 @@ class LensPlan:
         rule = builder.add_stop_rule(self._readouts[stop.readout], stop.above, stop.index) if stop else None
         generation = replace(generation, stop_when=rule, flushes=self.has_outputs)
         return builder.build(self._hooks, lambda result: result, generation=generation).spec, outputs
+
+    def _require_effect_on_scores(self, n_prompt: int) -> None:
+        """A harness sends an answer as part of the prompt, and would take the plain model's scores for an edit's."""
+        for _, edit in self._all_edits if n_prompt > 1 else ():
+            assert isinstance(edit, Edit)
+            if not edit.resolve(n_prompt, n_prompt + 1).within(0, n_prompt - 1)[0]:
+                raise ValueError(
+                    f"This request scores its prompt, and {edit!r} comes too late to change any of those scores. "
+                    "Edit every position, or use `score` on a connected bridge, which knows where an answer starts."
+                )
 
 
 def lens_result(handle: GenerationHandle, outputs: list[Output], start: int, stop: int, is_chunk: bool) -> Any:

@@ -16,7 +16,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
 from .choices import CURRENT, Choices
-from .content import require_text
+from .content import refuse_unread_options, require_text
 from .errors import RequestError, refusing_bad_input
 from .lens_plan import LensPlan
 from .replies import ReplyEditor
@@ -52,6 +52,7 @@ async def completions(request: LensCompletionRequest, raw_request: Request) -> R
 
 @router.post("/v1/chat/completions")
 async def chat_completions(request: LensChatRequest, raw_request: Request) -> Response:
+    refuse_unread_options(request, raw_request.app.state)
     return await _answer(create_chat_completion, request, raw_request, 1)
 
 
