@@ -18,6 +18,7 @@ from .attention import KeyLayout, QueryLayout
 from .internals.modules import bias_of, input_width, quantises_input, without_lora
 from .job_slice import JobSlice
 from .layout import Block, Layout, NamedModule
+from .missing_roles import missing_roles
 from .projections import Projection, head_projections, neuron_projections
 from .step import Step
 from .taps.heads import project_heads
@@ -57,7 +58,7 @@ class Audit:
         # What one probe leaves for a later one.
         self._kept: dict[object, Tensor] = {}
         if "embed" in layout.roles:
-            self._probe_embedding(layout.roles["embed"], layout.blocks[0].named)
+            self._probe_embedding(layout.roles, layout.blocks[0].named)
         if "ln_final" in layout.roles:
             self._probe_norm(Norm(taps, "ln_final", layout.roles["ln_final"]), reads_stream=True)
         for block in layout.blocks:
@@ -67,6 +68,11 @@ class Audit:
                 self._probe_norm(norm, taps.conventions.residual != "post_ln" and not role.endswith("_post"))
             self._probe_attention(block, norms.get("ln1"))
             self._probe_neurons(block)
+            if taps.conventions.residual == "parallel" and "ln1" in norms and "ln2" not in norms:
+                self._probe_shared_norm(block)
+            if "ln1" not in norms and "attn" in block.roles:
+                self._probe_bare_attention(block)
+            self.report.mismatches += missing_roles(taps, block)
 
     def end(self) -> AuditReport:
         self._probes.close()
@@ -76,6 +82,8 @@ class Audit:
     def note(self, site: str, x: Tensor) -> None:
         self.report.fired.setdefault(site, []).append(tuple(x.shape[1:]))
         role = split_site(site)[1]
+        if site == EMBED:
+            self._kept["shown embedding"] = x.clone()
         if role == "hook_resid_pre":
             self._shown.clear()
         self._shown["stream" if role in _RESIDUAL else site] = x.clone()
@@ -120,20 +128,29 @@ class Audit:
 
         self._probe(projection.named.module, site, keep)
 
-    def _probe_embedding(self, embed: NamedModule, first_block: NamedModule) -> None:
-        """`W_E` is read from this module, though `hook_embed` may be taken further on."""
-        d_vocab = self._taps.config.model_config.get_vocab_size()
+    def _probe_embedding(self, roles: dict[str, NamedModule], first_block: NamedModule) -> None:
+        """`W_E` is read from `embed`, though `hook_embed` may be taken further on, after a factor."""
+        embed, d_vocab = roles["embed"], self._taps.config.model_config.get_vocab_size()
 
         def note(inputs: list[Tensor], output: Tensor) -> None:
             is_first = block_site(0, "hook_resid_pre") not in self.report.fired
             if is_first and getattr(without_lora(embed.module), "num_embeddings", d_vocab) >= d_vocab:
-                self._kept[EMBED] = output
+                self._kept[EMBED] = output.clone()
+
+        def note_projected(inputs: list[Tensor], output: Tensor) -> None:
+            if EMBED in self._kept:
+                self._kept[EMBED] = output.clone()
 
         def check(inputs: list[Tensor], output: Tensor) -> None:
             if EMBED not in self._kept:
                 self.report.mismatches.append((EMBED, f"`embed` names {embed.path!r}, which does not embed the tokens"))
+            elif not _is_multiple(self._kept["shown embedding"], self._kept[EMBED]):
+                problem = "it is not the tokens' embedding alone; see `pos_embed`, `embed_projection` and `embed_norm`"
+                self.report.mismatches.append((EMBED, problem))
 
         self._probe(embed.module, EMBED, note)
+        if "embed_projection" in roles:
+            self._probe(roles["embed_projection"].module, EMBED, note_projected)
         self._probe(first_block.module, EMBED, check)
 
     def _probe_norm(self, norm: Norm, reads_stream: bool) -> None:
@@ -146,6 +163,31 @@ class Audit:
 
         for each in _first_declared(self._taps, site, f"{norm.name}.hook_scale"):
             self._probe(norm.named.module, each, check)
+
+    def _probe_bare_attention(self, block: Block) -> None:
+        """Compatibility mode folds the norm before attention into the heads, so it must know of any."""
+        site = block_site(block.layer, "hook_attn_out")
+
+        def check(inputs: list[Tensor], output: Tensor) -> None:
+            if all(difference(x, self._shown["stream"]) for x in inputs):
+                self.report.mismatches.append((site, "attention does not read the stream itself; name its `ln1`"))
+
+        self._probe(block.roles["attn"].module, site, check)
+
+    def _probe_shared_norm(self, block: Block) -> None:
+        """With no `ln2`, compatibility mode folds `ln1` into a parallel block's MLP."""
+        site, reader = block_site(block.layer, "hook_mlp_out"), block.roles.get("mlp", block.roles.get("mlp_in"))
+
+        def note(inputs: list[Tensor], output: Tensor) -> None:
+            self._kept[site] = output.clone()
+
+        def check(inputs: list[Tensor], output: Tensor) -> None:
+            if not torch.equal(inputs[0], self._kept.pop(site)):
+                self.report.mismatches.append((site, "the MLP does not read the output of `ln1`; name its own `ln2`"))
+
+        if reader is not None:
+            self._probe(block.roles["ln1"].module, site, note)
+            self._probe(reader.module, site, check)
 
     def _probe_attention(self, block: Block, ln1: Norm | None) -> None:
         taps, core, o = self._taps, block.attention(), block.roles.get("o")
@@ -228,6 +270,17 @@ class Audit:
         for number, projection in enumerate(neuron_projections(block, input_width(out.module)).values()):
             self._keep(site, (site, number), projection)
         self._probe(out.module, site, check)
+
+
+def _is_multiple(x: Tensor, base: Tensor) -> bool:
+    """Whether one factor explains every token and every dimension, to within rounding."""
+    if x.shape != base.shape:
+        return False
+    rounding = max(2 * torch.finfo(x.dtype).eps, 1e-5)
+    x, base = x.double(), base.double()
+    factor = ((x * base).sum() / base.square().sum()).nan_to_num()
+    # Values that are not finite are reported elsewhere.
+    return not (x - factor * base).norm() > rounding * x.norm()
 
 
 def _first_declared(taps: TapRegistry, *sites: str) -> list[str]:
