@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from transformer_lens_vllm.authoring.tiny import random_model, shrink
+from transformer_lens_vllm.worker.internals.weight_check import _absent_experts
 
 from .families import CONFIGS, assert_matches_hugging_face, boot, save_family
 from .support import assert_close, random_tokens
@@ -99,10 +100,10 @@ def test_a_weight_of_another_shape_is_named(copy_of, changes):
         boot(folder)
 
 
-@pytest.mark.parametrize("lost", ["k_proj.weight", f"{K_PROJ}.weight_scale"])
-def test_a_weight_missing_from_a_quantised_checkpoint_is_named(copy_of, lost):
-    folder, weights = copy_of("llama")
-    for name in [name for name in weights if "_proj" in name]:
+def save_quantised(folder, weights, lost):
+    """In int8, with one scale for each output and one for each input."""
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[name.replace(".weight", ".input_scale")] = torch.tensor([0.05])
         weights[f"{name}_scale"] = scale = weights[name].abs().amax(1, keepdim=True) / 127
         weights[name] = (weights[name] / scale).round().to(torch.int8)
     save_instead({name: x for name, x in weights.items() if not name.endswith(lost)}, folder / "model.safetensors")
@@ -110,12 +111,54 @@ def test_a_weight_missing_from_a_quantised_checkpoint_is_named(copy_of, lost):
     scheme = {
         "targets": ["Linear"],
         "weights": int8 | {"strategy": "channel"},
-        "input_activations": int8 | {"strategy": "token", "dynamic": True},
+        "input_activations": int8 | {"strategy": "tensor", "dynamic": False},
     }
     method = {"quant_method": "compressed-tensors", "format": "int-quantized", "ignore": ["lm_head"]}
     edit_config(folder, quantization_config=method | {"config_groups": {"all": scheme}})
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "k_proj.weight",
+        f"{K_PROJ}.weight_scale",
+        "k_proj.weight_scale",
+        "down_proj.weight_scale",
+        "o_proj.input_scale",
+        "v_proj.bias",
+    ],
+)
+def test_a_weight_missing_from_a_quantised_checkpoint_is_named(copy_of, lost):
+    folder, weights = copy_of("llama_one_kv_head")
+    save_quantised(folder, weights, lost)
     with pytest.raises(ValueError, match=rf"calls for: (\S*{lost}(, )?)+\.$"):
         boot(folder, dtype="bfloat16")
+
+
+def test_experts_are_counted_where_padding_hides_a_gap():
+    """Only kernels for the GPU pad them."""
+    names = [f"layers.0.experts.{number}.{part}.weight" for number in (4, 5, 6) for part in ("w1", "w3")]
+    assert _absent_experts(names, 3) == _absent_experts(["layers.0.experts.gate_up_proj"], 3) == []
+    assert _absent_experts(names[:-1], 3) == names[-1:]
+    assert _absent_experts(names[:-2], 3) == ["layers.0.experts.N.w1.weight of some expert N"]
+
+
+def test_a_whole_quantised_checkpoint_boots(copy_of):
+    folder, weights = copy_of("llama_one_kv_head")
+    expected = AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits
+    save_quantised(folder, weights, "nothing")
+    with boot(folder, dtype="bfloat16", enforce_eager=True) as bridge:
+        # Eight bits, with one scale for all inputs.
+        assert_close(bridge(TOKENS), expected, 0.2)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".bin"])
+def test_two_saved_steps_in_one_folder_are_refused(copy_of, suffix):
+    folder, weights = copy_of("llama")
+    save_instead(weights, folder / f"step100{suffix}")
+    save({name: -x for name, x in weights.items()}, folder / f"step200{suffix}")
+    with pytest.raises(ValueError, match=r"step100.*step200.* both hold"):
+        boot(folder)
 
 
 def test_dummy_weights_need_no_files(copy_of):

@@ -27,6 +27,10 @@ _UNEMBEDDINGS = ("lm_head.weight", "embed_out.weight")
 _MATRICES = ("weight", "weight_packed", "qweight")
 # A quantised checkpoint may leave these to their defaults.
 _OPTIONAL = re.compile(r"input_|\.(q|k|v|prob)_(scale|zero_point)|g_idx")
+# These methods give a layer an `input_scale` only where the checkpoint must fill it.
+_READ_INPUT_SCALES = ("fp8", "compressed-tensors")
+_FULL_WIDTH = (torch.float16, torch.bfloat16, torch.float32)
+_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 _SHOWN = 6
 
 
@@ -42,7 +46,8 @@ def load_checked(config: VllmConfig, model: nn.Module, load: Callable[[Weights],
             loaded = load(copies.follow(weights))
             if config.model_config.word_embeddings_untied_by_checkpoint:
                 _tie_to_the_one_present(model, copies)
-        problem = _unfilled(model, copies, loaded or set()) or _dropped_unembedding(model, copies)
+        absent = _unfilled(model, copies, loaded or set()) or _absent_from_all_layers(config, model, copies)
+        problem = _lacking(absent) or _dropped_unembedding(model, copies)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -141,14 +146,18 @@ def _holds(layer: Any, whole: torch.Tensor) -> bool:
     return all(torch.equal(ours, theirs.to(ours)) for ours, theirs in chunks)
 
 
-def _unfilled(model: nn.Module, copies: _Copies, loaded: set[str]) -> str | None:
+def _checked_parameters(model: nn.Module, copies: _Copies) -> dict[str, nn.Parameter]:
     towers = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
     # A parameter with other memory than at the start was made anew from what had been loaded.
-    parameters = {
+    return {
         name: each
         for name, each in model.named_parameters()
         if _memory(each) in copies.written and not name.startswith(towers)
     }
+
+
+def _unfilled(model: nn.Module, copies: _Copies, loaded: set[str]) -> list[str]:
+    parameters = _checked_parameters(model, copies)
     filled = {name: sum(copies.written[_memory(each)].values()) for name, each in parameters.items()}
     in_all_layers: dict[str, list[str]] = defaultdict(list)
     for name in parameters:
@@ -176,6 +185,65 @@ def _unfilled(model: nn.Module, copies: _Copies, loaded: set[str]) -> str | None
         writers = " ".join(copies.writers[_memory(parameter)])
         unseen = [name.replace(fused, part) for part in parts if part not in writers]
         absent += sorted(usual.difference(copies.sizes)) or unseen or [f"a part of {name}"]
+    return absent
+
+
+def _absent_from_all_layers(config: VllmConfig, model: nn.Module, copies: _Copies) -> list[str]:
+    """Layers with gaps may all have the same one. So hold each matrix against its scales, and count experts."""
+    parameters, absent = _checked_parameters(model, copies), []
+    method = (getattr(config.model_config.hf_config, "quantization_config", None) or {}).get("quant_method")
+    for name, matrix in parameters.items():
+        sources = sorted(filter(None, copies.writers[_memory(matrix)]))
+        if not (name.endswith(_MATRICES) and sources):
+            continue
+        path, _, kind = name.rpartition(".")
+        module = model.get_submodule(path)
+        is_experts = hasattr(module, "moe_config")
+        if is_experts:
+            absent += _absent_experts(sources, len(matrix))
+        # Quantisation on the fly makes its own scales, and loads its matrices at full width.
+        if not is_quantised(module) or matrix.dtype in _FULL_WIDTH:
+            continue
+        prefix = kind.partition("_")[0] + "_" if is_experts else ""
+        for own_kind, parameter in module.named_parameters(recurse=False):
+            is_own = own_kind.startswith(prefix) and f"{path}.{own_kind}" in parameters
+            if is_own and _goes_with_each_matrix(own_kind, is_experts, method):
+                absent += _without_partner(sources, copies.writers[_memory(parameter)], own_kind.removeprefix(prefix))
+    return absent
+
+
+def _goes_with_each_matrix(kind: str, is_experts: bool, method: str | None) -> bool:
+    if "input_" in kind:
+        return kind.endswith("input_scale") and method in _READ_INPUT_SCALES
+    if "scale" in kind:
+        return True
+    # Kernels for experts, and some other methods, keep zero points and biases that a checkpoint has no need of.
+    is_read = kind in ("qzeros", "bias") or (kind == "weight_zero_point" and method == "compressed-tensors")
+    return is_read and not is_experts
+
+
+def _without_partner(matrices: list[str], partners: set[str], kind: str) -> list[str]:
+    if len(partners) >= len(matrices):
+        return []
+    served = {each.rpartition(".")[0] for each in partners}
+    modules = [each.rpartition(".")[0] for each in matrices]
+    return [f"{module}.{kind}" for module in modules if module not in served]
+
+
+def _absent_experts(sources: list[str], n_experts: int) -> list[str]:
+    """Where the checkpoint has a tensor for each expert, this rank's experts all need the same ones."""
+    if not all(map(_EXPERT.search, sources)):
+        return []
+    numbers = {_EXPERT.findall(each)[0] for each in sources}
+    patterns = sorted({_EXPERT.sub("{}", each) for each in sources})
+    expected = {pattern.format(number) for pattern in patterns for number in numbers}
+    absent = sorted(expected.difference(sources))
+    if len(numbers) < n_experts:
+        absent.append(patterns[0].format("N") + " of some expert N")
+    return absent
+
+
+def _lacking(absent: list[str]) -> str | None:
     if not absent:
         return None
     rest = f" and {len(absent) - _SHOWN} more" * (len(absent) > _SHOWN)
