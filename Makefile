@@ -28,6 +28,9 @@ docs: $(READY)
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not alone" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -m alone
+ifeq ($(EXTRA),cpu)
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/test_kernels.py
+endif
 
 test-quick: $(READY)
 	$(BIN)/pytest -m "not slow"

@@ -38,6 +38,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("triton") and not HAS_GPU and os.environ.get("TRITON_INTERPRET") != "1":
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, or TRITON_INTERPRET=1"))
         if item.get_closest_marker("download") and huggingface_hub.is_offline_mode():
             item.add_marker(pytest.mark.skip(reason="needs the Hugging Face Hub, and HF_HUB_OFFLINE is set"))
 

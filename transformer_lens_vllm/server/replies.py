@@ -50,8 +50,8 @@ class ReplyEditor:
 
     async def _add_lens(self, chunk: dict[str, Any], choices: list[Choice]) -> None:
         (own,), usage = chunk["choices"], chunk["usage"] if self._wants_counts else chunk.pop("usage")
-        # A chat's first chunk has only the role, and may come before its prompt has run.
-        if not usage["completion_tokens"]:
+        # A chat's first chunk has only the role, and may come before its prompt has run. An echo counts no token too.
+        if not usage["completion_tokens"] and not own.get("finish_reason"):
             return
         choice, n_tokens = choices[own["index"]], 0 if self._hides_tokens else usage["completion_tokens"]
         if choice.n_positions_sent:

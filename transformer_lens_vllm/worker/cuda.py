@@ -6,7 +6,15 @@ from vllm.v1.worker.gpu_worker import Worker as GPUWorker
 
 from .entry import LensWorker
 from .failures import ReportsFailures
-from .internals.graphs import keeping_passes, plan_piecewise_prompts, wants_whole_graphs
+from .graph.tuning import quick_tuning
+from .internals.communicator import reduce_as_rows
+from .internals.graphs import (
+    keeping_passes,
+    plan_piecewise_prompts,
+    quiet_recording,
+    record_carefully,
+    wants_whole_graphs,
+)
 
 
 class Worker(ReportsFailures, LensWorker, GPUWorker):
@@ -14,13 +22,20 @@ class Worker(ReportsFailures, LensWorker, GPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         self._lens_graphs_prompts = wants_whole_graphs(self.vllm_config)
+        reduce_as_rows()
         super().load_model(*args, **kwargs)
 
+    def determine_available_memory(self) -> int:
+        with quick_tuning():
+            return super().determine_available_memory()
+
     def compile_or_warm_up_model(self) -> Any:
-        if (rank := self._lens) is None:
+        rank, runner = self._lens, self.model_runner
+        if rank is None:
             return super().compile_or_warm_up_model()
         if self._lens_graphs_prompts:
             layers, is_forced = rank.layout.plain_attention(), self._lens_settings().piecewise_prompts
-            plan_piecewise_prompts(self.model_runner, layers, is_forced, rank.graph_pass, rank.run_pass)
-        with keeping_passes(self.model_runner, rank.graph_pass):
+            plan_piecewise_prompts(runner, layers, is_forced, rank.graph_pass, rank.run_pass)
+        record_carefully(runner)
+        with keeping_passes(runner, rank.graph_pass), quiet_recording(runner), quick_tuning():
             return super().compile_or_warm_up_model()

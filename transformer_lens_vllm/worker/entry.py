@@ -19,7 +19,6 @@ from .._utils.wrapping import wrap
 from ..protocol.overlay import OverlayError
 from ..protocol.ranks import KEY, BootSettings
 from .internals.communicator import unlink_exchange_memory
-from .internals.graphs import careful_recording, quiet_recording
 from .internals.loading import careful_loading, fix_upstream_bugs
 from .internals.lora import add_whole_adapter
 from .internals.peers import absent_ranks
@@ -82,7 +81,7 @@ class LensWorker:
         return super().get_kv_cache_spec()  # type: ignore[misc]
 
     def get_kv_cache_layer_configs(self) -> Any:
-        """What vLLM 0.35 calls instead."""
+        """What the CUDA releases call instead."""
         self._lens_require_model()
         return super().get_kv_cache_layer_configs()  # type: ignore[misc]
 
@@ -102,8 +101,7 @@ class LensWorker:
             return super().determine_available_memory()  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
-        runner = self.model_runner
-        with ieee_float32(), careful_recording(runner), quiet_recording(runner), self._lens_samplers():
+        with ieee_float32(), self._lens_samplers():
             return super().compile_or_warm_up_model()  # type: ignore[misc]
 
     def lens_hello(self) -> tuple[int, str, str | None, str]:

@@ -67,7 +67,7 @@ class TensorParallel:
         if self.size == 1 or self._agree(_READY if answer is None else _HAS_ANSWER) == _READY:
             return answer
         answer = x.new_empty(x.shape) if answer is None else answer
-        self._agree(_READY)
+        self.wait_for_peers()
         with _collective():
             return self._group.broadcast(answer)
 
@@ -82,8 +82,12 @@ class TensorParallel:
     def any(self, own: bool) -> bool:
         return own if self.size == 1 else self._agree(_HAS_ANSWER if own else _READY) == _HAS_ANSWER
 
-    def _run(self, collective: Callable[..., Any], *tensors: torch.Tensor) -> None:
+    def wait_for_peers(self) -> None:
+        """Call it before each collective of `together`'s work. It raises `PeerError` if another rank has failed."""
         self._agree(_READY)
+
+    def _run(self, collective: Callable[..., Any], *tensors: torch.Tensor) -> None:
+        self.wait_for_peers()
         with _collective():
             collective(*tensors, group=self._group.device_group)
 

@@ -30,6 +30,19 @@ class Traits:
     float16_fault: str | None = None
 
 
+def common_card(visible: list[Card], chosen: list[int]) -> Card:
+    """vLLM picks its kernels for the first GPU that the process sees, so the chosen ones must be of that kind."""
+    for number in chosen:
+        if number not in range(len(visible)):
+            raise ValueError(f"`device_ids` names GPU {number!r}, and this process sees {len(visible)}.")
+        if visible[number] != visible[0]:
+            raise NotImplementedError(
+                f"GPU {number} is of another generation than GPU 0, for which vLLM would pick its kernels. "
+                "Choose it with CUDA_VISIBLE_DEVICES, in place of `device_ids`."
+            )
+    return visible[0]
+
+
 def choose_dtype(card: Card, model: Traits, options: dict[str, Any]) -> tuple[str, str | None]:
     """The dtype, and a notice if a default had to give way. A dtype that was asked for and cannot run is refused."""
     asked = options.get("dtype")

@@ -1,12 +1,9 @@
 """Settings under which vLLM would compute another function than the checkpoint's, or could not run it."""
 
 from copy import deepcopy
-from importlib.util import find_spec
 from math import gcd, prod
 from typing import Any
 
-import vllm
-from packaging.version import Version
 from transformers import CONFIG_MAPPING
 
 from .config_keys import key_for_the_backend, neutral_values, refused_key, rope_of, rope_type
@@ -61,9 +58,8 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         defaults["model_impl"] = "transformers"
     if is_recurrent(settings):
         defaults |= {"max_num_seqs": _RECURRENT_REQUESTS[0], "enable_prefix_caching": not has_mamba(settings)}
-        if find_spec("flashinfer") is None:
-            # On Hopper vLLM would choose FlashInfer's kernel without looking for it.
-            defaults["gdn_prefill_backend"] = "triton"
+        # On Hopper vLLM would choose FlashInfer's kernel, which is compiled at the first boot, one variant at a time.
+        defaults["gdn_prefill_backend"] = "triton"
     if settings.get("model_type") == "llama4_text":
         # vLLM looks for this in the generation config alone, and else goes by the context's length.
         tuning = bool(settings.get("attn_temperature_tuning", True))
@@ -114,11 +110,6 @@ def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> No
     _refuse_misread_keys(settings, options)
     if chunk_size(settings) and options.get("model_impl") == "transformers":
         raise NotImplementedError("The Transformers backend does not keep attention to chunks. Leave out `model_impl`.")
-    if is_recurrent(settings) and Version(vllm.__version__).release < (0, 32):
-        raise NotImplementedError(
-            "This vLLM starts a prompt's linear attention from another request's state if its first step has one "
-            "token. Install vLLM 0.32 or later."
-        )
     in_pipeline = options.get("pipeline_parallel_size", 1) > 1
     if in_pipeline and settings.get("model_type") == "opt" and options.get("model_impl") == "transformers":
         raise NotImplementedError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ _SPECULATIVE = "speculative decoding runs positions that are then thrown away"
 _DATA_PARALLEL = "data parallelism runs separate engines; boot one bridge for each"
 _KV_CONNECTOR = "a KV connector brings in positions that never ran here"
 _SPLITS_ROWS = "it divides a step's tokens between ranks or micro-batches"
+_WHOLE_LAYERS = "it decodes whole layers in one kernel, where no hook can run"
+_OWN_SAMPLING = "sampling follows the arguments of `generate` alone"
 # Keyword -> the value that leaves the feature off, and why it must stay so.
 _REFUSED: dict[str, tuple[object, str]] = {
     **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"), (None, _SPECULATIVE)),
@@ -40,8 +43,26 @@ _REFUSED: dict[str, tuple[object, str]] = {
     "scheduler_cls": (None, "hooked batches rely on vLLM's own scheduler"),
     "nnodes": (1, "for several machines use distributed_executor_backend='ray'"),
     "runner": ("generate", "only models that generate text are served"),
-    "generation_config": ("vllm", "sampling follows the arguments of `generate` alone"),
-    "override_generation_config": (None, "sampling follows the arguments of `generate` alone"),
+    "generation_config": ("vllm", _OWN_SAMPLING),
+    **dict.fromkeys(("override_generation_config", "masked_token_ids"), (None, _OWN_SAMPLING)),
+    "monokernel": (False, _WHOLE_LAYERS),
+    "async_scheduling_depth": (2, "stops and streams rely on one step in flight at most"),
+    "cache_aware_admission_window": (0, "it would reorder the prompts of a hooked batch"),
+    "enable_lora_embedding_modules": (False, "the logits are made from the unembedding with no adapter"),
+    "model_share_config": (None, "weights copied from another engine would escape the checks of a checkpoint"),
+    "checkpoint_prepare_on_startup": (False, "the boot check needs an engine that serves at once"),
+    "sleep_mode_offload_cudagraph": (False, "our own CUDA graphs share vLLM's usual pool of memory"),
+}
+# (keyword, key) -> the same, for settings that are one level down.
+_REFUSED_INSIDE: dict[tuple[str, str], tuple[object, str]] = {
+    ("kernel_config", "monokernel"): (False, _WHOLE_LAYERS),
+    ("additional_config", "decode_backend"): ("auto", _WHOLE_LAYERS),
+}
+# The same for variables of the environment, on a GPU.
+_REFUSED_VARIABLES = {
+    "VLLM_USE_V2_MODEL_RUNNER": ("1", "on a GPU, hooks need Model Runner V2"),
+    "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": ("0", "our kernels are chosen in the pass before each CUDA graph"),
+    "VLLM_RESIDUAL_SP_MIN_TOKENS": ("0", _SPLITS_ROWS),
 }
 _KNOWN = {field.name for field in dataclasses.fields(EngineArgs)}
 _WORKER = f"{__name__.partition('.')[0]}.worker"
@@ -67,6 +88,23 @@ def check_device(device: str | torch.device | None) -> None:
 def check_keywords(given: dict[str, Any]) -> None:
     for name, value in given.items():
         _check(name, value)
+    for (name, key), (off, reason) in _REFUSED_INSIDE.items():
+        if _inner_settings(given, name).get(key) not in (None, off):
+            raise NotImplementedError(f"`{key}` in `{name}` is not supported: {reason}.")
+    if device_type() == "cuda":
+        check_variables(os.environ)
+
+
+def check_variables(environment: Mapping[str, str]) -> None:
+    for name, (off, reason) in _REFUSED_VARIABLES.items():
+        if environment.get(name, off) != off:
+            raise NotImplementedError(f"{name}={environment[name]} is not supported: {reason}. Unset it.")
+
+
+def _inner_settings(given: dict[str, Any], name: str) -> dict[str, Any]:
+    """vLLM takes a dict, or an object of its own."""
+    settings = given.get(name) or {}
+    return settings if isinstance(settings, dict) else vars(settings)
 
 
 def executor(given: dict[str, Any]) -> str:
@@ -135,19 +173,25 @@ def _read_config(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str
 def _card(given: dict[str, Any]) -> hardware.Card:
     if device_type() == "cpu":
         return None
-    first = (given.get("device_ids") or [0])[0]
-    if isinstance(first, int) and not 0 <= first < current_platform.device_count():
-        raise ValueError(f"`device_ids` names GPU {first}, and this process sees {current_platform.device_count()}.")
-    major, minor = current_platform.get_device_capability(first if isinstance(first, int) else 0)
-    return major, minor
+    cards = [tuple(current_platform.get_device_capability(each)) for each in range(current_platform.device_count())]
+    return hardware.common_card(cards, _chosen_gpus(given))
+
+
+def _chosen_gpus(given: dict[str, Any]) -> list[int]:
+    """By their numbers in this process. vLLM takes UUIDs too."""
+    chosen = given.get("device_ids") or [0]
+    if not all(isinstance(each, str) for each in chosen):
+        return chosen
+    visible = range(current_platform.device_count())
+    numbers = {current_platform.visible_device_id_to_physical_device_id(each): each for each in visible}
+    return [numbers.get(current_platform.device_control_id_to_physical_device_id(each), each) for each in chosen]
 
 
 def _memory_bytes(given: dict[str, Any]) -> int:
     """Of one rank's device. The host's is shared with much else."""
     if device_type() == "cpu":
         return host_bytes_free() // (2 * _n_ranks(given))
-    first = (given.get("device_ids") or [0])[0]
-    return current_platform.get_device_total_memory(first if isinstance(first, int) else 0)
+    return current_platform.get_device_total_memory(_chosen_gpus(given)[0])
 
 
 def _traits(model: ModelConfig) -> hardware.Traits:
@@ -182,8 +226,7 @@ def asks_for_piecewise(given: dict[str, Any]) -> bool:
 
 
 def asks_for_warm_up(given: dict[str, Any]) -> bool:
-    kernels = given.get("kernel_config") or {}
-    return bool((kernels if isinstance(kernels, dict) else vars(kernels)).get("enable_jit_warmup"))
+    return bool(_inner_settings(given, "kernel_config").get("enable_jit_warmup"))
 
 
 def boot_environment(given: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
@@ -191,6 +234,8 @@ def boot_environment(given: dict[str, Any]) -> tuple[dict[str, str], dict[str, s
     defaults = {
         "VLLM_LOGGING_LEVEL": "ERROR",
         "VLLM_USE_BREAKABLE_CUDAGRAPH": "0",
+        # By default some models give each rank a share of a large step's rows.
+        "VLLM_RESIDUAL_SP_MIN_TOKENS": "0",
         # Requests with seeds never use it, and its warm-up needs nvcc.
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
     }

@@ -2,63 +2,36 @@
 
 import gc
 import secrets
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
 
 import torch
 from transformers import PretrainedConfig
-from vllm import envs, forward_context
 from vllm.config import ModelConfig, VllmConfig
 from vllm.config import model as model_module
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.models import registry
-from vllm.model_executor.offloader import base as offloader
-from vllm.platforms import current_platform, interface
+from vllm.platforms import current_platform
 from vllm.transformers_utils.config import MistralConfigParser
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.abstract import Executor
-from vllm.v1.worker import workspace
 
 from ..._utils.wrapping import replaced, wrap
 from ...protocol.ranks import KEY
 from ..boot.stages import Stage
 from ..job import Request
-from .sampling import sampling_params
+from .sampling import RequestStep, request_steps, sampling_params
 
 # Longer than vLLM takes to go from asking a worker to end to killing it.
 _KILL_SECONDS = 15
-
-
-def fresh_globals() -> dict[tuple[object, str], object]:
-    """The module globals in which vLLM keeps one engine's state, each with its value before any engine."""
-    groups = [name for name, kind in parallel_state.__annotations__.items() if "GroupCoordinator | None" in str(kind)]
-    return {
-        **{(parallel_state, name): None for name in groups if name != "_groups"},
-        # Its values refer to its weak keys, so it would keep a closed model alive.
-        (layerwise, "LAYERWISE_INFO"): WeakKeyDictionary(),
-        (workspace, "_manager"): None,
-        (interface, "_assigned_physical_gpu_ids"): None,
-        (forward_context, "_forward_context"): None,
-        (offloader, "_instance"): offloader.NoopOffloader(),
-        (type(current_platform), "_global_graph_pool"): None,
-        # vLLM freezes its view of the environment at boot by wrapping this function.
-        (envs, "__getattr__"): getattr(envs.__getattr__, "__wrapped__", envs.__getattr__),
-    }
-
-
-def has_process_groups() -> bool:
-    return parallel_state._WORLD is not None
 
 
 def _inspecting_here() -> AbstractContextManager[None]:
@@ -135,18 +108,14 @@ class Core:
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 core._executor = self
                 begin(Stage.WEIGHTS)
-                try:
-                    super().__init__(*args, **kwargs)
-                finally:
-                    _close_sockets_with_queues(self)
+                super().__init__(*args, **kwargs)
                 begin(Stage.CACHE)
 
             def initialize_from_config(self, *args: Any, **kwargs: Any) -> Any:
                 begin(Stage.WARM_UP)
                 return super().initialize_from_config(*args, **kwargs)
 
-        with _with_any_stdout():
-            self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
+        self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
         self._client = self._engine.engine_core
         self._core = self._client.engine_core
         self._scheduler = self._core.scheduler
@@ -233,14 +202,14 @@ class Core:
     def abort(self, request_ids: list[str]) -> None:
         self._client.abort_requests(request_ids)
 
-    def step(self, one_at_a_time: bool) -> list[Any]:
+    def step(self, one_at_a_time: bool) -> list[RequestStep]:
         """With `one_at_a_time`, no step is scheduled before the last one's tokens are known, and none is split."""
         scheduler = self._scheduler
         if hasattr(scheduler, "pp_microbatch_cap"):
             scheduler.pp_microbatch_cap = None if one_at_a_time else self._pipeline_cap
         question = "should_schedule" if hasattr(scheduler, "should_schedule") else "has_requests"
         with replaced(scheduler, question, lambda: False) if one_at_a_time and self.is_busy() else nullcontext():
-            return self._client.get_output().outputs
+            return request_steps(self._client.get_output())
 
     def is_busy(self) -> bool:
         """Whether a step has been sent to the workers and has not come back."""
@@ -268,7 +237,7 @@ class Core:
 
     def capacity(self) -> Load:
         scheduler = self._scheduler
-        requests = min(scheduler.max_num_running_reqs, getattr(scheduler, "max_num_active_reqs", 2**31))
+        requests = min(scheduler.max_num_running_reqs, scheduler.max_num_active_reqs)
         # One block is vLLM's null block.
         return Load(requests, scheduler.max_num_scheduled_tokens, scheduler.kv_cache_config.num_blocks - 1)
 
@@ -305,15 +274,6 @@ def _split_only_for_reuse(split: Callable[..., int], request: Any, n_tokens: int
     return n_tokens if runs_whole else split(request, n_tokens, *args, **kwargs)
 
 
-def _with_any_stdout() -> AbstractContextManager[None]:
-    """To silence a library, vLLM 0.30 asks for stdout's descriptor, which some notebooks' stdout lacks."""
-    try:
-        sys.stdout.fileno()
-    except (AttributeError, OSError):
-        return replaced(parallel_state, "suppress_stdout", nullcontext)
-    return nullcontext()
-
-
 def _sparing_cublas_workspaces() -> AbstractContextManager[None]:
     """vLLM frees those of the whole process, and the CUDA graphs of other bridges still write to theirs."""
     name = "_cuda_clearCublasWorkspaces"
@@ -328,13 +288,6 @@ def _without_collections() -> AbstractContextManager[None]:
         return 0 if threading.current_thread() is thread else collect(generation)
 
     return replaced(gc, "collect", collect_on_other_threads)
-
-
-def _close_sockets_with_queues(executor: Any) -> None:
-    """On vLLM 0.30 a queue that is collected as part of a cycle waits for ever for its own sockets to close."""
-    for queue in filter(None, (getattr(executor, "rpc_broadcast_mq", None), *getattr(executor, "response_mqs", ()))):
-        for socket in (queue.local_socket or queue.remote_socket).context._sockets:
-            finalize(queue, socket.close, linger=0).atexit = False
 
 
 def _reap_workers(executor: Any) -> None:

@@ -18,7 +18,7 @@ from transformers import DeepseekV3Config
 
 from ..._utils.wrapping import replaced
 from ..boot.requirements import restore_environment
-from .core import fresh_globals, has_process_groups
+from .globals import EngineGlobals, has_process_groups
 
 THREAD_NAME = "tl-vllm-engine"
 # A boot changes what belongs to the whole process, and then puts back what it found.
@@ -33,7 +33,7 @@ class Isolation:
     _default_group_is_ours = False
 
     def __init__(self) -> None:
-        self._other_globals = fresh_globals()
+        self._globals = EngineGlobals()
         self._pid = os.getpid()
 
     @classmethod
@@ -85,20 +85,15 @@ class Isolation:
 
     def release(self) -> None:
         """Let go of the engine's state, which holds device memory."""
-        self._other_globals = {}
+        self._globals.release()
 
     def _enter(self) -> None:
         self._lock.acquire()
-        self._swap()
+        self._globals.swap()
 
     def _leave(self) -> None:
-        self._swap()
+        self._globals.swap()
         self._lock.release()
-
-    def _swap(self) -> None:
-        for (owner, name), value in self._other_globals.items():
-            self._other_globals[owner, name] = getattr(owner, name)
-            setattr(owner, name, value)
 
 
 @contextmanager

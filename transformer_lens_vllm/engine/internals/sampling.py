@@ -1,11 +1,12 @@
 """What vLLM's sampler is asked for, and what it reports beside the tokens."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.v1.engine import FinishReason
+from vllm.v1.engine import EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from ...protocol.backend import Logprobs
 from ..job import Request
@@ -37,12 +38,48 @@ def sampling_params(request: Request, first_needed: int, extra_args: dict[str, A
     return params
 
 
-def keep_logprobs(output: Any, request: Request) -> None:
-    """Add those of one step's output to its request."""
-    if output.new_logprobs is not None:
-        request.logprobs += _rows(output.new_logprobs, request.sampling["logprobs"])
-    if output.new_prompt_logprobs_tensors is not None:
-        request.prompt_logprobs += _rows(output.new_prompt_logprobs_tensors, request.sampling["prompt_logprobs"])
+class RequestStep(NamedTuple):
+    """What one step gave one request."""
+
+    request_id: str
+    new_token_ids: list[int]
+    finished: bool
+    has_failed: bool
+    logprobs: LogprobsLists | None
+    prompt_logprobs: LogprobsTensors | None
+
+
+def request_steps(batch: EngineCoreOutputs) -> list[RequestStep]:
+    return [
+        RequestStep(
+            output.request_id,
+            output.new_token_ids,
+            output.finish_reason is not None,
+            output.finish_reason == FinishReason.ERROR,
+            logprobs,
+            output.new_prompt_logprobs_tensors,
+        )
+        for output, logprobs in zip(batch.outputs, _sampled_logprobs(batch), strict=True)
+    ]
+
+
+def _sampled_logprobs(batch: EngineCoreOutputs) -> list[LogprobsLists | None]:
+    """From 0.36 on, vLLM packs those of a whole step together."""
+    if not hasattr(batch, "packed_logprobs"):
+        return [output.new_logprobs for output in batch.outputs]
+    packed = batch.packed_logprobs
+    if packed is None:
+        return [None] * len(batch.outputs)
+    slices = map(packed.slice_request, range(len(batch.outputs)))
+    return [each if len(each.logprobs) else None for each in slices]
+
+
+def keep_logprobs(step: RequestStep, request: Request) -> None:
+    """Add those of one step to its request."""
+    if step.logprobs is not None:
+        request.logprobs += _rows(step.logprobs, request.sampling["logprobs"])
+    if step.prompt_logprobs is not None:
+        request.prompt_logprobs += _rows(step.prompt_logprobs, request.sampling["prompt_logprobs"])
 
 
 def _rows(arrays: Any, k: int) -> list[Logprobs]:
@@ -51,5 +88,5 @@ def _rows(arrays: Any, k: int) -> list[Logprobs]:
     return list(map(Logprobs, tokens.tolist(), values.tolist(), ranks.tolist()))
 
 
-def has_broken_grammar(output: Any, request: Request) -> bool:
-    return output.finish_reason == FinishReason.ERROR and request.sampling.get("structured_outputs") is not None
+def has_broken_grammar(step: RequestStep, request: Request) -> bool:
+    return step.has_failed and request.sampling.get("structured_outputs") is not None

@@ -17,7 +17,7 @@ from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.utils.async_utils import merge_async_iterators
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.engine.output_processor import OutputProcessor
+from vllm.v1.engine.output_processor import OutputProcessor, OutputProcessorOutput
 from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
@@ -105,7 +105,8 @@ async def _outputs(
 ) -> AsyncIterator[RequestOutput]:
     # Stop strings are found in the text, so the engine knows nothing of them, and tokens after one must not count.
     async for events in choices.events(index, one_by_one=bool(request.sampling_params.stop)):
-        processed = texts.process_outputs([core_output := _core_output(events, request)])
+        core_output = _core_output(events, request)
+        processed = _process(texts, core_output, [each.logprobs for each in events if each.logprobs])
         if is_last := events[-1].is_last or bool(processed.reqs_to_abort):
             is_cut = core_output.finish_reason == FinishReason.LENGTH and not core_output.stop_reason
             await choices.finish(index, "length" if is_cut else "stop")
@@ -118,10 +119,18 @@ async def _outputs(
             return
 
 
+def _process(texts: OutputProcessor, output: EngineCoreOutput, logprobs: list[Logprobs]) -> OutputProcessorOutput:
+    if not logprobs:
+        return texts.process_outputs([output])
+    rows = LogprobsLists(*_arrays(logprobs))
+    if not hasattr(output, "new_logprobs"):
+        return texts.process_outputs([output], packed_logprobs=rows._replace(cu_num_generated_tokens=[0]))
+    output.new_logprobs = rows
+    return texts.process_outputs([output])
+
+
 def _core_output(events: list[TokenEvent], request: EngineCoreRequest) -> EngineCoreOutput:
     output, params = EngineCoreOutput(request.request_id, [each.token for each in events]), request.sampling_params
-    if logprobs := [each.logprobs for each in events if each.logprobs]:
-        output.new_logprobs = LogprobsLists(*_arrays(logprobs))
     if of_prompt := events[0].prompt_logprobs:
         output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.from_numpy, _arrays(of_prompt)))
     event = events[-1]

@@ -1,6 +1,6 @@
 """Activations and rotations. vLLM's kernels give a token one block, and so leave most of a GPU idle in decoding."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import triton
@@ -65,18 +65,42 @@ def silu_and_mul_backward(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tens
     return out
 
 
+class Pairs(NamedTuple):
+    """How a rotation pairs a head's dimensions. Those after the pairs are left as they are.
+
+    Pair `i` is dimensions `i * step` and `i * step + gap`. They take the angles of the columns `i * angle_step` and
+    `i * angle_step + angle_gap`.
+    """
+
+    n_pairs: int
+    step: int
+    gap: int
+    angle_step: int
+    angle_gap: int
+
+
 @triton.jit
 def _rotate(  # type: ignore[no-untyped-def]
-    positions,
-    table,
     query,
     key,
+    query_out,
+    key_out,
+    cosines,
+    sines,
+    positions,
     query_stride,
+    query_head_stride,
     key_stride,
+    key_head_stride,
+    angles_stride,
     N_QUERIES: tl.constexpr,
     N_KEYS: tl.constexpr,
     D_HEAD: tl.constexpr,
-    HALF: tl.constexpr,
+    N_PAIRS: tl.constexpr,
+    STEP: tl.constexpr,
+    GAP: tl.constexpr,
+    ANGLE_STEP: tl.constexpr,
+    ANGLE_GAP: tl.constexpr,
     BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -84,35 +108,68 @@ def _rotate(  # type: ignore[no-untyped-def]
     row = tl.program_id(0).to(tl.int64)
     # Key heads are numbered after the query heads.
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    columns = tl.arange(0, BLOCK)[None, :]
-    angles = table + tl.load(positions + row) * 2 * HALF + columns
-    cos = tl.load(angles, columns < HALF).to(tl.float32)
-    sin = tl.load(angles + HALF, columns < HALF).to(tl.float32)
-    starts = tl.where(heads < N_QUERIES, query + row * query_stride, key + row * key_stride - N_QUERIES * D_HEAD)
-    first = starts + heads * D_HEAD + columns
-    inside = (heads < N_QUERIES + N_KEYS) & (columns < HALF)
-    wait_for_inputs(EARLY)
-    x, y = tl.load(first, inside).to(tl.float32), tl.load(first + HALF, inside).to(tl.float32)
-    tl.store(first, x * cos - y * sin, inside)
-    tl.store(first + HALF, y * cos + x * sin, inside)
+    is_query, is_head = heads < N_QUERIES, heads < N_QUERIES + N_KEYS
+    key_heads = heads - N_QUERIES
+    given_queries = query + row * query_stride + heads * query_head_stride
+    given = tl.where(is_query, given_queries, key + row * key_stride + key_heads * key_head_stride)
+    out_queries = query_out + (row * N_QUERIES + heads) * D_HEAD
+    out = tl.where(is_query, out_queries, key_out + (row * N_KEYS + key_heads) * D_HEAD)
+    pairs = tl.arange(0, BLOCK)[None, :]
+    is_pair = pairs < N_PAIRS
+    if positions is None:
+        # The model makes these angles as it runs.
+        wait_for_inputs(EARLY)
+        angles = row * angles_stride + pairs * ANGLE_STEP
+    else:
+        angles = tl.load(positions + row) * angles_stride + pairs * ANGLE_STEP
+    cos_x = tl.load(cosines + angles, is_pair).to(tl.float32)
+    sin_x = tl.load(sines + angles, is_pair).to(tl.float32)
+    cos_y = tl.load(cosines + angles + ANGLE_GAP, is_pair).to(tl.float32)
+    sin_y = tl.load(sines + angles + ANGLE_GAP, is_pair).to(tl.float32)
+    if positions is not None:
+        wait_for_inputs(EARLY)
+    first, inside = pairs * STEP, is_head & is_pair
+    x = tl.load(given + first, inside).to(tl.float32)
+    y = tl.load(given + first + GAP, inside).to(tl.float32)
+    tl.store(out + first, x * cos_x - y * sin_x, inside)
+    tl.store(out + first + GAP, y * cos_y + x * sin_y, inside)
+    for start in tl.static_range(2 * N_PAIRS, D_HEAD, BLOCK):
+        rest = start + pairs
+        is_rest = is_head & (rest < D_HEAD)
+        tl.store(out + rest, tl.load(given + rest, is_rest), is_rest)
 
 
-def rotate(positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor, d_head: int, table: torch.Tensor) -> None:
-    """Rotate `[token, heads * d_head]` in place, pairing each head's halves. `table` has cosines, then sines."""
-    n_queries, n_keys, half = query.shape[1] // d_head, key.shape[1] // d_head, table.shape[1] // 2
-    _rotate[len(query), triton.cdiv(n_queries + n_keys, _HEADS_AT_ONCE)](
-        positions,
-        table,
+def rotate(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    pairs: Pairs,
+    positions: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rotated copies of `[token, head, d_head]`. In every tensor the last axis is contiguous.
+
+    `cos` and `sin` have the same strides, and a row for each token, or with `positions` for each position.
+    """
+    (n_tokens, n_queries, d_head), n_keys = query.shape, key.shape[1]
+    rotated = query.new_empty(query.shape), key.new_empty(key.shape)
+    _rotate[n_tokens, triton.cdiv(n_queries + n_keys, _HEADS_AT_ONCE)](
         query,
         key,
-        query.stride(0),
-        key.stride(0),
+        *rotated,
+        cos,
+        sin,
+        positions,
+        *query.stride()[:2],
+        *key.stride()[:2],
+        cos.stride(0),
         n_queries,
         n_keys,
         d_head,
-        half,
-        triton.next_power_of_2(half),
+        *pairs,
+        triton.next_power_of_2(pairs.n_pairs),
         _HEADS_AT_ONCE,
         num_warps=1,
         **early_launch(query),
     )
+    return rotated

@@ -18,6 +18,7 @@ _ENTRY_SIZE, _KIND, _VECTOR, _NUMBER, _NEXT, _OTHER, _HIGH = map(
 )
 # The link to the host is full with this many programs, and more would only take cores from the model.
 _SCATTER_PROGRAMS = 16
+_LONGEST_RUN = 4
 # One compiled kernel serves every place in the model, which also makes its rounding the same at each.
 _SITE_ARGUMENTS = ["first_site", "n_sites", "branch"]
 
@@ -37,6 +38,12 @@ class SiteRun(NamedTuple):
     first: int = 0
     length: int = 0
     branch: int = 0
+
+    def leads_to(self, other: "SiteRun") -> bool:
+        return self.first + self.length == other.first and self.length + other.length <= _LONGEST_RUN
+
+    def joined(self, other: "SiteRun") -> "SiteRun":
+        return self._replace(length=self.length + other.length)
 
 
 @triton.jit
@@ -162,14 +169,15 @@ def tap(hidden: torch.Tensor, residual: torch.Tensor | None, sites: SiteRun, sca
     )
 
 
-@triton.jit(do_not_specialize=_SITE_ARGUMENTS)
-def _tap_and_norm(  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=[*_SITE_ARGUMENTS, "has_hidden"])
+def _tap_add_norm(  # type: ignore[no-untyped-def]
     hidden_ptr,
     residual_ptr,
-    out_ptr,
     sum_ptr,
+    out_ptr,
     weight_ptr,
     eps,
+    has_hidden,
     first_site,
     n_sites,
     branch,
@@ -180,43 +188,85 @@ def _tap_and_norm(  # type: ignore[no-untyped-def]
     cells_stride,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    NORM: tl.constexpr,
     OFFSET: tl.constexpr,
+    ROUNDS_SUM: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     row, columns = tl.program_id(0), tl.arange(0, BLOCK)
     cell, inside, places = cells + row * cells_stride + first_site * 2, columns < WIDTH, row * WIDTH + columns
-    weight, is_busy = tl.load(weight_ptr + columns, inside, other=0.0), _is_busy(cell, n_sites)
+    is_busy = _is_busy(cell, n_sites)
+    if NORM:
+        weight = tl.load(weight_ptr + columns, inside, other=0.0)
     wait_for_inputs(EARLY)
-    hidden = tl.load(hidden_ptr + places, inside, other=0.0)
+    hidden = tl.load(hidden_ptr + places, inside & (has_hidden != 0), other=0.0)
     residual = tl.load(residual_ptr + places, inside, other=0.0)
     if is_busy:
         hidden, residual = _visit_halves(
             hidden, residual, cell, n_sites, branch, entries, vectors, arena, columns, WIDTH
         )
     total = hidden.to(tl.float32) + residual.to(tl.float32)
-    tl.store(sum_ptr + places, total, inside)
-    tl.store(out_ptr + places, normalized(total, weight, eps, WIDTH, OFFSET), inside)
+    tl.store(sum_ptr + places, total, inside & (has_hidden != 0))
+    if ROUNDS_SUM:
+        total = total.to(hidden.dtype).to(tl.float32)
+    if NORM:
+        tl.store(out_ptr + places, normalized(total, weight, eps, WIDTH, OFFSET), inside)
 
 
-def tap_and_norm(
-    gain: Gain, hidden: torch.Tensor, residual: torch.Tensor, sites: SiteRun, tables: Tables
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`tap` and then `rms_norm`, of two contiguous halves. So a tap that has nothing to do costs no launch."""
-    out, total = torch.empty_like(hidden), torch.empty_like(hidden)
-    _tap_and_norm[(len(hidden),)](
+def tap_and_add(
+    hidden: torch.Tensor, residual: torch.Tensor, total: torch.Tensor, sites: SiteRun, tables: Tables
+) -> None:
+    """`tap` two contiguous halves, and write their sum to `total`."""
+    _tap_add_norm[(len(hidden),)](
         hidden,
         residual,
-        out,
         total,
-        gain.weight,
-        gain.eps,
+        None,
+        None,
+        0.0,
+        1,
         *sites,
         *tables,
         tables.cells.stride(0),
-        OFFSET=gain.is_offset,
+        NORM=False,
+        OFFSET=False,
+        ROUNDS_SUM=False,
         **row_options(hidden),
     )
-    return out, total
+
+
+def tap_and_norm(
+    gain: Gain,
+    hidden: torch.Tensor | None,
+    residual: torch.Tensor,
+    total: torch.Tensor | None,
+    sites: SiteRun,
+    tables: Tables,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`tap` two contiguous halves, and return the `rms_norm` of their sum, and the sum. So a tap costs no launch.
+
+    A model that adds the halves itself expects the sum in `total`, and its norm reads that sum rounded. Where it has
+    added them already, `hidden` is None and `total` is `residual`: one kernel serves both, so that they round alike.
+    """
+    out = torch.empty_like(residual)
+    stream = torch.empty_like(residual) if total is None else total
+    _tap_add_norm[(len(residual),)](
+        residual if hidden is None else hidden,
+        residual,
+        stream,
+        out,
+        gain.weight,
+        gain.eps,
+        int(hidden is not None),
+        *sites,
+        *tables,
+        tables.cells.stride(0),
+        NORM=True,
+        OFFSET=gain.is_offset,
+        ROUNDS_SUM=total is not None,
+        **row_options(residual),
+    )
+    return out, stream
 
 
 @triton.jit(do_not_specialize=["n_routes", "row_words"])

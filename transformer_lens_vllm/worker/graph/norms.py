@@ -64,12 +64,10 @@ def row_options(x: torch.Tensor) -> dict[str, int]:
     return {"WIDTH": x.shape[-1], "BLOCK": block, "num_warps": min(max(block // 512, 1), 16), **early_launch(x)}
 
 
-def rms_norm(
-    gain: Gain, x: torch.Tensor, residual: torch.Tensor | None = None
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """`x` is `[token, width]` or `[token, head, width]`. With the former, `residual` is added, and the sum returned."""
+def rms_norm(gain: Gain, x: torch.Tensor, residual: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The norm's output and its input. `x` is `[token, head, width]`, or `[token, width]` plus any `residual`."""
     out = x.new_empty(x.shape)
-    other, total = (x, out) if residual is None else (residual, torch.empty_like(out))
+    other, total = (x, x) if residual is None else (residual, torch.empty_like(out))
     n_heads, head_stride = (x.shape[1], x.stride(1)) if x.dim() == 3 else (1, 0)
     _rms_norm[len(x), n_heads](
         x,
@@ -85,4 +83,4 @@ def rms_norm(
         OFFSET=gain.is_offset,
         **row_options(x),
     )
-    return out if residual is None else (out, total)
+    return out, total

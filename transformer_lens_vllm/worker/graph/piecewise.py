@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from ..._utils.memory import collector_paused
 from ..._utils.wrapping import replaced, wrap
 from ...protocol.sites import split_site
+from ..internals.communicator import recording_collectives
 from ..internals.graphs import GraphMemory, borrowed
 from ..step import Lane, Step
 from ..taps.registry import TapRegistry
+from ..tensor_parallel import PeerError
 
 _MOST_GRAPHS = 64
 _EMPTY_GRAPH = "The CUDA Graph is empty"
@@ -43,7 +45,9 @@ class _PiecewiseGraph:
             try:
                 self._output = borrowed(forward())
             finally:
-                self._end_piece()
+                # An error may have come between two pieces.
+                if torch.cuda.is_current_stream_capturing():
+                    self._end_piece()
 
     def cut(self, work: Callable[..., object], *args: Any) -> None:
         self._end_piece()
@@ -61,7 +65,13 @@ class _PiecewiseGraph:
 
     def _end_piece(self) -> None:
         self._warnings.clear()
-        self._piece.capture_end()
+        try:
+            self._piece.capture_end()
+        except torch.AcceleratorError as error:
+            # The driver holds the graph in memory of its own, outside torch's allocator.
+            if "out of memory" not in str(error):
+                raise
+            raise torch.OutOfMemoryError(str(error)) from error
         if not any(_EMPTY_GRAPH in str(each.message) for each in self._warnings):
             self._pieces.append(self._piece.replay)
 
@@ -124,7 +134,8 @@ class PiecewiseGraphs:
         names = step.sites if generates else frozenset().union(*(job_slice.job.roles for job_slice in step.slices))
         has_come, graph = (shape, names) in graphs, graphs.pop((shape, names), None)
         if has_come and graph is None and all(job_slice.job.plan.may_record for job_slice in step.slices):
-            with suppress(torch.OutOfMemoryError):
+            # If one rank has no room for the graph, all of them do without it.
+            with suppress(torch.OutOfMemoryError, PeerError):
                 graph = record(frozenset(site for site in taps.sites if site in names or split_site(site)[1] in names))
         graphs[shape, names] = graph
         if len(graphs) > _MOST_GRAPHS:
@@ -134,12 +145,14 @@ class PiecewiseGraphs:
     def _record(
         self, forward: Callable[[], Any], memory: GraphMemory, cuts_attention: bool, sites: frozenset[str]
     ) -> _PiecewiseGraph:
-        graph = _PiecewiseGraph(memory)
+        graph, tp = _PiecewiseGraph(memory), self._taps.step.tp
         with (
+            # NCCL may wait for the other ranks even as it is recorded.
+            recording_collectives(before_each=tp.wait_for_peers),
             replaced(self._taps, "step", _RecordingStep(self._taps, sites, graph)),
             replaced(self, "_cuts_attention", graph if cuts_attention else None),
         ):
-            graph.record(forward)
+            tp.together(graph.record, forward)
         return graph
 
     def _attend(self, layer: nn.Module, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:

@@ -41,8 +41,8 @@ class TapTables:
         self._armed_order: object = None
         self._armed_rows = 0
 
-    def run_of(self, sites: list[str], branch: bool) -> kernels.SiteRun:
-        return kernels.SiteRun(self._columns[sites[0]], len(sites), int(branch))
+    def run_of(self, sites: list[str]) -> kernels.SiteRun:
+        return kernels.SiteRun(self._columns[sites[0]], len(sites))
 
     def fits(self, hidden: torch.Tensor) -> bool:
         """A larger batch is a profiling run, and a wrong width is reported by the boot check."""
@@ -51,10 +51,20 @@ class TapTables:
     def tap(self, sites: kernels.SiteRun, hidden: torch.Tensor, residual: torch.Tensor | None, scale: float) -> None:
         kernels.tap(hidden, residual, sites, scale, self._tables)
 
+    def tap_and_add(
+        self, sites: kernels.SiteRun, hidden: torch.Tensor, residual: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        kernels.tap_and_add(hidden, residual, total, sites, self._tables)
+
     def tap_and_norm(
-        self, sites: kernels.SiteRun, hidden: torch.Tensor, residual: torch.Tensor, gain: Gain
+        self,
+        sites: kernels.SiteRun,
+        hidden: torch.Tensor | None,
+        residual: torch.Tensor,
+        gain: Gain,
+        total: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return kernels.tap_and_norm(gain, hidden, residual, sites, self._tables)
+        return kernels.tap_and_norm(gain, hidden, residual, total, sites, self._tables)
 
     def accept(self, step: Step) -> bool:
         """Prepare this step's program, or say that it must take the eager lane."""

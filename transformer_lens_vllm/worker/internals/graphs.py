@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.cuda import CUDAGraph
 from torch.utils._pytree import tree_map_only
+from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.offloader.base import get_offloader
@@ -56,43 +57,23 @@ def wants_whole_graphs(config: VllmConfig) -> bool:
     return config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
 
 
-def _has_whole_graphs(runner: Any) -> bool:
-    """Whether this is runner V2, and it records the whole forward pass for prompts too."""
-    manager = getattr(runner, "cudagraph_manager", None)
-    return manager is not None and manager.cudagraph_mode == CUDAGraphMode.FULL
-
-
-@contextmanager
-def careful_recording(runner: Any) -> Iterator[None]:
+def record_carefully(runner: Any) -> None:
     """Have the runner record graphs that are right for every step that may replay them."""
-    for groups in runner.attn_groups:
-        for builder in (builder for group in groups for builder in group.metadata_builders):
-            if hasattr(builder, "aot_sliding_window"):
-                wrap(builder, "build_for_cudagraph_capture", partial(_schedule_inside_graph, builder))
-    if getattr(runner, "cudagraph_manager", None) is None:
-        if graph_rows(runner.vllm_config):
-            wrap(runner, "_dummy_run", partial(_rehearse_within_context, runner.max_model_len))
-        yield
-        return
-    from vllm.v1.worker.gpu import cudagraph_utils
-
-    prepare = cudagraph_utils.prepare_inputs_to_capture
-    if _has_whole_graphs(runner):
+    for builder in _metadata_builders(runner):
+        if hasattr(builder, "aot_sliding_window"):
+            wrap(builder, "build_for_cudagraph_capture", partial(_schedule_inside_graph, builder))
+    if runner.cudagraph_manager.cudagraph_mode == CUDAGraphMode.FULL:
         add_decode_graphs(runner.cudagraph_manager)
-        prepare = partial(_prepare_for_one_long_prompt, prepare)
-    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare):
-        yield
+
+
+def _metadata_builders(runner: Any) -> list[Any]:
+    return [builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders]
 
 
 @contextmanager
 def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Record with `kernels`, and keep the forward pass of each graph, so that `unrecorded` can run it again."""
-    builders = (builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders)
-    can_run_again = all(type(builder).__name__ in _STATELESS_BUILDERS for builder in builders)
-    if getattr(runner, "cudagraph_manager", None) is None:
-        with kernels():
-            yield
-        return
+    can_run_again = all(type(builder).__name__ in _STATELESS_BUILDERS for builder in _metadata_builders(runner))
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
     capture = CudaGraphManager.capture
@@ -101,7 +82,7 @@ def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[Non
         @cache
         def on_recording_stream() -> None:
             _allocate_lasting_workspaces()
-            manager.lens_memory = GraphMemory(torch.cuda.current_stream(), manager.pool, not _prefetches_weights())
+            manager.lens_memory = GraphMemory(torch.cuda.current_stream(), manager.pool, _can_record_later())
 
         def make_kept_pass(graph: Any, *args: Any, **kwargs: Any) -> Callable[[CUDAGraphMode], None]:
             on_recording_stream()
@@ -133,8 +114,8 @@ def plan_piecewise_prompts(
 
     vLLM's own such graphs need `torch.compile`, or a variable that is read when its layers are imported.
     """
-    manager = getattr(runner, "cudagraph_manager", None)
-    if manager is None or not (is_forced or manager.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY):
+    manager = runner.cudagraph_manager
+    if not (is_forced or manager.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY):
         return
     layers = runner.compilation_config.static_forward_context
     cached = {layers[name] for groups in runner.attn_groups for group in groups for name in group.layer_names}
@@ -153,6 +134,12 @@ def plan_piecewise_prompts(
     manager._candidates.clear()
     manager._capture_descs.clear()
     manager._init_candidates()
+
+
+def _can_record_later() -> bool:
+    """Two all-reduces that a user may choose keep state that only vLLM's own recording at boot prepares."""
+    needs_boot = envs.VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC or envs.VLLM_USE_NCCL_SYMM_MEM
+    return not needs_boot and not _prefetches_weights()
 
 
 def _prefetches_weights() -> bool:
@@ -195,8 +182,8 @@ def unrecorded(manager: Any, graph: Any, run_pass: RunPass) -> AbstractContextMa
 
 
 def quiet_recording(runner: Any) -> AbstractContextManager[None]:
-    """Runner V2 draws a progress bar for its graphs, whatever `use_tqdm_on_load` says."""
-    if getattr(runner, "cudagraph_manager", None) is None or runner.vllm_config.load_config.use_tqdm_on_load:
+    """vLLM draws a progress bar for its graphs, whatever `use_tqdm_on_load` says."""
+    if runner.vllm_config.load_config.use_tqdm_on_load:
         return nullcontext()
     from vllm.v1.worker.gpu import cudagraph_utils
 
@@ -226,20 +213,3 @@ def _schedule_inside_graph(builder: Any, original: Callable[..., Any], *args: An
     if metadata.max_query_len > 1 or builder.aot_sliding_window != _NO_WINDOW:
         metadata.scheduler_metadata = None
     return metadata
-
-
-def _rehearse_within_context(
-    n_ctx: int, original: Callable[..., Any], num_tokens: int, *args: Any, **kwargs: Any
-) -> Any:
-    """Runner V1 gives each dummy request as many keys as the graph has tokens, and reads past its table of blocks."""
-    if num_tokens > n_ctx and not kwargs.get("uniform_decode"):
-        kwargs["profile_seq_lens"] = n_ctx
-    return original(num_tokens, *args, **kwargs)
-
-
-def _prepare_for_one_long_prompt(
-    original: Callable[..., Any], num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any
-) -> Any:
-    """Early V2 runners record mixed graphs as if each request had one token, and FlashAttention then drops its mask."""
-    kwargs["max_query_len"] = kwargs.get("max_query_len") or num_tokens
-    return original(num_reqs, num_tokens, *args, **kwargs)

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm import envs
 from vllm.model_executor.custom_op import CustomOp
@@ -17,19 +16,13 @@ from ..._utils.wrapping import replaced, wrap
 from ..graph import elementwise
 from ..graph.kernels import SiteRun
 from ..graph.norms import Gain, rms_norm
-from ..taps.registry import TapRegistry
+from ..graph.pending import Pending, Work, settled
+from ..graph.rotations import Rotations
+from ..graph.tables import TapTables
+from ..taps.registry import TapRegistry, token_rows
 
 # Ours cost the host more to launch, which a graph hides, and so does a step of more tokens than this.
 _FEW_TOKENS = 1024
-
-
-class _Deferred(NamedTuple):
-    """A visit to the stream that is left to the norm which takes these halves next."""
-
-    norm: nn.Module
-    sites: SiteRun
-    hidden: Tensor
-    residual: Tensor
 
 
 class KernelOverrides:
@@ -38,9 +31,11 @@ class KernelOverrides:
     def __init__(self, model: nn.Module, taps: TapRegistry) -> None:
         self._taps = taps
         self._is_graph_pass = False
-        self._takes_taps: set[nn.Module] = set()
-        self._deferred: _Deferred | None = None
+        self._norms: set[nn.Module] = set()
+        self._waiting: set[Work] = set()
+        rotations = Rotations(self._pays_off)
         for module in () if envs.VLLM_BATCH_INVARIANT else model.modules():
+            rotations.install(module)
             if override := self._override_of(module):
                 wrap(module, "_forward_method", override)
 
@@ -50,20 +45,29 @@ class KernelOverrides:
         with replaced(self, "_is_graph_pass", True):
             yield
 
-    def defer(self, norm: nn.Module, sites: SiteRun, hidden: Tensor, residual: Tensor | None) -> bool:
-        """Whether this norm's kernel will visit the sites."""
-        self._drop_deferred()
-        if residual is not None and norm in self._takes_taps and self._fits_tap_kernel(hidden, residual):
-            self._deferred = _Deferred(norm, sites, hidden, residual)
-        return self._deferred is not None
+    def tap_branch(self, tables: TapTables, sites: SiteRun, output: Tensor, scale: float) -> Tensor:
+        """Visit a branch's output, or leave that to its first use. The model goes on with the result."""
+        rows = token_rows(output)
+        if not tables.fits(rows):
+            return output
+        if scale != 1.0 or not output.is_contiguous():
+            tables.tap(sites, rows, None, scale)
+            return output
+        return Pending.of(output, Work(tables, self._waiting, sites._replace(branch=1), rows))
 
-    def _drop_deferred(self) -> None:
-        """The model did something else with the stream first. Each graph's warm-up pass finds that out."""
-        if self._deferred is not None:
-            self._takes_taps.remove(self._deferred.norm)
-            self._deferred = None
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("This model's graph differs from its warm-up pass. Boot with enforce_eager=True.")
+    def tap_stream(
+        self, tables: TapTables, sites: SiteRun, hidden: Tensor, residual: Tensor | None, reader: nn.Module | None
+    ) -> None:
+        """Visit the stream, in one launch with any work that is pending on it, and with `reader` if that is a norm."""
+        residual = settled(residual)
+        is_taken = isinstance(hidden, Pending) and hidden.work.take(sites, residual)
+        waits_for_norm = is_taken and reader in self._norms
+        if not waits_for_norm:
+            hidden = settled(hidden)
+        if len(self._waiting) > waits_for_norm:
+            raise RuntimeError("This model reads a branch in a kernel that no hook sees. Boot with enforce_eager=True.")
+        if not is_taken and tables.fits(hidden):
+            tables.tap(sites, hidden, residual, 1.0)
 
     def _override_of(self, module: Any) -> Callable[..., Any] | None:
         kind, method = type(module), getattr(getattr(module, "_forward_method", None), "__func__", None)
@@ -78,39 +82,46 @@ class KernelOverrides:
         is_offset = (method, kind.forward_native) == (GemmaRMSNorm.forward_cuda, GemmaRMSNorm.forward_native)
         is_plain = (method, kind.forward_native) == (RMSNorm.forward_cuda, RMSNorm.forward_native)
         if is_offset or (is_plain and module.has_weight and module.variance_size_override is None):
-            self._takes_taps.add(module)
+            self._norms.add(module)
             return partial(self._normalize, module, is_offset)
         return None
 
-    def _pays_off(self, x: Tensor) -> bool:
-        return self._is_graph_pass or len(x) > _FEW_TOKENS
-
-    def _fits_tap_kernel(self, x: Tensor, residual: Tensor) -> bool:
-        tables, is_plain = self._taps.tables, x.is_contiguous() and residual.is_contiguous()
-        return self._is_graph_pass and tables is not None and tables.fits(x) and is_plain and x.dtype == residual.dtype
+    def _pays_off(self, n_tokens: int) -> bool:
+        return (self._is_graph_pass or n_tokens > _FEW_TOKENS) and not self._taps.step.gradients
 
     def _normalize(self, norm: Any, is_offset: bool, original: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-        sites = SiteRun()
-        if (given := self._deferred) and given.norm is norm and given.hidden is x and given.residual is residual:
-            sites, self._deferred = given.sites, None
-        self._drop_deferred()
-        # For an offset gain, vLLM's own form is ten launches.
-        if not (is_offset or self._pays_off(x)) or norm.weight.shape != x.shape[-1:]:
-            return original(x, residual)
         gain = Gain(norm.weight, norm.variance_epsilon, is_offset)
-        if residual is not None and self._taps.tables is not None and self._fits_tap_kernel(x, residual):
-            return self._taps.tables.tap_and_norm(sites, x, residual, gain)
-        is_plain = x.dim() in (2, 3) if residual is None else x.dim() == 2 and residual.stride(-1) == 1
-        # A grid's second axis is short, and behind a batch axis of one it would hold the tokens.
-        if is_plain and x.stride(-1) == 1 and x.numel() and (x.dim() == 2 or x.shape[1] <= _FEW_TOKENS):
+        if isinstance(x, Pending):
+            if self._is_graph_pass and x.work.is_input(residual) and gain.weight.shape == x.plain.shape[-1:]:
+                output, stream = (each.view_as(x.plain) for each in x.work.normalize(gain))
+                return output if residual is None else (output, stream)
+            x = x.settle()
+        rows = _without_batch_axis(x) if residual is None else x
+        # For an offset gain, vLLM's own form is ten launches.
+        if not (is_offset or self._pays_off(len(rows))) or gain.weight.shape != x.shape[-1:]:
+            return original(x, residual)
+        tables = self._taps.tables
+        if self._is_graph_pass and tables is not None and tables.fits(rows) and x.is_contiguous():
+            # The kernel that pending work would take, so that both lanes give the same bits.
+            if residual is None:
+                return tables.tap_and_norm(SiteRun(), None, rows, gain, rows)[0].view_as(x)
+            if residual.is_contiguous() and residual.dtype == x.dtype:
+                return tables.tap_and_norm(SiteRun(), x, residual, gain)
+        if x.stride(-1) != 1 or not x.numel():
+            return original(x, residual)
+        if residual is None and rows.dim() in (2, 3):
+            return rms_norm(gain, rows)[0].view_as(x)
+        if residual is not None and x.dim() == 2 and residual.stride(-1) == 1:
             return rms_norm(gain, x, residual)
         return original(x, residual)
 
     def _activate(self, kind: elementwise.Activation, gated: bool, original: Any, x: Tensor) -> Tensor:
-        return elementwise.activate(x, kind, gated) if self._pays_off(x) and x.is_contiguous() else original(x)
+        if self._pays_off(len(token_rows(x))) and x.is_contiguous():
+            return elementwise.activate(x, kind, gated)
+        return original(x)
 
     def _rotate(self, module: Any, original: Any, positions: Tensor, query: Tensor, key: Tensor | None = None) -> Any:
-        if key is None or not (self._pays_off(query) and module.is_neox_style):
+        if key is None or not (self._pays_off(len(query)) and module.is_neox_style):
             return original(positions, query, key)
         table = module.cos_sin_cache
         is_plain = positions.is_contiguous() and table.is_contiguous() and table.device == query.device
@@ -118,5 +129,13 @@ class KernelOverrides:
             x.shape[:-1] == positions.shape == (len(x),) and x.stride(-1) == 1 for x in (query, key)
         ):
             return original(positions, query, key)
-        elementwise.rotate(positions, query, key, module.head_size, table)
-        return query, key
+        cos, sin = table.chunk(2, dim=1)
+        halves = elementwise.Pairs(cos.shape[1], step=1, gap=cos.shape[1], angle_step=1, angle_gap=0)
+        heads = (x.unflatten(1, (-1, module.head_size)) for x in (query, key))
+        query, key = elementwise.rotate(*heads, cos, sin, halves, positions)
+        return query.flatten(1), key.flatten(1)
+
+
+def _without_batch_axis(x: Tensor) -> Tensor:
+    """The Transformers backend puts one before the stream, and before the heads that some families normalise."""
+    return x[0] if x.dim() > 2 and len(x) == 1 else x

@@ -44,7 +44,7 @@ class StepListener(Protocol):
 
 
 def follow_steps(runner: Any, listener: StepListener) -> None:
-    """Tell `listener` about each step of a model runner, V1 or V2."""
+    """Tell `listener` about each step of a model runner: V2, or the CPU build's V1, which has no graphs."""
     is_v1 = hasattr(runner, "_prepare_inputs")
     precision = ieee_float32 if runner.model_config.dtype == torch.float32 else nullcontext
     has_logits = False
@@ -64,14 +64,9 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
     def prepare_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
         listener.rows_ordered((runner.input_batch if is_v1 else prepared).req_ids)
+        if is_v1:
+            listener.dispatched(replays_graph=False)
         return prepared
-
-    def dispatch_v1(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if listener.needs_eager():
-            kwargs["force_eager"] = True
-        choice = original(*args, **kwargs)
-        listener.dispatched(choice[0] != CUDAGraphMode.NONE)
-        return choice
 
     def compute_logits(original: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         nonlocal has_logits
@@ -85,7 +80,6 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
     wrap(runner, "execute_model", execute_model)
     wrap(runner, "_prepare_inputs" if is_v1 else "prepare_inputs", prepare_inputs)
     if is_v1:
-        wrap(runner, "_determine_batch_execution_and_padding", dispatch_v1)
         wrap(runner, "sample_tokens", partial(_sample_sparing_seeds, runner))
     wrap(runner.get_model(), "compute_logits", compute_logits)
 
@@ -162,7 +156,7 @@ def rank_tokens_uncompiled(runner: Any) -> None:
     """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
     if not hasattr(runner, "_prepare_inputs"):
         return
-    # Runner V1's, which vLLM 0.35 lacks.
+    # Runner V1's, which the CUDA releases lack.
     from vllm.v1.sample import sampler
 
     def count(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 
 from transformers import utils as hf
 from vllm.config import VllmConfig
-from vllm.model_executor.model_loader import default_loader
 
 # In Hugging Face's order of preference.
 _SAFETENSORS = (hf.SAFE_WEIGHTS_NAME, hf.SAFE_WEIGHTS_INDEX_NAME)
@@ -28,10 +27,7 @@ def choose_files(
     files = _hugging_faces_files(config) if is_usual else None
     if not files:
         return original(source, *args, **kwargs)
-    chosen = str(Path(files[0]).parent), files, files[0].endswith(".safetensors")
-    # With this filter, vLLM began to pass the index's name on too.
-    wants_index = hasattr(default_loader, "filter_mm_encoder_only_safetensors_files")
-    return (*chosen, hf.SAFE_WEIGHTS_INDEX_NAME) if wants_index else chosen
+    return str(Path(files[0]).parent), files, files[0].endswith(".safetensors"), hf.SAFE_WEIGHTS_INDEX_NAME
 
 
 def _hugging_faces_files(config: VllmConfig) -> list[str] | None:

@@ -1,7 +1,7 @@
 """The residual stream and what is added to it. These sites work in every lane."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,52 +12,35 @@ from ..layout import Block, Layout, NamedModule
 from ..step import LAST_OUTPUT, Lane, Step
 from .registry import TapRegistry, main_output, tensor_arguments, token_rows, writable
 
-if TYPE_CHECKING:
-    from ..graph.tables import TapTables
-
 
 class _StreamTap:
     """A place where one or more sites, in a row, share one tensor.
 
     Many models carry the stream as two tensors, `hidden + residual`, where `hidden` is the latest branch's output.
-    There the graph lane serves that `branch` in the same launch, and it serves the `following` site too.
     """
 
-    def __init__(
-        self, taps: TapRegistry, named: NamedModule, sites: list[str], scale: float = 1.0, is_stream: bool = True
-    ) -> None:
-        self.branch: str | None = None
+    def __init__(self, taps: TapRegistry, named: NamedModule, sites: list[str], scale: float = 1.0) -> None:
+        # In the graph lane a block's last tap serves these too, and the next block's first one `is_served`.
         self.following: list[str] = []
-        self.fused = False
+        self.is_served = False
         # The norm that takes the stream next. Its kernel may serve this point.
         self.reader: NamedModule | None = None
-        # The point that serves this one in the graph lane, when that point is `fused` or this is its `following`.
-        self.served_by: _StreamTap | None = None
         self._taps = taps
         self._sites = sites
         self._wanted = frozenset(sites)
         self._scale = scale
-        self._is_stream = is_stream
         for site in sites:
             taps.declare(site, named, (taps.d_model,))
         taps.table_sites.update(sites)
 
     def __call__(self, hidden: torch.Tensor, residual: torch.Tensor | None = None) -> None:
         taps = self._taps
-        self.fused = residual is not None
         if taps.lane is Lane.EAGER:
             if taps.step.wants(self._wanted):
                 taps.step.guarded(self._wanted, self._visit, hidden, residual)
-        elif taps.tables is not None and not (self.served_by and (self._is_stream or self.served_by.fused)):
-            self._launch(taps.tables, hidden, residual)
-
-    def _launch(self, tables: "TapTables", hidden: torch.Tensor, residual: torch.Tensor | None) -> None:
-        branch, kernels = [self.branch] if self.branch and self.fused else [], self._taps.kernels
-        sites = tables.run_of(branch + self._sites + self.following, bool(branch))
-        if tables.fits(hidden) and not (
-            self.reader and kernels and kernels.defer(self.reader.module, sites, hidden, residual)
-        ):
-            tables.tap(sites, hidden, residual, self._scale)
+        elif taps.tables is not None and taps.kernels is not None and not self.is_served:
+            sites = taps.tables.run_of(self._sites + self.following)
+            taps.kernels.tap_stream(taps.tables, sites, hidden, residual, self.reader and self.reader.module)
 
     def writable(self, tensors: Any) -> Any:
         step = self._taps.step
@@ -82,6 +65,21 @@ class _StreamTap:
 
         wrap(named.module, "forward", forward)
         return self
+
+    def at_end_of_branch(self, named: NamedModule) -> None:
+        """`at_output_of`, but in the graph lane the visit may wait until the branch joins the stream."""
+        taps = self._taps
+
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            output = self.writable(original(*args, **kwargs))
+            if taps.lane is Lane.EAGER or taps.tables is None or taps.kernels is None:
+                self(main_output(output))
+                return output
+            branch, *others = output if isinstance(output, tuple) else [output]
+            branch = taps.kernels.tap_branch(taps.tables, taps.tables.run_of(self._sites), branch, self._scale)
+            return (branch, *others) if isinstance(output, tuple) else branch
+
+        wrap(named.module, "forward", forward)
 
     def _visit(self, step: Step, hidden: torch.Tensor, residual: torch.Tensor | None) -> None:
         hidden, residual = step.unpadded(hidden), None if residual is None else step.unpadded(residual)
@@ -115,9 +113,9 @@ def tap_stream(taps: TapRegistry, layout: Layout) -> None:
         entry = _StreamTap(taps, block.named, [pre] if previous else [*at_first_input, pre])
         leave = _StreamTap(taps, block.named, [post, *at_last_output] if block is layout.blocks[-1] else [post])
         if previous:
-            previous.following, entry.served_by = [pre], previous
+            previous.following, entry.is_served = [pre], True
             previous.reader = block.roles.get("ln1") if taps.conventions.residual == "sequential" else None
-        _tap_branches(taps, block, leave)
+        _tap_branches(taps, block)
         _tap_block(taps, block, entry, leave)
         previous = leave
     leave.reader = roles.get("ln_final") if taps.conventions.residual == "sequential" else None
@@ -127,14 +125,14 @@ def _tap_embeddings(taps: TapRegistry, roles: dict[str, NamedModule]) -> list[st
     if "embed" not in roles:
         return []
     if "pos_embed" in roles:
-        _StreamTap(taps, roles["pos_embed"], [POS_EMBED], is_stream=False).at_output_of(roles["pos_embed"])
+        _StreamTap(taps, roles["pos_embed"], [POS_EMBED]).at_output_of(roles["pos_embed"])
     else:
         taps.refuse([POS_EMBED], "this model has no learned position embedding")
         if not taps.conventions.embed_norm:
             # The first block's input has any scale applied, wherever the model applies it.
             return [EMBED]
     embed = roles.get("embed_projection", roles["embed"])
-    _StreamTap(taps, embed, [EMBED], is_stream=False).at_output_of(embed)
+    _StreamTap(taps, embed, [EMBED]).at_output_of(embed)
     return []
 
 
@@ -143,23 +141,20 @@ def _tap_final(taps: TapRegistry, roles: dict[str, NamedModule]) -> list[str]:
         taps.declare(FINAL, projection, matrix_of(roles["unembed"].module).shape[:1])
         taps.tap(projection.module, [FINAL], after=lambda step, output, _: step.rewrite(FINAL, output))
     elif "ln_final" in roles:
-        _StreamTap(taps, roles["ln_final"], [FINAL], is_stream=False).at_output_of(roles["ln_final"])
+        _StreamTap(taps, roles["ln_final"], [FINAL]).at_output_of(roles["ln_final"])
     else:
         return [FINAL]
     return []
 
 
-def _tap_branches(taps: TapRegistry, block: Block, leave: _StreamTap) -> None:
+def _tap_branches(taps: TapRegistry, block: Block) -> None:
     def first_of(*roles: str) -> NamedModule:
         return next(block.roles[role] for role in roles if role in block.roles)
 
-    def branch(role: str, named: NamedModule, joins_at: _StreamTap | None) -> None:
-        site = block_site(block.layer, role)
-        point = _StreamTap(taps, named, [site], taps.branch_scale, is_stream=False).at_output_of(named)
-        if joins_at:
-            point.served_by, joins_at.branch = joins_at, site
+    def branch(role: str, named: NamedModule) -> None:
+        _StreamTap(taps, named, [block_site(block.layer, role)], taps.branch_scale).at_end_of_branch(named)
 
-    mid_site, mid = block_site(block.layer, "hook_resid_mid"), None
+    mid_site = block_site(block.layer, "hook_resid_mid")
     if taps.conventions.one_branch:
         taps.refuse([mid_site], "each block of this model has one branch")
     elif taps.conventions.residual == "parallel":
@@ -170,15 +165,15 @@ def _tap_branches(taps: TapRegistry, block: Block, leave: _StreamTap) -> None:
         mid = _StreamTap(taps, reader, [mid_site]).at_input_of(reader)
         mid.reader = ln2
     if "attn" in block.roles:
-        branch("hook_attn_out", first_of("ln1_post", "attn"), mid if block.has_mlp else leave)
+        branch("hook_attn_out", first_of("ln1_post", "attn"))
     else:
         taps.refuse([block_site(block.layer, "hook_attn_out")], "this block has an MLP alone")
     if block.has_mlp:
-        branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"), leave)
+        branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"))
     else:
         taps.refuse([block_site(block.layer, "hook_mlp_out")], "this block has no MLP")
     if "per_layer_out" in block.roles:
-        branch("hook_per_layer_out", block.roles["per_layer_out"], None)
+        branch("hook_per_layer_out", block.roles["per_layer_out"])
     else:
         taps.refuse([block_site(block.layer, "hook_per_layer_out")], "this model's blocks take no per-layer embedding")
 
