@@ -1,6 +1,8 @@
 """Measure contenders side by side on one card. Each call has its own stock baseline.
 
 python -m benchmarks --shape 8b --contenders ours nnsight --rows one-layer decode --out results.json
+
+Set BENCHMARK_PEER_PYTHON to another environment's Python to run stock vLLM and the peers from there.
 """
 
 import argparse
@@ -19,6 +21,8 @@ CONTENDERS = sorted(file.stem for file in (Path(__file__).parent / "contenders")
 
 
 def line(row: str, result: Result, stock: Result) -> str:
+    if result.get("vllm"):
+        return f"{row}: {result['seconds']:.0f} s, on vLLM {result['vllm']}"
     if "tokens_per_second" not in result:
         return f"{row}: {result.get('error') or result.get('text') or format(result['seconds'], '.0f') + ' s'}"
     speed, baseline = result["tokens_per_second"], stock.get("tokens_per_second")

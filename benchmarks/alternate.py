@@ -5,24 +5,17 @@ python -m benchmarks.alternate --shape 1b --rows decode steer --calls 50 --out r
 
 import argparse
 import json
-import multiprocessing
-import os
 import statistics
 import tempfile
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import cache
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
 
-from .measure import boot, measure
+from .engine_process import Engine, EngineProcess
 from .shapes import SHAPES
-from .turns import BOOT_SECONDS, Result, environment_of, kill_group
-from .work import ROWS, Work
+from .turns import BOOT_SECONDS, Result
+from .work import ROWS
 
 CALL_SECONDS = 300
 # The second call of a kind may record a CUDA graph.
@@ -30,57 +23,13 @@ N_WARM_UPS = 2
 CONTENDERS = ["ours", "ours_mp", "ours_piecewise", "transformer_lens_hf"]
 
 
-class Engine:
-    """The contender of this process."""
-
-    @classmethod
-    def boot(cls, name: str, model: str, shape: str) -> None:
-        os.environ.update(environment_of(name))
-        cls.shape, cls.contender = SHAPES[shape], boot(name, model, SHAPES[shape])
-        torch.seed()
-
-    @classmethod
-    @cache
-    def work(cls, row: str) -> Work | None:
-        return cls.contender.prepare(ROWS[row])
-
-    @classmethod
-    @torch.no_grad()
-    def time_call(cls, row: str) -> float | None:
-        """The seconds of one checked call, scaled to the whole row if it does less. None if it cannot do the row."""
-        if not (work := cls.work(row)):
-            return None
-        result = measure(ROWS[row], cls.shape, replace(work, repeats=1, warm_up=False))
-        return ROWS[row].n_tokens / result["tokens_per_second"]
-
-
-def _lead_group() -> None:
-    """A signal to the parent misses this group, so it ends by itself when the parent is gone."""
-
-    def end_with_parent() -> None:
-        multiprocessing.parent_process().join()
-        kill_group(os.getpid())
-
-    os.setsid()
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-
-@contextmanager
-def own_process() -> Iterator[Executor]:
-    """A process for one contender. On exit it is killed, with the engine processes that it started."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_lead_group) as pool:
-        leader = pool.submit(os.getpid).result()
-        try:
-            yield pool
-        finally:
-            kill_group(leader)
-
-
-def alternate(engines: dict[str, Executor], row: str, n_calls: int) -> dict[str, Result]:
+def alternate(engines: dict[str, EngineProcess], row: str, n_calls: int) -> dict[str, Result]:
     times: dict[str, list[float]] = {}
     for turn in range(N_WARM_UPS + n_calls):
         for name in reversed(engines) if turn % 2 else engines:
-            if (seconds := engines[name].submit(Engine.time_call, row).result(CALL_SECONDS)) and turn >= N_WARM_UPS:
+            engines[name].begin(Engine.time_call, row)
+            seconds = engines[name].result(CALL_SECONDS)
+            if seconds and turn >= N_WARM_UPS:
                 times.setdefault(name, []).append(seconds)
     medians = {name: statistics.median(own) for name, own in times.items()}
     return {
@@ -104,9 +53,11 @@ def main(arguments: list[str] | None = None) -> None:
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as model, ExitStack() as processes:
         SHAPES[options.shape].save(Path(model))
-        engines = {name: processes.enter_context(own_process()) for name in results}
-        for booting in [engine.submit(Engine.boot, name, model, options.shape) for name, engine in engines.items()]:
-            booting.result(BOOT_SECONDS)
+        engines = {name: processes.enter_context(closing(EngineProcess(name))) for name in results}
+        for name, engine in engines.items():
+            engine.begin(Engine.boot, name, model, options.shape)
+        for engine in engines.values():
+            engine.result(BOOT_SECONDS)
         for row in dict.fromkeys(options.rows):
             measured = alternate(engines, row, options.calls)
             for name, result in measured.items():

@@ -1,8 +1,9 @@
-"""How long gpt2's shape takes to boot in a new process, with an empty cache of kernels and then with a full one.
+"""How long a shape takes to boot in a new process, with an empty cache of kernels and then with a full one.
 
-python -m benchmarks.boot
+python -m benchmarks.boot --shape qwen3.5-4b
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -11,11 +12,12 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-from .notebook.rows import SHAPES
+from .shapes import SHAPES
 from .turns import BOOT_SECONDS, environment_of
 
 
 def time_boot(model: str) -> None:
+    """With every default, but for the random weights."""
     from transformer_lens_vllm import VLLMBridge
 
     started = time.perf_counter()
@@ -26,21 +28,23 @@ def time_boot(model: str) -> None:
     bridge.generate("w5 w6", 8, verbose=False)
     seconds = f"importing vLLM {imported - started:.1f} s, the rest of from_pretrained {booted - imported:.1f} s"
     print(f"{seconds}, a first generation {time.perf_counter() - booted:.1f} s", flush=True)
+    # An engine takes seconds to shut down.
+    os._exit(0)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="gpt2")
+    shape = SHAPES[parser.parse_args().shape]
     with tempfile.TemporaryDirectory() as folder:
-        SHAPES["gpt2"].save(model := Path(folder) / "model")
+        model = Path(folder) / "model"
+        shape.save(model)
         caches = {"TRITON_CACHE_DIR": f"{folder}/triton", "VLLM_CACHE_ROOT": f"{folder}/vllm"}
+        command = [sys.executable, "-c", f"from {__spec__.name} import time_boot; time_boot({str(model)!r})"]
         for state in ("cold", "warm"):
             print(f"{state}: ", end="", flush=True)
-            command = [sys.executable, "-m", __spec__.name, str(model)]
             subprocess.run(command, env=environment_of("ours") | caches, check=True, timeout=BOOT_SECONDS)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        time_boot(sys.argv[1])
-        # An engine takes seconds to shut down.
-        os._exit(0)
     main()

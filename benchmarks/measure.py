@@ -67,6 +67,7 @@ def main(name: str, model: str, shape: str, rows: list[str], profile: list[str])
     contender = boot(name, model, sizes)
     with reported("boot") as result:
         result["seconds"] = time.perf_counter() - started
+        result["vllm"] = getattr(sys.modules.get("vllm"), "__version__", None)
     wait_for_turn()
     measured, to_profile = {}, {}
     for row_name in rows:

@@ -79,10 +79,23 @@ _GEMMA3 = _family("gemma3_text", "Gemma3ForCausalLM", 4, 256, sliding_window=102
 _QWEN3_MOE = _family(
     "qwen3_moe", "Qwen3MoeForCausalLM", 4, 128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768
 )
+_QWEN2 = _family("qwen2", "Qwen2ForCausalLM", 4, 128)
+_QWEN3_5 = _family(
+    "qwen3_5_text",
+    "Qwen3_5ForCausalLM",
+    4,
+    256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    max_position_embeddings=262144,
+    tie_word_embeddings=True,
+)
 SHAPES = {
     # Llama-3.1-8B's and Llama-3.2-1B's.
     "8b": Shape(32, 4096, 14336, 32, 5 * 2**30),
     "1b": Shape(16, 2048, 8192, 32, 3 * 2**29),
+    "qwen2.5-7b": Shape(28, 3584, 18944, 28, 5 * 2**29, 152064, family=_QWEN2),
+    "qwen3.5-4b": Shape(32, 2560, 9216, 16, 2**33, 248320, family=_QWEN3_5),
     "gemma2-2b": Shape(26, 2304, 9216, 8, 9 * 2**29, 256000, family=_GEMMA2),
     "gemma3-4b": Shape(34, 2560, 10240, 8, 6 * 2**30, 262208, family=_GEMMA3),
     # Qwen3-30B-A3B's, at a quarter of its depth.

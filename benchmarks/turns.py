@@ -19,7 +19,15 @@ import torch
 BOOT_SECONDS = 400
 _READY = "benchmark: ready"
 _RESULTS_FILE = "BENCHMARK_RESULTS_FILE"
+# The Python of an environment that holds stock vLLM and the peers, if it is not this one.
+PEER_PYTHON = "BENCHMARK_PEER_PYTHON"
 Result = dict[str, Any]
+
+
+def python_of(name: str) -> str:
+    """Peers may need another release of vLLM than this package does. A name may start with a shape's."""
+    is_ours = name.split()[-1].startswith(("ours", "disk"))
+    return sys.executable if is_ours else os.environ.get(PEER_PYTHON, sys.executable)
 
 
 def environment_of(name: str) -> dict[str, str]:
@@ -43,7 +51,7 @@ class Process:
         self.file.touch()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", *arguments],
+                [python_of(name), "-m", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

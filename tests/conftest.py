@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not hasattr(torch.accelerator, "empty_host_cache"):
-    # vLLM 0.35 calls this as it shuts down, and torch has it from 2.12 on.
+    # vLLM calls this as it shuts down, and torch has it from 2.12 on.
     torch.accelerator.empty_host_cache = lambda: None
 
 
@@ -40,8 +40,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("triton") and not HAS_GPU and os.environ.get("TRITON_INTERPRET") != "1":
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device, or TRITON_INTERPRET=1"))
-        if item.get_closest_marker("download") and huggingface_hub.is_offline_mode():
+        download = item.get_closest_marker("download")
+        if download and huggingface_hub.is_offline_mode() and not _are_cached(download.args):
             item.add_marker(pytest.mark.skip(reason="needs the Hugging Face Hub, and HF_HUB_OFFLINE is set"))
+
+
+def _are_cached(models):
+    return bool(models) and all(huggingface_hub.try_to_load_from_cache(name, "config.json") for name in models)
 
 
 @pytest.fixture(scope="module")

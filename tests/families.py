@@ -4,11 +4,8 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-import pytest
 import torch
 import transformers as hf
-import vllm
-from packaging.version import Version
 
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.authoring.check import CONTEXT, GRADIENT, compare
@@ -16,11 +13,8 @@ from transformer_lens_vllm.authoring.tiny import save_tiny
 
 from .support import HAS_GPU, assert_close, random_vector, word_tokenizer
 
-# From 0.35 on, vLLM needs that package for a router in float32.
-NO_FLOAT32_ROUTER = HAS_GPU and Version(vllm.__version__).release >= (0, 35) and find_spec("cutlass") is None
-# Before 0.32, families with recurrent layers are refused.
-NO_RECURRENCE = Version(vllm.__version__).release < (0, 32)
-NEEDS_RECURRENCE = pytest.mark.skipif(NO_RECURRENCE, reason="recurrent layers need vLLM 0.32")
+# On a GPU, vLLM needs that package for a router in float32.
+NO_FLOAT32_ROUTER = HAS_GPU and find_spec("cutlass") is None
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",

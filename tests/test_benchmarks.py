@@ -1,7 +1,6 @@
 """The benchmarks' rows run, and their checks refuse work that was not done."""
 
 import json
-import multiprocessing
 import select
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from subprocess import PIPE
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -155,22 +155,28 @@ def test_the_alternating_command_gives_medians_and_leaves_no_process(tmp_path, c
     # Stock vLLM then boots in a third of the time.
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    file, before = tmp_path / "results.json", set(multiprocessing.active_children())
+    peer_python = tmp_path / "python"
+    peer_python.write_text(f'#!/bin/sh\necho started >> {tmp_path}/starts\nexec {sys.executable} "$@"\n')
+    peer_python.chmod(0o700)
+    monkeypatch.setenv("BENCHMARK_PEER_PYTHON", str(peer_python))
+    file, before = tmp_path / "results.json", set(psutil.Process().children())
     alternate.main(["--shape", "tiny", "--rows", "short", "patching", "--calls", "3", "--out", str(file)])
     results = json.loads(file.read_text())["results"]["tiny"]
     assert {name: list(rows) for name, rows in results.items()} == {"stock": ["short"], "ours": ["short", "patching"]}
+    assert (tmp_path / "starts").read_text() == "started\n"
     ours, stock = results["ours"]["short"], results["stock"]["short"]
     assert len(ours["times"]) == len(stock["times"]) == 3 and ours["seconds"] == sorted(ours["times"])[1]
     assert f"share {stock['seconds'] / ours['seconds']:.3f}" in capsys.readouterr().out
-    assert set(multiprocessing.active_children()) <= before
+    assert set(psutil.Process().children()) <= before
 
 
 HOLD_A_PROCESS = """
 import os
-from benchmarks.alternate import own_process
-with own_process() as pool:
-    print(pool.submit(os.system, "sleep 60 &").result(), flush=True)
-    input()
+from benchmarks.engine_process import EngineProcess
+process = EngineProcess("ours")
+process.begin(os.system, "sleep 60 &")
+print(process.result(60), flush=True)
+input()
 """
 
 

@@ -28,6 +28,8 @@ REFUSED = {
     "distributed_executor_backend": "external_launcher",
     "worker_cls": "my.Worker",
     "model": "another",
+    "kernel_config": {"monokernel": True},
+    "additional_config": {"decode_backend": "latency_specialized"},
 }
 
 
@@ -184,13 +186,17 @@ def test_a_tokenizer_object_or_none(tiny, llama):
             bridge("w5")
 
 
-def test_an_untested_vllm_is_warned_of(monkeypatch):
+def test_an_old_vllm_is_refused_and_an_untested_one_is_warned_of():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         requirements.import_vllm()
-    monkeypatch.setattr(requirements, "SUPPORTED", requirements.SpecifierSet("<0.1"))
+        for version, build in [("0.35.0", "cuda"), ("0.36.1rc1", "cuda"), ("0.32.0+cpu", "cpu")]:
+            requirements.check_release(version, build)
+    for version, build in [("0.30.0", "cuda"), ("0.32.0", "cuda"), ("0.34.1", "cuda"), ("0.31.0", "cpu")]:
+        with pytest.raises(ImportError, match=r"too old.*Model Runner V2(.|\n)*pip install"):
+            requirements.check_release(version, build)
     with pytest.warns(UserWarning, match="boot check"):
-        requirements.import_vllm()
+        requirements.check_release("0.37.0", "cuda")
 
 
 def test_without_vllm_the_error_gives_the_readmes_commands():

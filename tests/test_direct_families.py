@@ -10,7 +10,6 @@ from transformer_lens_vllm.worker.internals.expert_weights import ExpertMatrices
 from transformer_lens_vllm.worker.internals.torch_experts import _mix
 
 from .families import (
-    NEEDS_RECURRENCE,
     NO_FLOAT32_ROUTER,
     assert_matches_hugging_face,
     assert_own_gradients,
@@ -23,7 +22,7 @@ from .support import assert_close, random_tokens, random_vector
 PROMPTS = [random_tokens(length, seed=length).tolist() for length in (5, 70, 1, 9, 33)]
 # In float32, since rounding would send some tokens to other experts.
 EXPERTS = "gpt_oss" if NO_FLOAT32_ROUTER else "qwen2_moe"
-RECURRENT = [pytest.param(family, marks=NEEDS_RECURRENCE) for family in ("qwen3_5", "nemotron_h")]
+RECURRENT = ["qwen3_5", "nemotron_h"]
 STEP_TOKENS = 32
 OPTIONS = {"n_ctx": 128, "max_num_batched_tokens": STEP_TOKENS, "max_num_seqs": 4, "enforce_eager": True}
 
@@ -73,8 +72,8 @@ def test_a_rank_runs_its_own_experts_and_stays_in_the_graph_with_none(choices, w
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        pytest.param("qwen3_5_moe", {}, marks=NEEDS_RECURRENCE),
-        pytest.param("nemotron_h", {}, marks=NEEDS_RECURRENCE),
+        ("qwen3_5_moe", {}),
+        ("nemotron_h", {}),
         # The CPU's kernel cannot leave experts to another rank.
         pytest.param("gpt_oss", {"enable_expert_parallel": True}, marks=pytest.mark.gpu),
     ],

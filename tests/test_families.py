@@ -17,7 +17,7 @@ from transformer_lens_vllm.cli import main
 from transformer_lens_vllm.protocol.overlay import known_overlays, load_overlay
 from transformer_lens_vllm.protocol.sites import FLAGS, all_sites, is_hook, split_site
 
-from .families import CONFIGS, NEEDS_RECURRENCE, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot, save_family
+from .families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot, save_family
 from .support import HAS_GPU, assert_caches_close, assert_close, random_tokens, relative_error, word_tokenizer
 
 QUICK = ("gemma3", "qwen3_moe", "qwen3_5")
@@ -32,7 +32,7 @@ NATIVE_ONLY += tuple(family for family in CONFIGS if family.startswith(("llama4"
 GPU_ONLY = ("nemotron_h_moe", "nemotron_h_latent")
 # On the backend these need a processor, which a tiny checkpoint lacks.
 WITHOUT_PROCESSOR = ("gemma4_wrapped", "gemma4_unified", "ministral3_wrapped")
-MARKS = dict.fromkeys(QUICK, ()) | dict.fromkeys(GPU_ONLY, (pytest.mark.gpu, NEEDS_RECURRENCE))
+MARKS = dict.fromkeys(QUICK, ()) | dict.fromkeys(GPU_ONLY, pytest.mark.gpu)
 CASES = [
     *(pytest.param(family, "auto", marks=MARKS.get(family, pytest.mark.slow)) for family in CONFIGS),
     *(

@@ -1,4 +1,4 @@
-"""What only a GPU shows: CUDA graphs, async scheduling, pinned memory and both model runners.
+"""What only a GPU shows: CUDA graphs, async scheduling and pinned memory.
 
 The rest of the suite runs on the GPU too, where there is one.
 """
@@ -9,7 +9,6 @@ import gc
 import pytest
 import torch
 import vllm
-from packaging.version import Version
 
 from transformer_lens_vllm import VLLMBridge, edits
 
@@ -32,12 +31,11 @@ PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
 V, READ = random_vector(128), random_vector(128, seed=1) / 11
 ENGINES = {
     "default": {},
-    "transformers": {"model_impl": "transformers"},
+    # By default Llama runs through the Transformers backend. vLLM's own code carries the stream in two halves.
+    "native": {"model_class_overrides": {"LlamaForCausalLM": "vllm.model_executor.models.llama:LlamaForCausalLM"}},
     # What FlashAttention 2 and FlashInfer get.
     "piecewise-prompts": {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}},
     "other-process": {"distributed_executor_backend": "mp"},
-    # With its warm-up, this runner first spends minutes compiling samplers.
-    "runner-v1": {"kernel_config": {"enable_jit_warmup": False}},
 }
 
 
@@ -46,12 +44,7 @@ def in_graphs(name):
 
 
 def boot(folder, engine, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        if engine == "runner-v1":
-            if Version(vllm.__version__).release >= (0, 35):
-                pytest.skip("this vLLM has Model Runner V2 alone")
-            patch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
-        return VLLMBridge.from_pretrained(folder, **ENGINES[engine], **options)
+    return VLLMBridge.from_pretrained(folder, **ENGINES[engine], **options)
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -270,8 +263,6 @@ def test_python_hooks_and_logits_processors(bridge, llama_oracle):
         (128, "default"),
         (256, "default"),
         (128, "piecewise-prompts"),
-        (64, "runner-v1"),
-        (128, "runner-v1"),
     ],
 )
 def test_bfloat16_graphs_agree_with_eager_steps_and_with_the_oracle(tmp_path, d_head, engine):

@@ -5,7 +5,7 @@ import pytest
 from transformer_lens_vllm.authoring.check import GRADIENT, compare
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
-from .families import CONFIGS, NO_RECURRENCE, assert_matches_hugging_face, boot
+from .families import CONFIGS, assert_matches_hugging_face, boot
 from .support import random_tokens, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -18,10 +18,6 @@ SHORT_BOOT = {"cudagraph_capture_sizes": [1, 64], "max_num_batched_tokens": 256,
 )
 def test_family_matches_hugging_face(family, tmp_path):
     folder = save_tiny(CONFIGS[family](), tmp_path)
-    if "qwen3_5" in family and NO_RECURRENCE:
-        with pytest.raises(NotImplementedError, match=r"another request's state.*0\.32"):
-            boot(folder, dtype="bfloat16")
-        return
     with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
         assert_matches_hugging_face(bridge, folder)
         assert bridge.step_counts.graph_replays > 0

@@ -33,7 +33,9 @@ def test_graphs_record_our_kernels_with_the_taps_inside_the_norms(tmp_path, monk
             count(module, name)
     with boot(save_family(family, tmp_path), compilation_config={"cudagraph_capture_sizes": [1]}) as bridge:
         after_branch = ["norm"] * (family == "gemma2")
-        layer = ["rotate", *after_branch, "tap_and_norm", "activate", *after_branch, "tap_and_norm"]
+        # vLLM leaves Phi-3's activation to Hugging Face's code.
+        activation = ["activate"] * (family != "phi3")
+        layer = ["rotate", *after_branch, "tap_and_norm", *activation, *after_branch, "tap_and_norm"]
         first_graph = ["tap", "norm", *layer * bridge.cfg.n_layers, "tap"]
         assert calls[: len(first_graph)] == first_graph
 

@@ -14,17 +14,11 @@ from .test_gpu import PRE, Steps, V, boot, bridge, in_graphs  # noqa: F401
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def cuts(request):
-    """Runner V1 keeps no pass that could be recorded again."""
-    return "runner-v1" not in request.node.name
-
-
 def square(x, hook):
     return x + 0.3 * x.square()
 
 
-def test_python_hooks_on_the_stream_see_what_came_before_them(bridge, llama_oracle, cuts):  # noqa: F811
+def test_python_hooks_on_the_stream_see_what_came_before_them(bridge, llama_oracle):  # noqa: F811
     prompts, seen = [random_tokens(length, seed=length).tolist() for length in (5, 9, 2)], []
 
     def watch(x, hook):
@@ -37,12 +31,12 @@ def test_python_hooks_on_the_stream_see_what_came_before_them(bridge, llama_orac
     with Steps(bridge) as steps:
         tokens, cache = bridge.generate(prompts, 6, fwd_hooks=hooks, **options)
     # The first step of each shape is not recorded.
-    assert (steps.eager, steps.piecewise) == (7, 5 * cuts)
+    assert (steps.eager, steps.piecewise) == (7, 5)
     assert torch.equal(torch.cat(seen, dim=1).cpu(), cache[PRE])
     assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row: hooks)
 
 
-def test_a_head_is_zeroed_and_neurons_are_kept_while_decoding(bridge, llama_oracle, cuts):  # noqa: F811
+def test_a_head_is_zeroed_and_neurons_are_kept_while_decoding(bridge, llama_oracle):  # noqa: F811
     kept = torch.ones(bridge.cfg.n_heads, 1)
     kept[1] = 0
     for layer in range(3):
@@ -50,24 +44,24 @@ def test_a_head_is_zeroed_and_neurons_are_kept_while_decoding(bridge, llama_orac
         options = {"fwd_hooks": hooks, "names_filter": f"blocks.{layer + 1}.mlp.hook_post", "device": "cpu", **GREEDY}
         with Steps(bridge) as steps:
             tokens, cache = bridge.generate(random_tokens(5, 7, seed=layer), 8, return_cache=True, **options)
-        assert steps.piecewise == 7 * cuts
+        assert steps.piecewise == 7
         assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row, hooks=hooks: hooks)
 
 
-def test_a_sweep_over_layers_needs_one_recording(bridge, llama_oracle, cuts):  # noqa: F811
+def test_a_sweep_over_layers_needs_one_recording(bridge, llama_oracle):  # noqa: F811
     tokens = random_tokens(2, 9)
     with Steps(bridge) as steps:
         for layer in range(4):
             hooks = [(f"blocks.{layer}.mlp.hook_post", square)]
             assert_close(*(each.run_with_hooks(tokens, fwd_hooks=hooks) for each in (bridge, llama_oracle)))
-    assert steps.piecewise == 3 * cuts
+    assert steps.piecewise == 3
 
 
 @pytest.mark.parametrize(
     "name",
     [*(f"attn.hook_{leaf}" for leaf in ("q", "rot_k", "pattern", "result")), "ln1.hook_normalized", "hook_resid_mid"],
 )
-def test_a_replay_gives_the_bits_of_the_eager_pass(bridge, cuts, name):  # noqa: F811
+def test_a_replay_gives_the_bits_of_the_eager_pass(bridge, name):  # noqa: F811
     def run(tokens):
         return bridge.run_with_cache(tokens, fwd_hooks=[(f"blocks.1.{name}", lambda x, hook: x.mul_(0.5))])
 
@@ -81,7 +75,7 @@ def test_a_replay_gives_the_bits_of_the_eager_pass(bridge, cuts, name):  # noqa:
             replayed_logits, replayed = run(tokens)
     finally:
         bridge.set_use_attn_result(False)
-    assert steps.piecewise == cuts
+    assert steps.piecewise == 1
     assert torch.equal(replayed_logits, logits)
     assert [each for each in cache if not torch.equal(replayed[each], cache[each])] == []
     assert not torch.allclose(logits, bridge(tokens), atol=1e-3)

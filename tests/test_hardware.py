@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.engine.boot import hardware, limits, options
 from transformer_lens_vllm.engine.boot.hardware import Traits
+from transformer_lens_vllm.engine.internals.isolation import Isolation
 
 from .families import CONFIGS
 
@@ -93,6 +94,40 @@ def test_qwen3_5_runs_as_many_requests_as_its_states_leave_room_for(gigabytes, e
     layers = {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8}
     assert limits.recurrent_requests(sizes | layers, gigabytes * 10**9) == expected
     assert limits.recurrent_requests({"model_type": "nemotron_h"}, gigabytes * 10**9) == 64
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("VLLM_USE_V2_MODEL_RUNNER", "0"),
+        ("VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME", "1"),
+        ("VLLM_RESIDUAL_SP_MIN_TOKENS", "1024"),
+    ],
+)
+def test_a_variable_that_would_bypass_the_taps_is_refused(name, value):
+    options.check_variables(options.boot_environment({})[0])
+    with pytest.raises(NotImplementedError, match=f"{name}={value}.*Unset"):
+        options.check_variables({name: value})
+
+
+def test_a_gpu_of_another_generation_than_the_first_is_refused():
+    cards = [CARDS["H100"], CARDS["T4"], CARDS["H100"]]
+    assert hardware.common_card(cards, [2, 0]) == CARDS["H100"]
+    with pytest.raises(NotImplementedError, match=r"GPU 1 .*CUDA_VISIBLE_DEVICES"):
+        hardware.common_card(cards, [2, 1])
+    with pytest.raises(ValueError, match="sees 3"):
+        hardware.common_card(cards, [3])
+
+
+def test_what_vllm_makes_at_first_use_belongs_to_one_engine():
+    from vllm.utils import torch_utils
+
+    first, second, found = Isolation(), Isolation(), []
+    for isolation in (first, second, first, second):
+        with isolation.entered():
+            found.append(torch_utils._aux_stream)
+            torch_utils._aux_stream = isolation
+    assert found == [None, None, first, second] and torch_utils._aux_stream not in (first, second)
 
 
 def test_flashinfers_sampler_is_never_compiled():

@@ -4,7 +4,6 @@ import base64
 import json
 import socket
 import subprocess
-import sys
 import time
 import urllib.request
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from ..shapes import Shape
-from ..turns import BOOT_SECONDS, environment_of, kill_group
+from ..turns import BOOT_SECONDS, environment_of, kill_group, python_of
 from ..work import NO_WARM_UP
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -34,7 +33,7 @@ class Stock:
         shared = [str(model), "--host", "127.0.0.1", "--port", str(port), "--chat-template", _TEMPLATE]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *self.command(shared, shape.engine_options())],
+                [python_of(self.name), *self.command(shared, shape.engine_options())],
                 stdout=log,
                 stderr=log,
                 env=environment_of(self.name),

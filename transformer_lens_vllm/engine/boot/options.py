@@ -173,7 +173,8 @@ def _read_config(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str
 def _card(given: dict[str, Any]) -> hardware.Card:
     if device_type() == "cpu":
         return None
-    cards = [tuple(current_platform.get_device_capability(each)) for each in range(current_platform.device_count())]
+    capabilities = map(current_platform.get_device_capability, range(current_platform.device_count()))
+    cards: list[hardware.Card] = [(major, minor) for major, minor in capabilities]
     return hardware.common_card(cards, _chosen_gpus(given))
 
 

@@ -131,8 +131,8 @@ class KernelOverrides:
             return original(positions, query, key)
         cos, sin = table.chunk(2, dim=1)
         halves = elementwise.Pairs(cos.shape[1], step=1, gap=cos.shape[1], angle_step=1, angle_gap=0)
-        heads = (x.unflatten(1, (-1, module.head_size)) for x in (query, key))
-        query, key = elementwise.rotate(*heads, cos, sin, halves, positions)
+        query, key = (x.unflatten(1, (-1, module.head_size)) for x in (query, key))
+        query, key = elementwise.rotate(query, key, cos, sin, halves, positions)
         return query.flatten(1), key.flatten(1)
 
 

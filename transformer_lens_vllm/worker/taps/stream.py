@@ -40,7 +40,7 @@ class _StreamTap:
                 taps.step.guarded(self._wanted, self._visit, hidden, residual)
         elif taps.tables is not None and taps.kernels is not None and not self.is_served:
             sites = taps.tables.run_of(self._sites + self.following)
-            taps.kernels.tap_stream(taps.tables, sites, hidden, residual, self.reader and self.reader.module)
+            taps.kernels.tap_stream(taps.tables, sites, hidden, residual, self.reader.module if self.reader else None)
 
     def writable(self, tensors: Any) -> Any:
         step = self._taps.step
