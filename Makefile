@@ -9,7 +9,7 @@ PINS_cpu := --override cpu-overrides.txt --constraint constraints.txt
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: install demo docs test test-quick lint
+.PHONY: install demo docs test test-quick lint check-vllm
 
 install: $(READY)
 
@@ -40,3 +40,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# With no VERSION, the newest release that the package supports.
+check-vllm: $(READY)
+	$(BIN)/python -m tools.check_vllm $(VERSION)

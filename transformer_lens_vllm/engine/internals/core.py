@@ -21,6 +21,8 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import MistralConfigParser
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core_client import InprocClient
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.abstract import Executor
 
@@ -96,7 +98,7 @@ class Core:
     def __init__(self, config: VllmConfig) -> None:
         self.config = config
         self._executor: Any = None
-        self._engine: Any = None
+        self._engine: LLMEngine = None
         self._reply_queues: list[Any] = []
 
     def start(self, begin: Callable[[Stage], None]) -> None:
@@ -116,9 +118,9 @@ class Core:
                 return super().initialize_from_config(*args, **kwargs)
 
         self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
-        self._client = self._engine.engine_core
+        self._client: InprocClient = self._engine.engine_core
         self._core = self._client.engine_core
-        self._scheduler = self._core.scheduler
+        self._scheduler: Scheduler = self._core.scheduler
         self._limit_prefix_hits()
         self._caches_states = getattr(self._scheduler, "need_mamba_block_aligned_split", False)
         if self._caches_states:

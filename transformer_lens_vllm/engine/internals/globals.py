@@ -12,7 +12,7 @@ from vllm.v1.worker import workspace
 
 # Streams, buffers and kernels that vLLM makes at first use, for the current GPU. Some of these modules need FlashInfer,
 # so they are left for vLLM to import.
-MADE_AT_FIRST_USE = {
+_MADE_AT_FIRST_USE = {  # vllm's names
     "vllm.utils.torch_utils": ("_aux_stream",),
     "vllm.lora.layers.utils": ("_lora_aux_cuda_stream",),
     "vllm.model_executor.layers.attention.mm_encoder_attention": ("_flashinfer_workspace_buffer",),
@@ -28,7 +28,7 @@ class EngineGlobals:
 
     def __init__(self) -> None:
         self._values = _fresh_values()
-        self._unimported = dict(MADE_AT_FIRST_USE)
+        self._unimported = dict(_MADE_AT_FIRST_USE)
 
     def swap(self) -> None:
         for module in [name for name in self._unimported if name in sys.modules]:

@@ -65,8 +65,12 @@ def request_steps(batch: EngineCoreOutputs) -> list[RequestStep]:
 
 def _sampled_logprobs(batch: EngineCoreOutputs) -> list[LogprobsLists | None]:
     """From 0.36 on, vLLM packs those of a whole step together."""
-    if not hasattr(batch, "packed_logprobs"):
-        return [output.new_logprobs for output in batch.outputs]
+    if hasattr(batch, "packed_logprobs"):  # vllm>=0.36
+        return _unpacked_logprobs(batch)
+    return [output.new_logprobs for output in batch.outputs]  # vllm<0.36
+
+
+def _unpacked_logprobs(batch: EngineCoreOutputs) -> list[LogprobsLists | None]:  # vllm>=0.36
     packed = batch.packed_logprobs
     if packed is None:
         return [None] * len(batch.outputs)

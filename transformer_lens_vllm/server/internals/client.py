@@ -123,10 +123,11 @@ def _process(texts: OutputProcessor, output: EngineCoreOutput, logprobs: list[Lo
     if not logprobs:
         return texts.process_outputs([output])
     rows = LogprobsLists(*_arrays(logprobs))
-    if not hasattr(output, "new_logprobs"):
-        return texts.process_outputs([output], packed_logprobs=rows._replace(cu_num_generated_tokens=[0]))
-    output.new_logprobs = rows
-    return texts.process_outputs([output])
+    if hasattr(output, "new_logprobs"):  # vllm<0.36
+        output.new_logprobs = rows  # vllm<0.36
+        return texts.process_outputs([output])
+    packed = rows._replace(cu_num_generated_tokens=[0])
+    return texts.process_outputs([output], packed_logprobs=packed)  # vllm>=0.36
 
 
 def _core_output(events: list[TokenEvent], request: EngineCoreRequest) -> EngineCoreOutput:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from vllm import _custom_ops
@@ -12,6 +12,10 @@ from vllm.distributed import get_tp_group, parallel_state
 
 from ..._utils.pages import SHARED_FOLDER
 from ..._utils.wrapping import replaced, wrap
+
+if TYPE_CHECKING:
+    from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
+    from vllm.distributed.device_communicators.custom_all_reduce import CustomAllreduce
 
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 
@@ -53,13 +57,14 @@ def recording_collectives(before_each: Callable[[], object]) -> Iterator[None]:
         if group.world_size > 1:
             for name in _COLLECTIVES:
                 stack.enter_context(replaced(group, name, partial(run, getattr(group, name))))
-            custom = group.device_communicator.ca_comm
+            communicator: CudaCommunicator = group.device_communicator
+            custom = communicator.ca_comm
             if custom is not None:
                 stack.enter_context(replaced(custom, "_all_reduce_chunk", partial(_reduce_in_first_slot, custom)))
         yield
 
 
-def _reduce_in_first_slot(custom: Any, x: Tensor, out: Tensor, registered: bool) -> None:
+def _reduce_in_first_slot(custom: "CustomAllreduce", x: Tensor, out: Tensor, registered: bool) -> None:
     """vLLM's own all-reduce, through the buffer that its eager calls use.
 
     A recorded call reads its peers' addresses from the next free slot of a table. vLLM fills such slots only as its own

@@ -78,7 +78,7 @@ def _pack(experts: Any, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
         kernel = method.moe_kernel.fused_experts
         if getattr(kernel, "_use_zentorch", False):
             return first, second
-        return tuple(_custom_ops.cpu_prepack_moe_weight(each, kernel.isa) for each in (first, second))
+        return tuple(_custom_ops.cpu_prepack_moe_weight(each, kernel.isa) for each in (first, second))  # vllm<0.35
     # The conversion would clear whatever it takes for padding.
     config = copy.copy(experts.moe_config)
     config.intermediate_size_per_partition = config.intermediate_size_per_partition_unpadded = second.shape[-1]

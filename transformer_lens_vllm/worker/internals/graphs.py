@@ -17,12 +17,15 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import weak_ref_tensor
+from vllm.v1.worker.gpu import cudagraph_utils
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from ..._utils.wrapping import replaced, wrap
 
 _NO_WINDOW = (-1, -1)
 # Others may note things in their metadata during the recorded pass, which would be stale in a later one.
-_STATELESS_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
+_STATELESS_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")  # vllm's names
 # A later engine may be given the same stream and workspace, so these outlive their own.
 _WORKSPACE_OWNERS: list[CUDAGraph] = []
 
@@ -57,7 +60,7 @@ def wants_whole_graphs(config: VllmConfig) -> bool:
     return config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
 
 
-def record_carefully(runner: Any) -> None:
+def record_carefully(runner: GPUModelRunner) -> None:
     """Have the runner record graphs that are right for every step that may replay them."""
     for builder in _metadata_builders(runner):
         if hasattr(builder, "aot_sliding_window"):
@@ -66,25 +69,25 @@ def record_carefully(runner: Any) -> None:
         add_decode_graphs(runner.cudagraph_manager)
 
 
-def _metadata_builders(runner: Any) -> list[Any]:
+def _metadata_builders(runner: GPUModelRunner) -> list[Any]:
     return [builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders]
 
 
 @contextmanager
-def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+def keeping_passes(runner: GPUModelRunner, kernels: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Record with `kernels`, and keep the forward pass of each graph, so that `unrecorded` can run it again."""
     can_run_again = all(type(builder).__name__ in _STATELESS_BUILDERS for builder in _metadata_builders(runner))
-    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-
     capture = CudaGraphManager.capture
 
-    def capture_and_keep(manager: Any, make_pass: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def capture_and_keep(manager: CudaGraphManager, make_pass: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         @cache
         def on_recording_stream() -> None:
             _allocate_lasting_workspaces()
             manager.lens_memory = GraphMemory(torch.cuda.current_stream(), manager.pool, _can_record_later())
 
-        def make_kept_pass(graph: Any, *args: Any, **kwargs: Any) -> Callable[[CUDAGraphMode], None]:
+        def make_kept_pass(
+            graph: BatchExecutionDescriptor, *args: Any, **kwargs: Any
+        ) -> Callable[[CUDAGraphMode], None]:
             on_recording_stream()
             forward = make_pass(graph, *args, **kwargs)
 
@@ -104,7 +107,7 @@ def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[Non
 
 
 def plan_piecewise_prompts(
-    runner: Any,
+    runner: GPUModelRunner,
     attention_layers: list[nn.Module],
     is_forced: bool,
     kernels: Callable[[], AbstractContextManager[None]],
@@ -169,28 +172,28 @@ def _allocate_lasting_workspaces() -> None:
     _WORKSPACE_OWNERS.append(graph)
 
 
-def can_run_unrecorded(manager: Any, graph: Any) -> bool:
+def can_run_unrecorded(manager: CudaGraphManager, graph: BatchExecutionDescriptor) -> bool:
     if graph.cg_mode == CUDAGraphMode.PIECEWISE:
         return hasattr(manager, "lens_is_piecewise")
     return graph in getattr(manager, "lens_passes", ())
 
 
-def unrecorded(manager: Any, graph: Any, run_pass: RunPass) -> AbstractContextManager[None]:
+def unrecorded(
+    manager: CudaGraphManager, graph: BatchExecutionDescriptor, run_pass: RunPass
+) -> AbstractContextManager[None]:
     """Have a replay give the graph's Python to `run_pass`: the same kernels on the same shapes, so the same bits."""
     replay = partial(run_pass, graph, manager.lens_passes[graph], manager.lens_memory, False)
     return replaced(manager, "graphs", {graph: SimpleNamespace(replay=replay)})
 
 
-def quiet_recording(runner: Any) -> AbstractContextManager[None]:
+def quiet_recording(runner: GPUModelRunner) -> AbstractContextManager[None]:
     """vLLM draws a progress bar for its graphs, whatever `use_tqdm_on_load` says."""
     if runner.vllm_config.load_config.use_tqdm_on_load:
         return nullcontext()
-    from vllm.v1.worker.gpu import cudagraph_utils
-
     return replaced(cudagraph_utils, "tqdm", partial(cudagraph_utils.tqdm, disable=True))
 
 
-def add_decode_graphs(manager: Any) -> None:
+def add_decode_graphs(manager: CudaGraphManager) -> None:
     """vLLM records whole graphs for prompts or for decoding, never both, and the former's tiles are too large."""
     planned = manager._capture_descs.get(CUDAGraphMode.FULL, [])
     planned += [replace(graph, max_query_len=1) for graph in planned if graph.num_reqs == graph.num_tokens > 1]
@@ -198,7 +201,7 @@ def add_decode_graphs(manager: Any) -> None:
     planned.sort(key=lambda graph: -graph.num_tokens)
 
 
-def decode_graph(manager: Any, choice: Any) -> Any:
+def decode_graph(manager: CudaGraphManager, choice: BatchExecutionDescriptor) -> Any:
     """The graph to replay in place of vLLM's choice, in a step that has one token of each request."""
     twin = replace(choice, max_query_len=1)
     return twin if twin in manager.graphs else choice

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from ..._utils.wrapping import replaced, wrap
@@ -121,7 +122,7 @@ def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
     wrap(manager, "run_fullgraph", run_fullgraph)
 
 
-def _read_schedule(output: Any) -> Schedule:
+def _read_schedule(output: SchedulerOutput) -> Schedule:
     cached = output.scheduled_cached_reqs
     starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
     new = {}
@@ -152,7 +153,7 @@ def plain_sampler_warm_up() -> AbstractContextManager[None]:
     return replaced(SamplingParams, "for_sampler_warmup", staticmethod(lambda: SamplingParams(temperature=0.9)))
 
 
-def rank_tokens_uncompiled(runner: Any) -> None:
+def rank_tokens_uncompiled(runner: Any) -> None:  # vllm<0.35
     """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
     if not hasattr(runner, "_prepare_inputs"):
         return
@@ -178,7 +179,7 @@ def allocate_pipeline_input(runner: Any) -> None:
         )
 
 
-def clear_windowed_blocks_too(runner: Any) -> None:
+def clear_windowed_blocks_too(runner: Any) -> None:  # vllm<0.35
     """Told to clear new KV blocks, the CPU build passes over layers that have a sliding window."""
     layers = runner.compilation_config.static_forward_context
 
