@@ -119,11 +119,11 @@ def _record_many(worker):
 
     from transformer_lens_vllm.worker.internals.communicator import recording_collectives
 
-    group, x, pool = get_tp_group(), torch.full((1, 128), worker.rank + 1.0, device="cuda"), torch.cuda.MemPool()
+    group, x = get_tp_group(), torch.full((1, 128), worker.rank + 1.0, device="cuda")
+    graphs, pool = [torch.cuda.CUDAGraph() for _ in range(2000)], torch.cuda.graph_pool_handle()
     with recording_collectives(before_each=lambda: None), torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(2000):
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool.id)
+        for graph in graphs:
+            graph.capture_begin(pool)
             sums = [group.device_communicator.ca_comm.custom_all_reduce(x) for _ in range(35)]
             graph.capture_end()
     graph.replay()

@@ -1,5 +1,6 @@
 """The worker class on NVIDIA GPUs."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker as GPUWorker
@@ -15,6 +16,7 @@ from .internals.graphs import (
     record_carefully,
     wants_whole_graphs,
 )
+from .internals.runner import top_k_compiled_at_first_use
 
 
 class Worker(ReportsFailures, LensWorker, GPUWorker):
@@ -23,7 +25,8 @@ class Worker(ReportsFailures, LensWorker, GPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         self._lens_graphs_prompts = wants_whole_graphs(self.vllm_config)
         reduce_as_rows()
-        super().load_model(*args, **kwargs)
+        with nullcontext() if self._lens_settings().warms_samplers else top_k_compiled_at_first_use():
+            super().load_model(*args, **kwargs)
 
     def determine_available_memory(self) -> int:
         with quick_tuning():

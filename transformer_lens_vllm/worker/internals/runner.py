@@ -153,6 +153,13 @@ def plain_sampler_warm_up() -> AbstractContextManager[None]:
     return replaced(SamplingParams, "for_sampler_warmup", staticmethod(lambda: SamplingParams(temperature=0.9)))
 
 
+def top_k_compiled_at_first_use() -> AbstractContextManager[None]:  # vllm>=0.35
+    """As it loads a model, runner V2 plans to compile the kernels of `top_k` and `top_p`, which take up to a minute."""
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    return replaced(topk_topp_sampler, "register_top_k_top_p_warmups", lambda: None)
+
+
 def rank_tokens_uncompiled(runner: Any) -> None:  # vllm<0.35
     """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
     if not hasattr(runner, "_prepare_inputs"):
