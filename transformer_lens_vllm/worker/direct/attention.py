@@ -16,6 +16,7 @@ from ..internals.modules import AttentionCore
 from ..layout import Layout
 from ..rows import upload
 from ..taps.registry import tensor_arguments
+from .exact_attention import Heads, unfused_attention, without_common_part
 from .step import DirectStep
 from .substitutes import Substitutes
 
@@ -57,7 +58,7 @@ def _attend(
         z = layout.mix(layout.softmax(core, layout.scores(core, q, keys)), values).to(q.dtype)
     else:
         with _without_cudnn():
-            z = step.grids.join([_fused(core, grid, q, k, v) for grid in step.grids])
+            z = step.grids.join([_attend_grid(step, core, grid, q, k, v) for grid in step.grids])
     return z.reshape(step.n_tokens, -1)
 
 
@@ -72,21 +73,29 @@ def _without_cudnn() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def _fused(core: AttentionCore, grid: Grid, *heads: Tensor) -> Tensor:
+def _attend_grid(step: DirectStep, core: AttentionCore, grid: Grid, *heads: Tensor) -> Tensor:
     q, k, v = (grid.pad(x).transpose(1, 2) for x in heads)
-    mask = None
-    if core.window and core.window < grid.width:
-        mask = q.new_ones(grid.width, grid.width, dtype=torch.bool).tril().triu(1 - core.window)
+    attend = partial(_fused, scale=core.scale, window=core.window)
+    if step.gradients:
+        with step.trusted():
+            k = without_common_part(k)
+        # In half precision, the rounding of the model itself hides what is left of the fused kernel's.
+        if q.dtype == torch.float32:
+            attend = partial(unfused_attention, scale=core.scale, window=core.window)
+    if core.chunk_size and core.chunk_size < grid.width:
+        return torch.cat([*map(attend, *(x.split(core.chunk_size, dim=2) for x in (q, k, v)))], dim=2).transpose(1, 2)
+    return attend(q, k, v).transpose(1, 2)
+
+
+def _fused(q: Heads, k: Heads, v: Heads, scale: float, window: int | None) -> Heads:
+    width, mask = q.shape[2], None
+    if window and window < width:
+        mask = q.new_ones(width, width, dtype=torch.bool).tril().triu(1 - window)
     group = q.shape[1] // k.shape[1]
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # The only kernel for these cases cannot share keys between heads.
         k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
-    attend = partial(
-        scaled_dot_product_attention, attn_mask=mask, is_causal=mask is None, scale=core.scale, enable_gqa=group > 1
-    )
-    if core.chunk_size and core.chunk_size < grid.width:
-        return torch.cat([*map(attend, *(x.split(core.chunk_size, dim=2) for x in (q, k, v)))], dim=2).transpose(1, 2)
-    return attend(q, k, v).transpose(1, 2)
+    return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=group > 1)
 
 
 def _boundaries(step: DirectStep, device: torch.device) -> Tensor:
