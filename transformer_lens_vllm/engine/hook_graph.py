@@ -5,14 +5,20 @@ Each time that a rank asks a hook, the hook's rows get a node that stands for th
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from .._utils.autograd import is_batched, is_in_forward_mode, one_at_a_time
 
 # (pipeline stage, cut, the gradient at its rows, whether a pass is waiting there) -> that at the answer before.
 SendBack = Callable[[int, int, Tensor | None, bool], Tensor]
+_NO_SECOND_DERIVATIVES = (
+    "Second derivatives cannot pass through a model that runs in other processes, as it does on several ranks. "
+    "Load it on one rank."
+)
 
 
 class HookGraph:
@@ -26,7 +32,7 @@ class HookGraph:
         self.begin_stage(0)
 
     def begin_stage(self, stage: int) -> None:
-        self._stage, self._n_cuts = stage, 0
+        self._stage, self._n_cuts = _Stage(self._send_back, stage), 0
         self._answer = self._link = torch.zeros(())
 
     def end(self) -> None:
@@ -34,12 +40,46 @@ class HookGraph:
 
     def through(self, hook: Callable[[Tensor], Tensor | None], rows: Tensor) -> Tensor:
         with torch.enable_grad():
-            place = (self._send_back, self._stage, self._n_cuts)
+            place = (self._stage, self._n_cuts)
             rows, self._link = _Model.apply(self._answer, self._link, rows, self._lease, place)
             self._n_cuts += 1
             answer = hook(rows)
             self._answer = rows if answer is None else answer
         return self._answer.detach()
+
+
+class _Stage:
+    """A pipeline stage's part of each backward pass."""
+
+    def __init__(self, send_back: SendBack, number: int) -> None:
+        self._send_back = partial(send_back, number)
+        # In a pass of batched gradients: each cut so far, and the gradient at its rows.
+        self._sent: list[tuple[int, Tensor | None]] = []
+
+    def send_back(self, cut: int, of_rows: Tensor | None, resumes: bool) -> Tensor:
+        if is_in_forward_mode():
+            raise NotImplementedError(_NO_SECOND_DERIVATIVES)
+        if not resumes:
+            self._sent = []
+        if not self._sent and (of_rows is None or not is_batched(of_rows)):
+            return self._send_back(cut, of_rows, resumes)
+        if torch.is_grad_enabled():
+            raise NotImplementedError(_NO_SECOND_DERIVATIVES)
+        if resumes and not self._sent:
+            raise NotImplementedError("On several ranks, a batch of gradients cannot join a pass that began as one.")
+        self._sent.append((cut, of_rows))
+        gradients = [each.reshape(-1).float() for _, each in self._sent if each is not None]
+        return one_at_a_time(self._send_again, torch.cat(gradients))
+
+    def _send_again(self, gradients: Tensor) -> Tensor:
+        """A rank holds one pass at a time, so each member of the batch starts from the pass's first cut."""
+        for place, (cut, batched) in enumerate(self._sent):
+            own = None
+            if batched is not None:
+                own, gradients = gradients.tensor_split([batched.numel()])
+                own = own.reshape(batched.shape).clone()
+            reached = self._send_back(cut, own, place > 0)
+        return reached
 
 
 class _Model(torch.autograd.Function):
@@ -48,14 +88,29 @@ class _Model(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, answer: Tensor, link: Tensor, rows: Tensor, lease: Tensor, place: Any) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(lease)
+        link = torch.zeros(())
+        ctx.save_for_backward(lease, link)
         ctx.place, ctx.device = place, answer.device
-        return rows.detach(), torch.zeros(())
+        return rows.detach(), link
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, of_rows: Tensor | None, of_link: Tensor | None) -> tuple[Tensor | None, ...]:
-        (send_back, stage, cut), _ = ctx.place, ctx.saved_tensors
+        (stage, cut), (_, link) = ctx.place, ctx.saved_tensors
+        sent = of_rows if of_rows is None or is_batched(of_rows) else of_rows.detach()
         # Only a later node of the same backward pass gives the link a gradient.
-        of_answer = send_back(stage, cut, of_rows, of_link is not None)
-        return of_answer.to(ctx.device), torch.zeros(()), None, None, None
+        gradients = stage.send_back(cut, sent, of_link is not None).to(ctx.device), torch.zeros(())
+        if torch.is_grad_enabled():
+            gradients = _NoDerivative.apply(*gradients, of_rows, of_link, link)
+        return *gradients, None, None, None
+
+
+class _NoDerivative(torch.autograd.Function):
+    """Ties two gradients to all that they depend on. Autograd skips `once_differentiable`'s error, which is untied."""
+
+    @staticmethod
+    def forward(ctx: Any, of_answer: Tensor, of_link: Tensor, *causes: Tensor | None) -> tuple[Tensor, Tensor]:
+        return of_answer.clone(), of_link.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise NotImplementedError(_NO_SECOND_DERIVATIVES)

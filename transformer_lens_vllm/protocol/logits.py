@@ -10,7 +10,6 @@ import torch
 from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy
 
 from .model_info import B_U, W_U, ModelInfo
@@ -116,14 +115,24 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Callable[[Tensor, Tensor], Tensor], rows: Tensor, targets: Tensor) -> Tensor:
         with torch.enable_grad():
-            losses = loss(rows := rows.detach().requires_grad_(), targets)
-            ctx.save_for_backward(*torch.autograd.grad(losses.sum(), rows))
+            own_rows = rows.detach().requires_grad_()
+            losses = loss(own_rows, targets)
+            (slopes,) = torch.autograd.grad(losses.sum(), own_rows)
+        # Held firmly, each loss that a user keeps would cost a copy of the unembedding at the next weight edit.
+        ctx.loss = weakref.WeakMethod(loss)
+        ctx.save_for_backward(slopes, rows, targets)
         return losses.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
-        return None, gradient[:, None] * ctx.saved_tensors[0], None
+        slopes, rows, targets = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            # A second derivative needs the logits after all.
+            loss = ctx.loss()
+            if loss is None:
+                raise RuntimeError("The weights were modified or released after this forward pass. Run it again.")
+            (slopes,) = torch.autograd.grad(loss(rows, targets).sum(), rows, create_graph=True)
+        return None, gradient[:, None] * slopes, None
 
 
 class Unembeddings:

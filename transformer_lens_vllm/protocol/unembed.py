@@ -39,8 +39,11 @@ class _Product(torch.autograd.Function):
         (matrix,) = ctx.saved_tensors
         if matrix.dtype != torch.float16:
             return gradient.to(matrix.dtype) @ matrix.T, None
+        if torch.is_grad_enabled():
+            # The scale below suits this gradient, and not the one that a second derivative sends through it.
+            return gradient @ matrix.T.float(), None
         # A mean loss gives most tokens a gradient below float16's range.
-        scale = gradient.detach().abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+        scale = gradient.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
         return ((gradient / scale).half() @ matrix.T) * scale, None
 
 

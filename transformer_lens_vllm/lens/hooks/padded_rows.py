@@ -36,13 +36,16 @@ class PaddedRows:
         if self._places is not None:
             size = self.shape[0] * self.shape[1], *rows.shape[1:]
             padded = rows.new_full(size, pad_value(site) if filler is None else filler)
-            rows = padded.index_copy_(0, self._places, rows)
-        x = rows.unflatten(0, self.shape)
+            # `index_copy_` would keep the rows for its backward, and taps go on to write to them.
+            rows = padded.index_put_((self._places,), rows)
+        # Batched gradients have no `unflatten` or `flatten`.
+        x = rows.reshape(*self.shape, *rows.shape[1:])
         return (x.transpose(1, 2) if key_axis else x).clone(memory_format=torch.contiguous_format)
 
     def unpad(self, site: str, x: Shaped[Tensor, "batch ..."]) -> Shaped[Tensor, "token ..."]:
         key_axis = has_key_axis(site)
-        rows = (x.transpose(1, 2) if key_axis else x).flatten(0, 1)
+        x = x.transpose(1, 2) if key_axis else x
+        rows = x.reshape(self.shape[0] * self.shape[1], *x.shape[2:])
         rows = rows if self._places is None else rows.index_select(0, self._places)
         return rows.gather(-1, self._keys.expand_as(rows)) if key_axis and self._keys is not None else rows
 

@@ -11,6 +11,7 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.utilities import get_attention_mask
 from transformers import PreTrainedTokenizerBase
 
+from ..._utils.autograd import refuse_transforms
 from ..._utils.detokenizer import decode
 from ...protocol.backend import Backend
 from ...protocol.padding import Padding
@@ -51,6 +52,9 @@ class TextCodec:
         chat_template_kwargs: TemplateKwargs = None,
         continues: bool = False,
     ) -> Batch:
+        if check:
+            # Every call of the model starts here, and under these the code below could not read its tensors.
+            refuse_transforms()
         side = self.side(padding_side or default_side)
         prompts, kind = as_list(input)
         # An array has one type for all its rows.

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -14,6 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
+from ..._utils.autograd import suits_kernels
 from ..direct.step import DirectStep
 from ..direct.substitutes import Substitutes
 from .autograd import native_ops
@@ -86,9 +86,9 @@ class _Rotate(torch.autograd.Function):
         return _rotated(query, key, module.head_size, module.is_neox_style, rows, table)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, of_query: Tensor, of_key: Tensor) -> tuple[Tensor | None, ...]:
-        return *_rotated(of_query, of_key, *ctx.arguments), None, None, None, None
+        rotate = _rotated if suits_kernels(of_query, of_key) else _rotated_in_torch
+        return *rotate(of_query, of_key, *ctx.arguments), None, None, None, None
 
 
 def _rotated(
@@ -97,6 +97,22 @@ def _rotated(
     query, key = (x.clone(memory_format=torch.contiguous_format) for x in (query, key))
     torch.ops._C.rotary_embedding(rows, query.view(len(rows), -1), key.view(len(rows), -1), d_head, table, in_halves)
     return query, key
+
+
+def _rotated_in_torch(
+    query: Tensor, key: Tensor, d_head: int, in_halves: bool, rows: Tensor, table: Tensor
+) -> tuple[Tensor, ...]:
+    cos, sin = table[:, None].chunk(2, dim=-1)
+    n_pairs = cos.shape[-1]
+
+    def rotate(x: Tensor) -> Tensor:
+        heads = x.reshape(len(rows), -1, d_head)
+        turning, still = heads.split([2 * n_pairs, d_head - 2 * n_pairs], dim=-1)
+        first, second = turning.chunk(2, dim=-1) if in_halves else (turning[..., ::2], turning[..., 1::2])
+        pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=2 if in_halves else 3)
+        return torch.cat([pairs.reshape(turning.shape), still], dim=-1).reshape(x.shape)
+
+    return rotate(query), rotate(key)
 
 
 def _silu_and_mul(module: Any, step: DirectStep, original: Any, x: Tensor) -> Tensor:
@@ -113,16 +129,15 @@ class _SiluAndMul(torch.autograd.Function):
         return kernel(x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        if x.is_cuda:
+        if x.is_cuda and suits_kernels(gradient):
             from ..graph.elementwise import silu_and_mul_backward
 
             with torch.cuda.device(x.device):
                 return silu_and_mul_backward(x.contiguous(), gradient.contiguous()), None
-        result = torch.empty_like(x)
-        (gate, linear), (of_gate, of_linear) = x.chunk(2, dim=-1), result.chunk(2, dim=-1)
-        torch.ops.aten.silu_backward(gradient * linear, gate, grad_input=of_gate)
-        torch.mul(gradient, functional.silu(gate), out=of_linear)
-        return result, None
+        gate, linear = x.float().chunk(2, dim=-1)
+        sigmoid = gate.sigmoid()
+        activation = gate * sigmoid
+        slope = sigmoid + activation * (1 - sigmoid)
+        return torch.cat([gradient * (linear * slope), gradient * activation], dim=-1).to(x.dtype), None
