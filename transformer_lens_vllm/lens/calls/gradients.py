@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,9 +50,11 @@ def with_graph(
 
     def add(site: str, own: list[Write], on_gradient: list[GradientCallback]) -> None:
         has_hook = any(isinstance(each, CallbackOp) for each in own)
-        if on_gradient or has_hook or any(map(writer.is_learned, own)):
+        # A rank would make these one by one, and the backward pass would copy the batch's gradient for each.
+        varies_by_prompt = sum(isinstance(each, EditOp) and each.prompts is not None for each in own) > 1
+        if on_gradient or has_hook or varies_by_prompt or any(map(writer.is_learned, own)):
             writes.setdefault(site, []).append(CallbackOp(len(callbacks), keeps_values=not own))
-            callback = partial(writer.run, own, on_gradient, bool(on_gradient) or (everywhere and has_hook))
+            callback = partial(writer.run, own, on_gradient, everywhere and has_hook)
             vars(callback)["runs_anywhere"] = not has_hook
             callbacks.append(callback)
         elif own:
@@ -66,14 +69,61 @@ def with_graph(
     return replace(call, spec=spec, callbacks=list(callbacks))
 
 
+def run_writes(
+    x: Tensor,
+    writes: list[Write],
+    tensors: Sequence[Tensor],
+    table: Callable[[], TokenTable],
+    run_hook: Callable[[int, Tensor], Tensor | None],
+) -> Tensor:
+    """What the writes make of the rows of `table`'s tokens. `x` is left as it is."""
+    for group in _independent_groups(writes):
+        if isinstance(group, CallbackOp):
+            answer = run_hook(group.callback, x)
+            x = x if answer is None else answer
+        else:
+            x = _edited(x, group, tensors, table())
+    return x
+
+
 def edited(x: Tensor, edit: EditOp, tensors: Sequence[Tensor], table: TokenTable) -> Tensor:
     """A copy of the rows of `table`'s tokens, with the edit made."""
-    (tokens, places), values = table.edited_by(edit), tensors[edit.value]
-    value = values.to(x.device).flatten(0, 1)[table.value_indices(edit, tokens, places, values.shape[1])]
-    where: tuple[Tensor | int, ...] = (torch.from_numpy(tokens).to(x.device), *edit.feature_index)
-    result = x.clone()
-    result[where] = edit.apply(x[where], value, tensors.__getitem__)
-    return result
+    return _edited(x, [edit], tensors, table)
+
+
+def _independent_groups(writes: list[Write]) -> list[CallbackOp | list[EditOp]]:
+    """In order, with edits that follow each other in one list while they are of different prompts."""
+    groups: list[CallbackOp | list[EditOp]] = []
+    # The last group's prompts, while it may grow.
+    prompts: set[int] = set()
+    for write in writes:
+        if isinstance(write, CallbackOp):
+            groups.append(write)
+            prompts = set()
+        elif prompts and write.prompts and prompts.isdisjoint(write.prompts):
+            cast(list[EditOp], groups[-1]).append(write)
+            prompts.update(write.prompts)
+        else:
+            groups.append([write])
+            prompts = set(write.prompts or ())
+    return groups
+
+
+def _edited(x: Tensor, edits: list[EditOp], tensors: Sequence[Tensor], table: TokenTable) -> Tensor:
+    """The batch is read once and written once, or each prompt's edit would cost a copy of it, in both passes."""
+    selections = [table.edited_by(edit) for edit in edits]
+    index = torch.from_numpy(np.concatenate([tokens for tokens, _ in selections])).to(x.device)
+    shares = x.index_select(0, index).split([len(tokens) for tokens, _ in selections])
+    on_device = {number: tensors[number].to(x.device) for number in {edit.value for edit in edits}}
+    results = []
+    for edit, (tokens, places), rows in zip(edits, selections, shares, strict=True):
+        values = on_device[edit.value]
+        value = values.flatten(0, 1)[table.value_indices(edit, tokens, places, values.shape[1])]
+        part = (slice(None), *edit.feature_index)
+        result = rows.clone()
+        result[part] = edit.apply(rows[part], value, tensors.__getitem__)
+        results.append(result)
+    return x.index_put((index,), torch.cat(results))
 
 
 class _Writer:
@@ -94,9 +144,7 @@ class _Writer:
         self, writes: list[Write], on_gradient: list[GradientCallback], starts_graph: bool, spans: Spans, rows: Tensor
     ) -> Tensor | None:
         def forward(x: Tensor) -> Tensor:
-            for write in writes:
-                x = self._edit(write, x) if isinstance(write, EditOp) else self._hook(write.callback, spans, x)
-            return x
+            return run_writes(x, writes, self._spec.tensors, lambda: self._tokens, partial(self._hook, spans))
 
         if not rows.is_floating_point():
             return None if (answer := forward(rows)) is rows else answer
@@ -106,12 +154,8 @@ class _Writer:
             x.requires_grad_()
         return with_backward_hooks(x, forward, on_gradient)
 
-    def _hook(self, number: int, spans: Spans, x: Tensor) -> Tensor:
-        answer = self._answers.pop(number) if number in self._answers else self._callbacks[number](spans, x)
-        return x if answer is None else answer
-
-    def _edit(self, edit: EditOp, x: Tensor) -> Tensor:
-        return edited(x, edit, self._spec.tensors, self._tokens)
+    def _hook(self, spans: Spans, number: int, x: Tensor) -> Tensor | None:
+        return self._answers.pop(number) if number in self._answers else self._callbacks[number](spans, x)
 
     @cached_property
     def _tokens(self) -> TokenTable:

@@ -103,7 +103,7 @@ def with_own_captures(
             captures[number], sites=[], reduction=None, logit_tokens=None, targets=None
         )
         for site in capture.sites:
-            writes.setdefault(site, []).append(CallbackOp(len(callbacks)))
+            writes.setdefault(site, []).append(CallbackOp(len(callbacks), keeps_values=True))
             callbacks.append(partial(capture.take, site, sites[site].writable))
             vars(callbacks[-1])["runs_anywhere"] = True
 

@@ -13,9 +13,9 @@ from .registry import AttachedHook
 class GradientChange(NamedTuple):
     """What a backward hook did."""
 
-    # The gradient that it was given, if it changed that in place.
-    in_place: Tensor | None = None
-    returned: Tensor | None = None
+    # The gradient that it was given, as it left it. A write through `.data` or NumPy leaves no other trace.
+    in_place: Tensor
+    returned: Tensor | None
 
 
 GradientCallback = Callable[[Tensor], GradientChange | None]
@@ -24,9 +24,13 @@ GradientCallback = Callable[[Tensor], GradientChange | None]
 def run_backward_hook(hook: AttachedHook, layout: PaddedRows | None, gradient: Tensor) -> GradientChange:
     """`layout` is None for a gradient that is padded already."""
     shown = gradient.clone() if layout is None else layout.pad(hook.site, gradient, filler=0.0)
-    version, result = shown._version, untupled(hook.function(shown, hook=hook.point))
-    both = shown if shown._version != version else None, None if result is None else checked_result(hook, result, shown)
-    return GradientChange(*(x if x is None or layout is None else layout.unpad(hook.site, x) for x in both))
+    result = untupled(hook.function(shown, hook=hook.point))
+    returned = None if result is None else checked_result(hook, result, shown)
+    if layout is None:
+        return GradientChange(shown, returned)
+    return GradientChange(
+        layout.unpad(hook.site, shown), None if returned is None else layout.unpad(hook.site, returned)
+    )
 
 
 def with_backward_hooks(x: Tensor, forward: Callable[[Tensor], Tensor], hooks: list[GradientCallback]) -> Tensor:
@@ -37,12 +41,15 @@ def with_backward_hooks(x: Tensor, forward: Callable[[Tensor], Tensor], hooks: l
         returned.clear()
         for hook in hooks:
             if gradient is not None and (change := hook(gradient)):
-                gradient = gradient if change.in_place is None else change.in_place
+                gradient = change.in_place
                 returned[:] = returned if change.returned is None else [change.returned]
         return returned.pop() if returned and is_plain else gradient
 
     y = forward(x)
     is_plain = y is x
+    if hooks and not (x.requires_grad or y.requires_grad):
+        # After the forward hooks, which so get a leaf, as in a frozen model, and may start the graph themselves.
+        y = y.detach().requires_grad_()
     if not hooks or not y.requires_grad:
         return y
     if x.requires_grad and not is_plain:

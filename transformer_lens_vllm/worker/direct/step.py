@@ -17,8 +17,8 @@ from ..tensor_parallel import TensorParallel
 from .kernel_watch import KernelWatch
 from .split_graph import SplitGraph
 
-# A hook's answer with no graph (None if it had the values of its rows), its version, and whether it had a graph.
-_Answer = tuple[Tensor | None, int, bool] | None
+# A hook's answer with no graph (None if it had the values of its rows), and whether it had a graph.
+_Answer = tuple[Tensor | None, bool] | None
 
 
 class EarlyExit(Exception):
@@ -96,8 +96,9 @@ class DirectStep(Step):
         if answer is None:
             self._answers.append(None)
         else:
-            kept = None if callback.keeps_values else answer.detach()
-            self._answers.append((kept, answer._version, answer.requires_grad))
+            # A copy, since the user may write to the hook's result before the backward pass.
+            kept = None if callback.keeps_values else answer.detach().clone()
+            self._answers.append((kept, answer.requires_grad))
         return answer
 
     def _answer(self, job_slice: JobSlice, callback: CallbackOp, rows: Tensor) -> Tensor | None:
@@ -117,9 +118,7 @@ class DirectStep(Step):
 def _repeated(recorded: _Answer, rows: Tensor) -> Tensor | None:
     if recorded is None:
         return None
-    answer, version, had_graph = recorded
+    answer, had_graph = recorded
     if answer is None:
         answer = rows.clone()
-    elif answer._version != version:
-        raise RuntimeError("A hook's result was changed in place after its call, and the backward pass needs it.")
     return answer.detach().requires_grad_(had_graph)
