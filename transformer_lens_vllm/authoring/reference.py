@@ -255,6 +255,9 @@ def _embeddings(trace: Trace) -> Values:
     for event in trace.before:
         if event.kind == "norm" and same(event.outputs[0], stream):
             return {EMBED: _rows(event.inputs[0])}
+        if event.kind == "linear" and same(event.inputs[0], stream):
+            # Gemma 4's per-layer embedding. This copy has the gradient of both readers.
+            return {EMBED: _rows(event.inputs[0])}
         if event.kind == "add" and same(event.outputs[0], stream) and len(event.inputs) == 2:
             tables = _of_kind(trace.before, "embedding")
             for positions, tokens in (event.inputs, event.inputs[::-1]):

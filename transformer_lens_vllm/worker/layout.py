@@ -41,6 +41,8 @@ class Layout:
     overlay: Overlay
     roles: dict[str, NamedModule]
     blocks: list[Block]
+    # A layer that reads the token embedding before the first block does.
+    embedding_reader: NamedModule | None = None
 
     def plain_attention(self) -> list[nn.Module]:
         """The layers that take queries, keys and values, and return each token's heads."""
@@ -110,7 +112,14 @@ def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: 
             if overlay.conventions.one_branch:
                 del block.roles["attn" if block.roles.keys() & {"mlp_out", "experts"} else "mlp"]
             blocks.append(block)
-    return Layout(overlay, roles, blocks)
+    return Layout(overlay, roles, blocks, _embedding_reader(model, stack) if first_stage else None)
+
+
+def _embedding_reader(model: nn.Module, stack: NamedModule) -> NamedModule | None:
+    """Gemma 4 projects the embedding into every block. No overlay names that layer, so none can leave it out."""
+    decoder_path, name = stack.path.rpartition(".")[0], "per_layer_model_projection"
+    module = getattr(model.get_submodule(decoder_path), name, None)
+    return None if module is None else NamedModule(module, f"{decoder_path}.{name}")
 
 
 def _find_all(parent: NamedModule, roles: dict[str, list[str]], overlay: Overlay) -> dict[str, NamedModule]:
