@@ -6,8 +6,12 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.autograd.functional import hvp, jacobian, jvp
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from transformer_lens_vllm import VLLMBridge, edits
+from transformer_lens_vllm.protocol.unembed import project
 
 from .ranks import ask_workers
 from .support import assert_close, random_tokens, random_vector
@@ -236,3 +240,176 @@ def test_gradients_pass_through_saes_and_a_transcoder_across_layers(bridge, tiny
         return kept | {f"W_enc {number}": sae.W_enc.grad for number, sae in enumerate(saes)}
 
     assert_same_gradients(run(bridge), run(boot_sae_oracle(tiny("llama"))))
+
+
+def steered(model, site, return_type="loss", **options):
+    """The model's output as a function of a vector that a hook adds at `site`."""
+
+    def output(vector):
+        hooks = [(site, lambda x, hook: x + vector.to(x))]
+        return model.run_with_hooks(TOKENS, fwd_hooks=hooks, return_type=return_type, **options).cpu()
+
+    return output
+
+
+@pytest.mark.parametrize("site", [POST, "blocks.3.hook_attn_out", PRE])
+def test_second_derivatives_are_right_on_one_rank_and_raise_on_several(bridge, llama_oracle, site):
+    start, direction = random_vector(128) / 10, random_vector(128, seed=1)
+
+    def through_backward(model):
+        vector = start.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(
+            steered(model, site, attention_mask=RAGGED)(vector), vector, create_graph=True
+        )
+        gradient.square().sum().backward()
+        return vector.grad
+
+    def hessian_times_vector(model):
+        return hvp(steered(model, site), start, direction)[1]
+
+    def tangent(model):
+        return jvp(steered(model, site, "logits"), start, direction)[1]
+
+    for derive in (through_backward, hessian_times_vector, tangent):
+        if len(bridge._context.info.ranks) == 1:
+            assert_close(derive(bridge), derive(llama_oracle), what=derive.__name__)
+        else:
+            with pytest.raises(NotImplementedError, match="Second derivatives"):
+                derive(bridge)
+    assert_close(*(jacobian(steered(each, site), start, create_graph=True) for each in (bridge, llama_oracle)))
+
+
+def test_batched_gradients_are_transformer_lens(bridge, llama_oracle):
+    def run(model):
+        logits = steered(model, EARLY, "logits", attention_mask=RAGGED)
+        whole = jacobian(lambda vector: logits(vector)[:, 3, 7], random_vector(128), vectorize=True)
+        vector = random_vector(128).requires_grad_()
+        fwd_hooks = [("blocks.1.attn.hook_pattern", lambda x, hook: x * 1.5)]
+        with model.hooks(fwd_hooks=fwd_hooks, bwd_hooks=[(Z, lambda gradient, hook: gradient * 2)]):
+            losses = steered(model, EARLY, attention_mask=RAGGED, loss_per_token=True)(vector)
+            weights = random_vector(2, *losses.shape)
+            (hooked,) = torch.autograd.grad(losses, vector, weights, is_grads_batched=True)
+        return {"jacobian": whole, "hooked": hooked}
+
+    assert_same_gradients(run(bridge), run(llama_oracle))
+
+
+def assert_the_cache_has_the_gradients_of_incl_bwd(bridge, **options):
+    options |= {"return_type": "loss", "attention_mask": RAGGED}
+    _, expected = bridge.requires_grad_(False).run_with_cache(TOKENS, incl_bwd=True, **options)
+    loss, cache = bridge.requires_grad_(True).run_with_cache(TOKENS, **options)
+    names = [name for name in cache if name != "unembed.hook_out"]
+    for name, gradient in zip(names, torch.autograd.grad(loss, [cache[name] for name in names]), strict=True):
+        assert_close(gradient, expected[f"{name}_grad"], what=name)
+
+
+def test_a_ragged_batchs_whole_cache_is_part_of_the_graph(bridge):
+    assert_the_cache_has_the_gradients_of_incl_bwd(bridge)
+
+
+def test_in_compatibility_mode_the_cache_has_the_processed_models_gradients(tiny):
+    with VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
+        for refactored in (False, True):
+            bridge.enable_compatibility_mode(refactor_factored_attn_matrices=refactored)
+            assert_the_cache_has_the_gradients_of_incl_bwd(bridge)
+            for name in [name for name in bridge.hook_dict if name.startswith("blocks.1.") and name in bridge.coverage]:
+                if not name.endswith(("hook_result", "_input", "hook_attn_in", "hook_mlp_in")):
+                    assert_the_cache_has_the_gradients_of_incl_bwd(bridge, names_filter=name)
+
+
+def test_a_float16_unembedding_has_a_second_derivative():
+    matrix, direction = random_vector(16, 40).half(), random_vector(2, 16, seed=1).half()
+    _, tangent = jvp(lambda rows: project(rows, matrix, None), random_vector(2, 16).half(), direction)
+    assert_close(tangent, direction.float() @ matrix.float())
+
+
+def zero_through_data(x, hook):
+    x.data[..., :20] = 0
+
+
+def replace_data(x, hook):
+    x.data = x.data * 3
+
+
+@pytest.mark.parametrize("write", [zero_through_data, replace_data])
+@pytest.mark.parametrize("site", [Z, "unembed.hook_out"])
+def test_a_write_to_a_gradients_data_acts(bridge, llama_oracle, write, site):
+    def returning(x, hook):
+        own = x.clone()
+        write(own, hook)
+        return own
+
+    ours = gradients_of(bridge, [EARLY], bwd_hooks=[(site, write)], attention_mask=RAGGED)
+    assert_same_gradients(
+        ours, gradients_of(llama_oracle, [EARLY], bwd_hooks=[(site, returning)], attention_mask=RAGGED)
+    )
+
+
+def test_a_later_write_to_what_a_hook_returned_changes_no_gradient(bridge, llama_oracle):
+    patch = random_vector(3, 9, 192).to(bridge.cfg.device)
+    hooks = [("blocks.1.mlp.hook_pre", lambda x, hook: patch.to(x.device))]
+    expected = gradients_of(llama_oracle, [EARLY], fwd_hooks=hooks)
+    # In the backward pass, this one runs before the block of the first runs again.
+    spoil = [(POST, lambda gradient, hook: zero_through_data(patch, hook))]
+    assert_same_gradients(gradients_of(bridge, [EARLY], fwd_hooks=hooks, bwd_hooks=spoil), expected)
+
+
+@pytest.mark.parametrize("site", ["hook_embed", Z, "unembed.hook_out"])
+def test_a_hook_may_start_the_graph_where_there_is_a_backward_hook(bridge, llama_oracle, site):
+    leaves = []
+
+    def start_graph(x, hook):
+        x.requires_grad = True
+        leaves.append(x)
+        return x
+
+    expected = gradients_of(llama_oracle, [site], attention_mask=RAGGED)
+    assert_same_gradients(gradients_of(bridge, [site], [(site, start_graph)], attention_mask=RAGGED), expected)
+    assert_close(leaves[0].grad, expected[site])
+
+
+def test_forward_mode_and_torch_func_are_refused_by_name(llama, llama_oracle):
+    start, direction = random_vector(128), random_vector(128, seed=1)
+    loss = steered(llama, PRE, attention_mask=RAGGED)
+
+    def edited(vector):
+        return llama.run_with_hooks(["w5 w6", "w7"], fwd_hooks=[(PRE, edits.Add(vector))])
+
+    def as_input(vector):
+        return llama(vector.expand(1, 2, 128))
+
+    for function in (loss, edited, as_input):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="dual_level"):
+            function(forward_ad.make_dual(start, direction))
+        for transform in (torch.func.grad, torch.func.jacrev, torch.func.jacfwd):
+            with pytest.raises(NotImplementedError, match=r"torch\.func"):
+                transform(function)(start)
+    assert_close(loss(start), steered(llama_oracle, PRE, attention_mask=RAGGED)(start))
+
+
+class CountElements(TorchDispatchMode):
+    """Counts the numbers that this thread's operations make."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.count += result.numel() if isinstance(result, torch.Tensor) else 0
+        return result
+
+
+@pytest.mark.parametrize("is_learned", [True, False])
+def test_an_edit_for_each_prompt_costs_in_proportion(llama, llama_oracle, is_learned):
+    def run(model, n_prompts):
+        vectors = [random_vector(128, seed=seed).requires_grad_(is_learned) for seed in range(n_prompts)]
+        own = [edits.Add(vector, 1 + number / 100, positions=number % 4) for number, vector in enumerate(vectors)]
+        start = torch.zeros(128, requires_grad=True)
+        hooks = [(EARLY, edits.Add(start)), (POST, edits.PerPrompt(own))]
+        loss = model.run_with_hooks(random_tokens(n_prompts, 5), fwd_hooks=hooks, return_type="loss")
+        with CountElements() as made, torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
+        return torch.stack([each.grad for each in (start, *vectors) if each.requires_grad]), made.count
+
+    (gradients, few), (_, many) = run(llama, 20), run(llama, 200)
+    assert_close(gradients, run(llama_oracle, 20)[0])
+    assert many < 11 * few
