@@ -157,14 +157,15 @@ class WeightMethods(TextMethods):
         self._context.weights.reset()
 
     def tokens_to_residual_directions(self, tokens: str | int | Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
-        """The columns of `W_U` for a token's text, its id, or a tensor of ids. One token gives `[d_model]`.
+        """A copy of `W_U`'s columns for a token's text, its id, or a tensor of ids. One token gives `[d_model]`.
 
         Examples:
             >>> bridge.tokens_to_residual_directions(" Paris").shape
             torch.Size([768])
         """
         ids = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
-        return self.W_U.T[int(ids) if ids.numel() == 1 else ids.to(self.W_U.device)]
+        # One column would be a view, through which a write would edit the model.
+        return self.W_U.T[int(ids) if ids.numel() == 1 else ids.to(self.W_U.device)].clone()
 
     def accumulated_bias(
         self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True

@@ -116,7 +116,9 @@ class Weight(Tensor):
                 result = func(*args, **kwargs)
             for (view, memory), version in zip(views, versions, strict=True):
                 if (version is None and _is_in_place(name)) or _version(view) != version:
-                    memory.report(_written(view, args[1]) if name == "__setitem__" else view)
+                    # The value that is assigned may be a view too, and the index is not about it.
+                    is_target = name == "__setitem__" and view is args[0]
+                    memory.report(_written(view, args[1]) if is_target else view)
             return _tracked(result, views, name == "detach")
 
     @property
