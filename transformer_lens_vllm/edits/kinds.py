@@ -71,7 +71,16 @@ class Edit:
 
     def is_plain(self) -> bool:
         """Whether its attributes say all that it does. A subclass's own methods may do anything."""
-        return all(getattr(type(self), name) is getattr(Edit, name) for name in ("__call__", "resolve", "arranged"))
+        return not self.own_methods()
+
+    def own_methods(self) -> set[str]:
+        """The names of those of `Edit`'s methods that this edit's class, or the edit itself, replaces."""
+        kind = type(self)
+        return {name for name in _METHODS if name in vars(self) or getattr(kind, name) is not getattr(Edit, name)}
+
+    def selects_all(self) -> bool:
+        """Whether it is known to act at every position of any sequence."""
+        return self.positions is None and "resolve" not in self.own_methods()
 
     def resolve(self, n_prompt: int, n_total: int) -> Positions:
         """Absolute positions in a sequence of `n_prompt` prompt tokens that may grow to `n_total`."""
@@ -122,6 +131,10 @@ class Edit:
                 f"{type(self).__name__} needs a direction, and this vector's length is zero or not finite."
             )
         return value / length
+
+
+# All that take part in what an edit does.
+_METHODS = ("__call__", "resolve", "arranged", "directions", "expanded", "is_direction", "_unit_if_needed")
 
 
 class Add(Edit):

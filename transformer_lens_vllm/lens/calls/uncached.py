@@ -6,6 +6,7 @@ import torch
 from msgspec.structs import replace as with_fields
 
 from ..._utils.detokenizer import StopStrings
+from ...edits import Edit
 from ...protocol.backend import JobResult
 from ..hooks.frozen import is_built_in
 from ..text.batch import Batch
@@ -57,9 +58,8 @@ class UncachedGeneration(Generation):
         given += ["`logprobs`"] * self.has_logprobs()
         given += ["`structured_outputs`"] * bool(self._spec.sampler.structured_outputs)
         given += ["`bridge.record`"] * bool(self._context.recorders)
-        given += [
-            "an edit of chosen positions or prompts" for edit in edits if getattr(edit, "positions", 0) is not None
-        ]
+        if not all(isinstance(edit, Edit) and edit.selects_all() for edit in edits):
+            given.append("an edit of chosen positions or prompts")
         if given:
             raise NotImplementedError(
                 f"With Python hooks, use_past_kv_cache=False runs each step anew, and cannot have {given[0]}. "

@@ -90,7 +90,7 @@ class Writes:
             raise ValueError(f"{edit!r} on {site} has values for {n_rows} prompts, and edits {n_edited}.")
         rows: Iterable[int] = range(len(batch)) if only_prompt is None else batch.rows_of(only_prompt)
         by_prompt = n_rows > 1 and batch.n_samples == 1
-        if edit.positions is None and n_places == 1 and (n_rows == 1 or by_prompt):
+        if edit.selects_all() and n_places == 1 and (n_rows == 1 or by_prompt):
             groups = {(Positions(), 0, 0): list(rows)}
         else:
             alike: dict[tuple[int, ...], list[int]] = {}
@@ -168,7 +168,15 @@ class Writes:
         key_axis, features = has_key_axis(site), self._features(site, edit)
         # All that `arranged` reads, so that edits which share a tensor share its upload.
         learned_scale = edit.scale if isinstance(edit.scale, Tensor) else None
-        form = edit.kind, edit.is_direction(), type(edit.positions), bool(edit.part), features, key_axis
+        form = (
+            edit.kind,
+            edit.is_direction(),
+            type(edit.positions),
+            edit.selects_all(),
+            bool(edit.part),
+            features,
+            key_axis,
+        )
         key = edit.value, id(learned_scale), *form
         if key not in self._values:
             try:
@@ -183,7 +191,7 @@ class Writes:
         return self._values[key]
 
     def _gaps_closed(self, site: str, edit: Edit, value: Tensor) -> Tensor:
-        is_padded = edit.positions is None and value.shape[1] == self._batch.padding.width
+        is_padded = edit.selects_all() and value.shape[1] == self._batch.padding.width
         if has_key_axis(site) and value.shape[-1] > 1:
             raise NotImplementedError(f"With gaps in attention_mask, give {edit!r} on {site} as a Python hook.")
         return self._batch.gaps_closed(value) if is_padded else value
@@ -199,7 +207,7 @@ class Writes:
         reached = len(positions.within(0, n_total)[0])
         if n_places in (1, reached):
             return positions if reached else Positions(0, 0), 0
-        if edit.positions is None and n_places == padding.width + self._n_new:
+        if edit.selects_all() and n_places == padding.width + self._n_new:
             return positions, padding.columns[row]
         raise ValueError(
             f"{edit!r} on {site} has values for {n_places} positions, and selects {reached} of prompt {row}. "

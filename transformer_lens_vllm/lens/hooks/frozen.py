@@ -10,10 +10,10 @@ from ...edits import Edit, PerPrompt
 
 def is_built_in(function: Any) -> bool:
     """Whether the engine can do what calling this would do. A subclass may do anything."""
-    kind = type(function)
     if isinstance(function, Edit):
-        return kind.__call__ is Edit.__call__ and kind.arranged is Edit.arranged
-    return isinstance(function, PerPrompt) and kind.__call__ is PerPrompt.__call__
+        # A call asks the edit for each prompt's positions, so a `resolve` of its own acts there too.
+        return function.own_methods() <= {"resolve"}
+    return isinstance(function, PerPrompt) and type(function).__call__ is PerPrompt.__call__
 
 
 class EditCopier:
