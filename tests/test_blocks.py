@@ -1,6 +1,7 @@
 """Whose calls a `with bridge.hooks(...)` block reaches."""
 
 import asyncio
+import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +14,6 @@ from .support import assert_close, random_tokens, random_vector
 PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
 TOKENS = random_tokens(1, 3)
 A, B = ([(PRE, edits.Add(random_vector(128, seed=seed)))] for seed in (1, 2))
-
-pytestmark = pytest.mark.filterwarnings("error:This call gets the hooks")
 
 
 def sweep(model):
@@ -64,14 +63,31 @@ def test_a_block_belongs_to_its_task_and_to_those_made_inside_it(llama, call):
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_a_thread_gets_its_own_block_or_else_another_threads_with_a_warning(llama, call):
+def test_a_thread_gets_its_own_block_and_without_one_is_refused(llama, call):
     plain, with_a, with_b = (alone(llama, call, hooks) for hooks in ([], A, B))
     with ThreadPoolExecutor(1) as pool, llama.hooks(A):
         assert_close(pool.submit(alone, llama, call, B).result(), with_b)
         assert_close(pool.submit(alone, llama, call, []).result(), plain)
-        with pytest.warns(UserWarning, match="another thread"):
-            assert_close(pool.submit(call, llama).result(), with_a)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"Another thread.*`with bridge.hooks\(\):`"):
+                pool.submit(call, llama).result()
+        assert_close(pool.submit(contextvars.copy_context().run, call, llama).result(), with_a)
         assert_close(call(llama), with_a)
+
+
+def test_another_threads_block_refuses_only_the_calls_that_it_could_change(llama):
+    x, seen = random_vector(1, 3, 128), []
+    with ThreadPoolExecutor(1) as pool:
+        with llama.hooks(bwd_hooks=[(PRE, lambda gradient, hook: None)]), pytest.raises(RuntimeError, match="Another"):
+            pool.submit(llama, TOKENS).result()
+        with llama.hooks([("ln_final.hook_scale", lambda scale, hook: seen.append(scale))]):
+            for call in (llama.ln_final, llama.ln_final.hook_scale, lambda _: llama.generate(TOKENS, 1)):
+                with pytest.raises(RuntimeError, match="Another thread"):
+                    pool.submit(call, x).result()
+            assert_close(pool.submit(llama.unembed, x).result(), llama.unembed(x))
+        with llama.hooks():
+            assert_close(pool.submit(llama, TOKENS).result(), llama(TOKENS))
+    assert not seen
 
 
 def test_threads_that_open_and_leave_blocks_at_once_keep_their_own(llama, llama_oracle):

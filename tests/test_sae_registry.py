@@ -63,7 +63,7 @@ def test_hooks_on_features_stay_with_their_sae_until_reset(bridge):
     assert seen == ["own", FEATURES, "own", FEATURES, "own"]
 
 
-def test_tasks_keep_their_own_saes_and_a_pools_thread_is_warned(bridge, llama_oracle):
+def test_tasks_keep_their_own_saes_and_a_pools_thread_is_refused(bridge, llama_oracle):
     saes = [random_sae(PRE, seed=seed) for seed in range(2)]
 
     async def run(sae):
@@ -79,8 +79,10 @@ def test_tasks_keep_their_own_saes_and_a_pools_thread_is_warned(bridge, llama_or
         assert_close(logits, spliced(llama_oracle, sae)[0])
         assert_close(cache["blocks.1.hook_in.hook_sae_acts_post"], sae.encode(clean))
     with ThreadPoolExecutor(1) as pool:
-        with bridge.saes(saes[0]), pytest.warns(UserWarning, match="another thread"):
-            assert_close(pool.submit(bridge, TOKENS).result(), spliced(llama_oracle, saes[0])[0])
+        with bridge.saes(saes[0]):
+            with pytest.raises(RuntimeError, match=r"Another thread.*`with bridge.saes\(\):`"):
+                pool.submit(bridge, TOKENS).result()
+            assert_close(pool.submit(bridge.saes()(lambda: bridge(TOKENS))).result(), llama_oracle(TOKENS))
         seen = []
         look = [(LATE, lambda x, hook: seen.append(pool.submit(lambda: bridge.acts_to_saes).result()))]
         bridge.run_with_hooks_with_saes(TOKENS, saes=saes[0], fwd_hooks=look)

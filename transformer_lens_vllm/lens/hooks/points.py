@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Set
 from typing import Any, Literal
 
+from torch import Tensor
 from transformer_lens.hook_points import HookPoint, LensHandle
 
 from ..sealed import Sealed, refuse_change
@@ -13,6 +14,8 @@ from .scopes import Scope, Scopes
 LOCK = threading.RLock()
 
 Direction = Literal["fwd", "bwd"]
+# A point's name and a value -> what the caller's hooks there make of it.
+PointRunner = Callable[[str, Tensor], Tensor]
 
 
 class BridgeHookPoint(Sealed, HookPoint):
@@ -24,10 +27,15 @@ class BridgeHookPoint(Sealed, HookPoint):
         "training ctx fwd_hooks bwd_hooks _is_adding _forward_hooks _backward_hooks _is_full_backward_hook".split()
     )
 
-    def __init__(self, name: str, used: dict[str, "BridgeHookPoint"], scopes: Scopes) -> None:
+    def __init__(self, name: str, used: dict[str, "BridgeHookPoint"], scopes: Scopes, run: PointRunner) -> None:
         super().__init__()
         self.name, self._used, self._scopes, self._is_adding = name, used, scopes, False
+        self._run = run
         self.seal(name)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """torch would run the hooks of every thread's block, and none of those under the site's other names."""
+        return self._run(self.name, x)
 
     def add_hook(
         self,

@@ -1,20 +1,21 @@
 """A bridge's hooks. They live on TransformerLens' own `HookPoint`s, and each call takes a snapshot of them."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
+from ..saes.names import site_named
 from ..saes.registry import SAERegistry
 from .frozen import EditCopier
 from .names import HookNames
 from .points import LOCK, BridgeHookPoint, Direction
-from .scopes import Scopes
+from .scopes import Scopes, refuse_other_threads_block
 
 HookFunction = Callable[..., Any]
 HookTarget = str | Callable[[str], bool]
@@ -37,14 +38,18 @@ class HookRegistry:
         self._names = names
         self._used_points: dict[str, BridgeHookPoint] = {}
         self._scopes = Scopes()
-        self.saes = SAERegistry(self._scopes)
+        self.saes = SAERegistry(lambda name: BridgeHookPoint(name, {}, self._scopes, self._run_point))
         names.of_sae_site = self.saes.names
         self._attached: Callable[[], list[AttachedHook]] = partial(self._find_attached, "fwd")
         self.points: dict[str, HookPoint] = {
-            name: BridgeHookPoint(name, self._used_points, self._scopes)
+            name: BridgeHookPoint(name, self._used_points, self._scopes, self._run_point)
             for of_site in names.of_site.values()
             for name in of_site
         }
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy of a module holds the same bridge, so its points need no copy of every other point."""
+        return self
 
     def hook_dict(self) -> dict[str, HookPoint]:
         """With the points inside the SAEs that the caller has attached."""
@@ -97,21 +102,29 @@ class HookRegistry:
         self._names.with_gradients({hook.point.name: hook.site for hook in hooks}, strict=True)
         return hooks
 
-    def _find_attached(self, dir: Direction) -> list[AttachedHook]:
+    def at_point(self, name: str, dir: Direction) -> list[AttachedHook]:
+        """The attached hooks of one site, under any of its names."""
+        wanted = site_named(name, self._names.aliases)
+        return self._find_attached(dir, lambda site: site == wanted)
+
+    def _run_point(self, name: str, x: Tensor) -> Tensor:
+        # That module imports this one.
+        from .local import run_point
+
+        return run_point(self, name, x)
+
+    def _find_attached(self, dir: Direction, reaches: Callable[[str], bool] = lambda site: True) -> list[AttachedHook]:
         with LOCK:
             own = self._scopes.own()
-            # A pool's thread does not inherit the block that gave it its work.
-            borrowed = set() if own else self._scopes.of_other_threads()
             points = [*self._used_points.values(), *self.saes.points().values()]
-            attached = [(point, point.handles_for(own or borrowed, dir)) for point in points]
-            saes = self.saes.attached(warns=True) if dir == "fwd" else []
-            borrows = borrowed and any(each.hook.id in self._scopes.of_hook for _, some in attached for each in some)
-        if borrows:
-            warnings.warn(
-                "This call gets the hooks of a `with bridge.hooks(...)` block that another thread has open. Pass them "
-                "as fwd_hooks, or open a block in this thread; an empty one keeps the others' hooks out.",
-                stacklevel=1,
-            )
+            points = [point for point in points if reaches(site_named(point.name, self._names.aliases))]
+            if not own:
+                self._check_other_threads(points, dir)
+            attached = [(point, point.handles_for(own, dir)) for point in points]
+            saes = []
+            if dir == "fwd":
+                self.saes.check_other_threads(lambda sae: reaches(sae.site))
+                saes = [sae for sae in self.saes.attached() if reaches(sae.site)]
         ranked = []
         for point, handles in attached:
             # Handles are numbered as they are made. One that stands before an older one was prepended.
@@ -121,3 +134,11 @@ class HookRegistry:
                 ranked.append((-handle.hook.id if prepended else handle.hook.id, hook))
         first = [AttachedHook(sae.site, self.points[sae.spellings[0]], sae) for sae in saes]
         return first + [hook for _, hook in sorted(ranked, key=lambda pair: pair[0])]
+
+    def _check_other_threads(self, points: list[BridgeHookPoint], dir: Direction) -> None:
+        foreign = self._scopes.of_other_threads()
+        if not foreign:
+            return
+        handles = (handle for point in points for handle in point.handles_for(foreign, dir))
+        if any(handle.hook.id in self._scopes.of_hook for handle in handles):
+            raise refuse_other_threads_block("hooks", "hooks")

@@ -53,3 +53,12 @@ class Scopes:
     def of_other_threads(self) -> set[Scope]:
         thread = threading.get_ident()
         return {scope for scope in self._open.copy() if scope.thread != thread}
+
+
+def refuse_other_threads_block(method: str, what: str) -> RuntimeError:
+    """A pool's thread does not inherit the block that gave it its work, so it looks like any unrelated thread."""
+    return RuntimeError(
+        f"Another thread has a `with bridge.{method}(...)` block open, and this one has none, so it is unclear whether "
+        f"this call should get that block's {what}. Open a block in this thread: with the same {what} to get them, or "
+        f"an empty `with bridge.{method}():` to keep them out."
+    )

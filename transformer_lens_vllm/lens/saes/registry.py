@@ -1,13 +1,12 @@
 """Which SAEs a call gets, and the hook points inside them."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..hooks.points import LOCK, BridgeHookPoint
-from ..hooks.scopes import Scope, Scopes
+from ..hooks.scopes import Scope, Scopes, refuse_other_threads_block
 from .attached import AttachedSAE
 
 
@@ -21,34 +20,32 @@ class _Entry(NamedTuple):
 class SAERegistry:
     """As with hooks, a `with` block's SAEs are for its thread or task. They hide the SAEs that they replace."""
 
-    def __init__(self, scopes_of_hooks: Scopes) -> None:
+    def __init__(self, make_point: Callable[[str], BridgeHookPoint]) -> None:
         # Oldest first. The list is replaced and never changed, so it can be read without the lock.
         self._entries: list[_Entry] = []
         self._scopes = Scopes()
-        # The blocks that stand around one call. No other thread borrows them.
+        # The blocks that stand around one call. No other thread's call can be meant to get them.
         self._private: set[Scope] = set()
-        self._scopes_of_hooks = scopes_of_hooks
+        self._make_point = make_point
         # As in SAELens, a hook on a feature stays with its SAE, and runs whenever that is attached.
         self._points: WeakKeyDictionary[Any, dict[str, BridgeHookPoint]] = WeakKeyDictionary()
 
-    def attached(self, warns: bool = False) -> list[AttachedSAE]:
+    def attached(self) -> list[AttachedSAE]:
         """Those that a call made here and now gets."""
-        if not (entries := self._entries):
+        if not self._entries:
             return []
-        own = self._scopes.own()
-        # A pool's thread does not inherit the block that gave it its work.
-        borrowed = set() if own - self._private else self._scopes.of_other_threads() - self._private
-        if warns and any(entry.scope in borrowed for entry in entries):
-            warnings.warn(
-                "This call gets the SAEs of a `with bridge.saes(...)` block that another thread has open. "
-                "Open a block in this thread; an empty one keeps the others' SAEs out.",
-                stacklevel=1,
-            )
-        seen, saes = {None, *own, *borrowed}, list[AttachedSAE]()
-        for sae, scope in entries:
-            if scope in seen:
-                saes = [*(other for other in saes if not sae.replaces(other)), sae]
+        saes: list[AttachedSAE] = []
+        for sae, _ in self._own_entries():
+            saes = [*(other for other in saes if not sae.replaces(other)), sae]
         return saes
+
+    def check_other_threads(self, matters: Callable[[AttachedSAE], bool]) -> None:
+        """Raise if the caller is in no block, and another thread's has an SAE that matters to it."""
+        if not self._entries or self._scopes.own() - self._private:
+            return
+        foreign = self._scopes.of_other_threads() - self._private
+        if any(scope in foreign and matters(sae) for sae, scope in self._entries):
+            raise refuse_other_threads_block("saes", "SAEs")
 
     def names(self, only_cached: bool = False) -> dict[str, list[str]]:
         """Each site inside an attached SAE, with its names."""
@@ -101,7 +98,7 @@ class SAERegistry:
     def _append(self, sae: AttachedSAE, scope: Scope | None) -> None:
         points = self._points.setdefault(sae.sae, {})
         for names in sae.names().values():
-            points |= {name: BridgeHookPoint(name, {}, self._scopes_of_hooks) for name in names if name not in points}
+            points |= {name: self._make_point(name) for name in names if name not in points}
         self._entries = [*self._entries, _Entry(sae, scope)]
 
     def _drop(self, entries: list[_Entry]) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 
 from ...protocol.model_info import ModelInfo
-from ...protocol.sites import BLOCK_NORMS, FINAL, block_site
+from ...protocol.sites import BLOCK_NORMS, EMBED, FINAL, block_site
 from ..calls.modules import run_attention, run_block, run_mlp
 from ..context import HasContext
+from ..hooks.local import run_point
 from ..interface.component import Component
 from ..sealed import Sealed
 from .tensor import refuse_gradient
@@ -87,6 +88,10 @@ class View(_Weightless, Component):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{self._path} runs only inside the engine. Use a hook to read or set its input.")
 
+    def _hooked(self, leaf: str, x: Tensor) -> Tensor:
+        """For the parts that run in this process, which a hook may therefore call."""
+        return run_point(self._owner._context.hooks, f"{self._path}.{leaf}", x)
+
 
 class BlockView(View):
     """`blocks[i]`, which can be called on the stream."""
@@ -141,24 +146,43 @@ class NormView(View):
         return None if self.uses_rms_norm else self.b
 
     def forward(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
-        wide = x.float() if self.uses_rms_norm else x.float() - x.float().mean(dim=-1, keepdim=True)
-        normalized = wide / (wide.square().mean(dim=-1, keepdim=True) + self.eps).sqrt()
-        return (normalized * self.w.to(x.device) + self.b.to(x.device)).to(x.dtype)
+        wide = self._hooked("hook_in", x).float()
+        if not self.uses_rms_norm:
+            wide = wide - wide.mean(dim=-1, keepdim=True)
+        scale = self._hooked("hook_scale", (wide.square().mean(dim=-1, keepdim=True) + self.eps).sqrt())
+        normalized = self._hooked("hook_normalized", wide / scale)
+        return self._hooked("hook_out", (normalized * self.w.to(x.device) + self.b.to(x.device)).to(x.dtype))
 
 
 class EmbedView(View):
     """`bridge.embed`, which can be called on token ids."""
 
     def forward(self, tokens: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
-        return self.W_E[tokens]
+        context = self._owner._context
+        settings = context.backend.hf_config.get_text_config()
+        ids = self._hooked("hook_in", torch.as_tensor(tokens, device=self.W_E.device))
+        vectors = nn.functional.embedding(ids.long(), self.W_E)
+        if settings.model_type.startswith("gemma"):
+            # Its embedding has this factor built in, rounded to the model's dtype.
+            vectors = vectors * vectors.new_tensor(settings.hidden_size**0.5)
+        if vectors.shape[-1:] != context.info.sites[EMBED].shape:
+            # Here `hook_embed` follows a projection, which is no part of this module.
+            return vectors
+        # Granite's model applies a factor after this module, and the hook shows it.
+        multiplier = getattr(settings, "embedding_multiplier", 1)
+        if multiplier == 1:
+            return self._hooked("hook_out", vectors)
+        return self._hooked("hook_out", vectors * multiplier) / multiplier
 
 
 class UnembedView(View):
     """`bridge.unembed`, which can be called on the final state."""
 
     def forward(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_vocab"]:
+        x = self._hooked("hook_in", x)
         with torch.autocast(x.device.type, enabled=False):
-            return x.to(self.W_U.dtype) @ self.W_U.to(x.device) + self.b_U.to(x.device)
+            logits = x.to(self.W_U.dtype) @ self.W_U.to(x.device) + self.b_U.to(x.device)
+        return self._hooked("hook_out", logits)
 
 
 def _per_query_head(weight: Tensor, like: Tensor) -> Tensor:
@@ -168,11 +192,13 @@ def _per_query_head(weight: Tensor, like: Tensor) -> Tensor:
 
 
 def query_key_circuit(w_q: Tensor, w_k: Tensor) -> FactoredMatrix:
-    return FactoredMatrix(w_q, rearrange(_per_query_head(w_k, w_q), "... d_model d_head -> ... d_head d_model"))
+    """The factors of a circuit are copies, so that a write to one does not edit the model."""
+    keys = rearrange(_per_query_head(w_k, w_q), "... d_model d_head -> ... d_head d_model")
+    return FactoredMatrix(w_q.clone(), keys)
 
 
 def output_value_circuit(w_v: Tensor, w_o: Tensor) -> FactoredMatrix:
-    return FactoredMatrix(_per_query_head(w_v, w_o), w_o)
+    return FactoredMatrix(_per_query_head(w_v, w_o), w_o.clone())
 
 
 def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
