@@ -38,9 +38,10 @@ def named(kinds):
     return {name: readout for name, (readout, _) in kinds.items()}
 
 
-def assert_top(values, indices, dense, what=""):
-    """Ties may come in any order."""
-    assert_close(values, dense.topk(values.shape[-1]).values, what=f"{what} values")
+def assert_top(values, indices, dense, what="", by_size=False):
+    """Features rank by size, and logits by value. Ties may come in any order."""
+    strength = torch.abs if by_size else torch.clone
+    assert_close(strength(values), strength(dense).topk(values.shape[-1]).values, what=f"{what} values")
     assert_close(values, dense.gather(-1, indices.cpu()), what=f"{what} at its indices")
     assert (indices.sort().values.diff() > 0).all()
 
@@ -54,7 +55,13 @@ def assert_row_matches(kinds, found, oracle, tokens, positions=slice(None), hook
         if isinstance(readout, readouts.Linear):
             assert_close(found[name], expected, what=name)
         else:
-            assert_top(found[f"{name}.values"], found[f"{name}.indices"], expected, name)
+            assert_top(
+                found[f"{name}.values"],
+                found[f"{name}.indices"],
+                expected,
+                name,
+                isinstance(readout, readouts.Features),
+            )
 
 
 def assert_cache_matches(kinds, cache, oracle, hooks=()):

@@ -1,7 +1,6 @@
 """Readouts over a corpus: streamed, harvested, and searched for each feature's strongest examples."""
 
 import tracemalloc
-import warnings
 from itertools import chain, pairwise
 
 import pytest
@@ -60,7 +59,7 @@ def test_pools_apply_to_readouts_and_to_the_hooks_beside_them(llama, llama_oracl
     assert_close(means["probe"], torch.stack([(x @ WEIGHT + BIAS).mean(0) for x in streams]))
     for name, encoder in {"sae": SAE, "module": module}.items():
         expected = torch.stack([encoder.encode(x).mean(0) for x in streams])
-        assert_top(means[f"{name}.values"], means[f"{name}.indices"], expected, name)
+        assert_top(means[f"{name}.values"], means[f"{name}.indices"], expected, name, by_size=True)
 
 
 def test_a_harvest_resumes_with_the_same_readouts_only(llama, tmp_path):
@@ -112,7 +111,6 @@ def assert_examples(top, dense, context, first=0, floor=-torch.inf):
     assert torch.equal(top.token_ids, torch.tensor(windows)[tokens].where(found[..., None], -1))
 
 
-@pytest.mark.filterwarnings("error:Some tokens had")
 def test_top_activations_are_those_of_transformerlens_cache(llama, llama_oracle):
     streams, sparse = activations(llama_oracle, PRE), random_sae(PRE, "TopKSAE", k=3)
     top = llama.top_activations(iter(ROWS), readouts.Features(PRE, sparse, 3), k=4, batch_tokens=12)
@@ -134,13 +132,17 @@ def test_top_activations_are_those_of_transformerlens_cache(llama, llama_oracle)
         top.examples(0)
 
 
-def test_top_activations_say_when_top_k_may_have_hidden_an_example(llama, llama_oracle):
-    with pytest.warns(UserWarning, match="Raise its `top_k`"):
-        llama.top_activations(ROWS, readouts.Features(PRE, SAE, 4), k=3)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Some tokens had")
-        top = llama.top_activations(ROWS, readouts.Features(PRE, SAE, D_SAE - 1), k=3)
-    assert_examples(top, [SAE.encode(x) for x in activations(llama_oracle, PRE)], 8, floor=0)
+@pytest.mark.parametrize("sae", [SAE, random_sae(PRE, "TopKSAE", k=9), random_sae(PRE, "GatedSAE")], ids=type)
+def test_top_activations_count_features_that_a_tokens_top_k_leaves_out(llama, llama_oracle, sae, monkeypatch):
+    dense = [sae.encode(x) for x in activations(llama_oracle, PRE)]
+    assert all(((x > 0).sum(dim=-1) > 2).all() for x in dense)
+    assert_examples(llama.top_activations(ROWS, readouts.Features(PRE, sae, 2), k=3), dense, 8, floor=0)
+    # Five tokens at a time.
+    monkeypatch.setattr("transformer_lens_vllm.protocol.readouts._OUTPUTS_AT_ONCE", 5 * D_SAE)
+    top = llama.top_activations(ROWS, readouts.Features(PRE, sae, 2), k=3, from_position=1, batch_tokens=20)
+    assert_examples(top, dense, 8, first=1, floor=0)
+    (batch,) = llama.iter_activations(ROWS, readouts={"sae": readouts.Features(PRE, sae, 2)}, pool="mean")
+    assert_top(batch["sae.values"], batch["sae.indices"], torch.stack([x.mean(dim=0) for x in dense]))
 
 
 def test_bad_searches_are_refused_and_the_next_works(llama):

@@ -162,7 +162,7 @@ def test_caching_hooks_fill_their_dict_until_they_are_removed(llama, llama_oracl
     tokens = random_tokens(2, 5)
     kept, hooks, backward = llama.get_caching_hooks()
     llama.run_with_hooks(tokens, fwd_hooks=hooks, bwd_hooks=backward)
-    assert list(kept) == list(llama.run_with_cache(tokens)[1])
+    assert set(kept) > set(llama.run_with_cache(tokens)[1])
     assert_close(kept[POST], llama_oracle.run_with_cache(tokens)[1][POST])
     kept = llama.add_caching_hooks([PRE, Z], remove_batch_dim=True)
     assert list(llama.list_hooks()) == [PRE, Z]

@@ -45,7 +45,7 @@ def test_every_grid_of_transformer_lens_is_here_with_its_signature():
     assert names == set(GRIDS)
     for name in [*names, "generic_activation_patch"]:
         ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (patching, reference))
-        assert [(p.name, p.kind, p.default) for p in ours.values()] == [
+        assert [(p.name, p.kind, p.default) for p in ours.values() if p.name != "lora"] == [
             (p.name, p.kind, p.default) for p in theirs.values()
         ]
 

@@ -34,6 +34,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     add("out", metavar="OUT", type=Path, help="a new folder, or a harvest to resume")
     add("--hook", action="append", required=True, metavar="NAME", help="such as blocks.6.hook_resid_post; repeatable")
     add("--overlay", metavar="FILE", help="an overlay for a model that has none")
+    add("--lora", metavar="ADAPTER", help="a LoRA adapter's folder or name")
     add("--compatibility-mode", action="store_true", help="use HookedTransformer's processed weights")
     add("--replicas", type=_count, metavar="N", help="run N engines, on this machine or its Ray cluster")
     add("--quiet", action="store_true", help="show no estimate and no progress bar")
@@ -114,7 +115,7 @@ def _replicas(arguments: argparse.Namespace) -> AbstractContextManager["Harveste
     from ..harvest.replicas import replicas
 
     # A replica has another working directory.
-    for name in ("model", "overlay"):
+    for name in ("model", "overlay", "lora"):
         if (given := getattr(arguments, name)) and Path(given).exists():
             setattr(arguments, name, str(Path(given).absolute()))
     return replicas(lambda: _harvester(_boot(arguments), arguments), arguments.replicas, n_ranks)
@@ -123,7 +124,10 @@ def _replicas(arguments: argparse.Namespace) -> AbstractContextManager["Harveste
 def _boot(arguments: argparse.Namespace) -> "VLLMBridge":
     from ..bridge import VLLMBridge
 
-    return VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **boot_options(arguments))
+    options = boot_options(arguments)
+    if arguments.lora:
+        options.setdefault("enable_lora", True)
+    return VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **options)
 
 
 def _harvester(bridge: "VLLMBridge", arguments: argparse.Namespace) -> "BridgeHarvester":
@@ -137,6 +141,8 @@ def _harvester(bridge: "VLLMBridge", arguments: argparse.Namespace) -> "BridgeHa
     for flag in filter(None, (FLAGS.get(split_site(name)[1]) for name in arguments.hook)):
         getattr(bridge, f"set_{flag}")(True)
     context = bridge._context
-    stream = ActivationStream(context, arguments.hook, None, arguments.pool, arguments.batch_tokens, "cpu")
+    stream = ActivationStream(
+        context, arguments.hook, None, arguments.pool, arguments.batch_tokens, "cpu", arguments.lora
+    )
     cutting = (arguments.prepend_bos, arguments.max_length, arguments.too_long, arguments.pack)
     return BridgeHarvester(stream, Tokenization(context.text, *cutting))

@@ -1,14 +1,15 @@
 """What turns a harvest's prompts into shards: here a bridge, and in `replicas.py` several."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
-from .manifest import Manifest, Settings
+from .manifest import MANIFEST, Manifest, Settings
 from .prompts import Batching, Prompt
-from .provenance import checkpoint_digest, settings_of
+from .provenance import FEATURES_RULE, checkpoint_digest, settings_of
 from .shards import ShardWriter
 from .stream import ActivationStream
 from .tokenization import Tokenization
@@ -44,6 +45,21 @@ class BridgeHarvester:
         self.settings = settings_of(stream, tokenization)
         self.batching = stream.batching
         self._read_checkpoint = checkpoint_digest(stream.context.info)
+
+    def continuing(self, folder: Path, stream_of_0_2: Callable[[], ActivationStream]) -> "BridgeHarvester":
+        """Itself, unless release 0.2 began the folder's harvest with other values, which the rest must then share."""
+        if not (self.stream.differs_from_0_2 and (folder / MANIFEST).exists()):
+            return self
+        found = Manifest.load(folder)
+        if not found.shards or "readouts" not in found.settings.digests or FEATURES_RULE in found.settings.digests:
+            return self
+        warnings.warn(
+            f"Release 0.2 began {folder}, so all of it has that release's features. Those ignore the processing and "
+            "the head in an SAE's config, rank negative features last, and count a feature in a mean only where it "
+            "is among a token's `top_k`. If that matters for your SAE, harvest to a new folder.",
+            stacklevel=3,
+        )
+        return BridgeHarvester(stream_of_0_2(), self.tokenization)
 
     def read_checkpoint(self) -> dict[str, str]:
         return self._read_checkpoint()

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..lens.recorder import Recorder, RecordRequest
 from ..lens.text.prompts import TemplateKwargs
 from ..protocol.readouts import VALUES
 from ..readouts import Readout
+from ..readouts.encoders import ModuleEncoder
 from .batches import ActivationBatch
 from .harvester import BridgeHarvester
 from .prompts import TooLong, require_rows
@@ -78,6 +80,7 @@ class HarvestMethods(HasContext):
         device: Device = "cpu",
         chat_template_kwargs: TemplateKwargs = None,
         readouts: Readouts = None,
+        lora: str | Path | None = None,
     ) -> Generator[ActivationBatch, None, None]:
         """Stream the activations of a corpus of any size. The engine works ahead of your loop.
 
@@ -93,6 +96,7 @@ class HarvestMethods(HasContext):
             device: Where the activations land.
             chat_template_kwargs: Options for the chat template.
             readouts: Results to keep beside the hooks, or with no `names_filter` in their place.
+            lora: One LoRA adapter's folder or name, for every prompt.
 
         Returns:
             A generator of `ActivationBatch`, in the input's order. Closing it cancels the work ahead.
@@ -105,7 +109,7 @@ class HarvestMethods(HasContext):
             ...     train(batch["blocks.6.hook_resid_post"])
         """
         require_rows(texts)
-        stream = ActivationStream(self._context, names_filter, readouts, pool, batch_tokens, device)
+        stream = ActivationStream(self._context, names_filter, readouts, pool, batch_tokens, device, lora)
         tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
         return stream.run(stream.batching.batches(tokenization.prompts(texts)))
 
@@ -125,6 +129,7 @@ class HarvestMethods(HasContext):
         verbose: bool = True,
         chat_template_kwargs: TemplateKwargs = None,
         readouts: Readouts = None,
+        lora: str | Path | None = None,
     ) -> Harvest:
         """Write a corpus' activations to safetensors shards. The same call resumes after an interruption.
 
@@ -142,6 +147,7 @@ class HarvestMethods(HasContext):
             verbose: Print an estimate of the size, and show a progress bar.
             chat_template_kwargs: As in `iter_activations`.
             readouts: As in `iter_activations`.
+            lora: As in `iter_activations`. The manifest records it.
 
         Returns:
             The finished `Harvest`, open for reading.
@@ -155,11 +161,12 @@ class HarvestMethods(HasContext):
             torch.Size([2, 768])
         """
         require_rows(texts)
-        stream = ActivationStream(self._context, names_filter, readouts, pool, batch_tokens, "cpu")
+        folder = Path(out_dir).expanduser()
+        make_stream = partial(ActivationStream, self._context, names_filter, readouts, pool, batch_tokens, "cpu", lora)
+        stream = make_stream()
         tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
-        return write_harvest(
-            BridgeHarvester(stream, tokenization), texts, Path(out_dir).expanduser(), shard_tokens, verbose
-        )
+        harvester = BridgeHarvester(stream, tokenization).continuing(folder, partial(make_stream, as_in_0_2=True))
+        return write_harvest(harvester, texts, folder, shard_tokens, verbose)
 
     def top_activations(
         self,
@@ -175,13 +182,14 @@ class HarvestMethods(HasContext):
         prepend_bos: bool | None = None,
         batch_tokens: int | None = None,
         chat_template_kwargs: TemplateKwargs = None,
+        lora: str | Path | None = None,
     ) -> TopActivations:
         """Find the tokens of a corpus at which each feature or probe is strongest. Memory does not grow with the
         corpus.
 
         Args:
             texts: As in `iter_activations`.
-            readout: The probes or features to search for.
+            readout: The probes or features to search for. Every active feature counts, whatever its `top_k`.
             k: How many examples each gets.
             context: How many tokens are kept on either side of an example.
             from_position: Earlier positions do not count, so 1 leaves out BOS.
@@ -191,6 +199,7 @@ class HarvestMethods(HasContext):
             prepend_bos: As in `iter_activations`.
             batch_tokens: As in `iter_activations`.
             chat_template_kwargs: As in `iter_activations`.
+            lora: As in `iter_activations`.
 
         Raises:
             TypeError: `readout` is not one readout.
@@ -208,12 +217,20 @@ class HarvestMethods(HasContext):
             check_int("context", context, 0, last),
             check_int("from_position", from_position, 0, last),
         )
-        stream = ActivationStream(self._context, None, {"readout": readout}, None, batch_tokens, None)
+        (bound,) = bind_readouts(self._context, {"readout": readout})
+        encoder = bound.with_all_features().op
+        if isinstance(encoder, ModuleEncoder):
+            stream = ActivationStream(self._context, readout.hook, None, None, batch_tokens, None, lora)
+        else:
+            stream = ActivationStream(self._context, None, {"readout": readout}, None, batch_tokens, None, lora)
         tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
-        (bound,) = stream.readouts
-        heads = tuple(stream.hooks[bound.names[VALUES]].shape[:-1])
-        top = RunningTop(bound.outline(self._context.info), heads, k, context, from_position, stream.device)
+        outline = bound.outline(self._context.info)
+        shape, _ = outline.parts(self._context.info.sites[bound.site].shape)[VALUES]
+        top = RunningTop(outline, shape[:-1], k, context, from_position, stream.device)
         with closing(stream.run(stream.batching.batches(tokenization.prompts(texts)))) as batches:
             for batch in batches:
-                top.add(batch, {part: batch[name] for part, name in bound.names.items()})
+                if isinstance(encoder, ModuleEncoder):
+                    top.add_pieces(batch, encoder.pieces(batch[readout.hook], batch.offsets.diff().tolist()))
+                else:
+                    top.add(batch, {part: batch[name] for part, name in bound.names.items()})
         return top.result(self._context.text.detached())

@@ -23,6 +23,7 @@ from ..lens.weights.edit_log import EditLog
 from ..protocol.model_info import CheckpointIdentity, ModelInfo
 from ..protocol.overlay import Conventions, Overlay
 from ..protocol.readouts import ReadoutOp, ReadoutWeights
+from ..readouts.encoders import CopiedSAE
 from .digests import digest, in_threads, remembered_digest
 from .manifest import Settings
 from .shards import INDEX
@@ -31,6 +32,8 @@ from .tokenization import Tokenization
 
 # Names that a shard or a harvest's item already has.
 _RESERVED = frozenset([*INDEX, "row", "token_id", "position", "__metadata__"])
+# Among the digests of a harvest whose SAEs may have other values than release 0.2 gave them.
+FEATURES_RULE = "features_rule"
 _WINDOWS, _WINDOW_BYTES = 64, 4096
 # Weights, configs and code. The tokenizer's effect is in each shard's token ids, and a trainer's state has none.
 _MODEL_FILE = re.compile(
@@ -54,11 +57,18 @@ def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Setting
         )
     if stream.readouts:
         digests["readouts"] = digest(json.dumps(sorted(map(_describe_readout, stream.readouts))))
+    if stream.differs_from_0_2:
+        digests[FEATURES_RULE] = "2"
+    engine = {"overlay": info.overlay.name, **info.provenance.options}
+    for location, adapter_digest in context.adapter_digests.items():
+        # As of the model, a folder's own name, so that it may move.
+        engine["lora"] = Path(location).resolve().name if Path(location).expanduser().is_dir() else location
+        digests["lora"] = adapter_digest
     return Settings(
         model=model,
         revision=revision,
         dtype=info.dtype,
-        engine={"overlay": info.overlay.name, **info.provenance.options},
+        engine=engine,
         hooks=stream.hooks,
         # Early harvests do not name this flag.
         processing={
@@ -171,7 +181,9 @@ def _describe_readout(readout: BoundReadout) -> str:
     if taken := _RESERVED.intersection(readout.names.values()):
         raise ValueError(f"A harvest has its own {min(taken)!r}. Give that readout another name.")
     if isinstance(op, ReadoutOp):
-        return f"{readout.name} {readout.site}: {op.kind} {op.weights and op.weights.key} {op.n_active}"
+        return f"{readout.name} {readout.site}: {_describe_op(op)}"
+    if isinstance(op.sae, CopiedSAE):
+        return f"{readout.name} {readout.site}: {_describe_op(op.sae.op)} head={op.head}"
     if not isinstance(op.sae, torch.nn.Module):
         raise ValueError(
             f"The encoder of readout {readout.name!r} is no torch module, so a manifest cannot record its weights. "
@@ -181,3 +193,7 @@ def _describe_readout(readout: BoundReadout) -> str:
     # Anything else may print its address.
     settings = config if is_dataclass(config := getattr(op.sae, "cfg", None)) else None
     return f"{readout.name} {readout.site}: {type(op.sae).__qualname__} {weights.key} {settings}"
+
+
+def _describe_op(op: ReadoutOp) -> str:
+    return f"{op.kind} {op.weights and op.weights.key} {op.n_active}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from math import prod
+from pathlib import Path
 from typing import Literal
 
 from .._utils.checks import check_int
@@ -17,6 +18,7 @@ from ..lens.hooks.registry import AttachedHook
 from ..lens.saes.names import is_sae_hook
 from ..protocol.backend import JobResult
 from ..protocol.ops import Positions
+from ..protocol.readouts import ReadoutOp
 from ..protocol.sites import FINAL, LOGITS, has_key_axis
 from ..protocol.spec import Capture
 from .batches import ActivationBatch
@@ -38,15 +40,25 @@ class ActivationStream:
         pool: Pool,
         batch_tokens: int | None,
         device: Device,
+        lora: str | Path | None = None,
+        as_in_0_2: bool = False,
     ) -> None:
+        """With `as_in_0_2`, SAEs' readouts have the values that they had in that release."""
+        if isinstance(lora, list | tuple):
+            raise ValueError("A corpus takes one adapter as `lora`, because you do not choose its batches.")
         if names_filter is None and readouts is None:
             raise ValueError("Say what to keep, such as names_filter='blocks.0.hook_resid_post', or `readouts`.")
         if pool not in (None, "last", "mean"):
             raise ValueError(f"`pool` must be 'last', 'mean' or None, not {pool!r}.")
-        self.context = context.with_fixed_weights()
+        self.context = context.with_fixed_weights(lora)
         self.pool = pool
         self.device = self.context.device(device)
-        self.readouts = bind_readouts(self.context, readouts)
+        self.readouts = bind_readouts(self.context, readouts, as_in_0_2)
+        if pool == "mean" and not as_in_0_2:
+            self.readouts = [readout.with_all_features() for readout in self.readouts]
+        self.differs_from_0_2 = not as_in_0_2 and _may_differ(
+            self.readouts, bind_readouts(self.context, readouts, True)
+        )
         self.sites = select_beside(self.context, names_filter, self.readouts)
         # Of every tensor of a batch, the readouts' too.
         self.hooks = {name: self._describe(name, site) for name, site in self.sites.items()}
@@ -102,3 +114,13 @@ class ActivationStream:
         if self.pool == "mean" and op.kind == "top_tokens":
             raise ValueError(f"Readout {readout.name!r} gives tokens, which have no mean. Use pool='last', or no pool.")
         return {readout.names[part]: Hook(list(own), dtype) for part, (own, dtype) in op.parts(shape).items()}
+
+
+def _may_differ(readouts: list[BoundReadout], others: list[BoundReadout]) -> bool:
+    """Only where the engine runs the same weights is a result known to be the same."""
+    for readout, other in zip(readouts, others, strict=True):
+        if not (isinstance(readout.op, ReadoutOp) and isinstance(other.op, ReadoutOp)):
+            return True
+        if readout.op.weights is not other.op.weights:
+            return True
+    return False

@@ -1,12 +1,11 @@
 """Each feature's strongest examples in a corpus, kept up batch by batch on the model's device."""
 
-import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf, prod
 
 import torch
-from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from .._utils.memory import require_memory
@@ -79,7 +78,10 @@ class TopActivations:
 
 
 class RunningTop:
-    """The `k` largest values so far of each output of a readout. Of equal ones, the earliest."""
+    """The `k` largest values so far of each output of a readout. Of equal ones, the earliest.
+
+    An SAE's features count by their size.
+    """
 
     def __init__(
         self, op: ReadoutOp, heads: tuple[int, ...], k: int, context: int, from_position: int, device: torch.device
@@ -92,31 +94,28 @@ class RunningTop:
         require_memory(5 * size, device, "Keeping these examples", "Lower `k` or `context`")
         self._window = torch.arange(-context, context + 1, device=device)
         # An SAE's feature is inactive at 0.
-        self._values = torch.full((n_features, k), 0.0 if op.kind == "features" else -inf, device=device)
+        self._floor = 0.0 if op.kind == "features" else -inf
+        self._values = torch.full((n_features, k), self._floor, device=device)
         # Each example's row, position and token ids.
         self._facts = torch.full((n_features, k, n_facts), _NOTHING, device=device)
-        # The most that a feature can have had at a token whose `top_k` left it out.
-        self._unseen = 0.0
 
-    def add(self, batch: ActivationBatch, parts: dict[str, Tensor]) -> None:
+    def add(self, batch: ActivationBatch, parts: dict[str, Tensor], first: int = 0) -> None:
+        """`parts` are those of the batch's tokens from `first` on. Without indices, they hold every output."""
         device, k = self._values.device, self._shape[-1]
         ids, offsets, rows = (x.to(device) for x in (batch.token_ids, batch.offsets, batch.rows))
         prompts = torch.repeat_interleave(offsets.diff())
         positions = torch.arange(len(ids), device=device) - offsets[prompts]
-        counts = (positions >= self._from_position)[:, None]
-        values, features = self._by_feature(parts)
-        if len(broken := (values.isnan() & counts).nonzero()):
-            raise ValueError(
-                f"The readout is NaN in row {int(rows[prompts[broken[0, 0]]])}. Check its weights and edits."
-            )
-        if self._op.kind == "features":
-            weakest = parts[VALUES][..., -1].reshape(len(ids), -1).where(counts, 0.0)
-            self._unseen = max(self._unseen, float(weakest.max()))
+        values = parts[VALUES].to(device, torch.float32).flatten(1)
+        counts = (positions >= self._from_position)[first : first + len(values), None]
+        broken = (values.isnan().any(dim=1, keepdim=True) & counts).nonzero()
+        if len(broken):
+            row = int(rows[prompts[first + broken[0, 0]]])
+            raise ValueError(f"The readout is NaN in row {row}. Check its weights and edits.")
 
-        tokens, places = ((values > self._values[:, -1][features]) & counts).nonzero(as_tuple=True)
-        values, features = values[tokens, places], features[tokens, places]
-        # By feature, and within one by falling value.
-        order = values.argsort(descending=True, stable=True)
+        tokens, features, values = self._candidates(values, parts.get(INDICES), counts)
+        tokens += first
+        # By feature, and within one by falling strength.
+        order = self._strength(values).argsort(descending=True, stable=True)
         order = order[features[order].argsort(stable=True)]
         changed, owners, sizes = features[order].unique_consecutive(return_inverse=True, return_counts=True)
         ranks = torch.arange(len(order), device=device) - (sizes.cumsum(0) - sizes)[owners]
@@ -130,34 +129,45 @@ class RunningTop:
             changed, (owners, ranks), values[order], torch.cat([rows[own], positions[tokens, None], windows], 1)
         )
 
+    def add_pieces(self, batch: ActivationBatch, pieces: Iterable[Float[Tensor, "token ... feature"]]) -> None:
+        first = 0
+        for piece in pieces:
+            self.add(batch, {VALUES: piece}, first)
+            first += len(piece)
+
     def result(self, text: TextCodec) -> TopActivations:
         values, facts = self._values.cpu().view(self._shape), self._facts.cpu().view(*self._shape, -1)
         values = values.where(facts[..., 0] != _NOTHING, 0.0)
-        is_complete = self._op.top_k >= min(self._op.n_active or self._op.d_out, self._op.d_out)
-        if not is_complete and (n_doubtful := int((values[..., -1] < self._unseen).sum())) and self._unseen:
-            warnings.warn(
-                f"Some tokens had {self._op.top_k} or more active features, and the readout keeps no more. So "
-                f"{n_doubtful:,} features may lack examples of {self._unseen:.3g} or less. Raise its `top_k`.",
-                stacklevel=3,
-            )
         return TopActivations(values, facts[..., 0], facts[..., 1], facts[..., 2:], text)
 
-    def _by_feature(self, parts: dict[str, Tensor]) -> tuple[Float[Tensor, "token n"], Int[Tensor, "token n"]]:
-        """Each head's features are numbered after those of the head before it."""
-        values = rearrange(parts[VALUES], "token ... n -> token (...) n")
-        own = (
-            torch.arange(self._op.d_out, device=values.device)
-            if INDICES not in parts
-            else parts[INDICES].view_as(values)
-        )
-        features = own + self._op.d_out * torch.arange(values.shape[1], device=values.device)[:, None]
-        return values.flatten(1), features.expand_as(values).flatten(1)
+    def _strength(self, values: Tensor) -> Tensor:
+        return values.abs() if self._op.kind == "features" else values
+
+    def _candidates(
+        self, values: Float[Tensor, "token n"], indices: Tensor | None, counts: Bool[Tensor, "token 1"]
+    ) -> tuple[Int[Tensor, " found"], Int[Tensor, " found"], Float[Tensor, " found"]]:
+        """The token, feature and value of whatever may be among the strongest, in the order of the tokens."""
+        strengths, weakest_kept = self._strength(values), self._strength(self._values[:, -1])
+        if indices is not None:
+            # Each head's features are numbered after those of the head before it.
+            by_head = indices.reshape(len(values), -1, indices.shape[-1])
+            starts = self._op.d_out * torch.arange(by_head.shape[1], device=values.device)
+            features = (by_head + starts[:, None]).flatten(1)
+            tokens, places = ((strengths > weakest_kept[features]) & counts).nonzero(as_tuple=True)
+            return tokens, features[tokens, places], values[tokens, places]
+        passes = (strengths > weakest_kept) & counts
+        if passes.count_nonzero() > self._values.numel():
+            # Early in a corpus nearly everything passes, which would be too much to sort.
+            best = strengths.where(counts, self._floor).topk(self._shape[-1], dim=0).values
+            passes &= strengths >= best[-1]
+        tokens, features = passes.nonzero(as_tuple=True)
+        return tokens, features, values[tokens, features]
 
     def _merge(self, changed: Tensor, places: tuple[Tensor, Tensor], values: Tensor, facts: Tensor) -> None:
         """`places` are the new examples' among those of the `changed` features."""
         old_values, old_facts = self._values[changed], self._facts[changed]
-        both = torch.cat([old_values, torch.full_like(old_values, -inf).index_put_(places, values)], dim=1)
-        best = both.argsort(dim=1, descending=True, stable=True)[:, : old_values.shape[1]]
+        both = torch.cat([old_values, torch.full_like(old_values, self._floor).index_put_(places, values)], dim=1)
+        best = self._strength(both).argsort(dim=1, descending=True, stable=True)[:, : old_values.shape[1]]
         self._values[changed] = both.gather(1, best)
         both = torch.cat([old_facts, torch.empty_like(old_facts).index_put_(places, facts)], dim=1)
         self._facts[changed] = both.take_along_dim(best[..., None], dim=1)

@@ -5,10 +5,12 @@ from typing import Self, TypeVar
 
 import torch
 from transformer_lens.config import TransformerBridgeConfig
+from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
 
 from ..protocol.backend import Backend
 from ..protocol.logits import Unembedding
 from ..protocol.model_info import ModelInfo
+from .adapters import Lora, locations_of
 from .hooks.names import HookNames
 from .hooks.registry import HookRegistry
 from .recorder import Recorder
@@ -40,6 +42,9 @@ class BridgeContext:
     recorders: list[Recorder] = field(default_factory=list)
     # Set for work of many calls, all of which must see the same weights.
     weights_revision: int | None = None
+    # Such work's adapters, and the digest that each had when it began.
+    lora: Lora = None
+    adapter_digests: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def create(cls, bridge: "HasContext", backend: Backend, cfg: TransformerBridgeConfig) -> Self:
@@ -62,10 +67,14 @@ class BridgeContext:
     def with_processing(self, processing: Processing) -> Self:
         return replace(self, processing=processing, weights=self.weights.with_processing(processing))
 
-    def with_fixed_weights(self) -> Self:
+    def with_fixed_weights(self, lora: Lora = None) -> Self:
         """For work of many calls. An edit that is made meanwhile waits for a call of another context."""
         self.sync_weights()
-        return replace(self, weights_revision=self.weights.edit_log.revision)
+        fixed = replace(self, weights_revision=self.weights.edit_log.revision)
+        if lora is None:
+            return fixed
+        digests = {location: self.backend.adapter_digest(location) for location in locations_of(lora)}
+        return replace(fixed, lora=lora, adapter_digests=digests)
 
     def sync_weights(self) -> None:
         """Before each call: have the engine hold the weights that the call must see."""
@@ -76,6 +85,12 @@ class BridgeContext:
                 "The weights were changed while this work was under way, and its results would mix two models. "
                 "Finish it before calling the edited model, or start it again."
             )
+        for location, digest in self.adapter_digests.items():
+            if self.backend.adapter_digest(location) != digest:
+                raise RuntimeError(
+                    f"The adapter {location} was saved again while this work was under way, and its results would mix "
+                    "two models. Use a copy of the adapter that stays as it is."
+                )
 
     def device(self, device: Device = None) -> torch.device:
         """Where results go. By default that is where the model is."""
@@ -90,6 +105,7 @@ class HasContext:
 
     cfg: TransformerBridgeConfig
     _context: BridgeContext
+    _architecture: ArchitectureAdapter | None
 
 
 def context_of(model: object) -> BridgeContext | None:
@@ -97,10 +113,12 @@ def context_of(model: object) -> BridgeContext | None:
     return model._context if isinstance(model, HasContext) else None
 
 
-def with_frozen_hooks(model: _Model) -> _Model:
-    """A bridge for work of many calls, each of which gets the hooks and values that are attached now."""
+def with_frozen_hooks(model: _Model, lora: Lora = None) -> _Model:
+    """A bridge for work of many calls, each of which gets the hooks and values that are attached now, and `lora`."""
     if (context := context_of(model)) is None:
+        if lora is not None:
+            raise TypeError(f"`lora` needs a VLLMBridge, not a {type(model).__name__}.")
         return model
     frozen = object.__new__(type(model))
-    vars(frozen).update(vars(model), _context=replace(context.with_fixed_weights(), hooks=context.hooks.frozen()))
+    vars(frozen).update(vars(model), _context=replace(context.with_fixed_weights(lora), hooks=context.hooks.frozen()))
     return frozen

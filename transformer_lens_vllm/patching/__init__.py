@@ -7,7 +7,7 @@ Examples:
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Protocol
 
 import torch
@@ -17,13 +17,9 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens import patching as reference
 from transformer_lens.config import TransformerBridgeConfig
-from transformer_lens.patching import (
-    PatchingResult,
-    get_act_patch_direct_path,
-    get_act_patch_direct_path_all_sources,
-    make_df_from_ranges,
-)
+from transformer_lens.patching import PatchingResult, make_df_from_ranges
 
+from ..lens.adapters import Lora
 from ..lens.context import context_of, with_frozen_hooks
 from .sweep import Sweep, can_batch
 
@@ -77,6 +73,7 @@ def generic_activation_patch(
     *,
     reduce: str = "scalar",
     baseline: bool = False,
+    lora: Lora = None,
 ) -> Float[Tensor, "..."] | tuple[Float[Tensor, "..."], DataFrame] | PatchingResult:
     """For each cell of a grid, copy one piece of the clean run into the corrupted run, and measure the logits.
 
@@ -95,6 +92,7 @@ def generic_activation_patch(
         return_index_df: Also return the table of cells.
         reduce: "scalar" if a metric returns one number. If it returns one for each prompt, "mean" or "none".
         baseline: Also measure the corrupted run with no patch.
+        lora: A LoRA adapter for the corrupted run, or a list with one for each prompt.
 
     Returns:
         The grid of the metric's values. With several metrics, `baseline` or `reduce="none"`, a `PatchingResult`.
@@ -118,7 +116,7 @@ def generic_activation_patch(
             "Make it from ids too: `bridge.run_with_cache(bridge.to_tokens(prompts))`."
         )
     # Every cell gets the hooks that the sweep began with, whatever a metric or another thread does meanwhile.
-    model = with_frozen_hooks(model)
+    model = with_frozen_hooks(model, lora)
     context = context_of(model)
     if context is None or not can_batch(context, patch_setter, activation_name):
         sweep = (patch_setter, activation_name, index_axis_names, index_df, return_index_df)
@@ -215,6 +213,23 @@ get_act_patch_attn_head_v_all_pos = _batched("attn_head_v_all_pos", "Patch value
 get_act_patch_attn_head_pattern_all_pos = _batched("attn_head_pattern_all_pos", "Patch whole patterns: [layer, head].")
 
 
+def _refusing_lora(sweep: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(sweep)
+    def run(*args: Any, lora: Lora = None, **kwargs: Any) -> Any:
+        if lora is not None:
+            raise NotImplementedError(
+                "A direct path is patched at a head's own input, which is here computed from the base weights, so it "
+                "cannot be used with `lora`. Merge the adapter instead."
+            )
+        return sweep(*args, **kwargs)
+
+    return run
+
+
+get_act_patch_direct_path = _refusing_lora(reference.get_act_patch_direct_path)
+get_act_patch_direct_path_all_sources = _refusing_lora(reference.get_act_patch_direct_path_all_sources)
+
+
 def get_act_patch_block_every(
     model: Model,
     corrupted_tokens: Int[Tensor, "batch pos"],
@@ -277,8 +292,9 @@ def _stacked(
     *,
     reduce: str = "scalar",
     baseline: bool = False,
+    lora: Lora = None,
 ) -> Tensor | PatchingResult:
-    named, model = isinstance(metric, Mapping), with_frozen_hooks(model)
+    named, model = isinstance(metric, Mapping), with_frozen_hooks(model, lora)
     # As a mapping, every sweep has the same layout: [metric, *axes], and then the batch if it is kept.
     metrics = metric if named else {"metric": metric}
     results = [

@@ -77,6 +77,8 @@ class Sweep:
         self._batch = context.text.batch(tokens)
         self._hooks = context.hooks.snapshot()
         self._axes, self._of_patterns = _SETTERS[setter]
+        if isinstance(context.lora, list | tuple) and len(context.lora) != len(tokens):
+            raise ValueError(f"`lora` has {len(context.lora)} entries for {len(tokens)} prompts.")
         if not indices or not all(len(row) == 1 + len(self._axes) and type(row[0]) is int for row in indices):
             raise ValueError(f"Give at least one cell, each as the integers ({', '.join(('layer', *self._axes))}).")
         names = {layer: get_act_name(activation_name, layer) for layer in sorted({row[0] for row in indices})}
@@ -121,7 +123,10 @@ class Sweep:
         for number, cell in enumerate(cells):
             at_name.setdefault(cell.name, {})[number] = cell
         patches = {self._context.names.site_of(name): _patch(self._clean[name], own) for name, own in at_name.items()}
-        return builder.build(self._hooks, lambda result: result.captures[final][FINAL], patches=patches)
+        lora = self._context.lora
+        if isinstance(lora, list | tuple):
+            lora = list(lora) * len(cells)
+        return builder.build(self._hooks, lambda result: result.captures[final][FINAL], lora, patches=patches)
 
     def _checked(self, name: str, cache: ActivationCache) -> torch.Tensor:
         """The clean activation on the host, as `[batch, pos, ...]` even if it is a pattern."""

@@ -135,6 +135,9 @@ class Backend(Protocol):
     def reset_weights(self) -> None:
         """The same, back to the weights that were loaded, and to epoch 0."""
 
+    def adapter_digest(self, location: str) -> str:
+        """Of the files that a job which names this LoRA adapter would run now."""
+
     def is_in_hook(self) -> bool:
         """Whether a job is waiting for code that this thread runs."""
 

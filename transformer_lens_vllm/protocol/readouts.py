@@ -71,6 +71,10 @@ class ReadoutOp(Struct, frozen=True):
         own = (*(shape[:-1] if shape[-1] == self.d_in else ()), self.top_k or self.d_out)
         return {VALUES: (own, "float32")} | ({INDICES: (own, "int64")} if self.top_k else {})
 
+    def may_drop_features(self) -> bool:
+        """Whether a token can have more active features than it keeps."""
+        return self.kind == "features" and self.top_k < min(self.n_active or self.d_out, self.d_out)
+
     def fits(self, shape: tuple[int, ...]) -> bool:
         return bool(shape) and self.d_in in (shape[-1], prod(shape))
 
@@ -129,13 +133,26 @@ def affine(weights: dict[str, Tensor], rows: Tensor) -> Tensor:
     return ((rows - weights["centre"] if "centre" in weights else rows) @ weights["matrix"]).add_(weights["bias"])
 
 
-def _top_features(op: ReadoutOp, weights: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
+def all_features(op: ReadoutOp, weights: dict[str, Tensor], rows: Tensor) -> Float[Tensor, "token feature"]:
+    """What the SAE's `encode` gives, whatever `top_k` is."""
+    features = _before_choosing(weights, rows).relu_()
+    if op.n_active is None or op.n_active >= op.d_out:
+        return features
+    values, indices = features.topk(op.n_active, sorted=False)
+    return features.zero_().scatter_(-1, indices, values)
+
+
+def _before_choosing(weights: dict[str, Tensor], rows: Tensor) -> Tensor:
     features = affine(weights, rows)
     if "scale" in weights:
         features *= weights["scale"]
     if "threshold" in weights:
         features.masked_fill_(features <= weights["threshold"], 0.0)
-    values, indices = features.topk(op.top_k)
+    return features
+
+
+def _top_features(op: ReadoutOp, weights: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
+    values, indices = _before_choosing(weights, rows).topk(op.top_k)
     if op.n_active is not None:
         values[:, op.n_active :] = 0.0
     return values.relu_(), indices

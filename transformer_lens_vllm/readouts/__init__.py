@@ -10,6 +10,7 @@ Examples:
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from torch import Tensor
 from .._utils.checks import check_int, finite
 from ..protocol.model_info import ModelInfo
 from ..protocol.readouts import ReadoutOp, ReadoutWeights
-from .encoders import ModuleEncoder, as_readout
+from .encoders import Encoder, as_readout, centring
+from .training import Training
 
 __all__ = ["Features", "Linear", "Readout", "Threshold", "TopTokens"]
 
@@ -57,7 +59,7 @@ class Readout:
         """
         return Threshold(self, finite("threshold", threshold), None if index is None else check_int("index", index, 0))
 
-    def _lowered(self, info: ModelInfo) -> ReadoutOp | ModuleEncoder:
+    def _lowered(self, info: ModelInfo) -> Encoder:
         raise NotImplementedError
 
 
@@ -102,10 +104,10 @@ class Linear(Readout):
 
 
 class Features(Readout):
-    """An SAE's strongest features at each token, strongest first.
+    """An SAE's strongest features at each token, strongest first. A negative one counts by its size.
 
     The cache gets NAME.values and NAME.indices, both `[batch, pos, top_k]`. Where fewer features are active, the rest
-    have the value 0.
+    have the value 0. If the SAE's config asks for a centred stream or for one head, it reads that.
 
     Args:
         hook: The name of the hook to read.
@@ -124,9 +126,14 @@ class Features(Readout):
         if not callable(getattr(sae, "encode", None)):
             raise TypeError(f"{self!r} needs an SAE, or a module with `encode`, not {type(sae).__name__}.")
         self._encoder = as_readout(sae, check_int("top_k", top_k, 1))
+        self._training = Training.of(sae)
 
-    def _lowered(self, info: ModelInfo) -> ReadoutOp | ModuleEncoder:
+    def _lowered(self, info: ModelInfo) -> Encoder:
         return self._encoder
+
+    @cached_property
+    def _centring(self) -> Encoder:
+        return centring(self._encoder)
 
 
 class TopTokens(Readout):

@@ -1,37 +1,83 @@
 """An SAE's encoder as data for the engine, or else as a module that runs in the user's process."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
+import msgspec
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..protocol.readouts import INDICES, VALUES, ReadoutOp, ReadoutWeights, in_pieces, read
+from ..protocol.readouts import INDICES, VALUES, ReadoutOp, ReadoutWeights, all_features, in_pieces, pooled, read
 
 # How far the engine's arithmetic may be from `encode`, in units of its dtype's rounding.
 _ROUNDINGS = 4
 
 
+class CopiedSAE:
+    """An engine's encoder as a module, for work that needs all of each token's features."""
+
+    def __init__(self, op: ReadoutOp) -> None:
+        assert op.weights is not None
+        self.op = op
+        self.d_in = op.d_in
+        self._weights = op.weights.tensors
+
+    def encode(self, rows: Float[Tensor, "token d_in"]) -> Float[Tensor, "token feature"]:
+        self._weights = {name: x.to(rows.device) for name, x in self._weights.items()}
+        return all_features(self.op, self._weights, rows)
+
+
+@dataclass(frozen=True)
 class ModuleEncoder:
-    """Any module with `encode`. It is given whole activations, on its own device."""
+    """Any module with `encode`. It is given whole activations, on its own device.
 
-    def __init__(self, sae: Any, top_k: int) -> None:
-        self.sae = sae
-        self.top_k = top_k
-        config = getattr(sae, "cfg", None)
-        self.d_in: int | None = getattr(config, "d_in", getattr(sae, "d_in", None))
+    Its methods take the tokens of some prompts end to end, and the length of each prompt.
+    """
 
-    def read(self, x: Float[Tensor, "token ..."]) -> tuple[dict[str, Tensor], int]:
-        """The parts of the result, and the number of features."""
-        reads_all_heads = x.shape[-1] != self.d_in or x.dim() == 2
-        rows = x.reshape(-1, prod(x.shape[1:]) if reads_all_heads else x.shape[-1])
-        d_out = self.features(rows[:1]).shape[-1]
-        _check_top_k(self.top_k, d_out)
-        tops = [self.features(part).topk(self.top_k) for part in in_pieces(rows, d_out)]
-        shape = (len(x), *(() if reads_all_heads else x.shape[1:-1]), self.top_k)
-        values, indices = (torch.cat(each).view(shape) for each in zip(*tops, strict=True))
-        return {VALUES: values.float(), INDICES: indices}, d_out
+    sae: Any
+    top_k: int
+    centres_input: bool = False
+    # The one head that it reads.
+    head: int | None = None
+    # To finish a harvest of release 0.2: features rank by value, and a mean counts only those that a token keeps.
+    as_in_0_2: bool = False
+
+    @property
+    def d_in(self) -> int | None:
+        return getattr(getattr(self.sae, "cfg", None), "d_in", getattr(self.sae, "d_in", None))
+
+    @property
+    def reads_context(self) -> bool:
+        """Whether a token's features depend on the tokens before it."""
+        return any(kind.__name__ == "TemporalSAE" for kind in type(self.sae).__mro__)
+
+    def shape_of_features(self, x: Float[Tensor, "token ..."]) -> tuple[int, ...]:
+        """Of one token: any heads that are read one by one, and the number of features."""
+        shape = tuple(self._features_of(x.new_zeros(1, *x.shape[1:])).shape[1:])
+        _check_top_k(self.top_k, shape[-1])
+        return shape
+
+    def pieces(self, x: Float[Tensor, "token ..."], lengths: list[int]) -> Iterator[Float[Tensor, "token ... feature"]]:
+        """All features, for as many tokens at a time as memory allows."""
+        if self.reads_context:
+            return (self._features_of(prompt) for prompt in x.split(lengths) if len(prompt))
+        return map(self._features_of, in_pieces(x, prod(self.shape_of_features(x))))
+
+    def read(self, x: Float[Tensor, "token ..."], lengths: list[int]) -> dict[str, Tensor]:
+        """The parts of the result, by token."""
+        return self._strongest(self.pieces(x, lengths))
+
+    def means(self, x: Float[Tensor, "token ..."], lengths: list[int]) -> dict[str, Tensor]:
+        """The same, of each prompt's mean."""
+        shape = self.shape_of_features(x)
+        if self.as_in_0_2:
+            return pooled(self.read(x, lengths), torch.tensor(lengths), shape[-1])
+        groups = in_pieces(torch.tensor(lengths), prod(shape))
+        tokens = x.split([int(group.sum()) for group in groups])
+        return self._strongest(self._means(own, group, shape) for own, group in zip(tokens, groups, strict=True))
 
     @torch.no_grad()
     def features(self, rows: Float[Tensor, "token d_in"]) -> Float[Tensor, "token feature"]:
@@ -41,7 +87,7 @@ class ModuleEncoder:
             # SAELens joins the last two axes itself.
             given = given[:, None]
         try:
-            found = self.sae.encode(given)
+            found = self.sae.encode(given[None])[0] if self.reads_context else self.sae.encode(given)
         except RuntimeError as error:
             raise ValueError(f"{type(self.sae).__name__} cannot encode a width of {rows.shape[1]}: {error}") from error
         if hasattr(found, "top_indices"):
@@ -50,12 +96,62 @@ class ModuleEncoder:
             raise TypeError(f"{type(self.sae).__name__}.encode must give one tensor, of shape [token, feature].")
         return found.to_dense()
 
+    def _features_of(self, x: Float[Tensor, "token ..."]) -> Float[Tensor, "token ... feature"]:
+        if self.head is not None:
+            x = x[:, self.head]
+        if self.centres_input:
+            x = x.float() - x.float().mean(dim=-1, keepdim=True)
+        if x.dim() == 2 or x.shape[-1] != self.d_in:
+            return self.features(x.flatten(1))
+        if self.reads_context:
+            return torch.stack([self.features(head) for head in x.unbind(1)], dim=1)
+        return self.features(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
-def as_readout(sae: Any, top_k: int) -> ReadoutOp | ModuleEncoder:
+    def _means(self, x: Tensor, lengths: Tensor, shape: tuple[int, ...]) -> Float[Tensor, "prompt ... feature"]:
+        prompts = torch.repeat_interleave(lengths).to(x.device)
+        sums = x.new_zeros(len(lengths), *shape, dtype=torch.float32)
+        for piece in self.pieces(x, lengths.tolist()):
+            sums.index_add_(0, prompts[: len(piece)], piece.to(sums))
+            prompts = prompts[len(piece) :]
+        return sums / lengths.to(sums).view(-1, *[1] * len(shape))
+
+    def _strongest(self, pieces: Iterator[Tensor]) -> dict[str, Tensor]:
+        """By size, since some SAEs' features have signs."""
+        values, indices = [], []
+        for piece in pieces:
+            strengths = piece if self.as_in_0_2 else piece.abs()
+            indices.append(strengths.topk(self.top_k).indices)
+            values.append(piece.gather(-1, indices[-1]).float())
+        return {VALUES: torch.cat(values), INDICES: torch.cat(indices)}
+
+
+Encoder = ReadoutOp | ModuleEncoder
+
+
+def as_module(encoder: Encoder) -> ModuleEncoder:
+    return encoder if isinstance(encoder, ModuleEncoder) else ModuleEncoder(CopiedSAE(encoder), encoder.top_k)
+
+
+def centring(encoder: Encoder) -> Encoder:
+    """The same encoder, after taking each input's mean from it."""
+    if isinstance(encoder, ModuleEncoder):
+        return replace(encoder, centres_input=True)
+    assert encoder.weights is not None
+    tensors = dict(encoder.weights.tensors)
+    matrix, dtype = tensors["matrix"].float(), tensors["matrix"].dtype
+    # Centred columns cannot see the input's mean. Nor do they see that of "centre", so the bias takes it over.
+    tensors["matrix"] = (matrix - matrix.mean(dim=0)).to(dtype)
+    if "centre" in tensors:
+        shift = tensors["centre"].float().mean() * matrix.sum(dim=0)
+        tensors["bias"] = (tensors["bias"].float() - shift).to(dtype)
+    return msgspec.structs.replace(encoder, weights=ReadoutWeights.of(tensors))
+
+
+def as_readout(sae: Any, top_k: int) -> Encoder:
     """Data, if the SAE's library is known and the engine's arithmetic gives what its `encode` gives."""
     module = ModuleEncoder(sae, top_k)
     describe = {"sae_lens": _of_sae_lens, "sparsify": _of_sparsify}.get(type(sae).__module__.partition(".")[0])
-    if describe is None:
+    if describe is None or module.reads_context:
         return module
     found, n_active = describe(sae)
     if found["matrix"] is None or found["bias"] is None:

@@ -83,6 +83,10 @@ class RemoteBackend:
     def reset_weights(self) -> None:
         """They are always as they were loaded."""
 
+    def adapter_digest(self, location: str) -> str:
+        self._require_open()
+        return self._client.ask("GET", f"/adapters?name={quote(location, safe='')}", str)
+
     def is_in_hook(self) -> bool:
         return self._session.is_in_hook()
 

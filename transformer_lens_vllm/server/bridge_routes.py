@@ -45,6 +45,15 @@ async def weight(name: str, request: Request) -> Response:
         return ClosingStream(pieces, _BYTES, cleanup.pop_all())
 
 
+@router.get("/adapters")
+async def adapter_digest(name: str, request: Request) -> Response:
+    jobs = request.app.state.jobs
+    if name not in jobs.loras:
+        raise RequestError(f"This server has no LoRA adapter {name!r}. {nearest(name, jobs.loras)}")
+    with refusing_bad_input():
+        return _reply(await asyncio.to_thread(jobs.backend.adapter_digest, jobs.loras[name]))
+
+
 @router.get("/uploads/{key}")
 async def has_upload(key: str, request: Request) -> Response:
     return _reply(request.app.state.uploads.get(request.user, key) is not None)

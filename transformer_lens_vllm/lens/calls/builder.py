@@ -1,7 +1,6 @@
 """Putting a job together: what every call does, whether it generates or not."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +15,9 @@ from ...protocol.padding import Padding
 from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import FLAGS, LOGITS, split_site
 from ...protocol.spec import Capture, GenerationSpec, JobSpec, StopRule
+from ..adapters import AdaptedCache, Lora, location_of
 from ..context import BridgeContext
-from ..hooks.names import Activations
+from ..hooks.activations import Activations
 from ..hooks.registry import AttachedHook
 from ..recorder import Recorder
 from ..saes.names import is_sae_hook
@@ -28,7 +28,6 @@ from .captures import CaptureRequest, Selection, pick
 from .readouts import BoundReadout, ReadoutRequest
 from .writes import Patch, Writes
 
-Lora = str | Path | Sequence[str | Path | None] | None
 _T = TypeVar("_T")
 _FROM_WEIGHTS = set(FLAGS) - {"hook_mlp_in"}
 # TransformerLens' arguments that we cannot honour, each with what to do in its place.
@@ -66,6 +65,7 @@ class JobBuilder:
         self._batch = batch
         self._n_new = n_new
         self._keeps_graph = keeps_graph
+        self._has_adapter = False
         self._captures: list[Capture] = []
         self._recorded: list[tuple[Recorder, CaptureRequest, int]] = []
 
@@ -160,7 +160,8 @@ class JobBuilder:
             self.writes.add_hook(hook)
         for site, patch in patches.items():
             self.writes.add_patch(site, patch)
-        loras = self._loras(lora)
+        loras = self._loras(context.lora if lora is None else lora)
+        self._has_adapter = bool(loras)
         if loras:
             from_weights = [site for site in seen if split_site(site)[1] in _FROM_WEIGHTS]
             if from_weights := from_weights + [site for site, _ in built_in if site.endswith("hook_v")]:
@@ -187,7 +188,8 @@ class JobBuilder:
     def cache(
         self, tensors: dict[str, Tensor], padding: Padding, tokens: Tensor, device: torch.device
     ) -> ActivationCache:
-        cache = ActivationCache(Activations(tensors, self._context.names.aliases), self._context.bridge)
+        kind = AdaptedCache if self._has_adapter else ActivationCache
+        cache = kind(Activations(tensors, self._context.names.spellings), self._context.bridge)
         cache.attention_mask = (self._batch.mask() if padding is self._batch.padding else padding.mask()).to(
             device, torch.long
         )
@@ -224,9 +226,8 @@ class JobBuilder:
             raise ValueError(
                 f"`lora` has {len(sources)} entries for {batch.n_prompts} prompts. Use None for the base model."
             )
-        # One of vLLM's requests names its folder.
         return {
-            row: str(getattr(source, "lora_path", source))
+            row: location_of(source)
             for prompt, source in enumerate(sources)
             if source is not None
             for row in batch.rows_of(prompt)

@@ -4,12 +4,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from ..._utils.checks import check_int
+from ...edits import Edit, Set
 from ...protocol.sites import BEFORE_BLOCKS, EMBED, ID_SITES, block_site, split_site
 from ..context import BridgeContext
 from ..text.batch import Batch
+from .score_mask import ScoreMask, exceeds_window
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Extent:
     # Where a module is called by itself: the beginnings of its sites' names, and the site of its output.
     prefixes: tuple[str, ...] = ()
     output: str | None = None
+    score_mask: ScoreMask | None = None
 
     @classmethod
     def of(cls, context: BridgeContext, input: Any, start_at_layer: int | None, stop_at_layer: int | None) -> Self:
@@ -45,6 +49,25 @@ class Extent:
             return cls(start, stop, {block_site(start, "hook_resid_pre"): vectors})
         # Hugging Face applies this factor to given embeddings too, and `hook_embed` comes after it.
         return cls(start, stop, {EMBED: vectors * getattr(context.backend.hf_config, "embedding_multiplier", 1)})
+
+    def with_mask(self, attention_mask: Any) -> tuple[Self, Any]:
+        """A mask with four axes becomes a part of the pass. Any other is returned, since it is one of padding."""
+        score_mask = ScoreMask.of(attention_mask)
+        if score_mask is None:
+            return self, attention_mask
+        return replace(self, score_mask=score_mask), None
+
+    def edits(self, context: BridgeContext, batch: Batch) -> dict[str, Edit]:
+        """By site, what the pass is given, as edits that come before any hook."""
+        edits: dict[str, Edit] = {site: Set(x) for site, x in self.inputs.items()}
+        if self.score_mask is None:
+            return edits
+        layers = range(context.info.n_layers)[self.start : self.stop]
+        return edits | self.score_mask.edits(context, batch, layers)
+
+    def scored(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
+        """The tokens that a loss counts."""
+        return batch.mask() if self.score_mask is None else self.score_mask.scored(batch.tokens)
 
     def batch(
         self,
@@ -123,9 +146,7 @@ def _checked_gaps(context: BridgeContext, batch: Batch) -> Batch:
     """A prompt runs with its gaps closed, which is what Hugging Face computes unless a layer counts the columns."""
     if batch.gapped_mask is not None:
         settings = context.backend.hf_config.get_text_config()
-        windows = (getattr(settings, key, None) for key in ("sliding_window", "attention_chunk_size"))
-        window = min(filter(None, windows), default=batch.padding.width)
-        if window < batch.padding.width or "linear_attention" in (getattr(settings, "layer_types", None) or ()):
+        if exceeds_window(context, batch) or "linear_attention" in (getattr(settings, "layer_types", None) or ()):
             raise NotImplementedError(
                 "In this model's sliding windows, chunks or linear attention, a masked token still takes up a place. "
                 "Remove such tokens from the prompt, and mask only padding."

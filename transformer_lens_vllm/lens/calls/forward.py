@@ -15,14 +15,15 @@ from transformer_lens import ActivationCache
 from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 
 from ..._utils.checks import raise_first, token_ids
-from ...edits import Edit, PerPrompt, Set
+from ...edits import Edit, PerPrompt
 from ...protocol.backend import JobResult
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
 from ..context import BridgeContext, Device
+from ..hooks.activations import Activations
 from ..hooks.backward import GradientCallback, run_backward_hook, with_backward_hooks
 from ..hooks.frozen import EditCopier
-from ..hooks.names import Activations, NamesFilter
+from ..hooks.names import NamesFilter
 from ..hooks.padded_rows import PaddedRows
 from ..hooks.python_hooks import run_hook
 from ..hooks.registry import AttachedHook, HookList
@@ -122,7 +123,7 @@ class ForwardPass:
         self._hooks = [hook for hook in hooks if hook.site != LOGITS]
         self._logit_hooks = [hook for hook in hooks if hook.site == LOGITS]
         self._readouts = bind_readouts(context, cache.readouts) if cache else []
-        self._cached_sites = {} if cache is None else self._select(cache.names_filter)
+        self._cached_sites = {} if cache is None else self._select(cache.names_filter, cache.incl_bwd)
         self._check_combination(positions)
         self._chosen = Selection.whole(batch.padding) if positions is None else Selection.per_prompt(batch, positions)
         self._output = self._choose_output()
@@ -158,7 +159,7 @@ class ForwardPass:
             return output, self._cache(options, cached, entries | (gradients.of(output) if gradients else {}))
 
         copier = EditCopier(self._keeps_graph)
-        inputs = {site: copier.hook(Set(x)) for site, x in self._extent.inputs.items()}
+        inputs = {site: copier.hook(edit) for site, edit in self._extent.edits(self._context, self._batch).items()}
         call = builder.build(self._hooks, finish, self._lora, inputs=inputs, backward_sites=backward)
         spec = msgspec.structs.replace(call.spec, first_layer=self._extent.start or 0, position_ids=self._position_ids)
         return self._with_any_graph(replace(call, spec=spec), cached, backward)
@@ -234,15 +235,18 @@ class ForwardPass:
         if self._output is _Output.STREAM:
             return value, None
         if self._output is _Output.LOSSES:
-            real = self._batch.mask()
-            return value if self._loss_per_token else value.sum() / int((real[:, :-1] & real[:, 1:]).sum()), None
+            real = self._extent.scored(self._batch)
+            counted = real[:, :-1] & real[:, 1:]
+            if self._extent.score_mask is not None:
+                value = value.masked_fill(~counted.to(value.device), 0.0)
+            return value if self._loss_per_token else value.sum() / int(counted.sum()), None
         if backward and not value.requires_grad:
             value = value.requires_grad_().clone()
         value = with_backward_hooks(value, self._run_logit_hooks, backward)
         logits = self._context.unembedding.apply_output_logits_transform(value)
         if self._return_type in ("logits", None):
             return logits if self._return_type else None, value
-        real = self._batch.mask().to(logits.device)
+        real = self._extent.scored(self._batch).to(logits.device)
         # A masked place may hold any id.
         loss = lm_cross_entropy_loss(logits, self._batch.tokens.to(logits.device) * real, real, self._loss_per_token)
         return loss if self._return_type == "loss" else (logits, loss), value
@@ -274,10 +278,11 @@ class ForwardPass:
         if options.remove_batch_dim:
             cache.remove_batch_dim(batch_size=1)
             cache.attention_mask = cache.attention_mask[0]
-        return cache if options.return_cache_object else Activations(cache.cache_dict, self._context.names.aliases)
+        return cache if options.return_cache_object else Activations(cache.cache_dict, self._context.names.spellings)
 
-    def _select(self, names_filter: NamesFilter) -> dict[str, str]:
-        sites = select_beside(self._context, names_filter, self._readouts)
+    def _select(self, names_filter: NamesFilter, with_gradients: bool) -> dict[str, str]:
+        # A module's own input has the value of an earlier hook, and a gradient that no other hook has.
+        sites = select_beside(self._context, names_filter, self._readouts, every_point=with_gradients)
         if not sites or (not self._extent.inputs and self._extent.stop is None):
             return sites
         missed = {name: why for name, site in sites.items() if (why := self._extent.why_not_reached(site))}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import fields, replace
 from typing import Any, ParamSpec, TypeVar
 
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.hook_points import HookPoint
@@ -25,6 +25,7 @@ from .call import Call, awaitable
 from .extent import Extent
 from .forward import CacheOptions, ForwardPass, ModelOutput
 from .readouts import Readouts
+from .score_mask import ScoreMask
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -62,7 +63,7 @@ class RunMethods(HookMethods):
         loss_per_token: bool = False,
         prepend_bos: bool | None = None,
         padding_side: str | None = None,
-        attention_mask: Int[Tensor, "batch pos"] | None = None,
+        attention_mask: Int[Tensor, "batch pos"] | Shaped[Tensor, "batch head query key"] | None = None,
         *,
         stop_at_layer: int | None = None,
         positions: Sequence[int | Sequence[int]] | None = None,
@@ -84,7 +85,8 @@ class RunMethods(HookMethods):
             loss_per_token: Return the loss as `[batch, pos - 1]`, and not its mean.
             prepend_bos: Whether text gets a BOS token. By default the model's own rule decides.
             padding_side: "left" or "right", for prompts of different lengths.
-            attention_mask: `[batch, pos]`, with 0 at the tokens that must not run.
+            attention_mask: `[batch, pos]`, with 0 at the tokens that must not run. Or `[batch, head, query, key]`:
+                True where a query sees a key, or numbers to add to the scores.
             stop_at_layer: Return the stream before this block, `[batch, pos, d_model]`.
             positions: For each prompt, the position or positions whose logits you want.
             logit_tokens: Compute logits for these ids only.
@@ -154,8 +156,8 @@ class RunMethods(HookMethods):
             input: As in `forward`.
             return_cache_object: False gives a plain dict in place of an `ActivationCache`.
             remove_batch_dim: Drop the batch axis from the cache of one prompt.
-            names_filter: A hook's name, a list of names, or a function that chooses among them. By default every hook
-                is kept, unless there are `readouts`.
+            names_filter: A hook's name, a list of names, or a function that chooses among them. By default those of
+                HookedTransformer are kept, or with `incl_bwd` those around modules too. With `readouts`, none is.
             stop_at_layer: As in `forward`.
             start_at_layer: As in `forward`.
             pos_slice: The positions to keep, counted from each prompt's own ends.
@@ -194,10 +196,10 @@ class RunMethods(HookMethods):
     def _forward_call(self, input: Prompts, cache: CacheOptions | None, /, **kwargs: Any) -> Call[Any]:
         context = self._context
         extent = Extent.of(context, input, kwargs.pop("start_at_layer", None), kwargs.pop("stop_at_layer", None))
-        of_batch = [
-            kwargs.pop(name, None) for name in ("prepend_bos", "padding_side", "attention_mask", "chat_template_kwargs")
-        ]
-        return ForwardPass.of(context, extent.batch(context, input, *of_batch), extent, cache, **kwargs).call()
+        extent, mask = extent.with_mask(kwargs.pop("attention_mask", None))
+        prepend_bos, padding_side = kwargs.pop("prepend_bos", None), kwargs.pop("padding_side", None)
+        batch = extent.batch(context, input, prepend_bos, padding_side, mask, kwargs.pop("chat_template_kwargs", None))
+        return ForwardPass.of(context, batch, extent, cache, **kwargs).call()
 
     def _cache_call(self, arguments: dict[str, Any]) -> Call[CacheOutput]:
         if not arguments["reset_hooks_end"]:
@@ -285,7 +287,9 @@ class RunMethods(HookMethods):
         Examples:
             >>> loss = bridge.loss_fn(bridge(tokens), tokens)
         """
-        mask = None if attention_mask is None else attention_mask.to(logits.device)
+        score_mask = ScoreMask.of(attention_mask)
+        mask = attention_mask if score_mask is None else score_mask.scored(tokens)
+        mask = None if mask is None else mask.to(logits.device)
         return lm_cross_entropy_loss(logits, tokens.to(logits.device), mask, per_token)
 
 

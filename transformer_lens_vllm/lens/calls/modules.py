@@ -58,5 +58,6 @@ def _run(
     position_ids: Any = None,
     lora: Any = None,
 ) -> Any:
-    batch = extent.batch(context, None, None, None, attention_mask)
+    extent, mask = extent.with_mask(attention_mask)
+    batch = extent.batch(context, None, None, None, mask)
     return ForwardPass.of(context, batch, extent, cache, position_ids=position_ids, lora=lora).call().run()

@@ -1,7 +1,9 @@
 """From the readouts that a call names to its job's captures, and from their results to named tensors."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
 
 import torch
@@ -10,16 +12,17 @@ from torch import Tensor
 
 from ...protocol.backend import JobResult, TokenEvent
 from ...protocol.model_info import B_U, ModelInfo
-from ...protocol.ops import lengths_of
+from ...protocol.ops import Positions, lengths_of
 from ...protocol.padding import Padding
-from ...protocol.readouts import INDICES, VALUES, ReadoutOp, pooled
+from ...protocol.readouts import INDICES, VALUES, ReadoutOp
 from ...protocol.sites import LOGITS, is_hook
 from ...protocol.spec import Capture
-from ...readouts import Linear, Readout
-from ...readouts.encoders import ModuleEncoder
+from ...readouts import Features, Linear, Readout
+from ...readouts.encoders import Encoder, ModuleEncoder, as_module
 from ..context import BridgeContext
 from ..hooks.names import NamesFilter
 from ..saes.names import is_sae_hook
+from ..saes.training import centring_suffices, refuse_unmet, unmet_steps
 
 Readouts = Mapping[str, Readout] | None
 
@@ -30,19 +33,24 @@ class BoundReadout:
 
     name: str
     site: str
-    op: ReadoutOp | ModuleEncoder
+    op: Encoder
     # Part -> the name of its tensor.
     names: dict[str, str]
 
     @classmethod
-    def of(cls, context: BridgeContext, name: str, readout: Readout) -> "BoundReadout":
+    def of(cls, context: BridgeContext, name: str, readout: Readout, as_in_0_2: bool = False) -> "BoundReadout":
         site, info = context.names.site_of(readout.hook), context.info
         if site == LOGITS or is_sae_hook(site):
             remedy = (
                 "Use TopTokens or logit_tokens" if site == LOGITS else "Use Features on the hook that the SAE reads"
             )
             raise NotImplementedError(f"Readout {name!r} cannot read {readout.hook}, which the engine lacks. {remedy}.")
-        site, op = context.actual_site(site), readout._lowered(info)
+        op = readout._lowered(info)
+        if isinstance(readout, Features) and not as_in_0_2:
+            op = _as_trained(context, site, readout)
+        elif isinstance(op, ModuleEncoder):
+            op = dataclasses.replace(op, as_in_0_2=True)
+        site = context.actual_site(site)
         # Of a module, only the width may be known.
         known = op if isinstance(op, ReadoutOp) else ReadoutOp("features", op.d_in or prod(info.sites[site].shape), 1)
         problem = info.why_no_readout(site, known)
@@ -59,19 +67,55 @@ class BoundReadout:
         """Its kind and sizes. A module shows them only by running."""
         if isinstance(self.op, ReadoutOp):
             return self.op
-        x = torch.zeros(1, *info.sites[self.site].shape)
-        parts, d_out = self.op.read(x)
-        d_in = x.numel() * self.op.top_k // parts[VALUES].numel()
-        return ReadoutOp("features", d_in, d_out, top_k=self.op.top_k)
+        shape = info.sites[self.site].shape
+        *heads, d_out = self.op.shape_of_features(torch.zeros(1, *shape, device=info.device))
+        return ReadoutOp("features", prod(shape) // prod(heads), d_out, top_k=self.op.top_k)
+
+    def with_all_features(self) -> "BoundReadout":
+        """For work that sums or ranks over tokens, where a feature that one token's `top_k` drops still counts."""
+        if isinstance(self.op, ReadoutOp) and self.op.may_drop_features():
+            return dataclasses.replace(self, op=as_module(self.op))
+        return self
 
     def capture(self, like: Capture, model_device: str) -> Capture:
         """With the positions, padding, device and reduction of `like`."""
         if isinstance(self.op, ReadoutOp):
             return replace(like, sites=[self.site], readout=self.op)
-        return replace(like, sites=[self.site], device=model_device, reduction=None)
+        capture = replace(like, sites=[self.site], device=model_device, reduction=None)
+        if self.op.reads_context and like.streamed:
+            raise NotImplementedError(
+                f"Readout {self.name!r} reads each token's whole context, and a stream carries one token at a time. "
+                "Use `generate` with return_cache=True."
+            )
+        if _lacks_context(self.op, like):
+            return replace(capture, positions=[Positions(0, each.stop) for each in like.positions], padding=None)
+        return capture
 
 
-def bind_readouts(context: BridgeContext, readouts: Readouts) -> list[BoundReadout]:
+def _as_trained(context: BridgeContext, site: str, readout: Features) -> Encoder:
+    """Its encoder, given the activations that its SAE's config asks for."""
+    steps, head = readout._training
+    encoder = readout._lowered(context.info)
+    unmet = unmet_steps(context, site, steps)
+    if unmet:
+        if not centring_suffices(unmet, site, context.info):
+            raise refuse_unmet(unmet, readout.hook)
+        encoder = readout._centring
+    if head is None:
+        return encoder
+    shape = context.info.sites[site].shape
+    if len(shape) != 2 or shape[1] != encoder.d_in or not 0 <= head < shape[0]:
+        raise ValueError(f"This SAE reads head {head}, and {readout.hook} has the shape {shape} at each token.")
+    return dataclasses.replace(as_module(encoder), head=head)
+
+
+def _lacks_context(encoder: ModuleEncoder, like: Capture) -> bool:
+    """Whether it needs tokens that come before those that are kept."""
+    return encoder.reads_context and any(each.start or each.picks for each in like.positions)
+
+
+def bind_readouts(context: BridgeContext, readouts: Readouts, as_in_0_2: bool = False) -> list[BoundReadout]:
+    """`as_in_0_2` gives SAEs the values that they had in that release, to finish a harvest that it began."""
     if readouts is None:
         return []
     if not isinstance(readouts, Mapping) or not all(isinstance(each, Readout) for each in readouts.values()):
@@ -81,16 +125,18 @@ def bind_readouts(context: BridgeContext, readouts: Readouts) -> list[BoundReado
     for name in readouts:
         if not (isinstance(name, str) and name) or is_hook(name):
             raise ValueError(f"A readout needs a name that cannot be taken for a hook's, not {name!r}.")
-    bound = [BoundReadout.of(context, name, readout) for name, readout in readouts.items()]
+    bound = [BoundReadout.of(context, name, readout, as_in_0_2) for name, readout in readouts.items()]
     names = [name for each in bound for name in each.names.values()]
     if len(set(names)) < len(names):
         raise ValueError(f"Two readouts have a result called {max(names, key=names.count)!r}. Rename one.")
     return bound
 
 
-def select_beside(context: BridgeContext, names_filter: NamesFilter, readouts: list[BoundReadout]) -> dict[str, str]:
+def select_beside(
+    context: BridgeContext, names_filter: NamesFilter, readouts: list[BoundReadout], every_point: bool = False
+) -> dict[str, str]:
     """The hooks that are kept beside these readouts: with no filter, none."""
-    return {} if readouts and names_filter is None else context.names.select(names_filter)
+    return {} if readouts and names_filter is None else context.names.select(names_filter, every_point)
 
 
 @dataclass(frozen=True)
@@ -114,16 +160,29 @@ class ReadoutRequest:
         tensors: dict[str, Tensor] = {}
         for number, readout in self.readouts.items():
             if isinstance(readout.op, ModuleEncoder):
-                parts = {part: x[0] for part, x in readout.op.read(event.activations[readout.site][None])[0].items()}
+                parts = {part: x[0] for part, x in readout.op.read(event.activations[readout.site][None], [1]).items()}
             else:
                 parts = event.readouts[number]
             tensors |= {name: parts[part].to(self.like.device) for part, name in readout.names.items()}
         return tensors
 
     def _encoded(self, encoder: ModuleEncoder, x: Tensor, padding: Padding | None) -> dict[str, Tensor]:
+        lengths = lengths_of(self.like.positions) if padding is None else padding.lengths
+        if self.like.reduction:
+            return encoder.means(x, lengths)
+        if _lacks_context(encoder, self.like):
+            parts = self._read_in_context(encoder, x)
+        else:
+            parts = encoder.read(x if padding is None else x[padding.mask()], lengths)
         if padding is None:
-            parts, d_out = encoder.read(x)
-            return pooled(parts, torch.tensor(lengths_of(self.like.positions)), d_out) if self.like.reduction else parts
+            return parts
         real = padding.mask()
-        parts = encoder.read(x[real])[0]
         return {part: y.new_zeros(*real.shape, *y.shape[1:]).index_put_((real,), y) for part, y in parts.items()}
+
+    def _read_in_context(self, encoder: ModuleEncoder, x: Tensor) -> dict[str, Tensor]:
+        """`x` has each prompt up to its last position that is kept."""
+        lengths = [each.stop for each in self.like.positions]
+        kept = []
+        for first, positions in zip(accumulate(lengths, initial=0), self.like.positions, strict=False):
+            kept += [first + position for position in positions.within(0, positions.stop)[0]]
+        return {part: y[kept] for part, y in encoder.read(x, lengths).items()}

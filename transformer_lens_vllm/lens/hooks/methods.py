@@ -10,7 +10,8 @@ from transformer_lens.hook_points import HookIntrospectionMixin, HookPoint
 from transformer_lens.utilities import SliceInput
 
 from ..context import HasContext
-from .names import GRADIENT, Activations, NamesFilter
+from .activations import Activations
+from .names import GRADIENT, NamesFilter
 from .registry import HookFunction, HookList, HookTarget
 
 
@@ -115,7 +116,7 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         """Make Python hooks that fill a dict at each pass. `run_with_cache` is faster.
 
         Args:
-            names_filter: The hooks to keep, as in `run_with_cache`.
+            names_filter: The hooks to keep, as in `run_with_cache`. By default all are, those around modules too.
             incl_bwd: Also keep each gradient, under the hook's name and "_grad".
             device: Where the tensors land.
             remove_batch_dim: Drop the batch axis of one prompt.
@@ -133,14 +134,20 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         """
         if pos_slice is not None:
             raise NotImplementedError("A hook cannot tell where each prompt ends. Pass pos_slice to `bridge.record`.")
-        kept = Activations(aliases=self._context.names.aliases) if cache is None else cache
+        spellings = self._context.names.spellings
+        kept = Activations(spellings=spellings) if cache is None else cache
+        # A plain dict finds only the names that it holds.
+        needs_each_name = names_filter is None and not isinstance(kept, Activations)
 
         def keep(activation: torch.Tensor, hook: HookPoint, suffix: str = "") -> None:
             if remove_batch_dim and len(activation) > 1:
                 raise ValueError(f"remove_batch_dim needs one prompt, not {len(activation)}.")
-            kept[hook.name + suffix] = (activation[0] if remove_batch_dim else activation).detach().to(device)
+            value = (activation[0] if remove_batch_dim else activation).detach().to(device)
+            names = spellings[hook.name] if needs_each_name and hook.name in spellings else [hook.name]
+            for name in names:
+                kept[name + suffix] = value
 
-        sites = self._context.names.select(names_filter)
+        sites = self._context.names.select(names_filter, every_point=True)
         backward = self._context.names.with_gradients(sites) if incl_bwd else {}
         return kept, [(name, keep) for name in sites], [(name, partial(keep, suffix=GRADIENT)) for name in backward]
 
@@ -232,8 +239,6 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         Examples:
             >>> bridge.set_use_attn_in(True)
         """
-        if use_attn_in and self.cfg.use_split_qkv_input:
-            raise ValueError("use_attn_in excludes use_split_qkv_input. Call set_use_split_qkv_input(False) first.")
         self.cfg.use_attn_in = use_attn_in
 
     def set_use_split_qkv_input(self, use_split_qkv_input: bool) -> None:
@@ -245,6 +250,4 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         Examples:
             >>> bridge.set_use_split_qkv_input(True)
         """
-        if use_split_qkv_input and self.cfg.use_attn_in:
-            raise ValueError("use_split_qkv_input excludes use_attn_in. Call set_use_attn_in(False) first.")
         self.cfg.use_split_qkv_input = use_split_qkv_input

@@ -1,14 +1,22 @@
 """From the names that users write to sites."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from transformer_lens.config import TransformerBridgeConfig
 
 from ..._utils.hints import nearest
 from ...protocol.model_info import ModelInfo
-from ...protocol.sites import FLAGS, LOGITS, aliases_of, all_sites, is_hook, is_legacy, is_module_hook, split_site
+from ...protocol.sites import (
+    FLAGS,
+    ID_SITES,
+    LOGITS,
+    aliases_of,
+    all_sites,
+    is_hook,
+    is_legacy,
+    is_module_hook,
+    split_site,
+)
 from ..interface.refusals import HOOKS
 from ..saes.names import ERROR, is_sae_hook, site_named
 
@@ -36,17 +44,26 @@ class HookNames:
         self.of_site = {site: [site] for site in sites}
         for alias, site in self.aliases.items():
             self.of_site[site].append(alias)
-        # The same for the SAEs that the caller has attached.
+        # Any of a site's names -> all of them.
+        self.spellings = {name: names for names in self.of_site.values() for name in names}
+        # Site -> its names, for the SAEs that the caller has attached.
         self.of_sae_site: Callable[..., dict[str, list[str]]] = lambda only_cached=False: {}
         self._module_hooks = frozenset(filter(is_module_hook, sites))
         self._unfiltered = list(filter(is_legacy, sites))
+        # Without the ids, which have no gradient, and a repeat of `attn.o.hook_out` that few families cache.
+        left_out = (*ID_SITES, "attn.hook_hidden_states")
+        self._every_point = [site for site in sites if split_site(site)[1] not in left_out]
         self._flags = {site: FLAGS[role] for site in sites if (role := split_site(site)[1]) in FLAGS}
 
-    def select(self, names_filter: NamesFilter) -> dict[str, str]:
-        """Name -> site, in the model's order. A filter that matches two names of one site gets the first."""
+    def select(self, names_filter: NamesFilter, every_point: bool = False) -> dict[str, str]:
+        """Name -> site, in the model's order. A filter that matches two names of one site gets the first.
+
+        No filter means HookedTransformer's hooks, or with `every_point` those of TransformerLens 4.
+        """
         if names_filter is None:
             of_saes = {name: site for site, names in self.of_sae_site(only_cached=True).items() for name in names}
-            return {site: site for site in self._unfiltered if self._is_on(site)} | of_saes
+            sites = self._every_point if every_point else self._unfiltered
+            return {site: site for site in sites if self._is_on(site)} | of_saes
         if callable(names_filter):
             known = self.of_site | self.of_sae_site()
             matches = ((next(filter(names_filter, names), None), site) for site, names in known.items())
@@ -119,25 +136,3 @@ def _spells_out(names_filter: Callable[[str], bool], name: str) -> bool:
     """Whether it asks for this very hook, and not for all of a module's or for every `hook_in`."""
     *path, module, leaf = name.split(".")
     return not any(names_filter(".".join([*path, *end])) for end in (("other", leaf), (module, "hook_other")))
-
-
-class Activations(dict[str, Any]):
-    """A cache's entries. Looking one up under another name of the same site finds it too."""
-
-    def __init__(self, entries: Any = (), aliases: dict[str, str] | None = None) -> None:
-        super().__init__(entries)
-        self.aliases = aliases or {}
-
-    def __reduce__(self) -> Any:
-        # Saved as a type that `torch.load` accepts by default, and that needs none of this package.
-        return OrderedDict, (), None, None, iter(self.items())
-
-    def __missing__(self, name: str) -> Any:
-        for other in self:
-            if self._meaning(other) == self._meaning(name):
-                return self[other]
-        raise HookNameError(f"{name!r} is not in this cache. {nearest(str(name), self)}")
-
-    def _meaning(self, name: Any) -> Any:
-        hook = name.removesuffix(GRADIENT) if isinstance(name, str) else name
-        return site_named(hook, self.aliases) if isinstance(hook, str) else hook, hook == name

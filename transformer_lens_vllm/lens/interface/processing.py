@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
-
 from ..context import HasContext
 from ..weights.processing import Processing
 from ..weights.refactoring import check_refactorable
@@ -11,8 +9,6 @@ from ..weights.refactoring import check_refactorable
 
 class ProcessingMethods(HasContext):
     """Compatibility mode."""
-
-    _architecture: ArchitectureAdapter | None
 
     @property
     def compatibility_mode(self) -> bool:
@@ -85,4 +81,4 @@ class ProcessingMethods(HasContext):
             wanted = replace(wanted, fold_value_biases=True)
         processing = wanted.possible_on(self._context.info, self._architecture, warn)
         self._context = self._context.with_processing(processing)
-        self.cfg.layer_norm_folding = processing.fold_ln
+        vars(self.cfg).update(layer_norm_folding=processing.fold_ln)

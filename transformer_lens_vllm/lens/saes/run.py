@@ -14,6 +14,7 @@ from ...protocol.backend import Spans, StopCallback
 from ...protocol.ops import CallbackOp, EditOp
 from ...protocol.spec import GenerationSpec
 from ...protocol.tokens import TokenTable
+from ...readouts.training import Training
 from ..calls.call import Call
 from ..calls.captures import Selection
 from ..calls.gradients import edited
@@ -26,6 +27,7 @@ from ..text.batch import Batch
 from .attached import AttachedSAE
 from .captures import GenerationSAECapture, SAECapture
 from .names import is_sae_hook
+from .training import refuse_unmet, unmet_steps
 
 _T = TypeVar("_T")
 
@@ -120,6 +122,10 @@ class SAERun:
 
     def _check(self, sae: AttachedSAE) -> None:
         batch = self._batch
+        for site in (sae.source, sae.site):
+            unmet = unmet_steps(self._context, site, Training.of(sae.sae).steps)
+            if unmet:
+                raise refuse_unmet(unmet, site)
         if sae.excluded and not batch.has_ids:
             raise ValueError("exclude_special_tokens needs token ids, and this call's input is vectors. Leave it out.")
         if sae.reads_context and (self._n_new or any(batch.padding.columns) or batch.gapped_mask is not None):
