@@ -150,6 +150,9 @@ class JobBuilder:
         read, written = self.saes.sites()
         written |= {*(hook.site for hook in hooks), *patches, *inputs, *backward_sites}
         seen = written.union(read, *(capture.sites for capture in self._captures))
+        if self._keeps_graph and context.requires_grad:
+            # The gradient at a cached tensor is that of an edit there.
+            written = seen
         weights_epoch = context.weights.edit_log.epoch
         built_in = context.weights.built_in_edits(seen, written)
         for site, edit in (*built_in, *inputs.items()):
@@ -168,6 +171,12 @@ class JobBuilder:
                 raise NotImplementedError(
                     f"{min(from_weights)} is here computed from the base weights, so it cannot be used with `lora`."
                 )
+        uncentred = [module for module in context.weights.edit_log.uncentred if module.startswith("blocks.")]
+        if loras and uncentred and seen - {LOGITS}:
+            raise NotImplementedError(
+                f"{min(uncentred)} was edited in compatibility mode, so what it writes is no longer centred, and nor "
+                "would an adapter's share be. To use hooks with `lora`, edit it before `enable_compatibility_mode`."
+            )
         spec = JobSpec(
             prompts=self._batch.rows,
             padding=self._batch.padding,

@@ -240,8 +240,6 @@ class ForwardPass:
             if self._extent.score_mask is not None:
                 value = value.masked_fill(~counted.to(value.device), 0.0)
             return value if self._loss_per_token else value.sum() / int(counted.sum()), None
-        if backward and not value.requires_grad:
-            value = value.requires_grad_().clone()
         value = with_backward_hooks(value, self._run_logit_hooks, backward)
         logits = self._context.unembedding.apply_output_logits_transform(value)
         if self._return_type in ("logits", None):

@@ -86,11 +86,6 @@ def run_writes(
     return x
 
 
-def edited(x: Tensor, edit: EditOp, tensors: Sequence[Tensor], table: TokenTable) -> Tensor:
-    """A copy of the rows of `table`'s tokens, with the edit made."""
-    return _edited(x, [edit], tensors, table)
-
-
 def _independent_groups(writes: list[Write]) -> list[CallbackOp | list[EditOp]]:
     """In order, with edits that follow each other in one list while they are of different prompts."""
     groups: list[CallbackOp | list[EditOp]] = []

@@ -3,21 +3,21 @@
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...protocol.backend import Spans, StopCallback
-from ...protocol.ops import CallbackOp, EditOp
+from ...protocol.backend import HookCallback, Spans, StopCallback
+from ...protocol.ops import CallbackOp
 from ...protocol.spec import GenerationSpec
 from ...protocol.tokens import TokenTable
 from ...readouts.training import Training
 from ..calls.call import Call
 from ..calls.captures import Selection
-from ..calls.gradients import edited
+from ..calls.gradients import run_writes
 from ..calls.writes import Writes
 from ..context import BridgeContext
 from ..hooks.backward import GradientCallback, with_backward_hooks
@@ -177,7 +177,7 @@ class SAERun:
         # SAELens makes the error term with gradients off.
         with torch.set_grad_enabled(self._keeps_graph):
             rows = layout.unpad(site, x.to_dense().to(self._writes.layouts.device))
-            if (backward or self._starts_graphs) and not rows.requires_grad:
+            if self._starts_graphs and not rows.requires_grad:
                 rows = rows.detach().requires_grad_().clone()
             rows = with_backward_hooks(rows, partial(self._write, site, spans), backward)
             for capture in captures:
@@ -185,11 +185,12 @@ class SAERun:
             return layout.pad(site, rows).to(x.device)
 
     def _write(self, site: str, spans: Spans, rows: Tensor) -> Tensor:
-        for write in self._writes.at.get(site, []):
-            if isinstance(write, EditOp):
-                tokens = TokenTable.of_spans(*np.array(spans).T)
-                rows = edited(rows, write, self._writes.tensors, tokens)
-            else:
-                hook = self._writes.callbacks[write.callback]
-                rows = rows if (answer := hook(spans, rows)) is None else answer
-        return rows
+        writes = self._writes
+
+        def table() -> TokenTable:
+            return TokenTable.of_spans(*np.array(spans).T)
+
+        def run_hook(number: int, x: Tensor) -> Tensor | None:
+            return cast(HookCallback, writes.callbacks[number])(spans, x)
+
+        return run_writes(rows, writes.at.get(site, []), writes.tensors, table, run_hook)

@@ -105,7 +105,7 @@ class _StreamTap:
 def tap_stream(taps: TapRegistry, layout: Layout) -> None:
     """Install last, so that on a shared module the stream is edited before anything is derived from it."""
     roles = layout.roles
-    at_first_input = _tap_embeddings(taps, roles)
+    at_first_input = _tap_embeddings(taps, roles, layout.embedding_reader)
     at_last_output = _tap_final(taps, roles) if "unembed" in roles else []
     previous: _StreamTap | None = None
     for block in layout.blocks:
@@ -121,13 +121,17 @@ def tap_stream(taps: TapRegistry, layout: Layout) -> None:
     leave.reader = roles.get("ln_final") if taps.conventions.residual == "sequential" else None
 
 
-def _tap_embeddings(taps: TapRegistry, roles: dict[str, NamedModule]) -> list[str]:
+def _tap_embeddings(taps: TapRegistry, roles: dict[str, NamedModule], reader: NamedModule | None) -> list[str]:
     if "embed" not in roles:
         return []
     if "pos_embed" in roles:
         _StreamTap(taps, roles["pos_embed"], [POS_EMBED]).at_output_of(roles["pos_embed"])
     else:
         taps.refuse([POS_EMBED], "this model has no learned position embedding")
+        if reader:
+            # The first block gets this very tensor, so an edit reaches both.
+            _StreamTap(taps, reader, [EMBED]).at_input_of(reader)
+            return []
         if not taps.conventions.embed_norm:
             # The first block's input has any scale applied, wherever the model applies it.
             return [EMBED]
