@@ -1,6 +1,5 @@
 """Gradients against float64 on models with large values. They may be off by three times what Hugging Face's are."""
 
-import huggingface_hub
 import pytest
 import torch
 
@@ -38,15 +37,13 @@ def judge_gradients(bridge, checkpoint, tokens):
     return ours, theirs
 
 
-def skip_unless_reachable(name):
-    if huggingface_hub.is_offline_mode() and not huggingface_hub.try_to_load_from_cache(name, "config.json"):
-        pytest.skip(f"{name} is not in the cache, and HF_HUB_OFFLINE is set")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["EleutherAI/pythia-14m", PYTHIA], ids=["pythia_14m", "pythia_70m"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.download(name)) for name in ("EleutherAI/pythia-14m", PYTHIA)],
+    ids=["pythia_14m", "pythia_70m"],
+)
 def test_trained_weights_have_exact_gradients(name):
-    skip_unless_reachable(name)
     with VLLMBridge.from_pretrained(name) as bridge:
         assert bridge.cfg.dtype == torch.float32
         judge_gradients(bridge, name, bridge.to_tokens(TEXT).cpu())

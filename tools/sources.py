@@ -61,9 +61,9 @@ class Source:
             elif member and self._may_be_vllms(_parts(node)[0]):
                 yield node.lineno, member
             elif isinstance(node, ast.Compare) and "__name__" in ast.unparse(node.left):
-                yield from ((node.lineno, text) for text in _strings(node) if text.isidentifier())
+                yield from ((line, text) for line, text in _strings(node) if text.isidentifier())
             elif isinstance(node, ast.Assign) and "# vllm's names" in self._lines[node.lineno - 1]:
-                yield from ((node.lineno, word) for text in _strings(node) for word in text.split("."))
+                yield from ((line, word) for line, text in _strings(node) for word in text.split("."))
 
     def with_members_spelt_out(self) -> str:
         """With `wrap(runner.step, "step", ...)` for `wrap(runner, "step", ...)`, which mypy can check."""
@@ -137,5 +137,6 @@ def _positional(function: ast.FunctionDef) -> list[str]:
     return [each.arg for each in (*function.args.posonlyargs, *function.args.args) if each.arg not in ("self", "cls")]
 
 
-def _strings(node: ast.AST) -> list[str]:
-    return [each.value for each in ast.walk(node) if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+def _strings(node: ast.AST) -> list[tuple[int, str]]:
+    constants = [each for each in ast.walk(node) if isinstance(each, ast.Constant)]
+    return [(each.lineno, each.value) for each in constants if isinstance(each.value, str)]

@@ -20,6 +20,11 @@ _MADE_AT_FIRST_USE = {  # vllm's names
     "vllm.v1.attention.backends.flashinfer": ("trtllm_workspace_buffer", "_fi_multi_ctas_kv_counter"),
     "vllm.v1.attention.backends.mla.flashinfer_mla": ("_fi_workspace", "_fi_multi_ctas_kv_counter"),
     "vllm.v1.attention.backends.mla.flashinfer_mla_sparse": ("_fi_sparse_workspace", "_fi_sparse_kv_counters"),
+    # Each engine samples on a stream of its own, so two may be in these at once.
+    "vllm.v1.sample.ops.topk_topp_triton": (
+        *("_BUFFERS", "_SYNC"),  # vllm>=0.36
+        *("_TRITON_BUFFER_CACHE", "_TRITON_SPLIT_CACHE"),  # vllm<0.36
+    ),
 }
 
 
@@ -46,9 +51,9 @@ class EngineGlobals:
         """Whoever imported it since the last swap owns what it holds, so the other side starts with nothing."""
         owner = sys.modules[module]
         for name in self._unimported.pop(module):
-            # The CPU build is older, and lacks some.
+            # No release has all of them.
             if hasattr(owner, name):
-                self._values[owner, name] = None
+                self._values[owner, name] = {} if isinstance(getattr(owner, name), dict) else None
 
 
 def has_process_groups() -> bool:
