@@ -11,17 +11,21 @@ import torch
 from torch import nn
 from torch.cuda import CUDAGraph
 from torch.utils._pytree import tree_map_only
+from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.offloader.base import get_offloader
 from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import weak_ref_tensor
+from vllm.v1.worker.gpu import cudagraph_utils
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from ..._utils.wrapping import replaced, wrap
 
 _NO_WINDOW = (-1, -1)
 # Others may note things in their metadata during the recorded pass, which would be stale in a later one.
-_STATELESS_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
+_STATELESS_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")  # vllm's names
 # A later engine may be given the same stream and workspace, so these outlive their own.
 _WORKSPACE_OWNERS: list[CUDAGraph] = []
 
@@ -56,54 +60,34 @@ def wants_whole_graphs(config: VllmConfig) -> bool:
     return config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
 
 
-def _has_whole_graphs(runner: Any) -> bool:
-    """Whether this is runner V2, and it records the whole forward pass for prompts too."""
-    manager = getattr(runner, "cudagraph_manager", None)
-    return manager is not None and manager.cudagraph_mode == CUDAGraphMode.FULL
-
-
-@contextmanager
-def careful_recording(runner: Any) -> Iterator[None]:
+def record_carefully(runner: GPUModelRunner) -> None:
     """Have the runner record graphs that are right for every step that may replay them."""
-    for groups in runner.attn_groups:
-        for builder in (builder for group in groups for builder in group.metadata_builders):
-            if hasattr(builder, "aot_sliding_window"):
-                wrap(builder, "build_for_cudagraph_capture", partial(_schedule_inside_graph, builder))
-    if getattr(runner, "cudagraph_manager", None) is None:
-        if graph_rows(runner.vllm_config):
-            wrap(runner, "_dummy_run", partial(_rehearse_within_context, runner.max_model_len))
-        yield
-        return
-    from vllm.v1.worker.gpu import cudagraph_utils
-
-    prepare = cudagraph_utils.prepare_inputs_to_capture
-    if _has_whole_graphs(runner):
+    for builder in _metadata_builders(runner):
+        if hasattr(builder, "aot_sliding_window"):
+            wrap(builder, "build_for_cudagraph_capture", partial(_schedule_inside_graph, builder))
+    if runner.cudagraph_manager.cudagraph_mode == CUDAGraphMode.FULL:
         add_decode_graphs(runner.cudagraph_manager)
-        prepare = partial(_prepare_for_one_long_prompt, prepare)
-    with replaced(cudagraph_utils, "prepare_inputs_to_capture", prepare):
-        yield
+
+
+def _metadata_builders(runner: GPUModelRunner) -> list[Any]:
+    return [builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders]
 
 
 @contextmanager
-def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+def keeping_passes(runner: GPUModelRunner, kernels: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Record with `kernels`, and keep the forward pass of each graph, so that `unrecorded` can run it again."""
-    builders = (builder for groups in runner.attn_groups for group in groups for builder in group.metadata_builders)
-    can_run_again = all(type(builder).__name__ in _STATELESS_BUILDERS for builder in builders)
-    if getattr(runner, "cudagraph_manager", None) is None:
-        with kernels():
-            yield
-        return
-    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-
+    can_run_again = all(type(builder).__name__ in _STATELESS_BUILDERS for builder in _metadata_builders(runner))
     capture = CudaGraphManager.capture
 
-    def capture_and_keep(manager: Any, make_pass: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def capture_and_keep(manager: CudaGraphManager, make_pass: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         @cache
         def on_recording_stream() -> None:
             _allocate_lasting_workspaces()
-            manager.lens_memory = GraphMemory(torch.cuda.current_stream(), manager.pool, not _prefetches_weights())
+            manager.lens_memory = GraphMemory(torch.cuda.current_stream(), manager.pool, _can_record_later())
 
-        def make_kept_pass(graph: Any, *args: Any, **kwargs: Any) -> Callable[[CUDAGraphMode], None]:
+        def make_kept_pass(
+            graph: BatchExecutionDescriptor, *args: Any, **kwargs: Any
+        ) -> Callable[[CUDAGraphMode], None]:
             on_recording_stream()
             forward = make_pass(graph, *args, **kwargs)
 
@@ -123,7 +107,7 @@ def keeping_passes(runner: Any, kernels: Callable[[], AbstractContextManager[Non
 
 
 def plan_piecewise_prompts(
-    runner: Any,
+    runner: GPUModelRunner,
     attention_layers: list[nn.Module],
     is_forced: bool,
     kernels: Callable[[], AbstractContextManager[None]],
@@ -133,8 +117,8 @@ def plan_piecewise_prompts(
 
     vLLM's own such graphs need `torch.compile`, or a variable that is read when its layers are imported.
     """
-    manager = getattr(runner, "cudagraph_manager", None)
-    if manager is None or not (is_forced or manager.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY):
+    manager = runner.cudagraph_manager
+    if not (is_forced or manager.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY):
         return
     layers = runner.compilation_config.static_forward_context
     cached = {layers[name] for groups in runner.attn_groups for group in groups for name in group.layer_names}
@@ -153,6 +137,12 @@ def plan_piecewise_prompts(
     manager._candidates.clear()
     manager._capture_descs.clear()
     manager._init_candidates()
+
+
+def _can_record_later() -> bool:
+    """Two all-reduces that a user may choose keep state that only vLLM's own recording at boot prepares."""
+    needs_boot = envs.VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC or envs.VLLM_USE_NCCL_SYMM_MEM
+    return not needs_boot and not _prefetches_weights()
 
 
 def _prefetches_weights() -> bool:
@@ -182,28 +172,28 @@ def _allocate_lasting_workspaces() -> None:
     _WORKSPACE_OWNERS.append(graph)
 
 
-def can_run_unrecorded(manager: Any, graph: Any) -> bool:
+def can_run_unrecorded(manager: CudaGraphManager, graph: BatchExecutionDescriptor) -> bool:
     if graph.cg_mode == CUDAGraphMode.PIECEWISE:
         return hasattr(manager, "lens_is_piecewise")
     return graph in getattr(manager, "lens_passes", ())
 
 
-def unrecorded(manager: Any, graph: Any, run_pass: RunPass) -> AbstractContextManager[None]:
+def unrecorded(
+    manager: CudaGraphManager, graph: BatchExecutionDescriptor, run_pass: RunPass
+) -> AbstractContextManager[None]:
     """Have a replay give the graph's Python to `run_pass`: the same kernels on the same shapes, so the same bits."""
     replay = partial(run_pass, graph, manager.lens_passes[graph], manager.lens_memory, False)
     return replaced(manager, "graphs", {graph: SimpleNamespace(replay=replay)})
 
 
-def quiet_recording(runner: Any) -> AbstractContextManager[None]:
-    """Runner V2 draws a progress bar for its graphs, whatever `use_tqdm_on_load` says."""
-    if getattr(runner, "cudagraph_manager", None) is None or runner.vllm_config.load_config.use_tqdm_on_load:
+def quiet_recording(runner: GPUModelRunner) -> AbstractContextManager[None]:
+    """vLLM draws a progress bar for its graphs, whatever `use_tqdm_on_load` says."""
+    if runner.vllm_config.load_config.use_tqdm_on_load:
         return nullcontext()
-    from vllm.v1.worker.gpu import cudagraph_utils
-
     return replaced(cudagraph_utils, "tqdm", partial(cudagraph_utils.tqdm, disable=True))
 
 
-def add_decode_graphs(manager: Any) -> None:
+def add_decode_graphs(manager: CudaGraphManager) -> None:
     """vLLM records whole graphs for prompts or for decoding, never both, and the former's tiles are too large."""
     planned = manager._capture_descs.get(CUDAGraphMode.FULL, [])
     planned += [replace(graph, max_query_len=1) for graph in planned if graph.num_reqs == graph.num_tokens > 1]
@@ -211,7 +201,7 @@ def add_decode_graphs(manager: Any) -> None:
     planned.sort(key=lambda graph: -graph.num_tokens)
 
 
-def decode_graph(manager: Any, choice: Any) -> Any:
+def decode_graph(manager: CudaGraphManager, choice: BatchExecutionDescriptor) -> Any:
     """The graph to replay in place of vLLM's choice, in a step that has one token of each request."""
     twin = replace(choice, max_query_len=1)
     return twin if twin in manager.graphs else choice
@@ -226,20 +216,3 @@ def _schedule_inside_graph(builder: Any, original: Callable[..., Any], *args: An
     if metadata.max_query_len > 1 or builder.aot_sliding_window != _NO_WINDOW:
         metadata.scheduler_metadata = None
     return metadata
-
-
-def _rehearse_within_context(
-    n_ctx: int, original: Callable[..., Any], num_tokens: int, *args: Any, **kwargs: Any
-) -> Any:
-    """Runner V1 gives each dummy request as many keys as the graph has tokens, and reads past its table of blocks."""
-    if num_tokens > n_ctx and not kwargs.get("uniform_decode"):
-        kwargs["profile_seq_lens"] = n_ctx
-    return original(num_tokens, *args, **kwargs)
-
-
-def _prepare_for_one_long_prompt(
-    original: Callable[..., Any], num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any
-) -> Any:
-    """Early V2 runners record mixed graphs as if each request had one token, and FlashAttention then drops its mask."""
-    kwargs["max_query_len"] = kwargs.get("max_query_len") or num_tokens
-    return original(num_reqs, num_tokens, *args, **kwargs)

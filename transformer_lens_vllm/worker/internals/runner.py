@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from ..._utils.wrapping import replaced, wrap
@@ -44,7 +45,7 @@ class StepListener(Protocol):
 
 
 def follow_steps(runner: Any, listener: StepListener) -> None:
-    """Tell `listener` about each step of a model runner, V1 or V2."""
+    """Tell `listener` about each step of a model runner: V2, or the CPU build's V1, which has no graphs."""
     is_v1 = hasattr(runner, "_prepare_inputs")
     precision = ieee_float32 if runner.model_config.dtype == torch.float32 else nullcontext
     has_logits = False
@@ -64,14 +65,9 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
     def prepare_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
         listener.rows_ordered((runner.input_batch if is_v1 else prepared).req_ids)
+        if is_v1:
+            listener.dispatched(replays_graph=False)
         return prepared
-
-    def dispatch_v1(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if listener.needs_eager():
-            kwargs["force_eager"] = True
-        choice = original(*args, **kwargs)
-        listener.dispatched(choice[0] != CUDAGraphMode.NONE)
-        return choice
 
     def compute_logits(original: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         nonlocal has_logits
@@ -85,7 +81,6 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
     wrap(runner, "execute_model", execute_model)
     wrap(runner, "_prepare_inputs" if is_v1 else "prepare_inputs", prepare_inputs)
     if is_v1:
-        wrap(runner, "_determine_batch_execution_and_padding", dispatch_v1)
         wrap(runner, "sample_tokens", partial(_sample_sparing_seeds, runner))
     wrap(runner.get_model(), "compute_logits", compute_logits)
 
@@ -127,7 +122,7 @@ def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
     wrap(manager, "run_fullgraph", run_fullgraph)
 
 
-def _read_schedule(output: Any) -> Schedule:
+def _read_schedule(output: SchedulerOutput) -> Schedule:
     cached = output.scheduled_cached_reqs
     starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
     new = {}
@@ -158,11 +153,18 @@ def plain_sampler_warm_up() -> AbstractContextManager[None]:
     return replaced(SamplingParams, "for_sampler_warmup", staticmethod(lambda: SamplingParams(temperature=0.9)))
 
 
-def rank_tokens_uncompiled(runner: Any) -> None:
+def top_k_compiled_at_first_use() -> AbstractContextManager[None]:  # vllm>=0.35
+    """As it loads a model, runner V2 plans to compile the kernels of `top_k` and `top_p`, which take up to a minute."""
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    return replaced(topk_topp_sampler, "register_top_k_top_p_warmups", lambda: None)
+
+
+def rank_tokens_uncompiled(runner: Any) -> None:  # vllm<0.35
     """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
     if not hasattr(runner, "_prepare_inputs"):
         return
-    # Runner V1's, which vLLM 0.35 lacks.
+    # Runner V1's, which the CUDA releases lack.
     from vllm.v1.sample import sampler
 
     def count(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -184,7 +186,7 @@ def allocate_pipeline_input(runner: Any) -> None:
         )
 
 
-def clear_windowed_blocks_too(runner: Any) -> None:
+def clear_windowed_blocks_too(runner: Any) -> None:  # vllm<0.35
     """Told to clear new KV blocks, the CPU build passes over layers that have a sliding window."""
     layers = runner.compilation_config.static_forward_context
 
