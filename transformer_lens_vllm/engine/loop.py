@@ -15,7 +15,7 @@ from .admission import Admission
 from .direct import PassError
 from .errors import RankError
 from .internals.core import Core, Usage
-from .internals.sampling import has_broken_grammar, keep_logprobs
+from .internals.sampling import RequestStep, has_broken_grammar, keep_logprobs
 from .job import NO_TOKEN, Job
 from .ranks import EngineDeadError, Link, LocalRank
 from .salts import cache_salts
@@ -277,7 +277,7 @@ class Loop:
         run.n_entered += 1
         self.admission.enter(request, run.job.group)
 
-    def _take_output(self, output: Any) -> None:
+    def _take_output(self, output: RequestStep) -> None:
         run, prompt = self._by_request[output.request_id]
         job, tokens, finished, stopped = run.job, output.new_token_ids, output.finished, False
         if finished and has_broken_grammar(output, job.requests[prompt]):
@@ -286,7 +286,7 @@ class Loop:
         if job.on_token is not None and job.error is None:
             try:
                 for token in tokens:
-                    stopped = stopped or job.on_token(prompt, NO_TOKEN if output.num_nans_in_logits else token)
+                    stopped = stopped or job.on_token(prompt, NO_TOKEN if output.is_unusable else token)
             except BaseException as error:
                 job.fail(error)
         if finished and not tokens:
