@@ -28,6 +28,7 @@ from .engine import Engine
 from .handle import GenerationHandle, LocalHandle
 from .job import Job
 from .lora import LoraRegistry
+from .lora_digest import lora_digest
 from .lowering import capture_buffers, direct_plan, forward_job, forward_requests, generation_job, rank_plan
 from .readouts import ReadoutUpload
 from .weights import EngineWeights
@@ -124,6 +125,9 @@ class LocalBackend:
 
     def reset_weights(self) -> None:
         self._weights.reset()
+
+    def adapter_digest(self, location: str) -> str:
+        return lora_digest(self._loras.get(location))
 
     def is_in_hook(self) -> bool:
         return self.engine.is_in_hook()
