@@ -38,6 +38,7 @@ class Rank:
     # Set when the client connects.
     ask_user: AskUser
     on_failure: Callable[[Exception], None]
+    on_job_error: Callable[[int, str], None]
 
     def __init__(self, config: VllmConfig, model: nn.Module, layout: Layout, number: int, device: torch.device) -> None:
         self.device = device
@@ -110,6 +111,7 @@ class Rank:
         for number, capture in enumerate(plan.captures if sink else ()):
             if capture.readout and capture.readout.weights and capture.sites[0] in job.sites:
                 job.readout_weights[number] = self._readouts[capture.readout.weights.key]
+        job.on_error = partial(self.on_job_error, plan.id)
         self._jobs[plan.id] = job
         return isinstance(sink, OutboxSink) and bool(plan.captures)
 

@@ -79,15 +79,11 @@ def device_type() -> str:
     return kind
 
 
-def check_device(device: str | torch.device | None) -> None:
-    own = device_type()
-    if device is not None and torch.device(device) not in (torch.device(own), torch.device(own, 0)):
-        raise ValueError(f"This vLLM runs on {own!r}, not {device!r}. Choose GPUs with CUDA_VISIBLE_DEVICES.")
-
-
 def check_keywords(given: dict[str, Any]) -> None:
     for name, value in given.items():
         _check(name, value)
+    if given.get("device_ids") and executor(given) == "ray":
+        raise NotImplementedError("Ray ignores `device_ids`. Choose GPUs with CUDA_VISIBLE_DEVICES as you start Ray.")
     for (name, key), (off, reason) in _REFUSED_INSIDE.items():
         if _inner_settings(given, name).get(key) not in (None, off):
             raise NotImplementedError(f"`{key}` in `{name}` is not supported: {reason}.")

@@ -13,7 +13,7 @@ from ...protocol.backend import JobResult
 from ...protocol.ops import Positions
 from ...protocol.padding import Padding
 from ...protocol.readouts import ReadoutOp
-from ...protocol.sites import FLAGS, LOGITS, split_site
+from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, JobSpec, StopRule
 from ..adapters import AdaptedCache, Lora, location_of
 from ..context import BridgeContext
@@ -29,7 +29,6 @@ from .readouts import BoundReadout, ReadoutRequest
 from .writes import Patch, Writes
 
 _T = TypeVar("_T")
-_FROM_WEIGHTS = set(FLAGS) - {"hook_mlp_in"}
 # TransformerLens' arguments that we cannot honour, each with what to do in its place.
 _UNSUPPORTED = {
     "start_at_layer": "only a forward pass takes it",
@@ -165,12 +164,11 @@ class JobBuilder:
             self.writes.add_patch(site, patch)
         loras = self._loras(context.lora if lora is None else lora)
         self._has_adapter = bool(loras)
-        if loras:
-            from_weights = [site for site in seen if split_site(site)[1] in _FROM_WEIGHTS]
-            if from_weights := from_weights + [site for site, _ in built_in if site.endswith("hook_v")]:
-                raise NotImplementedError(
-                    f"{min(from_weights)} is here computed from the base weights, so it cannot be used with `lora`."
-                )
+        folded = [site for site, _ in built_in if site.endswith("hook_v")]
+        if loras and folded:
+            raise NotImplementedError(
+                f"{min(folded)} is here computed from the base weights, so it cannot be used with `lora`."
+            )
         uncentred = [module for module in context.weights.edit_log.uncentred if module.startswith("blocks.")]
         if loras and uncentred and seen - {LOGITS}:
             raise NotImplementedError(

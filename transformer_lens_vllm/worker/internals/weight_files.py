@@ -7,8 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import safe_open
 from transformers import utils as hf
 from vllm.config import VllmConfig
+
+from .weight_check import CheckpointError
 
 # In Hugging Face's order of preference.
 _SAFETENSORS = (hf.SAFE_WEIGHTS_NAME, hf.SAFE_WEIGHTS_INDEX_NAME)
@@ -26,8 +30,29 @@ def choose_files(
     is_usual = source == config.model_config.model and config.model_config.config_format != "mistral"
     files = _hugging_faces_files(config) if is_usual else None
     if not files:
-        return original(source, *args, **kwargs)
+        found = original(source, *args, **kwargs)
+        _refuse_rivals(found[1])
+        return found
     return str(Path(files[0]).parent), files, files[0].endswith(".safetensors"), hf.SAFE_WEIGHTS_INDEX_NAME
+
+
+def _refuse_rivals(files: list[str]) -> None:
+    """Of two saved steps in one folder, whichever vLLM read last would win."""
+    holders: dict[str, str] = {}
+    for path in sorted(files) if len(files) > 1 else ():
+        for name in _tensor_names(path):
+            if holders.setdefault(name, path) != path:
+                raise CheckpointError(
+                    f"{holders[name]} and {path} both hold `{name}`. Keep one checkpoint in the folder, or name one "
+                    "file as `transformers_weights` in its config."
+                )
+
+
+def _tensor_names(path: str) -> list[str]:
+    if not path.endswith(".safetensors"):
+        return list(torch.load(path, map_location="meta", weights_only=True))
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
 
 
 def _hugging_faces_files(config: VllmConfig) -> list[str] | None:
