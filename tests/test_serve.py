@@ -61,10 +61,12 @@ def client(server):
 
 def test_echo_gives_the_oracles_log_probabilities(client, llama_oracle):
     options = {"model": "tiny", "prompt": PROMPT, "max_tokens": 4, "temperature": 0, "echo": True, "logprobs": 2}
-    choice = client.completions.create(**options, extra_body={"return_token_ids": True}).choices[0]
-    tokens = torch.tensor([PROMPT + choice.token_ids])
+    choice = client.completions.create(**options).choices[0]
+    # From vLLM 0.36 on, a reply that has the ids echoes no log-probabilities.
+    new = client.completions.create(**options, extra_body={"return_token_ids": True}).choices[0].token_ids
+    tokens = torch.tensor([PROMPT + new])
     expected = llama_oracle(tokens)[0, :-1].log_softmax(-1)
-    assert choice.token_ids == expected[-4:].argmax(-1).tolist()
+    assert new == expected[-4:].argmax(-1).tolist()
     assert_close(torch.tensor(choice.logprobs.token_logprobs[1:]), expected.gather(1, tokens[0, 1:, None])[:, 0])
 
 
