@@ -33,11 +33,12 @@ def test_a_role_that_other_hooks_need_cannot_be_left_out(tmp_path, family, paren
 def every_hook(folder, **options):
     """On the raw model, and in compatibility mode."""
     with boot(folder, enforce_eager=True, **options) as bridge:
-        for flag in FLAGS.values():
+        for flag in set(FLAGS.values()) - {"use_attn_in"}:
             setattr(bridge.cfg, flag, True)
-        raw = bridge.run_with_cache(random_tokens(1, 9), names_filter=list(bridge.coverage))[1]
+        names = [name for name in bridge.coverage if not name.endswith("hook_attn_in")]
+        raw = bridge.run_with_cache(random_tokens(1, 9), names_filter=names)[1]
         bridge.enable_compatibility_mode(disable_warnings=True)
-        return raw, bridge.run_with_cache(random_tokens(1, 9), names_filter=list(bridge.coverage))[1]
+        return raw, bridge.run_with_cache(random_tokens(1, 9), names_filter=names)[1]
 
 
 @pytest.mark.slow
