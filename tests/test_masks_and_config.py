@@ -97,6 +97,6 @@ def test_settings_and_changes_that_mean_nothing_are_taken(llama):
         llama.cfg.use_attn_in = True
         assert llama.run_with_cache(TOKENS)[1]["blocks.0.hook_attn_in"].shape == (2, 6, 4, 128)
         with pytest.raises(ValueError, match="excludes use_attn_in"):
-            llama.cfg.use_split_qkv_input = True
+            llama.set_use_split_qkv_input(True)
     finally:
         llama.cfg.__dict__ = before

@@ -23,7 +23,6 @@ _SETTINGS = frozenset(
     """.split()
 )
 _FIELDS = frozenset(vars(TransformerBridgeConfig(d_model=1, d_head=1, n_layers=1, n_ctx=1)))
-_EXCLUDES = {"use_attn_in": "use_split_qkv_input", "use_split_qkv_input": "use_attn_in"}
 
 
 class LiveConfig(TransformerBridgeConfig):
@@ -48,8 +47,6 @@ class LiveConfig(TransformerBridgeConfig):
                 f"cfg.{name} describes the model that was loaded, and the engine would not follow a change. "
                 "Pass `hf_config_overrides` or another argument to from_pretrained, or change a copy of cfg."
             )
-        if value and name in _EXCLUDES and getattr(self, _EXCLUDES[name]):
-            raise ValueError(f"{name} excludes {_EXCLUDES[name]}. Call set_{_EXCLUDES[name]}(False) first.")
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -239,6 +239,8 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         Examples:
             >>> bridge.set_use_attn_in(True)
         """
+        if use_attn_in and self.cfg.use_split_qkv_input:
+            raise ValueError("use_attn_in excludes use_split_qkv_input. Call set_use_split_qkv_input(False) first.")
         self.cfg.use_attn_in = use_attn_in
 
     def set_use_split_qkv_input(self, use_split_qkv_input: bool) -> None:
@@ -250,4 +252,6 @@ class HookMethods(HasContext, HookIntrospectionMixin):
         Examples:
             >>> bridge.set_use_split_qkv_input(True)
         """
+        if use_split_qkv_input and self.cfg.use_attn_in:
+            raise ValueError("use_split_qkv_input excludes use_attn_in. Call set_use_attn_in(False) first.")
         self.cfg.use_split_qkv_input = use_split_qkv_input
