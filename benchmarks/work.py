@@ -100,7 +100,7 @@ ROWS = {
     "large": Row("1280 x 512 tokens, one layer", 1280, 512, repeats=1),
     "python-hook": Row("one 16-token prompt, one Python hook", 1, 16, extra="hook", repeats=21),
     "decode": Row("decode, batch 1, one layer", 1, 16, new_tokens=128),
-    "steer": Row("decode, batch 64, one layer, a vector for each", 64, 16, new_tokens=128, extra="steer"),
+    "steer": Row("decode, batch 64, one layer, a vector for each", 64, 16, new_tokens=128, extra="steer", repeats=5),
     "steer-1": Row("decode, batch 1, one layer, steered", 1, 16, new_tokens=128, extra="steer", repeats=5),
     "steer-256": Row(
         "decode, batch 256, one layer, a vector for each", 256, 16, new_tokens=128, extra="steer", repeats=5

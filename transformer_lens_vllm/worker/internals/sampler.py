@@ -1,4 +1,4 @@
-"""Telling the scheduler which rows of logits left nothing to sample. From those, vLLM picks token 0 in silence.
+"""Telling the scheduler which rows of logits left nothing to sample. From those, vLLM picks some token in silence.
 
 vLLM can send a count of NaNs along with each token, with no wait for the device. Its own count misses infinities, and
 whatever biases and masks do to the logits, so ours travels in its place.
@@ -26,6 +26,11 @@ def flag_unusable_logits(runner: Any) -> None:
         flags = _has_no_finite_top(logits)
         return logits
 
+    def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tokens, logits = original(*args, **kwargs)
+        # From NaN the kernel may choose past the vocabulary, and the next step embeds that before anyone can stop it.
+        return tokens.masked_fill_(flags, 0), logits
+
     def sample_v2(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         sampled = original(*args, **kwargs)
         sampled[0].num_nans = flags
@@ -33,8 +38,6 @@ def flag_unusable_logits(runner: Any) -> None:
 
     def bookkeep_v1(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _, _, *others = original(*args, **kwargs)
-        if runner.use_async_scheduling:
-            return {}, flags, *others
         return dict(zip(runner.input_batch.req_ids, flags.tolist(), strict=True)), None, *others
 
     if hasattr(runner, "_bookkeeping_sync"):
@@ -42,6 +45,7 @@ def flag_unusable_logits(runner: Any) -> None:
         wrap(runner, "_bookkeeping_sync", bookkeep_v1)
     else:
         wrap(runner.sampler, "apply_sampling_params", process)
+        wrap(runner.sampler, "sample", choose)
         wrap(runner, "sample", sample_v2)
 
 
