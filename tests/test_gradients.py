@@ -368,6 +368,18 @@ def test_a_hook_may_start_the_graph_where_there_is_a_backward_hook(bridge, llama
     assert_close(leaves[0].grad, expected[site])
 
 
+def test_a_graphs_first_hook_may_edit_in_place_and_keep_its_gradient(llama, llama_oracle):
+    def keep(x, hook):
+        x.retain_grad()
+        kept.append(x)
+        return x
+
+    kept = []
+    gradients_of(llama, [PRE], [(PRE, lambda x, hook: keep(x.mul_(0.5), hook))])
+    gradients_of(llama_oracle, [PRE], [(PRE, lambda x, hook: keep(x * 0.5, hook))])
+    assert_close(kept[0].grad, kept[1].grad)
+
+
 def test_forward_mode_and_torch_func_are_refused_by_name(llama, llama_oracle):
     start, direction = random_vector(128), random_vector(128, seed=1)
     loss = steered(llama, PRE, attention_mask=RAGGED)

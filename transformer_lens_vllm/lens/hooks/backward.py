@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .graph_start import starting_graph
 from .padded_rows import PaddedRows
 from .python_hooks import checked_result, untupled
 from .registry import AttachedHook
@@ -45,11 +46,14 @@ def with_backward_hooks(x: Tensor, forward: Callable[[Tensor], Tensor], hooks: l
                 returned[:] = returned if change.returned is None else [change.returned]
         return returned.pop() if returned and is_plain else gradient
 
-    y = forward(x)
+    if hooks and not x.requires_grad:
+        # No leaf, since a hook may edit it in place.
+        x = x.detach().requires_grad_().clone()
+        with starting_graph():
+            y = forward(x)
+    else:
+        y = forward(x)
     is_plain = y is x
-    if hooks and not (x.requires_grad or y.requires_grad):
-        # After the forward hooks, which so get a leaf, as in a frozen model, and may start the graph themselves.
-        y = y.detach().requires_grad_()
     if not hooks or not y.requires_grad:
         return y
     if x.requires_grad and not is_plain:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...protocol.backend import Spans
 from ...protocol.sites import has_key_axis
 from ..text.batch import Batch
+from .graph_start import as_shown
 from .padded_rows import PaddedRows
 from .registry import AttachedHook
 
@@ -17,6 +18,7 @@ _NO_GRAPH = "This activation has no graph. Call bridge.requires_grad_(True) firs
 
 
 def run_hook(hook: AttachedHook, activation: Tensor) -> Tensor:
+    activation = as_shown(activation)
     try:
         result = hook.function(activation, hook=hook.point)
     except RuntimeError as error:
