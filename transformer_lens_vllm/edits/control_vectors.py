@@ -39,9 +39,11 @@ def load_control_vector(path: Path) -> list[tuple[str, Add]]:
         raise ValueError(f"{path} is a damaged GGUF file ({error}). Download or export it again.") from None
     if architecture != "controlvector" or not vectors:
         raise ValueError(f"{path} is no control vector: it has {len(vectors)} tensors, for {architecture!r}.")
-    by_layer, shape = {}, next(iter(vectors.values())).shape[-1:]
+    by_layer = {}
+    shape = next(iter(vectors.values())).shape[-1:]
     for name, vector in vectors.items():
-        if not (found := _DIRECTION.fullmatch(name)):
+        found = _DIRECTION.fullmatch(name)
+        if not found:
             raise ValueError(f"{path} holds {name!r}, and a control vector has only direction.N, for blocks from 0.")
         if vector.ndim != 1 or vector.shape != shape or vector.size < 2 or not np.isfinite(vector).all():
             raise ValueError(f"In {path}, {name} is not a vector of finite numbers as wide as the others.")

@@ -14,10 +14,11 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from .._utils.tensors import raw_bytes
-from ..protocol.ops import EditKind
-from .kinds import Add, Clamp, Edit, PerPrompt, ProjectOut, Scale, Set, When
+from ..protocol.ops import Bounds, Condition, EditKind, map_directions
+from .kinds import Edit, PerPrompt, is_plain, make_edit
 
-_FORMAT, _VERSION = "transformer-lens-vllm edits", "1"
+_FORMAT = "transformer-lens-vllm edits"
+_VERSION = "1"
 EditHooks = list[tuple[str | list[str], Edit | PerPrompt]]
 
 
@@ -68,7 +69,8 @@ def save(path: str | os.PathLike[str], fwd_hooks: Iterable[tuple[str | Sequence[
         >>> edits.load("steer.safetensors")
         [('blocks.6.hook_resid_pre', Add(shape (768,), positions=None))]
     """
-    path, writer = Path(path).expanduser(), _Writer()
+    path = Path(path).expanduser()
+    writer = _Writer()
     hooks = msgspec.json.encode(list(map(writer.hook, fwd_hooks))).decode()
     metadata = {"format": _FORMAT, "version": _VERSION, "hooks": hooks, "xxh128": _checksum(hooks, writer.tensors)}
     # The library's own `save_file` would let no other user, such as a server's, read the file.
@@ -128,7 +130,8 @@ def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged, or is neither safetensors nor GGUF ({error}). Save it again.") from None
-    if _checksum(hooks := metadata.get("hooks", ""), tensors) != metadata.get("xxh128"):
+    hooks = metadata.get("hooks", "")
+    if _checksum(hooks, tensors) != metadata.get("xxh128"):
         raise ValueError(f"{path} is damaged: it does not match its checksum. Restore it, or save it again.")
     return hooks, tensors
 
@@ -153,31 +156,35 @@ class _Writer:
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(f"fwd_hooks is a list of (name, edit) pairs, and holds {pair!r}.")
         name, edit = pair
-        if not all(isinstance(each, str) for each in (name if isinstance(name, tuple | list) else [name])):
+        names = name if isinstance(name, tuple | list) else [name]
+        if not all(isinstance(each, str) for each in names):
             raise TypeError(f"A file holds hooks by name, and cannot hold {name!r}. Give a name or a list of names.")
-        if isinstance(edit, PerPrompt) and type(edit).__call__ is PerPrompt.__call__:
+        if isinstance(edit, PerPrompt) and is_plain(edit):
             return name, _PerPrompt([None if each is None else self._edit(name, each) for each in edit.edits])
         return name, self._edit(name, edit)
 
     def _edit(self, name: str, edit: Any) -> _Edit:
-        if not (isinstance(edit, Edit) and edit.is_plain()):
+        if not (isinstance(edit, Edit) and is_plain(edit)):
             raise TypeError(f"The hook on {name} is Python code, which a file cannot hold. Use one of the edits.")
-        where, (read, *limits) = edit.positions, edit.bounds or (None, -math.inf, math.inf)
-        low, high = (None if math.isinf(each) else each for each in limits)
         scale = float(edit.scale.detach() if isinstance(edit.scale, Tensor) else edit.scale)
         if not math.isfinite(scale):
             raise ValueError(f"The edit on {name} has the scale {scale}. Give it a finite one.")
-        positions: Any = _Slice(where.start, where.stop, where.step) if isinstance(where, slice) else where
+        positions: Any = edit.positions
+        if isinstance(positions, slice):
+            positions = _Slice(positions.start, positions.stop, positions.step)
+        value = self._name(edit.value)
+        bounds, conditions = map_directions(self._name, edit.bounds, edit.conditions)
+        read, low, high = bounds or Bounds(None, -math.inf, math.inf)
         return _Edit(
             edit.kind,
-            self._name(edit.value),
+            value,
             positions,
             scale,
             edit.part,
-            low,
-            high,
-            None if read is None else self._name(read),
-            tuple((self._name(direction), above) for direction, above in edit.conditions),
+            min=None if math.isinf(low) else low,
+            max=None if math.isinf(high) else high,
+            read=read,
+            when=conditions,
         )
 
     def _name(self, x: Tensor) -> str:
@@ -188,20 +195,19 @@ class _Writer:
 
 
 def _built(saved: _Edit | _PerPrompt, tensors: dict[str, Tensor]) -> Any:
-    """Through the constructors, which check their arguments."""
     if isinstance(saved, _PerPrompt):
         return PerPrompt([None if each is None else _built(each, tensors) for each in saved.edits])
-    value, where = tensors[saved.value], saved.positions
-    positions = slice(where.start, where.stop, where.step) if isinstance(where, _Slice) else where
-    edit: Edit
-    if saved.kind == "clamp":
-        read = None if saved.read is None else tensors[saved.read]
-        edit = Clamp(value, saved.min, saved.max, read, positions=positions)
-    elif saved.kind in ("add", "add_matched"):
-        edit = Add(value, saved.scale, positions, norm_match=saved.kind == "add_matched")
-    else:
-        edit = {"set": Set, "scale": Scale, "project_out": ProjectOut}[saved.kind](value, positions)
-    edit.part = saved.part
-    for direction, above in reversed(saved.when):
-        edit = When(tensors[direction], above, edit)
-    return edit
+    positions: Any = saved.positions
+    if isinstance(positions, _Slice):
+        positions = slice(positions.start, positions.stop, positions.step)
+    return make_edit(
+        saved.kind,
+        tensors[saved.value],
+        positions,
+        scale=saved.scale,
+        min=saved.min,
+        max=saved.max,
+        read=None if saved.read is None else tensors[saved.read],
+        part=saved.part,
+        conditions=[Condition(tensors[direction], above) for direction, above in saved.when],
+    )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from einops import rearrange
@@ -53,34 +53,25 @@ class Edit:
             raise ValueError("Only a VLLMBridge knows which positions were generated. Here, give an absolute slice.")
         key_axis = has_key_axis(getattr(hook, "name", None) or "")
         edited = activation.clone()
-        by_position = rearrange(edited, "batch head query key -> batch query head key") if key_axis else edited
+        by_position = _query_first(edited) if key_axis else edited
         length = by_position.shape[1]
-        picks = list(self.resolve(length, length).within(0, length)[0])
-        chosen = by_position[:, picks]
-        target = chosen
-        for index in self.part:
-            target = target.select(2, index)
-        value = self.arranged(tuple(target.shape[2:]), key_axis).to(target.device)
-        scale = self.scale.to(value).reshape(()) if isinstance(self.scale, Tensor) else self.scale
+        picks = list(self.resolve(length, length).below(length))
+        where: tuple[Any, ...] = (slice(None), picks, *self.part)
+        # A list as an index makes a copy, which autograd may keep.
+        target = by_position[where]
+        features = tuple(target.shape[2:])
+        value = self.arranged(features, key_axis).to(target.device)
+        scale = self.scale
+        if isinstance(scale, Tensor):
+            scale = scale.to(value).reshape(())
         for direction in self.directions():
-            self.expanded(direction, tuple(target.shape[2:]))
-        # From a copy, because autograd may keep the input, and the target is overwritten.
-        target.copy_(apply_edit(self.kind, target.clone(), value, scale, self.bounds, self.conditions))
-        by_position[:, picks] = chosen
+            self.expanded(direction, features)
+        by_position[where] = apply_edit(self.kind, target, value, scale, self.bounds, self.conditions)
         return edited
-
-    def is_plain(self) -> bool:
-        """Whether its attributes say all that it does. A subclass's own methods may do anything."""
-        return not self.own_methods()
-
-    def own_methods(self) -> set[str]:
-        """The names of those of `Edit`'s methods that this edit's class, or the edit itself, replaces."""
-        kind = type(self)
-        return {name for name in _METHODS if name in vars(self) or getattr(kind, name) is not getattr(Edit, name)}
 
     def selects_all(self) -> bool:
         """Whether it is known to act at every position of any sequence."""
-        return self.positions is None and "resolve" not in self.own_methods()
+        return self.positions is None and not _replaces(self, "resolve")
 
     def resolve(self, n_prompt: int, n_total: int) -> Positions:
         """Absolute positions in a sequence of `n_prompt` prompt tokens that may grow to `n_total`."""
@@ -90,21 +81,19 @@ class Edit:
         """The value as `[batch or 1, positions or 1, *features]`, where a feature axis may also be 1."""
         value = self.value.to(torch.promote_types(self.value.dtype, torch.float32))
         rank = len(features) + 2
-        if value.dim() <= rank:
-            if isinstance(self.positions, int) and value.dim() < rank:
-                value = value[(None,) * (rank - 1 - value.dim())].unsqueeze(1)
-            else:
-                value = value[(None,) * (rank - value.dim())]
-                value = (
-                    rearrange(value, "batch head query key -> batch query head key")
-                    if key_axis and not self.part
-                    else value
-                )
-        if value.dim() > rank or any(
-            size not in (1, full) for size, full in zip(value.shape[2:], features, strict=True)
-        ):
+        if isinstance(self.positions, int) and value.dim() < rank:
+            # It broadcasts against `x[:, position]`, which has no axis of positions.
+            value = _with_axes(value, rank - 1).unsqueeze(1)
+        elif value.dim() <= rank:
+            value = _with_axes(value, rank)
+            if key_axis and not self.part:
+                value = _query_first(value)
+        sizes = zip(value.shape[2:], features, strict=True)
+        if value.dim() > rank or any(size not in (1, full) for size, full in sizes):
             raise ValueError(f"{self!r} does not fit an activation whose shape at one position is {features}.")
-        return self._unit_if_needed(value.expand(*value.shape[:-1], features[-1]) if self.is_direction() else value)
+        if self.is_direction():
+            value = value.expand(*value.shape[:-1], features[-1])
+        return self._unit_if_needed(value)
 
     def directions(self) -> list[Tensor]:
         return directions_of(self.bounds, self.conditions)
@@ -262,7 +251,7 @@ class When(Edit):
     """
 
     def __init__(self, direction: Float[Tensor, "..."], above: float, edit: Edit) -> None:
-        if not (isinstance(edit, Edit) and edit.is_plain()):
+        if not (isinstance(edit, Edit) and is_plain(edit)):
             raise TypeError(
                 f"When takes one of this module's edits, not {edit!r}. To vary it by prompt, put it inside PerPrompt."
             )
@@ -306,6 +295,69 @@ class PerPrompt:
     def check_length(self, n_prompts: int) -> None:
         if len(self.edits) != n_prompts:
             raise ValueError(f"PerPrompt has {len(self.edits)} entries for {n_prompts} prompts. Use None to skip one.")
+
+
+def is_plain(function: object, may_resolve: bool = False) -> bool:
+    """Whether this is an edit whose attributes say all that it does. A subclass's own methods may do anything.
+
+    A call asks each edit for its positions, so it passes `may_resolve`, which allows an edit its own `resolve`. A file
+    or a manifest cannot ask. The edits inside a `PerPrompt` are judged one by one.
+    """
+    if isinstance(function, PerPrompt):
+        return type(function).__call__ is PerPrompt.__call__
+    if not isinstance(function, Edit):
+        return False
+    replaced = {name for name in _METHODS if _replaces(function, name)}
+    if may_resolve:
+        replaced.discard("resolve")
+    return not replaced
+
+
+def make_edit(
+    kind: EditKind,
+    value: Tensor,
+    positions: Any,
+    *,
+    scale: float = 1.0,
+    min: float | None = None,
+    max: float | None = None,
+    read: Tensor | None = None,
+    bias: float = 0.0,
+    part: tuple[int, ...] = (),
+    conditions: Sequence[Condition[Tensor]] = (),
+) -> Edit:
+    """The edit that a file or a request describes. It goes through the constructors, which check their arguments."""
+    edit: Edit
+    if kind in ("add", "add_matched"):
+        edit = Add(value, scale, positions, norm_match=kind == "add_matched")
+    elif kind == "set":
+        edit = Set(value, positions)
+    elif kind == "scale":
+        edit = Scale(value, positions)
+    elif kind == "project_out":
+        edit = ProjectOut(value, positions)
+    elif kind == "clamp":
+        edit = Clamp(value, min, max, read, bias, positions)
+    else:
+        raise ValueError(f"No edit of the kind {kind!r} can be made.")
+    edit.part = part
+    for direction, above in reversed(conditions):
+        edit = When(direction, above, edit)
+    return edit
+
+
+def _replaces(edit: Edit, method: str) -> bool:
+    """Whether the edit's class, or the edit itself, has a method of its own in place of `Edit`'s."""
+    return method in vars(edit) or getattr(type(edit), method) is not getattr(Edit, method)
+
+
+def _with_axes(x: Tensor, rank: int) -> Tensor:
+    """With as many leading axes of size 1 as it lacks."""
+    return x[(None,) * (rank - x.dim())]
+
+
+def _query_first(pattern: Tensor) -> Tensor:
+    return rearrange(pattern, "batch head query key -> batch query head key")
 
 
 def _readable(name: str, direction: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 from xxhash import xxh3_128
 
 from .._utils.tensors import raw_bytes
-from ..edits import Edit
+from ..edits.kinds import Edit, is_plain
 from ..lens.calls.readouts import BoundReadout
 from ..lens.hooks.registry import AttachedHook
 from ..lens.saes.attached import AttachedSAE
@@ -160,7 +160,7 @@ def _describe(hook: AttachedHook) -> str:
             f"An SAE is attached to {edit.hook_name}, and a manifest cannot record what it does. "
             "Call bridge.reset_saes(), or stream with iter_activations."
         )
-    if not (isinstance(edit, Edit) and edit.is_plain()):
+    if not (isinstance(edit, Edit) and is_plain(edit)):
         raise ValueError(
             f"A Python hook is attached to {hook.point.name}, and a manifest cannot record what it does. "
             "Detach it, use `edits`, or stream with iter_activations."

@@ -79,23 +79,20 @@ class ActivationStream:
     def _call(self, prompts: list[Prompt]) -> Call[ActivationBatch]:
         batch = self.context.text.batch([prompt.ids for prompt in prompts], check=False)
         forward = ForwardPass(self.context, batch, self.attached, None, return_type=None)
-        builder = forward.builder
-        sites = builder.actual_sites(self.sites)
         positions = [Positions(length - 1 if self.pool == "last" else 0, length) for length in batch.padding.lengths]
-        # Packed, so that the buffer has no padding and nothing is copied again.
         reduction: Literal["mean"] | None = "mean" if self.pool == "mean" else None
-        capture = Capture(list(dict.fromkeys(sites.values())), positions, None, str(self.device), reduction)
-        number, readouts = builder.add(capture), builder.add_readouts(self.readouts, capture)
-        call = forward.call()
+        # Packed, so that the buffer has no padding and nothing is copied again.
+        like = Capture([], positions, None, str(self.device), reduction)
+        named = forward.builder.add_named(self.sites, self.readouts, like)
+        forward.fill_builder()
 
         def finish(result: JobResult) -> ActivationBatch:
             self.context.sync_weights()
             # This serves any recorders, and any hooks on the logits.
-            call.finish(result)
-            tensors = {name: result.captures[number][site] for name, site in sites.items()}
-            return ActivationBatch.of(prompts, tensors | readouts.tensors(result))
+            forward.finish(result)
+            return ActivationBatch.of(prompts, named.hook_tensors(result) | named.readout_tensors(result))
 
-        return Call(call.backend, call.spec, call.callbacks, finish)
+        return forward.builder.build(finish)
 
     def _describe(self, name: str, site: str) -> Hook:
         if has_key_axis(site):

@@ -110,7 +110,8 @@ def generic_activation_patch(
         raise TypeError("corrupted_tokens must be a [batch, pos] tensor of ids. `bridge.to_tokens` makes one.")
     if (index_axis_names is None) == (index_df is None):
         raise ValueError("Pass index_axis_names or index_df. With index_df, set index_axis_names=None.")
-    if (mask := getattr(clean_cache, "attention_mask", None)) is not None and not mask.all():
+    mask = getattr(clean_cache, "attention_mask", None)
+    if mask is not None and not mask.all():
         raise ValueError(
             "clean_cache holds zeros where its prompts were padded, and corrupted_tokens run as given. "
             "Make it from ids too: `bridge.run_with_cache(bridge.to_tokens(prompts))`."
@@ -169,7 +170,8 @@ def _grid_shape(
     n_heads = (activation_name in ("k", "v", "rot_k") and cfg.n_key_value_heads) or cfg.n_heads
     sizes = {"layer": cfg.n_layers, "head": n_heads, "head_index": n_heads}
     sizes |= dict.fromkeys(("pos", "src_pos", "dest_pos"), n_positions)
-    if unknown := [name for name in axis_names if name not in sizes]:
+    unknown = [name for name in axis_names if name not in sizes]
+    if unknown:
         raise ValueError(f"There is no axis {unknown[0]!r}. Choose among {', '.join(sizes)}.")
     return [sizes[name] for name in axis_names]
 
@@ -294,7 +296,8 @@ def _stacked(
     baseline: bool = False,
     lora: Lora = None,
 ) -> Tensor | PatchingResult:
-    named, model = isinstance(metric, Mapping), with_frozen_hooks(model, lora)
+    named = isinstance(metric, Mapping)
+    model = with_frozen_hooks(model, lora)
     # As a mapping, every sweep has the same layout: [metric, *axes], and then the batch if it is kept.
     metrics = metric if named else {"metric": metric}
     results = [

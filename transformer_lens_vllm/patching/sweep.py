@@ -53,12 +53,16 @@ def can_batch(context: BridgeContext, setter: Callable[..., Any], activation_nam
     """Whether cells may share a call without the setter, a hook or a recorder being able to tell."""
     if context.recorders or setter not in _SETTERS:
         return False
-    return _SETTERS[setter][1] == has_key_axis(get_act_name(activation_name, 0)) and all(
-        isinstance(hook.function, Edit)
-        and hook.site != LOGITS
-        and hook.function.value.dim() <= len(context.info.sites[hook.site].shape)
-        for hook in context.hooks.snapshot()
-    )
+    _, of_patterns = _SETTERS[setter]
+    if of_patterns != has_key_axis(get_act_name(activation_name, 0)):
+        return False
+    for hook in context.hooks.snapshot():
+        if not isinstance(hook.function, Edit) or hook.site == LOGITS:
+            return False
+        # A value with more axes may differ by prompt.
+        if hook.function.value.dim() > len(context.info.sites[hook.site].shape):
+            return False
+    return True
 
 
 class Sweep:
@@ -112,12 +116,11 @@ class Sweep:
 
     def _call(self, cells: list[_Cell]) -> Call[Tensor]:
         """It gives the final hidden states, which are far smaller than their logits."""
-        rows, tokens = (
-            self._batch.rows * len(cells),
-            repeat(self._batch.tokens, "batch pos -> (cell batch) pos", cell=len(cells)),
-        )
+        rows = self._batch.rows * len(cells)
+        tokens = repeat(self._batch.tokens, "batch pos -> (cell batch) pos", cell=len(cells))
         batch = Batch(rows, Padding.on_side(list(map(len, rows)), "right"), "right", "ids", tokens)
-        builder, whole = JobBuilder(self._context, batch), Selection.whole(batch.padding)
+        builder = JobBuilder(self._context, batch)
+        whole = Selection.whole(batch.padding)
         final = builder.add(Capture([FINAL], whole.positions, whole.padding, self._context.info.device))
         at_name: dict[str, dict[int, _Cell]] = {}
         for number, cell in enumerate(cells):
@@ -126,12 +129,14 @@ class Sweep:
         lora = self._context.lora
         if isinstance(lora, list | tuple):
             lora = list(lora) * len(cells)
-        return builder.build(self._hooks, lambda result: result.captures[final][FINAL], lora, patches=patches)
+        builder.add_writes(self._hooks, lora, patches=patches)
+        return builder.build(lambda result: result.captures[final][FINAL])
 
     def _checked(self, name: str, cache: ActivationCache) -> torch.Tensor:
         """The clean activation on the host, as `[batch, pos, ...]` even if it is a pattern."""
         site = self._context.names.site_of(name)
-        info, (n_prompts, width) = self._context.info.sites[site], self._batch.tokens.shape
+        info = self._context.info.sites[site]
+        n_prompts, width = self._batch.tokens.shape
         if not info.writable:
             raise ValueError(f"{name} can be read and not written.")
         clean = cache[name].detach()
@@ -159,10 +164,14 @@ class Sweep:
 
 def _patch(clean: Tensor, cells: dict[int, _Cell]) -> Patch:
     """The cells at one site, by their place in a call."""
-    n_prompts, pieces, edits = len(clean), [], []
+    n_prompts = len(clean)
+    pieces = []
+    edits = []
     for place, (number, (_, positions, index)) in enumerate(cells.items()):
         where: tuple[slice | int, ...] = (slice(None), slice(positions.start, positions.stop), *index)
         pieces.append(clean[where])
-        prompts, row = tuple(range(number * n_prompts, (number + 1) * n_prompts)), (place - number) * n_prompts
+        prompts = tuple(range(number * n_prompts, (number + 1) * n_prompts))
+        # With `by_prompt`, each prompt's own number is added to this.
+        row = (place - number) * n_prompts
         edits.append(EditOp("set", 0, positions, prompts, row=row, feature_index=index, by_prompt=True))
     return Patch(torch.cat(pieces).float().contiguous(), edits)

@@ -1,4 +1,4 @@
-"""Logits and loss from a backend's unembedding."""
+"""Logits and loss from a backend's unembedding, and a capture's result from the rows that it kept."""
 
 import threading
 import weakref
@@ -13,7 +13,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from .model_info import B_U, W_U, ModelInfo
-from .spec import Targets
+from .ops import lengths_of
+from .readouts import pooled
+from .sites import FINAL, LOGITS
+from .spec import Capture, Targets
 from .unembed import cap_and_scale, project
 
 _LOSS_LOGITS_AT_ONCE = 2**27
@@ -43,7 +46,8 @@ class Unembedding:
         with self._lock:
             matrix, bias = self._weights()
             if tokens is not None:
-                matrix, bias = matrix[:, tokens], None if bias is None else bias[tokens]
+                matrix = matrix[:, tokens]
+                bias = None if bias is None else bias[tokens]
             hidden = hidden.to(matrix.device)
             logits = project(hidden, matrix, bias)
             return logits.sub_(project(hidden, *self._mean_weights)) if self._centred else logits
@@ -109,6 +113,44 @@ class Unembedding:
         return matrix.mean(dim=1, keepdim=True, dtype=torch.float32), None if bias is None else bias.float().mean()
 
 
+def capture_result(
+    capture: Capture,
+    kept: dict[str, Tensor],
+    unembedding: Unembedding,
+    real: Bool[Tensor, "batch pos"] | None = None,
+    tokens: Int[Tensor, "batch pos"] | None = None,
+) -> dict[str, Tensor]:
+    """Unembed and reduce what was kept at a capture's `model_sites`, or of its readout.
+
+    `real` is False at the padding, and None where there is none. A loss needs `tokens`.
+    """
+    if capture.readout is not None:
+        if capture.reduction is None:
+            return kept
+        lengths = torch.tensor(lengths_of(capture.positions))
+        means = pooled(kept, lengths, capture.readout.d_out)
+        return {part: mean.to(capture.device) for part, mean in means.items()}
+    if capture.reduction == "loss":
+        assert tokens is not None
+        if real is None:
+            real = torch.ones_like(tokens, dtype=torch.bool)
+        return {LOGITS: unembedding.token_losses(kept[FINAL], tokens, real).to(capture.device)}
+    if capture.targets is not None:
+        return {LOGITS: unembedding.log_probs(kept[FINAL], capture.targets).to(capture.device)}
+    if LOGITS in capture.sites:
+        logits = unembedding.uncapped(kept[FINAL], capture.logit_tokens).to(kept[FINAL].device)
+        if real is not None:
+            logits[(~real).nonzero(as_tuple=True)] = 0.0
+        kept = kept | {LOGITS: logits}
+    tensors = {site: kept[site] for site in capture.sites}
+    if capture.reduction == "mean" and tensors:
+        device = tensors[capture.sites[0]].device
+        lengths = torch.tensor(lengths_of(capture.positions), device=device)
+        means = {site: torch.segment_reduce(x.float(), "mean", lengths=lengths) for site, x in tensors.items()}
+        return {site: mean.to(capture.device) for site, mean in means.items()}
+    return tensors
+
+
 class _WithGradient(torch.autograd.Function):
     """Each row's loss. Its gradient is one vector, so that is made at once and kept in place of the logits."""
 
@@ -147,7 +189,8 @@ class Unembeddings:
 
     def renew(self) -> Callable[[], None]:
         """Later calls get new ones. Run the result before the edit: it gives a copy to those that are still held."""
-        earlier, self._current = list(map(weakref.ref, self._current.values())), {}
+        earlier = list(map(weakref.ref, self._current.values()))
+        self._current = {}
 
         def copy_weights() -> None:
             for unembedding in filter(None, (each() for each in earlier)):

@@ -1,7 +1,7 @@
 """Positions in a prompt, and the writes that a job makes at them."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar, get_args
 
 import torch
 from jaxtyping import Float
@@ -12,7 +12,8 @@ UNBOUNDED = 2**31
 
 EditKind = Literal["add", "add_matched", "set", "scale", "project_out", "clamp", "matmul"]
 # A tensor, or its number among a job's tensors.
-_Vector = TypeVar("_Vector", int, Tensor)
+_Vector = TypeVar("_Vector")
+_Other = TypeVar("_Other")
 
 
 class Positions(Struct, frozen=True, array_like=True):
@@ -28,7 +29,8 @@ class Positions(Struct, frozen=True, array_like=True):
             return cls(0, 0)
         if isinstance(positions, range) and positions.step == 1:
             return cls(positions.start, positions.stop)
-        start, stop = min(positions), max(positions) + 1
+        start = min(positions)
+        stop = max(positions) + 1
         picks = tuple(positions)
         is_range = len(picks) == stop - start and picks == tuple(range(start, stop))
         return cls(start, stop, None if is_range else picks)
@@ -45,10 +47,16 @@ class Positions(Struct, frozen=True, array_like=True):
     def within(self, start: int, stop: int) -> tuple[Sequence[int], Sequence[int]]:
         """The positions that lie in `start:stop`, and the place of each among all the positions."""
         if self.picks is None:
-            first, last = max(start, self.start), min(stop, self.stop)
+            first = max(start, self.start)
+            last = min(stop, self.stop)
             return range(first, last), range(first - self.start, last - self.start)
         places = [place for place, position in enumerate(self.picks) if start <= position < stop]
         return [self.picks[place] for place in places], places
+
+    def below(self, stop: int) -> Sequence[int]:
+        """The positions that a sequence of this length has."""
+        positions, _ = self.within(0, stop)
+        return positions
 
     def boundaries(self) -> list[int]:
         """Where membership can change from one position to the next."""
@@ -64,7 +72,8 @@ def choosing_positions(prompt_lengths: list[int], n_new: int) -> list[Positions]
 
 def lengths_of(positions: Sequence[Positions]) -> list[int]:
     """Most prompts of a batch share theirs, and `len` is slow."""
-    return list(map({each: len(each) for each in set(positions)}.__getitem__, positions))
+    length_of = {each: len(each) for each in set(positions)}
+    return list(map(length_of.__getitem__, positions))
 
 
 class Bounds(NamedTuple, Generic[_Vector]):
@@ -86,6 +95,18 @@ def directions_of(bounds: Bounds[_Vector] | None, conditions: Sequence[Condition
     """The tensors along which an edit reads, beside its value."""
     read = [] if bounds is None or bounds.read is None else [bounds.read]
     return read + [each.direction for each in conditions]
+
+
+def map_directions(
+    convert: Callable[[_Vector], _Other], bounds: Bounds[_Vector] | None, conditions: Sequence[Condition[_Vector]]
+) -> tuple[Bounds[_Other] | None, tuple[Condition[_Other], ...]]:
+    """The same bounds and conditions, with each direction in another form, such as its number."""
+    new_bounds: Bounds[_Other] | None = None
+    if bounds is not None:
+        read = None if bounds.read is None else convert(bounds.read)
+        new_bounds = Bounds(read, bounds.low, bounds.high)
+    new_conditions = [Condition(convert(direction), above) for direction, above in conditions]
+    return new_bounds, tuple(new_conditions)
 
 
 class EditOp(Struct, frozen=True, tag=True):
@@ -114,11 +135,7 @@ class EditOp(Struct, frozen=True, tag=True):
 
     def apply(self, x: Float[Tensor, "token ..."], value: Tensor, tensor: Callable[[int], Tensor]) -> Tensor:
         """`value` is what these tokens read of its value. `tensor` gives one of the job's tensors."""
-        bounds: Bounds[Tensor] | None = None
-        if self.bounds is not None:
-            read, low, high = self.bounds
-            bounds = Bounds(None if read is None else tensor(read)[0], low, high)
-        conditions = [Condition(tensor(direction)[0], above) for direction, above in self.conditions]
+        bounds, conditions = map_directions(lambda number: tensor(number)[0], self.bounds, self.conditions)
         return apply_edit(self.kind, x, value, self.scale, bounds, conditions)
 
 
@@ -131,6 +148,28 @@ class CallbackOp(Struct, frozen=True, tag=True):
 
 
 Write = EditOp | CallbackOp
+
+
+def group_writes(
+    writes: Sequence[Write], are_alike: Callable[[EditOp, EditOp], bool] = lambda first, edit: True
+) -> list[list[EditOp] | CallbackOp]:
+    """In order, with neighbouring edits in one list while they are of different prompts, and alike."""
+    groups: list[list[EditOp] | CallbackOp] = []
+    group: list[EditOp] = []
+    # The last group's prompts, while it may grow.
+    taken: set[int] = set()
+    for write in writes:
+        if isinstance(write, CallbackOp):
+            groups.append(write)
+            taken = set()
+        elif taken and write.prompts and taken.isdisjoint(write.prompts) and are_alike(group[0], write):
+            group.append(write)
+            taken.update(write.prompts)
+        else:
+            group = [write]
+            groups.append(group)
+            taken = set(write.prompts or ())
+    return groups
 
 
 def apply_edit(
@@ -158,8 +197,10 @@ def apply_edit(
         edited = wide + (level.clamp(bounds.low, bounds.high) - level) * value
     elif kind == "matmul":
         edited = torch.einsum("...hd,hde->...he", wide, value[0])
-    else:
+    elif kind == "project_out":
         edited = wide - _along(wide, value) * value
+    else:
+        raise ValueError(f"There is no edit of the kind {kind!r}. The kinds are {', '.join(get_args(EditKind))}.")
     for direction, above in conditions:
         edited = torch.where(_along(wide, direction) > above, edited, wide)
     return edited.to(x.dtype)

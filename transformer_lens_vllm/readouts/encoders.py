@@ -117,7 +117,8 @@ class ModuleEncoder:
 
     def _strongest(self, pieces: Iterator[Tensor]) -> dict[str, Tensor]:
         """By size, since some SAEs' features have signs."""
-        values, indices = [], []
+        values = []
+        indices = []
         for piece in pieces:
             strengths = piece if self.as_in_0_2 else piece.abs()
             indices.append(strengths.topk(self.top_k).indices)
@@ -138,7 +139,8 @@ def centring(encoder: Encoder) -> Encoder:
         return replace(encoder, centres_input=True)
     assert encoder.weights is not None
     tensors = dict(encoder.weights.tensors)
-    matrix, dtype = tensors["matrix"].float(), tensors["matrix"].dtype
+    matrix = tensors["matrix"].float()
+    dtype = tensors["matrix"].dtype
     # Centred columns cannot see the input's mean. Nor do they see that of "centre", so the bias takes it over.
     tensors["matrix"] = (matrix - matrix.mean(dim=0)).to(dtype)
     if "centre" in tensors:
@@ -196,7 +198,8 @@ def _agrees(op: ReadoutOp, tensors: dict[str, Tensor], module: ModuleEncoder) ->
         return False
     # In half precision, rounding decides which of two nearly equal features is the last to be active.
     if op.n_active is not None and matrix.dtype != torch.float32:
-        ours, expected = ours.sort().values, expected.sort().values
+        ours = ours.sort().values
+        expected = expected.sort().values
     allowed = max(_ROUNDINGS * torch.finfo(matrix.dtype).eps, 1e-4)
     return bool(((ours - expected).norm(dim=-1) <= allowed * expected.norm(dim=-1)).all())
 

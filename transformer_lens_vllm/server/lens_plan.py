@@ -59,48 +59,55 @@ class LensPlan:
         return bool(self._captures or self._readouts)
 
     def job(self, tokens: list[int], generation: GenerationSpec) -> tuple[JobSpec, list[Output]]:
-        n_prompt, n_total = len(tokens), len(tokens) + generation.max_new_tokens
-        builder = JobBuilder(self._context, self._context.text.batch([tokens], check=False), generation.max_new_tokens)
-
-        def chosen(where: CheckedWhere, owner: str | Edit) -> Sequence[int]:
-            positions = resolve_positions(where, n_prompt, n_total, owner).within(0, n_total)[0]
-            if not positions:
-                raise ValueError(f"{owner!r} selects none of the {n_total} positions that this prompt may reach.")
-            return positions if isinstance(positions, range) else sorted(positions)
-
-        def covering(positions: Sequence[int], sites: list[str]) -> Capture:
-            # Only with the last position does each token wait for its own row.
-            start, stop = positions[0], positions[-1] + 1 if positions[-1] < n_prompt else n_total
-            return Capture(sites, [Positions(start, stop)], Padding.on_side([stop - start], "right"))
-
+        n_prompt = len(tokens)
+        n_total = n_prompt + generation.max_new_tokens
+        batch = self._context.text.batch([tokens], check=False)
+        builder = JobBuilder(self._context, batch, generation.max_new_tokens)
         for _, edit in self._edits:
-            chosen(edit.positions, edit)
-        if generation.sampler.prompt_logprobs is not None and generation.max_new_tokens == 1 and not self.has_outputs:
+            _chosen(edit.positions, edit, n_prompt, n_total)
+        only_scores = generation.sampler.prompt_logprobs is not None and generation.max_new_tokens == 1
+        if only_scores and not self.has_outputs:
             self._require_effect_on_scores(n_prompt)
+        outputs = self._add_captures(builder, n_prompt, n_total) + self._add_readouts(builder, n_prompt, n_total)
+        stop = self._lens.stop_when
+        rule = None
+        if stop is not None:
+            rule = builder.add_stop_rule(self._readouts[stop.readout], stop.above, stop.index)
+        builder.add_writes(self._hooks)
+        call = builder.build(lambda result: result, replace(generation, stop_when=rule, flushes=self.has_outputs))
+        return call.spec, outputs
+
+    def _add_captures(self, builder: JobBuilder, n_prompt: int, n_total: int) -> list[Output]:
+        """Hooks that name the same positions share a capture."""
+        sites = builder.actual_sites(self._sites)
         alike: dict[tuple[Sequence[int], bool], dict[str, str]] = {}
-        for each, site in zip(self._captures, builder.actual_sites(self._sites).values(), strict=True):
-            positions = chosen(each.where(), each.hook)
-            key = positions if isinstance(positions, range) else tuple(positions), each.positions is not None
-            alike.setdefault(key, {})[each.hook] = site
-        outputs = [
-            Output(builder.add(covering(positions, list(dict.fromkeys(names.values())))), names, positions, is_named)
-            for (positions, is_named), names in alike.items()
-        ]
+        for each in self._captures:
+            positions = _chosen(each.where(), each.hook, n_prompt, n_total)
+            key = (positions, each.positions is not None)
+            alike.setdefault(key, {})[each.hook] = sites[each.hook]
+        outputs = []
+        for (positions, names_positions), names in alike.items():
+            capture = _covering(list(dict.fromkeys(names.values())), positions, n_prompt, n_total)
+            outputs.append(Output(builder.add(capture), names, positions, names_positions))
+        return outputs
+
+    def _add_readouts(self, builder: JobBuilder, n_prompt: int, n_total: int) -> list[Output]:
+        outputs = []
         for name, readout in self._readouts.items():
-            positions = chosen(where := self._lens.readouts[name].where(), name)
-            (number,) = builder.add_readouts([readout], covering(positions, [])).readouts
+            where = self._lens.readouts[name].where()
+            positions = _chosen(where, name, n_prompt, n_total)
+            number = builder.add_readout(readout, _covering([], positions, n_prompt, n_total))
             names = {own: part for part, own in readout.names.items()}
             outputs.append(Output(number, names, positions, where is not None))
-        stop = self._lens.stop_when
-        rule = builder.add_stop_rule(self._readouts[stop.readout], stop.above, stop.index) if stop else None
-        generation = replace(generation, stop_when=rule, flushes=self.has_outputs)
-        return builder.build(self._hooks, lambda result: result, generation=generation).spec, outputs
+        return outputs
 
     def _require_effect_on_scores(self, n_prompt: int) -> None:
         """A harness sends an answer as part of the prompt, and would take the plain model's scores for an edit's."""
-        for _, edit in self._all_edits if n_prompt > 1 else ():
+        if n_prompt <= 1:
+            return
+        for _, edit in self._all_edits:
             assert isinstance(edit, Edit)
-            if not edit.resolve(n_prompt, n_prompt + 1).within(0, n_prompt - 1)[0]:
+            if not edit.resolve(n_prompt, n_prompt + 1).below(n_prompt - 1):
                 raise ValueError(
                     f"This request scores its prompt, and {edit!r} comes too late to change any of those scores. "
                     "Edit every position, or use `score` on a connected bridge, which knows where an answer starts."
@@ -109,19 +116,46 @@ class LensPlan:
 
 def lens_result(handle: GenerationHandle, outputs: list[Output], start: int, stop: int, is_chunk: bool) -> Any:
     """A choice's `lens` for these positions, which its events have passed."""
-    activations, named = {}, {}
+    activations = {}
+    named = {}
     for output in outputs:
         own = output.positions[bisect_left(output.positions, start) : bisect_left(output.positions, stop)]
         if is_chunk and not own:
             continue
-        first, last = (own[0], own[-1] + 1) if own else (output.positions[0],) * 2
+        if own:
+            first = own[0]
+            last = own[-1] + 1
+        else:
+            first = last = output.positions[0]
         rows = handle.rows(output.capture, 0, first, last)
         for name, source in output.names.items():
             x = rows[source]
-            activations[name] = encode_tensor(x if len(x) == len(own) else x[[each - first for each in own]])
+            if len(x) != len(own):
+                x = x[[each - first for each in own]]
+            activations[name] = encode_tensor(x)
             if output.names_positions:
                 named[name] = list(own)
-    return {"activations": activations} | ({"positions": named} if named else {})
+    if named:
+        return {"activations": activations, "positions": named}
+    return {"activations": activations}
+
+
+def _chosen(where: CheckedWhere, owner: str | Edit, n_prompt: int, n_total: int) -> Sequence[int]:
+    """In ascending order."""
+    positions = resolve_positions(where, n_prompt, n_total, owner).below(n_total)
+    if not positions:
+        raise ValueError(f"{owner!r} selects none of the {n_total} positions that this prompt may reach.")
+    return positions if isinstance(positions, range) else tuple(sorted(positions))
+
+
+def _covering(sites: list[str], positions: Sequence[int], n_prompt: int, n_total: int) -> Capture:
+    """One range that holds all of these positions."""
+    start = positions[0]
+    stop = positions[-1] + 1
+    if stop > n_prompt:
+        # Only with the last position does each token wait for its own row.
+        stop = n_total
+    return Capture(sites, [Positions(start, stop)], Padding.on_side([stop - start], "right"))
 
 
 def _readout(given: LensReadout, catalogue: Catalogue) -> readouts.Readout:

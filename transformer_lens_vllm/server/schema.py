@@ -8,9 +8,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-from .. import edits
 from .._utils.tensors import dtype_name, dtype_named
+from ..edits.kinds import Edit, make_edit
 from ..edits.positions import CheckedWhere
+from ..protocol.ops import Condition
 
 
 class _Strict(BaseModel):
@@ -36,7 +37,8 @@ def decode_tensor(given: JsonTensor) -> Tensor:
             return torch.tensor(given, dtype=torch.float32)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise ValueError(f"A tensor's lists must hold numbers, in rows of one length ({error}).") from None
-    dtype, data = dtype_named(given.dtype), bytearray(b64decode(given.data, validate=True))
+    dtype = dtype_named(given.dtype)
+    data = bytearray(b64decode(given.data, validate=True))
     if not 0 < len(data) == prod(given.shape) * dtype.itemsize:
         raise ValueError(f"A {given.dtype} tensor of shape {given.shape} cannot have {len(data)} bytes of data.")
     return torch.frombuffer(data, dtype=dtype).view(given.shape).float()
@@ -83,11 +85,15 @@ class _LensEdit(_AtPositions):
     value: JsonTensor
     when: EditCondition | None = None
 
-    def built(self) -> edits.Edit:
-        edit = self._unconditional(decode_tensor(self.value), self.where())
-        return edits.When(decode_tensor(self.when.direction), self.when.above, edit) if self.when else edit
+    def built(self) -> Edit:
+        value = decode_tensor(self.value)
+        conditions = []
+        if self.when is not None:
+            conditions.append(Condition(decode_tensor(self.when.direction), self.when.above))
+        return make_edit(value=value, positions=self.where(), conditions=conditions, **self._own_arguments())
 
-    def _unconditional(self, value: Tensor, where: Any) -> edits.Edit:
+    def _own_arguments(self) -> dict[str, Any]:
+        """Those of `make_edit` that depend on `op`."""
         raise NotImplementedError
 
 
@@ -98,8 +104,9 @@ class AddEdit(_LensEdit):
     scale: float = 1.0
     norm_match: bool = False
 
-    def _unconditional(self, value: Tensor, where: Any) -> edits.Edit:
-        return edits.Add(value, self.scale, where, self.norm_match)
+    def _own_arguments(self) -> dict[str, Any]:
+        kind = "add_matched" if self.norm_match else "add"
+        return {"kind": kind, "scale": self.scale}
 
 
 class ValueEdit(_LensEdit):
@@ -107,8 +114,8 @@ class ValueEdit(_LensEdit):
 
     op: Literal["set", "scale", "project_out"]
 
-    def _unconditional(self, value: Tensor, where: Any) -> edits.Edit:
-        return {"set": edits.Set, "scale": edits.Scale, "project_out": edits.ProjectOut}[self.op](value, where)
+    def _own_arguments(self) -> dict[str, Any]:
+        return {"kind": self.op}
 
 
 class ClampEdit(_LensEdit):
@@ -120,9 +127,9 @@ class ClampEdit(_LensEdit):
     read: JsonTensor | None = None
     bias: float = 0.0
 
-    def _unconditional(self, value: Tensor, where: Any) -> edits.Edit:
+    def _own_arguments(self) -> dict[str, Any]:
         read = None if self.read is None else decode_tensor(self.read)
-        return edits.Clamp(value, self.min, self.max, read, self.bias, where)
+        return {"kind": self.op, "min": self.min, "max": self.max, "read": read, "bias": self.bias}
 
 
 class LensCapture(_AtPositions):

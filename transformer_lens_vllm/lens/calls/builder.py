@@ -1,15 +1,19 @@
 """Putting a job together: what every call does, whether it generates or not."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
 from ...edits import Edit
+from ...edits.positions import pick
 from ...protocol.backend import JobResult
+from ...protocol.logits import Unembedding
 from ...protocol.ops import Positions
 from ...protocol.padding import Padding
 from ...protocol.readouts import ReadoutOp
@@ -18,14 +22,16 @@ from ...protocol.spec import Capture, GenerationSpec, JobSpec, StopRule
 from ..adapters import AdaptedCache, Lora, location_of
 from ..context import BridgeContext
 from ..hooks.activations import Activations
+from ..hooks.backward import GradientCallback
 from ..hooks.registry import AttachedHook
 from ..recorder import Recorder
 from ..saes.names import is_sae_hook
 from ..saes.run import SAERun
 from ..text.batch import Batch
 from .call import Call
-from .captures import CaptureRequest, Selection, pick
-from .readouts import BoundReadout, ReadoutRequest
+from .captures import NamedCapture, OwnCapture, Selection
+from .gradients import Answers, differentiable_writes, watched_writes
+from .readouts import BoundReadout
 from .writes import Patch, Writes
 
 _T = TypeVar("_T")
@@ -51,53 +57,77 @@ def refuse_others(arguments: dict[str, Any]) -> None:
 
 
 class JobBuilder:
-    """Collects one batch's captures and writes, and makes a `Call` of them."""
+    """Makes one batch's `Call`, in three steps: add the captures, `add_writes`, and `build`."""
 
     def __init__(self, context: BridgeContext, batch: Batch, n_new: int = 0, keeps_graph: bool = False) -> None:
-        """`n_new` is the most tokens that each prompt may generate."""
+        """`n_new` is the most tokens that each prompt may generate. With `keeps_graph`, a pass may have gradients."""
         context.sync_weights()
         self.writes = Writes(batch, n_new, context.info.sites, context.device(), keeps_graph)
-        self.saes = SAERun(context, batch, n_new, keeps_graph)
-        # Site -> how many writes come before the user's hooks.
-        self.first_hooks: dict[str, int] = {}
+        self.loras: dict[int, str] = {}
+        # Whether the cache, and every hook's input, is a part of the autograd graph.
+        self.attaches_cache = keeps_graph and context.requires_grad
         self._context = context
         self._batch = batch
         self._n_new = n_new
         self._keeps_graph = keeps_graph
-        self._has_adapter = False
+        self._saes = SAERun(context, batch, n_new, keeps_graph)
         self._captures: list[Capture] = []
-        self._recorded: list[tuple[Recorder, CaptureRequest, int]] = []
+        # Of the two captures that callbacks may have to take.
+        self._cache_number: int | None = None
+        self._output_number: int | None = None
+        # Each with the number of its first request.
+        self._recorded: list[tuple[Recorder, NamedCapture, int]] = []
+        # Site -> how many writes come before the user's hooks.
+        self._first_hooks: dict[str, int] = {}
+        self._backward: dict[str, list[GradientCallback]] = {}
+        self._answers: Answers = {}
+        self._weights_epoch = 0
 
     def add(self, capture: Capture) -> int:
         """Capture sites as they are, and return the number of the result."""
         self._captures.append(capture)
         return len(self._captures) - 1
 
-    def capture(
+    def add_output(self, capture: Capture) -> int:
+        """As `add`, for what a forward pass returns. It has a mask's gaps, and any gradient."""
+        self._output_number = self.add(capture)
+        return self._output_number
+
+    def add_readout(self, readout: BoundReadout, like: Capture) -> int:
+        """With the positions, padding, device and reduction of `like`."""
+        return self.add(readout.capture(like, self._context.info.device))
+
+    def add_named(
         self,
         sites: dict[str, str],
-        selection: Selection,
-        device: torch.device,
+        readouts: Sequence[BoundReadout],
+        like: Capture,
         *,
         with_logits: bool = True,
-        streamed: bool = False,
-        with_gaps: bool = True,
-        readouts: Sequence[BoundReadout] = (),
-    ) -> CaptureRequest:
-        """Capture hooks by name, with the meaning that compatibility mode gives them."""
+        is_cache: bool = False,
+    ) -> NamedCapture:
+        """Capture hooks by name, with the meaning that compatibility mode gives them, and readouts beside them.
+
+        Only the call's own cache has a mask's gaps, and any gradient.
+        """
         actual = self.actual_sites(sites)
         wanted = [site for site in dict.fromkeys(actual.values()) if with_logits or site != LOGITS]
-        of_saes = self.saes.capture(wanted, selection, device, with_gaps)
-        wanted = [site for site in wanted if not is_sae_hook(site)]
-        capture = Capture(wanted, selection.positions, selection.padding, str(device), streamed=streamed)
-        return CaptureRequest(
-            self.add(capture), actual, selection, device, of_saes, self.add_readouts(readouts, capture)
-        )
+        of_saes = self._saes.capture(list(filter(is_sae_hook, wanted)), like, is_cache)
+        capture = replace(like, sites=[site for site in wanted if not is_sae_hook(site)])
+        number = self.add(capture)
+        if is_cache:
+            self._cache_number = number
+        by_number = {self.add_readout(readout, like): readout for readout in readouts}
+        return NamedCapture(capture, number, actual, by_number, of_saes)
 
-    def add_readouts(self, readouts: Sequence[BoundReadout], like: Capture) -> ReadoutRequest:
-        """With the positions, padding, device and reduction of `like`."""
-        device = self._context.info.device
-        return ReadoutRequest({self.add(each.capture(like, device)): each for each in readouts}, like)
+    def add_recorders(self, whole: Selection | None = None, with_logits: bool = True) -> None:
+        """A generation gives `whole`, because a `pos_slice` cannot be applied until it has ended."""
+        for recorder in self._context.recorders.copy():
+            sites, pos_slice, device, readouts = recorder._request
+            selection = whole or Selection.sliced(self._batch, pos_slice)
+            named = self.add_named(sites, readouts, selection.capture(device), with_logits=with_logits)
+            first_request = recorder._reserve(len(self._batch))
+            self._recorded.append((recorder, named, first_request))
 
     def add_stop_rule(self, readout: BoundReadout, above: float, index: int | None) -> StopRule:
         if not isinstance(readout.op, ReadoutOp):
@@ -105,124 +135,180 @@ class JobBuilder:
                 f"`stop_when` is judged in the engine, which cannot run {type(readout.op.sae).__name__}.encode. "
                 "Give the feature's encoder to a Linear readout."
             )
-        lengths, n_new = self._batch.padding.lengths, self._n_new
-        generated = [Positions(length, length + n_new) for length in lengths]
-        like = Capture([], generated, Padding.on_side([n_new] * len(lengths), "right"))
-        (number,) = self.add_readouts([readout], like).readouts
+        generated = [Positions(length, length + self._n_new) for length in self._batch.padding.lengths]
+        padding = Padding.on_side([self._n_new] * len(generated), "right")
+        number = self.add_readout(readout, Capture([], generated, padding))
         return StopRule(number, above, index)
 
     def actual_sites(self, sites: dict[str, str]) -> dict[str, str]:
         return {name: self._context.actual_site(site) for name, site in sites.items()}
 
-    def capture_for_recorders(self, whole: Selection | None = None, with_logits: bool = True) -> None:
-        """A generation gives `whole`, because a `pos_slice` cannot be applied until it has ended."""
-        for recorder in self._context.recorders.copy():
-            sites, pos_slice, device, readouts = recorder._request
-            request = self.capture(
-                sites,
-                whole or Selection.sliced(self._batch, pos_slice),
-                device,
-                with_logits=with_logits,
-                with_gaps=False,
-                readouts=readouts,
-            )
-            self._recorded.append((recorder, request, recorder._reserve(len(self._batch))))
-
-    def build(
+    def add_writes(
         self,
         hooks: list[AttachedHook],
-        finish: Callable[[JobResult], _T],
         lora: Lora = None,
-        generation: GenerationSpec | None = None,
-        patches: Mapping[str, Patch] | None = None,
+        *,
         inputs: Mapping[str, Edit] | None = None,
-        backward_sites: Iterable[str] = (),
-    ) -> Call[_T]:
-        """By site, `inputs` come before an SAE, that before the hooks, and `patches` after them."""
+        patches: Mapping[str, Patch] | None = None,
+        backward: dict[str, list[GradientCallback]] | None = None,
+    ) -> None:
+        """At each site, in this order: built-in edits, `inputs`, an SAE, the hooks, and `patches`.
+
+        The built-in edits depend on which hooks are seen, so all of those must have their captures by now.
+        """
         context = self._context
-        hooks = [
-            AttachedHook(context.actual_site(hook.site), hook.point, hook.function)
-            for hook in self.saes.take_hooks(hooks)
-        ]
-        patches = {context.actual_site(site): patch for site, patch in (patches or {}).items()}
+        self._backward = self._saes.take_backward_hooks(backward or {})
+        outside_saes = self._saes.take_hooks(hooks)
+        hooks = [AttachedHook(context.actual_site(hook.site), hook.point, hook.function) for hook in outside_saes]
         inputs = {context.actual_site(site): edit for site, edit in (inputs or {}).items()}
-        read, written = self.saes.sites()
-        written |= {*(hook.site for hook in hooks), *patches, *inputs, *backward_sites}
+        patches = {context.actual_site(site): patch for site, patch in (patches or {}).items()}
+
+        read, written = self._saes.sites()
+        written.update((hook.site for hook in hooks), inputs, patches, self._backward)
         seen = written.union(read, *(capture.sites for capture in self._captures))
-        if self._keeps_graph and context.requires_grad:
+        if self.attaches_cache:
             # The gradient at a cached tensor is that of an edit there.
             written = seen
-        weights_epoch = context.weights.edit_log.epoch
+        self._weights_epoch = context.weights.edit_log.epoch
         built_in = context.weights.built_in_edits(seen, written)
+
         for site, edit in (*built_in, *inputs.items()):
             self.writes.add_edit(site, edit)
-        self.saes.add_to(self.writes)
-        self.first_hooks = {site: len(writes) for site, writes in self.writes.at.items()}
+        self._saes.add_to(self.writes)
+        self._first_hooks = {site: len(writes) for site, writes in self.writes.at.items()}
         for hook in hooks:
             self.writes.add_hook(hook)
         for site, patch in patches.items():
             self.writes.add_patch(site, patch)
-        loras = self._loras(context.lora if lora is None else lora)
-        self._has_adapter = bool(loras)
-        folded = [site for site, _ in built_in if site.endswith("hook_v")]
-        if loras and folded:
-            raise NotImplementedError(
-                f"{min(folded)} is here computed from the base weights, so it cannot be used with `lora`."
+
+        self.loras = self._loras(context.lora if lora is None else lora)
+        if self.loras:
+            self._check_loras([site for site, _ in built_in], seen)
+
+    def needs_gradients(self) -> bool:
+        """Whether anything is known to call for an autograd graph."""
+        if not self._keeps_graph:
+            return False
+        if self._backward or self.attaches_cache or self._saes.needs_gradients():
+            return True
+        tensors = [*self.writes.tensors, *self._answers.values()]
+        return any(x is not None and x.requires_grad for x in tensors)
+
+    def build(
+        self,
+        finish: Callable[[JobResult], _T],
+        generation: GenerationSpec | None = None,
+        first_layer: int = 0,
+        position_ids: list[list[int]] | None = None,
+    ) -> Call[_T]:
+        """Every spec of the bridge is made here. If a hook's answer turns out to need gradients, it is made anew."""
+        context = self._context
+        has_gradients = self.needs_gradients()
+        writes = self.writes
+        if has_gradients:
+            writes = differentiable_writes(
+                writes, self._first_hooks, self._backward, self._answers, self.attaches_cache
             )
-        uncentred = [module for module in context.weights.edit_log.uncentred if module.startswith("blocks.")]
-        if loras and uncentred and seen - {LOGITS}:
-            raise NotImplementedError(
-                f"{min(uncentred)} was edited in compatibility mode, so what it writes is no longer centred, and nor "
-                "would an adapter's share be. To use hooks with `lora`, edit it before `enable_compatibility_mode`."
-            )
+        elif self._keeps_graph and writes.callbacks:
+            writes = watched_writes(writes, self._answers)
+
+        captures = list(self._captures)
+        own_captures = self._own_captures(has_gradients)
+        for number, own in own_captures.items():
+            self._add_callbacks(own, writes)
+            # It keeps its number, and leaves the backend nothing to do.
+            captures[number] = replace(captures[number], sites=[], reduction=None, logit_tokens=None, targets=None)
+        self._saes.add_transcoder_inputs(writes)
+        if generation is not None:
+            generation = self._saes.with_sampled_tokens(generation, writes)
+
         spec = JobSpec(
             prompts=self._batch.rows,
             padding=self._batch.padding,
-            writes=self.writes.at,
-            tensors=self.writes.tensors,
-            captures=self._captures,
-            generation=self.saes.with_sampled_tokens(generation, self.writes),
-            loras=loras,
+            writes=writes.at,
+            tensors=writes.tensors,
+            captures=captures,
+            generation=generation,
+            loras=self.loras,
             centre_logits=context.processing.center_unembed,
             finite_mask=not context.processing.compatibility_mode,
             early_exit=context.early_exit,
-            weights_epoch=weights_epoch,
+            weights_epoch=self._weights_epoch,
+            first_layer=first_layer,
+            position_ids=position_ids,
+            gradients=has_gradients,
+            recompute=context.recompute if has_gradients else None,
         )
-        call = Call(context.backend, spec, self.writes.callbacks, finish)
-        # A pass that may have a graph adds callbacks of its own, and these after them.
-        return call if self._keeps_graph else self.saes.with_transcoder_inputs(call)
+        restart = partial(self.build, finish, generation, first_layer, position_ids)
+        if own_captures:
+            finish = partial(_finish_with, own_captures, context.unembedding, finish)
+        return Call(context.backend, spec, writes.callbacks, finish, restart)
 
     def cache(
         self, tensors: dict[str, Tensor], padding: Padding, tokens: Tensor, device: torch.device
     ) -> ActivationCache:
-        kind = AdaptedCache if self._has_adapter else ActivationCache
+        kind = AdaptedCache if self.loras else ActivationCache
         cache = kind(Activations(tensors, self._context.names.spellings), self._context.bridge)
-        cache.attention_mask = (self._batch.mask() if padding is self._batch.padding else padding.mask()).to(
-            device, torch.long
-        )
+        real = self._batch.mask() if padding is self._batch.padding else padding.mask()
+        cache.attention_mask = real.to(device, torch.long)
         cache.input_ids = tokens.to(device) if self._batch.has_ids else None
         return cache
 
     def deliver_recordings(self, result: JobResult, edited_logits: Tensor | None = None) -> None:
         """`edited_logits` are all of the batch's, where hooks have had them."""
-        rows, keys = self._batch.rows if self._batch.has_ids else [[]] * len(self._batch), self._batch.padding
+        if not self._recorded:
+            return
+        batch = self._batch
+        rows = batch.rows if batch.has_ids else [[]] * len(batch)
+        keys = batch.padding
         if result.generated:
             rows = [prompt + tokens for prompt, tokens in zip(rows, result.generated, strict=True)]
             keys = keys.grown(list(map(len, result.generated)))
-        for recorder, request, first in self._recorded:
-            filled = keys if result.generated else request.selection.padding
-            index = Slice.unwrap(recorder._request.pos_slice if result.generated else None).slice
-            places = [
-                [column + each for each in pick(index, length)]
-                for column, length in zip(filled.columns, filled.lengths, strict=True)
-            ]
-            logits = (
-                None
-                if edited_logits is None
-                else request.selection.take(self._batch.gaps_closed(edited_logits.detach()), keys)
+        for recorder, named, first_request in self._recorded:
+            selection = Selection.of(named.capture)
+            if result.generated:
+                filled = keys
+                index = Slice.unwrap(recorder._request.pos_slice).slice
+            else:
+                filled = selection.padding
+                index = slice(None)
+            places = []
+            for column, length in zip(filled.columns, filled.lengths, strict=True):
+                places.append([column + position for position in pick(index, length, length)])
+            logits = None
+            if edited_logits is not None:
+                logits = selection.take(batch.gaps_closed(edited_logits.detach()), keys)
+            tensors = named.hook_tensors(result, logits) | named.readout_tensors(result, filled)
+            recorder._keep(first_request, rows, tensors, places, keys)
+
+    def _own_captures(self, has_gradients: bool) -> dict[int, OwnCapture]:
+        """By number, those that the backend cannot take. At one site they run in this order."""
+        has_gaps = self._batch.gapped_mask is not None
+        own = {}
+        for number, is_attached in ((self._cache_number, self.attaches_cache), (self._output_number, has_gradients)):
+            if number is not None and (has_gaps or is_attached):
+                own[number] = OwnCapture(self._captures[number], self._batch, is_attached, self.attaches_cache)
+        return own
+
+    def _add_callbacks(self, own: OwnCapture, writes: Writes) -> None:
+        for site in own.sites:
+            is_writable = self._context.info.sites[site].writable
+            callback = partial(own.take if is_writable else own.watch, site)
+            vars(callback)["runs_anywhere"] = True
+            writes.add_callback_at(site, callback, keeps_values=True)
+
+    def _check_loras(self, built_in_sites: list[str], seen: set[str]) -> None:
+        folded = [site for site in built_in_sites if site.endswith("hook_v")]
+        if folded:
+            raise NotImplementedError(
+                f"{min(folded)} is here computed from the base weights, so it cannot be used with `lora`."
             )
-            tensors = request.tensors(result, logits) | request.readouts.tensors(result, filled)
-            recorder._keep(first, rows, tensors, places, keys)
+        uncentred = [module for module in self._context.weights.edit_log.uncentred if module.startswith("blocks.")]
+        if uncentred and seen - {LOGITS}:
+            raise NotImplementedError(
+                f"{min(uncentred)} was edited in compatibility mode, so what it writes is no longer centred, and nor "
+                "would an adapter's share be. To use hooks with `lora`, edit it before `enable_compatibility_mode`."
+            )
 
     def _loras(self, lora: Lora) -> dict[int, str]:
         if lora is None:
@@ -239,3 +325,11 @@ class JobBuilder:
             if source is not None
             for row in batch.rows_of(prompt)
         }
+
+
+def _finish_with(
+    own_captures: dict[int, OwnCapture], unembedding: Unembedding, finish: Callable[[JobResult], _T], result: JobResult
+) -> _T:
+    for number, own in own_captures.items():
+        result.captures[number] = own.result(unembedding)
+    return finish(result)

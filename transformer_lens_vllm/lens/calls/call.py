@@ -27,9 +27,9 @@ class Call(Generic[_T]):
     spec: JobSpec
     callbacks: list[Callback]
     finish: Callable[[JobResult], _T]
+    restart: Callable[[], "Call[_T]"]
     # Runs when the job is over, even if it failed.
     on_end: Callable[[], None] = lambda: None
-    restart: Callable[[], "Call[_T]"] | None = None
 
     def submit(self, blocking: bool) -> JobHandle:
         return self.backend.submit(self.spec, self.callbacks, blocking)
@@ -38,7 +38,7 @@ class Call(Generic[_T]):
         try:
             with suppress(Restart):
                 return self.finish(self._result(show_progress))
-            return self._restarted().run(show_progress)
+            return self.restart().run(show_progress)
         finally:
             self.on_end()
 
@@ -46,7 +46,7 @@ class Call(Generic[_T]):
         try:
             with suppress(Restart):
                 return self.finish(await self.submit(blocking=False))
-            return await self._restarted().run_async()
+            return await self.restart().run_async()
         finally:
             self.on_end()
 
@@ -60,10 +60,6 @@ class Call(Generic[_T]):
             raise
         finally:
             bar.close()
-
-    def _restarted(self) -> "Call[_T]":
-        assert self.restart is not None
-        return self.restart()
 
 
 def awaitable(build: Callable[[], Call[_T]]) -> Coroutine[Any, Any, _T]:

@@ -57,7 +57,8 @@ def run_processors(processors: list[LogitsProcessor], tokens: list[int], logits:
 
 def stop_callback(given: StoppingCriteria, prompts: Int[Tensor, "batch pos"], filler: int) -> StopCallback | None:
     """The criteria see the padded batch so far, as in TransformerLens. `filler` follows a row's end."""
-    criteria, ids = [given] if callable(given) else list(given or ()), prompts
+    criteria = [given] if callable(given) else list(given or ())
+    ids = prompts
     if not all(map(callable, criteria)):
         raise TypeError(f"stopping_criteria is a function of (ids, scores) or a list of them, not {given!r}.")
 
@@ -65,7 +66,8 @@ def stop_callback(given: StoppingCriteria, prompts: Int[Tensor, "batch pos"], fi
         nonlocal ids
         column = torch.tensor([[filler if token is None else token] for token in tokens], device=scores.device)
         ids = torch.cat([ids.to(scores.device), column], dim=1)
-        return list(map(any, zip(*(_flags(each(ids.clone(), scores), len(ids)) for each in criteria), strict=True)))
+        by_criterion = [_flags(criterion(ids.clone(), scores), len(ids)) for criterion in criteria]
+        return [any(of_row) for of_row in zip(*by_criterion, strict=True)]
 
     return judge if criteria else None
 

@@ -1,23 +1,26 @@
-"""Which positions of which hooks a call keeps, and under which names."""
+"""Which positions of which hooks a call keeps, who takes them, and the names under which the user gets them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformer_lens.utilities import Slice, SliceInput
 
-from ...protocol.backend import JobResult, TokenEvent
+from ...edits.positions import pick
+from ...protocol.backend import JobResult, Spans, TokenEvent
+from ...protocol.logits import Unembedding, capture_result
 from ...protocol.ops import Positions, lengths_of
 from ...protocol.padding import Padding
 from ...protocol.sites import LOGITS
+from ...protocol.spec import Capture
 from ...protocol.tokens import Ranges, TokenTable
+from ..hooks.padded_rows import PaddedRows, key_columns
 from ..text.batch import Batch
-
-if TYPE_CHECKING:
-    from ..saes.captures import SAECapture
-    from .readouts import ReadoutRequest
+from .readouts import BoundReadout
 
 
 @dataclass(frozen=True)
@@ -28,19 +31,19 @@ class Selection:
     padding: Padding
 
     @classmethod
-    def whole(cls, padding: Padding) -> "Selection":
+    def whole(cls, padding: Padding) -> Self:
         of_length = {length: Positions(0, length) for length in set(padding.lengths)}
         return cls(list(map(of_length.__getitem__, padding.lengths)), padding)
 
     @classmethod
-    def sliced(cls, batch: Batch, pos_slice: SliceInput) -> "Selection":
+    def sliced(cls, batch: Batch, pos_slice: SliceInput) -> Self:
         """`pos_slice` counts from each prompt's own ends."""
         if pos_slice is None:
             return cls.whole(batch.padding)
         return cls._picked(batch, [Slice.unwrap(pos_slice).slice] * len(batch), "pos_slice")
 
     @classmethod
-    def per_prompt(cls, batch: Batch, positions: Sequence[int | Sequence[int]]) -> "Selection":
+    def per_prompt(cls, batch: Batch, positions: Sequence[int | Sequence[int]]) -> Self:
         if not hasattr(positions, "__len__") or len(positions) != len(batch):
             raise ValueError(
                 f"`positions` needs an entry for each of {len(batch)} prompts. For one rule, use pos_slice."
@@ -48,26 +51,39 @@ class Selection:
         return cls._picked(batch, [Slice.unwrap(each).slice for each in positions], "positions")
 
     @classmethod
-    def _picked(cls, batch: Batch, indices: list[Any], argument: str) -> "Selection":
+    def of(cls, capture: Capture) -> Self:
+        """A packed capture's positions are laid out with padding on the right."""
+        padding = capture.padding or Padding.on_side(lengths_of(capture.positions), "right")
+        return cls(capture.positions, padding)
+
+    @classmethod
+    def _picked(cls, batch: Batch, indices: list[Any], argument: str) -> Self:
+        # Most prompts share an index and a length, so each pair is resolved once.
         keys = list(zip(map(id, indices), batch.padding.lengths, strict=True))
+        index_of = dict(zip(keys, indices, strict=True))
         known: dict[tuple[int, int], Positions] = {}
-        # The first prompt of each kind.
-        for prompt in sorted(dict(zip(keys[::-1], range(len(keys))[::-1], strict=True)).values()):
-            index, length = indices[prompt], keys[prompt][1]
+        for key, index in index_of.items():
+            _, length = key
             try:
-                known[keys[prompt]] = Positions.of(pick(index, length))
+                known[key] = Positions.of(pick(index, length, length))
             except IndexError:
+                prompt = keys.index(key)
                 raise IndexError(f"`{argument}` names {index}, and prompt {prompt} has {length} tokens.") from None
         positions = list(map(known.__getitem__, keys))
         if not any(positions):
             raise IndexError(f"`{argument}` selects no position of any prompt.")
         return cls(positions, Padding.on_side(lengths_of(positions), batch.side))
 
-    def take(self, whole: torch.Tensor, padding: Padding) -> torch.Tensor:
+    def capture(self, device: torch.device, streamed: bool = False) -> Capture:
+        """Of these positions, with no sites yet."""
+        return Capture([], self.positions, self.padding, str(device), streamed=streamed)
+
+    def take(self, whole: Tensor, padding: Padding) -> Tensor:
         """These positions of a tensor that holds all of them."""
-        taken = whole.new_zeros(len(whole), self.padding.width, *whole.shape[2:])
         tokens, places = self.tokens_of(padding)
-        taken.flatten(0, 1)[places] = whole.flatten(0, 1)[np.flatnonzero(padding.mask())[tokens]]
+        sources = np.flatnonzero(padding.mask())[tokens]
+        taken = whole.new_zeros(len(whole), self.padding.width, *whole.shape[2:])
+        taken.flatten(0, 1)[places] = whole.flatten(0, 1)[sources]
         return taken
 
     def tokens_of(self, padding: Padding) -> tuple[np.ndarray, np.ndarray]:
@@ -76,33 +92,162 @@ class Selection:
         return TokenTable.of_prompts(padding.lengths).select(ranges)
 
 
-def pick(index: int | slice | np.ndarray, length: int) -> Sequence[int]:
-    """What the `slice` attribute of TransformerLens' `Slice` selects among `length` positions."""
-    if isinstance(index, slice):
-        return range(length)[index]
-    return np.atleast_1d(np.arange(length)[index]).tolist() if np.size(index) else []
+class OwnCapture:
+    """A forward pass's capture that callbacks take in the user's process, from the rows of the whole batch.
+
+    That serves what a backend cannot: tensors with an autograd graph, gradients, a mask's gaps, and sites in an SAE.
+    """
+
+    def __init__(self, capture: Capture, batch: Batch, is_attached: bool = False, starts_graph: bool = False) -> None:
+        """With `is_attached`, the gradient passes through what is kept. With `starts_graph`, that always has one."""
+        self.sites = capture.model_sites()
+        self._capture = capture
+        self._selection = Selection.of(capture)
+        self._device = torch.device(capture.device)
+        self._batch = batch
+        self._is_attached = is_attached
+        self._starts_graph = starts_graph
+        self._kept: dict[str, Tensor] = {}
+
+    def watch(self, site: str, spans: Spans, rows: Tensor) -> None:
+        """The callback at a site that cannot be written."""
+        self._keep(site, rows.detach())
+
+    def take(self, site: str, spans: Spans, rows: Tensor) -> Tensor | None:
+        """The callback at any other site."""
+        if not (self._is_attached and rows.is_floating_point()):
+            self._keep(site, rows.detach())
+            return None
+        if self._starts_graph and not rows.requires_grad:
+            rows = rows.clone().requires_grad_()
+        self._keep(site, rows)
+        if site not in self._capture.sites:
+            # Only the logits follow, and they are made from what was kept.
+            return None
+        return self._put_back(site, rows)
+
+    @torch.no_grad()
+    def take_gradient(self, site: str, gradient: Tensor) -> None:
+        """The callback in a backward pass."""
+        rows = gradient[self._batch.mask()] if site == LOGITS else gradient
+        self._keep(site, rows, filler=0.0)
+
+    def hand_over(self) -> dict[str, Tensor]:
+        """By site, what was kept. An autograd graph may refer to the callbacks, which must then not refer to it."""
+        kept = self._kept
+        self._kept = {}
+        return kept
+
+    def result(self, unembedding: Unembedding) -> dict[str, Tensor]:
+        """As a backend would give it."""
+        tensors = self.hand_over()
+        padding = self._selection.padding
+        real = self._batch.mask() if padding is self._batch.padding else padding.mask()
+        if self._capture.padding is None:
+            tensors = {site: x[real] for site, x in tensors.items()}
+        has_padding = self._capture.padding is not None and not padding.is_full
+        return capture_result(self._capture, tensors, unembedding, real if has_padding else None, self._batch.tokens)
+
+    def _keep(self, site: str, rows: Tensor, filler: float | None = None) -> None:
+        tokens, layout = self._layout
+        if tokens is not None:
+            rows = rows[tokens]
+        self._kept[site] = layout.pad(site, rows.to(self._device), filler)
+
+    def _put_back(self, site: str, rows: Tensor) -> Tensor:
+        """The same values, read from what was kept, so that the gradient passes through that."""
+        tokens, layout = self._layout
+        own = layout.unpad(site, self._kept[site]).to(rows.device)
+        if tokens is None:
+            return own
+        # A position that is named twice must not count twice.
+        distinct, firsts = np.unique(tokens, return_index=True)
+        return rows.index_put((torch.from_numpy(distinct),), own[firsts])
+
+    @cached_property
+    def _layout(self) -> tuple[np.ndarray | None, PaddedRows]:
+        """Which of the batch's tokens are kept, or None for all, and where they lie in the result."""
+        batch = self._batch
+        padding = self._selection.padding
+        if padding is batch.padding:
+            return None, PaddedRows.of(batch, self._device)
+        tokens, places = self._selection.tokens_of(batch.padding)
+        keys = key_columns(batch)
+        if keys is not None:
+            keys = keys[tokens]
+        return tokens, PaddedRows((len(batch), padding.width), places, self._device, keys)
+
+
+class StepCapture:
+    """A generation's capture of sites in an SAE: the prompts, and then one column for each step."""
+
+    def __init__(self, capture: Capture, batch: Batch) -> None:
+        self.sites = capture.sites
+        self._device = torch.device(capture.device)
+        self._batch = batch
+        self._steps: dict[str, list[Tensor]] = {}
+
+    def add_step(self, site: str, padded: Tensor) -> None:
+        self._steps.setdefault(site, []).append(padded.to(self._device))
+
+    def at(self, prompt: int, position: int) -> dict[str, Tensor]:
+        """Of one generated token."""
+        step = position - self._batch.padding.lengths[prompt] + 1
+        return {site: self._steps[site][step][prompt, 0].clone() for site in self.sites}
+
+    def joined(self, generated: list[list[int]]) -> dict[str, Tensor]:
+        reached = self._batch.padding.grown(list(map(len, generated)))
+        tensors = {}
+        for site in self.sites:
+            x = torch.cat(self._steps.pop(site), dim=1)[:, : reached.width]
+            # A row may have run on for a step after its end.
+            x[~reached.mask().to(x.device)] = 0.0
+            tensors[site] = x
+        return tensors
 
 
 @dataclass(frozen=True)
-class CaptureRequest:
-    """One capture of a job, with the names under which the user will see its sites."""
+class NamedCapture:
+    """The hooks and readouts of one cache, recorder or harvest, under the names that the user gave."""
 
+    # The job's capture of the hooks, and its number. The readouts have its positions, padding, device and reduction.
+    capture: Capture
     number: int
+    # Name -> site.
     sites: dict[str, str]
-    selection: Selection
-    device: torch.device
-    # Takes the sites that lie inside SAEs.
-    of_saes: "SAECapture | None"
-    readouts: "ReadoutRequest"
+    # By the numbers of their captures.
+    readouts: dict[int, BoundReadout]
+    # It takes the sites that lie inside SAEs.
+    of_saes: OwnCapture | StepCapture | None
 
-    def at(self, event: TokenEvent) -> dict[str, torch.Tensor]:
-        """The values at one streamed token."""
-        found = event.activations | (self.of_saes.at(event.prompt, event.position) if self.of_saes else {})
-        return {name: found[site] for name, site in self.sites.items()} | self.readouts.at(event)
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.capture.device)
 
-    def tensors(self, result: JobResult, logits: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
-        """Of the hooks. `logits` stands for `unembed.hook_out`, where that was left out of the capture."""
-        captured = result.captures[self.number] | (self.of_saes.result(result) if self.of_saes else {})
+    def hook_tensors(self, result: JobResult, logits: Tensor | None = None) -> dict[str, Tensor]:
+        """`logits` stands for `unembed.hook_out`, where that was left out of the capture."""
+        by_site = dict(result.captures[self.number])
+        if isinstance(self.of_saes, OwnCapture):
+            by_site |= self.of_saes.hand_over()
+        elif isinstance(self.of_saes, StepCapture):
+            by_site |= self.of_saes.joined(result.generated)
         if logits is not None and LOGITS in self.sites.values():
-            captured = captured | {LOGITS: logits.to(self.device)}
-        return {name: captured[site] for name, site in self.sites.items()}
+            by_site[LOGITS] = logits.to(self.device)
+        return {name: by_site[site] for name, site in self.sites.items()}
+
+    def readout_tensors(self, result: JobResult, filled: Padding | None = None) -> dict[str, Tensor]:
+        """`filled` is as much of the padding as a generation reached."""
+        tensors: dict[str, Tensor] = {}
+        for number, readout in self.readouts.items():
+            tensors |= readout.tensors(result.captures[number], self.capture, filled)
+        return tensors
+
+    def at(self, event: TokenEvent) -> dict[str, Tensor]:
+        """The hooks' and the readouts' values at one streamed token."""
+        by_site = dict(event.activations)
+        if isinstance(self.of_saes, StepCapture):
+            by_site |= self.of_saes.at(event.prompt, event.position)
+        tensors = {name: by_site[site] for name, site in self.sites.items()}
+        for number, readout in self.readouts.items():
+            tensors |= readout.at(event, number, self.capture.device)
+        return tensors

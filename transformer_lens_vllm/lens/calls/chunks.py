@@ -25,7 +25,8 @@ class ChunkedGeneration(Generation):
 
     def chunks(self, call: Call[GenerationOutput], size: int) -> Iterator[Chunk]:
         """As in TransformerLens, the first holds the prompts, which count towards its size."""
-        batch, reply_only = self._batch, self._options.reply_only
+        batch = self._batch
+        reply_only = self._options.reply_only
         texts = _Texts(self._tokenizer, batch.rows, reply_only) if self._returns_text() else None
         head = batch.tokens[:, : 0 if reply_only else None]
         columns: list[list[int | None]] = []
@@ -37,12 +38,15 @@ class ChunkedGeneration(Generation):
                     yield torch.cat([head, new.T], dim=1).to(self._context.device())
                 else:
                     yield texts.added_by(columns, is_last)
-                head, columns = head[:, :0], []
+                head = head[:, :0]
+                columns = []
 
     def _columns(self, call: Call[GenerationOutput]) -> Iterator[tuple[list[int | None], bool]]:
         """Each row's token at one step, None after its end; and whether all rows have ended."""
         waiting: list[deque[int]] = [deque() for _ in self._batch.rows]
-        running, behind = set(range(len(waiting))), set(range(len(waiting)))
+        running = set(range(len(waiting)))
+        # The running rows whose next token has not come.
+        behind = running.copy()
         # On a thread of its own, because a notebook's thread is already running an event loop.
         with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
 
@@ -52,7 +56,7 @@ class ChunkedGeneration(Generation):
             handle = call.submit(blocking=False)
             events = handle.events()
             try:
-                while event := wait(anext(events, None)):
+                for event in iter(lambda: wait(anext(events, None)), None):
                     waiting[event.prompt].append(event.token)
                     behind.discard(event.prompt)
                     if event.is_last:
@@ -78,9 +82,11 @@ class _Texts:
         self._starts = ["" if reply_only else row.context.rstrip("\ufffd") for row in self._rows]
 
     def added_by(self, columns: list[list[int | None]], is_last: bool) -> str | list[str]:
-        texts = [
-            start + "".join(row.step(x) for x in tokens if x is not None and self._is_text(x)) + row.held * is_last
-            for start, row, tokens in zip(self._starts, self._rows, zip(*columns, strict=True), strict=True)
-        ]
+        texts = []
+        for start, row, tokens in zip(self._starts, self._rows, zip(*columns, strict=True), strict=True):
+            pieces = [row.step(token) for token in tokens if token is not None and self._is_text(token)]
+            if is_last:
+                pieces.append(row.held)
+            texts.append(start + "".join(pieces))
         self._starts = [""] * len(texts)
         return texts[0] if len(texts) == 1 else texts

@@ -35,9 +35,8 @@ class Extent:
         stop = _layer("stop_at_layer", stop_at_layer, n_layers, n_layers)
         if start is not None and stop is not None and stop < start:
             raise ValueError(f"stop_at_layer={stop} comes before start_at_layer={start}.")
-        is_vectors = (
-            isinstance(input, Tensor) and input.is_floating_point() and input.dim() > (2 if start is None else 1)
-        )
+        fewest_axes = 3 if start is None else 2
+        is_vectors = isinstance(input, Tensor) and input.is_floating_point() and input.dim() >= fewest_axes
         if not is_vectors:
             if start is not None:
                 raise ValueError("start_at_layer needs the residual stream as input, `[batch, pos, d_model]`.")
@@ -79,13 +78,12 @@ class Extent:
         template_kwargs: Any = None,
     ) -> Batch:
         if not self.inputs:
-            return _checked_gaps(
-                context,
-                context.text.batch(input, prepend_bos, padding_side, mask, chat_template_kwargs=template_kwargs),
-            )
+            batch = context.text.batch(input, prepend_bos, padding_side, mask, chat_template_kwargs=template_kwargs)
+            return _checked_gaps(context, batch)
         if prepend_bos or template_kwargs:
             raise ValueError("prepend_bos and chat_template_kwargs need text. Vectors run as they are given.")
-        ids = torch.zeros(next(iter(self.inputs.values())).shape[:2], dtype=torch.long, device="cpu")
+        vectors = next(iter(self.inputs.values()))
+        ids = torch.zeros(vectors.shape[:2], dtype=torch.long, device="cpu")
         batch = context.text.batch(ids, None, padding_side, torch.ones_like(ids) if mask is None else mask)
         return _checked_gaps(context, replace(batch, has_ids=False))
 
@@ -93,8 +91,9 @@ class Extent:
         """What the pass returns in place of logits."""
         if self.output or self.stop is None:
             return self.output
-        is_empty = self.stop == (self.start or 0)
-        return block_site(self.stop, "hook_resid_pre") if is_empty else block_site(self.stop - 1, "hook_resid_post")
+        if self.stop == (self.start or 0):
+            return block_site(self.stop, "hook_resid_pre")
+        return block_site(self.stop - 1, "hook_resid_post")
 
     def has_value(self, site: str) -> bool:
         """Whether running on to this site would give it a meaningful value."""
@@ -102,16 +101,14 @@ class Extent:
             return site.startswith(self.prefixes)
         if site == ID_SITES[0] and self.inputs:
             return False
-        layer = split_site(site)[0]
-        return self.start is None or (site not in BEFORE_BLOCKS if layer is None else layer >= self.start)
+        return self.start is None or not _comes_before(site, self.start)
 
     def why_not_reached(self, site: str) -> str | None:
         if not self.has_value(site):
             if self.output:
                 return "is outside the module that is called"
             return "needs token ids as input" if self.start is None else f"comes before start_at_layer={self.start}"
-        layer = split_site(site)[0]
-        if self.stop is None or (site in BEFORE_BLOCKS if layer is None else layer < self.stop):
+        if self.stop is None or _comes_before(site, self.stop):
             return None
         return f"comes after stop_at_layer={self.stop}"
 
@@ -129,10 +126,18 @@ def position_rows(context: BridgeContext, batch: Batch, position_ids: Any) -> li
     """Each prompt's, without those of its padding."""
     if not context.info.overlay.conventions.rotary and "hook_pos_embed" not in context.info.sites:
         raise NotImplementedError("This model has no position embedding, so position_ids would have no effect.")
-    ids, shape = torch.atleast_2d(torch.as_tensor(position_ids)).cpu(), tuple(batch.tokens.shape)
+    ids = torch.atleast_2d(torch.as_tensor(position_ids)).cpu()
+    shape = tuple(batch.tokens.shape)
     if ids.is_floating_point() or ids.dtype == torch.bool or ids.shape not in (shape, (1, shape[1])):
         raise ValueError(f"position_ids must be integers of shape {shape}, not {ids.dtype} {tuple(ids.shape)}.")
     return [row.tolist() for row in ids.expand(shape)[batch.mask()].split(batch.padding.lengths)]
+
+
+def _comes_before(site: str, block: int) -> bool:
+    layer, _ = split_site(site)
+    if layer is None:
+        return site in BEFORE_BLOCKS
+    return layer < block
 
 
 def _layer(name: str, given: int | None, n_layers: int, most: int) -> int | None:

@@ -2,12 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from typing import Any, Self
 
-import msgspec
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -23,7 +22,7 @@ from ..context import BridgeContext, Device
 from ..hooks.activations import Activations
 from ..hooks.backward import GradientCallback, run_backward_hook, with_backward_hooks
 from ..hooks.frozen import EditCopier
-from ..hooks.names import NamesFilter
+from ..hooks.names import GRADIENT, NamesFilter
 from ..hooks.padded_rows import PaddedRows
 from ..hooks.python_hooks import run_hook
 from ..hooks.registry import AttachedHook, HookList
@@ -31,11 +30,8 @@ from ..saes.attached import AttachedSAE
 from ..text.batch import Batch
 from .builder import JobBuilder, Lora, refuse_others
 from .call import Call
-from .captures import CaptureRequest, Selection
+from .captures import NamedCapture, OwnCapture, Selection
 from .extent import Extent, position_rows
-from .gradient_cache import GradientCache
-from .gradients import Answers, until_graph_is_needed, with_graph
-from .own_captures import with_own_captures
 from .readouts import Readouts, bind_readouts, select_beside
 
 # The logits, the loss, both or nothing; with `stop_at_layer`, the residual stream.
@@ -80,9 +76,10 @@ class ForwardPass:
         bwd_hooks: HookList = (),
         **options: Any,
     ) -> Self:
-        """With the hooks that are attached now, and in grad mode with a graph if anything calls for one."""
+        """With the hooks that are attached now, and in grad mode with gradients if anything calls for them."""
         in_grad_mode = torch.is_grad_enabled()
-        hooks, backward = context.hooks.snapshot(fwd_hooks, in_grad_mode), context.hooks.backward_hooks(bwd_hooks)
+        hooks = context.hooks.snapshot(fwd_hooks, in_grad_mode)
+        backward = context.hooks.backward_hooks(bwd_hooks)
         return cls(context, batch, hooks, cache, extent, backward if in_grad_mode else None, **options)
 
     def __init__(
@@ -103,10 +100,9 @@ class ForwardPass:
         lora: Lora = None,
         **unsupported: Any,
     ) -> None:
-        """`backward_hooks` is None for a pass that can have no graph."""
+        """`backward_hooks` is None for a pass that can have no gradients."""
         refuse_others(unsupported)
         self._keeps_graph = backward_hooks is not None
-        self._attaches_cache = self._keeps_graph and context.requires_grad
         self.builder = JobBuilder(context, batch, keeps_graph=self._keeps_graph)
         self._context = context
         self._batch = batch
@@ -115,81 +111,85 @@ class ForwardPass:
         self._loss_per_token = loss_per_token
         self._options = cache
         self._lora = lora
-        self._position_ids = None if position_ids is None else position_rows(context, batch, position_ids)
-        self._logit_tokens = (
-            None if logit_tokens is None else token_ids("logit_tokens", logit_tokens, context.cfg.d_vocab)
-        )
-        hooks, self._backward_hooks = self._reached(hooks), self._reached(backward_hooks or [])
+        self._position_ids = None
+        if position_ids is not None:
+            self._position_ids = position_rows(context, batch, position_ids)
+        self._logit_tokens = None
+        if logit_tokens is not None:
+            self._logit_tokens = token_ids("logit_tokens", logit_tokens, context.cfg.d_vocab)
+        hooks = self._reached(hooks)
         self._hooks = [hook for hook in hooks if hook.site != LOGITS]
         self._logit_hooks = [hook for hook in hooks if hook.site == LOGITS]
+        self._backward_hooks = self._reached(backward_hooks or [])
         self._readouts = bind_readouts(context, cache.readouts) if cache else []
-        self._cached_sites = {} if cache is None else self._select(cache.names_filter, cache.incl_bwd)
+        self._cached_sites = self._select(cache.names_filter, cache.incl_bwd) if cache else {}
         self._check_combination(positions)
         self._chosen = Selection.whole(batch.padding) if positions is None else Selection.per_prompt(batch, positions)
         self._output = self._choose_output()
-        self._output_number = None if self._output is _Output.NOTHING else self.builder.add(self._output_capture())
+        # Where the output is all of the logits, a cache shares them.
+        self._shares_logits = self._output is _Output.LOGITS and self._logit_tokens is None
+        # `fill_builder` sets these.
+        self._output_number: int | None = None
+        self._cached: NamedCapture | None = None
+        self._gradients: OwnCapture | None = None
+        self._gradient_sites: dict[str, str] = {}
+        self._backward_at_logits: list[GradientCallback] = []
 
     def call(self) -> Call[Any]:
-        builder, options, cached, gradients = self.builder, self._options, None, None
-        # Where the output is all of the logits, a cache shares them.
-        shares_logits = self._output is _Output.LOGITS and self._logit_tokens is None
+        self.fill_builder()
+        return self.builder.build(self.finish, first_layer=self._extent.start or 0, position_ids=self._position_ids)
+
+    def fill_builder(self) -> None:
+        """Give the builder this pass's captures and writes."""
+        builder = self.builder
         backward = self._backward_callbacks()
-        if options is not None:
-            selection = self._chosen if options.pos_slice is None else Selection.sliced(self._batch, options.pos_slice)
-            device = self._context.device(options.device)
-            cached = builder.capture(
-                self._cached_sites, selection, device, with_logits=not shares_logits, readouts=self._readouts
-            )
-            if cached.of_saes:
-                cached.of_saes.is_attached = self._attaches_cache
-            if options.incl_bwd:
-                gradients = GradientCache(self._batch, cached, self._context.names.with_gradients(self._cached_sites))
-                gradients.listen(backward)
-        builder.capture_for_recorders(with_logits=not self._logit_hooks)
-        at_logits = backward.pop(LOGITS, [])
-        builder.saes.take_backward_hooks(backward)
-
-        def finish(result: JobResult) -> ModelOutput | tuple[ModelOutput, ActivationCache]:
-            with torch.set_grad_enabled(self._keeps_graph):
-                output, uncapped = self._finish_output(result, at_logits)
-                builder.deliver_recordings(result, uncapped if self._logit_hooks else None)
-                if cached is None or options is None:
-                    return output
-                entries = self._cached_tensors(cached, result, uncapped if shares_logits else None)
-            return output, self._cache(options, cached, entries | (gradients.of(output) if gradients else {}))
-
+        if self._output is not _Output.NOTHING:
+            self._output_number = builder.add_output(self._output_capture())
+        if self._options is not None:
+            self._cached = self._add_cache(self._options)
+            if self._options.incl_bwd:
+                self._keep_gradients(self._cached, backward)
+        builder.add_recorders(with_logits=not self._logit_hooks)
+        # The logits are made after the job, and their hooks run then.
+        self._backward_at_logits = backward.pop(LOGITS, [])
         copier = EditCopier(self._keeps_graph)
         inputs = {site: copier.hook(edit) for site, edit in self._extent.edits(self._context, self._batch).items()}
-        call = builder.build(self._hooks, finish, self._lora, inputs=inputs, backward_sites=backward)
-        spec = msgspec.structs.replace(call.spec, first_layer=self._extent.start or 0, position_ids=self._position_ids)
-        return self._with_any_graph(replace(call, spec=spec), cached, backward)
+        builder.add_writes(self._hooks, self._lora, inputs=inputs, backward=backward)
 
-    def _with_any_graph(
-        self, call: Call[Any], cached: CaptureRequest | None, backward: dict[str, list[GradientCallback]]
-    ) -> Call[Any]:
-        context, batch, has_gaps = self._context, self._batch, self._batch.gapped_mask is not None
-        saes = self.builder.saes
+    def finish(self, result: JobResult) -> ModelOutput | tuple[ModelOutput, ActivationCache]:
+        with torch.set_grad_enabled(self._keeps_graph):
+            output, uncapped = self._finish_output(result)
+            self.builder.deliver_recordings(result, uncapped if self._logit_hooks else None)
+            if self._cached is None or self._options is None:
+                return output
+            entries = self._cached_tensors(self._cached, result, uncapped if self._shares_logits else None)
+        entries |= self._gradients_of(output)
+        return output, self._cache(self._options, self._cached, entries)
 
-        def with_captures(call: Call[Any], has_graph: bool) -> Call[Any]:
-            attached = {}
-            if cached and (has_gaps or self._attaches_cache):
-                attached[cached.number] = self._attaches_cache
-            if self._output_number is not None and (has_gaps or has_graph):
-                attached[self._output_number] = has_graph
-            if attached:
-                call = with_own_captures(call, attached, batch, context.unembedding, self._attaches_cache)
-            return saes.with_transcoder_inputs(call) if self._keeps_graph else call
+    def _add_cache(self, options: CacheOptions) -> NamedCapture:
+        selection = self._chosen
+        if options.pos_slice is not None:
+            selection = Selection.sliced(self._batch, options.pos_slice)
+        like = selection.capture(self._context.device(options.device))
+        return self.builder.add_named(
+            self._cached_sites, self._readouts, like, with_logits=not self._shares_logits, is_cache=True
+        )
 
-        def graph_call(answers: Answers) -> Call[Any]:
-            first_hooks = self.builder.first_hooks
-            return with_captures(
-                with_graph(call, first_hooks, backward, answers, self._attaches_cache, context.recompute), True
-            )
+    def _keep_gradients(self, cached: NamedCapture, backward: dict[str, list[GradientCallback]]) -> None:
+        """For `incl_bwd`: at the cache's hooks and positions, after the user's backward hooks."""
+        names = self._context.names.with_gradients(self._cached_sites)
+        self._gradient_sites = {name + GRADIENT: cached.sites[name] for name in names}
+        self._gradients = OwnCapture(cached.capture, self._batch)
+        for site in dict.fromkeys(self._gradient_sites.values()):
+            backward.setdefault(site, []).append(partial(self._gradients.take_gradient, site))
 
-        if backward or self._attaches_cache or saes.needs_graph() or any(x.requires_grad for x in call.spec.tensors):
-            return graph_call({})
-        may_need_one = self._keeps_graph and call.callbacks
-        return with_captures(until_graph_is_needed(call, graph_call) if may_need_one else call, False)
+    def _gradients_of(self, loss: Any) -> dict[str, Tensor]:
+        """Run the backward pass, if any. A hook that it does not reach, because a later one detached, has no entry."""
+        if self._gradients is None:
+            return {}
+        loss.backward()
+        kept = self._gradients.hand_over()
+        return {name: kept[site] for name, site in self._gradient_sites.items() if site in kept}
 
     def _backward_callbacks(self) -> dict[str, list[GradientCallback]]:
         callbacks: dict[str, list[GradientCallback]] = {}
@@ -210,7 +210,7 @@ class ForwardPass:
 
     def _needs_all_logits(self) -> bool:
         """Whether a hook is to see them, or a gradient to pass through those of the cache."""
-        has_gradients = self._options is not None and (self._options.incl_bwd or self._attaches_cache)
+        has_gradients = self._options is not None and (self._options.incl_bwd or self.builder.attaches_cache)
         is_cached = has_gradients and LOGITS in self._cached_sites.values() and self._return_type == "loss"
         return is_cached or self._has_logit_hooks()
 
@@ -227,7 +227,7 @@ class ForwardPass:
             logit_tokens=self._logit_tokens,
         )
 
-    def _finish_output(self, result: JobResult, backward: list[GradientCallback]) -> tuple[ModelOutput, Tensor | None]:
+    def _finish_output(self, result: JobResult) -> tuple[ModelOutput, Tensor | None]:
         """What `return_type` asks for, and the value of `unembed.hook_out` if that is what it was made from."""
         if self._output_number is None:
             return None, None
@@ -239,40 +239,50 @@ class ForwardPass:
             counted = real[:, :-1] & real[:, 1:]
             if self._extent.score_mask is not None:
                 value = value.masked_fill(~counted.to(value.device), 0.0)
-            return value if self._loss_per_token else value.sum() / int(counted.sum()), None
-        value = with_backward_hooks(value, self._run_logit_hooks, backward)
+            if not self._loss_per_token:
+                value = value.sum() / int(counted.sum())
+            return value, None
+        value = with_backward_hooks(value, self._run_logit_hooks, self._backward_at_logits)
         logits = self._context.unembedding.apply_output_logits_transform(value)
-        if self._return_type in ("logits", None):
-            return logits if self._return_type else None, value
+        if self._return_type is None:
+            return None, value
+        if self._return_type == "logits":
+            return logits, value
         real = self._extent.scored(self._batch).to(logits.device)
         # A masked place may hold any id.
-        loss = lm_cross_entropy_loss(logits, self._batch.tokens.to(logits.device) * real, real, self._loss_per_token)
-        return loss if self._return_type == "loss" else (logits, loss), value
+        tokens = self._batch.tokens.to(logits.device) * real
+        loss = lm_cross_entropy_loss(logits, tokens, real, self._loss_per_token)
+        if self._return_type == "loss":
+            return loss, value
+        return (logits, loss), value
 
     def _run_logit_hooks(self, logits: Tensor) -> Tensor:
         for hook in self._logit_hooks:
             logits = run_hook(hook, logits.clone() if logits.requires_grad else logits)
         return logits if self._keeps_graph else logits.detach()
 
-    def _cached_tensors(self, cached: CaptureRequest, result: JobResult, logits: Tensor | None) -> dict[str, Tensor]:
-        selection, batch = cached.selection, self._batch
+    def _cached_tensors(self, cached: NamedCapture, result: JobResult, logits: Tensor | None) -> dict[str, Tensor]:
+        selection = Selection.of(cached.capture)
+        batch = self._batch
         if logits is not None and LOGITS in cached.sites.values():
-            logits = logits if self._attaches_cache else logits.detach()
-            if selection is not self._chosen:
+            if not self.builder.attaches_cache:
+                logits = logits.detach()
+            if selection.positions is not self._chosen.positions:
                 logits = selection.take(batch.gaps_closed(logits), batch.padding)
             elif self._logit_hooks and not batch.padding.is_full:
                 # A hook may have written to the padding, where a cache holds zeros.
                 logits = logits.masked_fill(~batch.mask()[..., None].to(logits.device), 0.0)
-        readouts = cached.readouts.tensors(result)
+        readouts = cached.readout_tensors(result)
         if readouts and batch.gapped_mask is not None and selection.padding is batch.padding:
             layout = PaddedRows.of(batch, cached.device)
             readouts = {name: layout.pad(name, x[batch.padding.mask()]) for name, x in readouts.items()}
-        return cached.tensors(result, logits) | readouts
+        return cached.hook_tensors(result, logits) | readouts
 
     def _cache(
-        self, options: CacheOptions, cached: CaptureRequest, entries: dict[str, Tensor]
+        self, options: CacheOptions, cached: NamedCapture, entries: dict[str, Tensor]
     ) -> ActivationCache | Activations:
-        cache = self.builder.cache(entries, cached.selection.padding, self._batch.tokens, cached.device)
+        padding = Selection.of(cached.capture).padding
+        cache = self.builder.cache(entries, padding, self._batch.tokens, cached.device)
         if options.remove_batch_dim:
             cache.remove_batch_dim(batch_size=1)
             cache.attention_mask = cache.attention_mask[0]
@@ -283,7 +293,8 @@ class ForwardPass:
         sites = select_beside(self._context, names_filter, self._readouts, every_point=with_gradients)
         if not sites or (not self._extent.inputs and self._extent.stop is None):
             return sites
-        missed = {name: why for name, site in sites.items() if (why := self._extent.why_not_reached(site))}
+        reasons = {name: self._extent.why_not_reached(site) for name, site in sites.items()}
+        missed = {name: why for name, why in reasons.items() if why}
         named = names_filter is not None and not callable(names_filter)
         if len(missed) == len(sites) or (named and missed):
             name, why = next(iter(missed.items()))
@@ -299,13 +310,18 @@ class ForwardPass:
         return [hook for hook, why in zip(hooks, reasons, strict=True) if not why]
 
     def _check_combination(self, positions: object) -> None:
-        wants_loss, narrowed = self._return_type in ("loss", "both"), positions is not None or self._logit_tokens
-        options, stops = self._options, self._extent.stop is not None
+        wants_loss = self._return_type in ("loss", "both")
+        narrowed = positions is not None or self._logit_tokens
+        stops = self._extent.stop is not None
+        options = self._options
         incl_bwd = options is not None and options.incl_bwd
-        requests = [each._request for each in self._context.recorders]
-        recorded = [site for each in requests for site in (*each.sites.values(), *(one.site for one in each.readouts))]
+        recorded: list[str] = []
+        for recorder in self._context.recorders.copy():
+            recorded += recorder._request.sites.values()
+            recorded += [readout.site for readout in recorder._request.readouts]
         for readout in self._readouts:
-            if why := self._extent.why_not_reached(readout.site):
+            why = self._extent.why_not_reached(readout.site)
+            if why:
                 raise ValueError(f"Readout {readout.name!r} reads {readout.site}, which {why}.")
         read = (hook.function.source for hook in self._hooks if isinstance(hook.function, AttachedSAE))
         edits_logits = any(isinstance(hook.function, Edit | PerPrompt) for hook in self._logit_hooks)

@@ -13,6 +13,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..._utils.checks import raise_first, token_ids
 from ..._utils.detokenizer import Detokenizer, added_text
+from ...edits.kinds import is_plain
 from ...protocol.backend import JobResult, StopReason
 from ...protocol.ops import choosing_positions
 from ...protocol.padding import Padding
@@ -20,7 +21,6 @@ from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, StopRule
 from ...readouts import Threshold
 from ..context import BridgeContext, Device
-from ..hooks.frozen import is_built_in
 from ..hooks.names import NamesFilter
 from ..hooks.registry import AttachedHook, HookList
 from ..text.batch import Batch
@@ -28,7 +28,7 @@ from ..text.prompts import Prompts, TemplateKwargs
 from .builder import JobBuilder, Lora, refuse_others
 from .call import Call
 from .callbacks import LogitsProcessors, StoppingCriteria, processors_by_row, run_processors, stop_callback
-from .captures import CaptureRequest, Selection
+from .captures import NamedCapture, Selection
 from .logprobs import TokenLogprobs
 from .readouts import BoundReadout, Readouts, bind_readouts, select_beside
 from .sampling import Sampling, SamplingArguments
@@ -130,18 +130,17 @@ class Generation:
         criteria = stop_callback(options.stopping_criteria, batch.tokens, self._filler)
 
         if options.output_logits:
-            steps, layout = (
-                choosing_positions(batch.padding.lengths, n_new),
-                Padding.on_side([n_new] * len(batch), "right"),
-            )
+            steps = choosing_positions(batch.padding.lengths, n_new)
+            layout = Padding.on_side([n_new] * len(batch), "right")
             self._logits = builder.add(Capture([LOGITS], steps, layout, context.info.device))
         whole = Selection.whole(batch.padding.grown([n_new] * len(batch)))
-        self._cached: CaptureRequest | None = None
+        self._cached: NamedCapture | None = None
         if options.return_cache:
-            readouts, device = bind_readouts(context, options.readouts), context.device(options.device)
+            readouts = bind_readouts(context, options.readouts)
+            like = whole.capture(context.device(options.device), streamed=streams)
             sites = select_beside(context, options.names_filter, readouts)
-            self._cached = builder.capture(sites, whole, device, streamed=streams, readouts=readouts)
-        builder.capture_for_recorders(whole)
+            self._cached = builder.add_named(sites, readouts, like, is_cache=True)
+        builder.add_recorders(whole)
         self._spec = GenerationSpec(
             max_new_tokens=n_new,
             sampler=sampling.sampler,
@@ -167,7 +166,8 @@ class Generation:
             raise NotImplementedError(
                 "Only `generate` shows Python hooks the whole sequence, as use_past_kv_cache=False asks."
             )
-        return self._builder.build(self._hooks, self._finish, self._options.lora, self._spec)
+        self._builder.add_writes(self._hooks, self._options.lora)
+        return self._builder.build(self._finish, self._spec)
 
     async def stream(self, call: Call[GenerationOutput]) -> AsyncIterator[StreamedToken]:
         """Yield each token once its own position has run."""
@@ -178,7 +178,8 @@ class Generation:
                 text = texts[event.prompt].step(event.token, event.is_last) if texts else ""
                 activations = self._cached.at(event) if self._cached else {}
                 step = StreamedToken(event.prompt, event.position, event.token, text, activations, event.stop_reason)
-                if found := event.logprobs:
+                found = event.logprobs
+                if found:
                     top = dict(zip(found.tokens[1:], found.values[1:], strict=True))
                     step = replace(step, logprob=found.values[0], top_logprobs=top)
                 yield step
@@ -187,19 +188,21 @@ class Generation:
             handle.cancel()
 
     def _finish(self, result: JobResult) -> GenerationOutput:
-        options, batch, device = self._options, self._batch, self._context.device()
+        options = self._options
+        batch = self._batch
+        device = self._context.device()
         rows = [prompt + tokens for prompt, tokens in zip(batch.rows, result.generated, strict=True)]
         reached = batch.padding.grown(list(map(len, result.generated)))
         tokens = reached.pad(rows, self._filler)
         tokens[:, : batch.padding.width] = batch.tokens
         self._builder.deliver_recordings(result)
 
-        output: Any = tokens[:, batch.padding.width * options.reply_only :].to(device)
+        first_column = batch.padding.width if options.reply_only else 0
+        output: Any = tokens[:, first_column:].to(device)
         if options.output_logits:
             made = reached.mask()[:, batch.padding.width :]
-            logits = self._context.unembedding.apply_output_logits_transform(
-                result.captures[self._logits][LOGITS][:, : made.shape[1]]
-            )
+            uncapped = result.captures[self._logits][LOGITS][:, : made.shape[1]]
+            logits = self._context.unembedding.apply_output_logits_transform(uncapped)
             logits[~made] = 0.0
             output = GenerateDecoderOnlyOutput(sequences=output, logits=logits.unbind(dim=1))
         elif self._returns_text():
@@ -211,7 +214,7 @@ class Generation:
             output = texts[0] if len(texts) == 1 else texts
         extras: list[Any] = []
         if self._cached is not None:
-            tensors = self._cached.tensors(result) | self._cached.readouts.tensors(result, reached)
+            tensors = self._cached.hook_tensors(result) | self._cached.readout_tensors(result, reached)
             extras.append(self._builder.cache(tensors, reached, tokens, self._cached.device))
         if options.return_input_tokens:
             extras.append(batch.tokens.to(device))
@@ -224,7 +227,8 @@ class Generation:
         return self._spec.sampler.logprobs is not None
 
     def _logprobs(self, result: JobResult, device: torch.device) -> Iterator[TokenLogprobs]:
-        sampler, prompts = self._spec.sampler, self._batch.padding
+        sampler = self._spec.sampler
+        prompts = self._batch.padding
         if sampler.logprobs is not None:
             replies = Padding.on_side(list(map(len, result.generated)), "right")
             yield TokenLogprobs.of(result.logprobs, replies, sampler.logprobs, device)
@@ -241,7 +245,9 @@ class Generation:
 
     def _reruns_prompts(self) -> bool:
         """Only a Python hook can tell whether the KV cache is used."""
-        return not self._options.use_past_kv_cache and not all(is_built_in(hook.function) for hook in self._hooks)
+        if self._options.use_past_kv_cache:
+            return False
+        return not all(is_plain(hook.function, may_resolve=True) for hook in self._hooks)
 
     def _returns_text(self) -> bool:
         kind = self._options.return_type
@@ -252,13 +258,15 @@ class Generation:
         if given is not None:
             return token_ids("eos_token_id", given, d_vocab)
         named = [getattr(source, "eos_token_id", None) for source in (self._context.cfg, self._tokenizer)]
-        if is_chat := self._batch.kind == "chat":
+        is_chat = self._batch.kind == "chat"
+        if is_chat:
             # Any one of these may be alone in naming the token that ends a turn.
             named.append(self._context.info.eos_tokens or None)
         lists = [torch.as_tensor(each).flatten().tolist() for each in named if each is not None]
         if not lists:
             raise ValueError("This model names no end-of-sequence token. Pass eos_token_id, or stop_at_eos=False.")
-        return [token for token in dict.fromkeys(chain(*lists) if is_chat else lists[0]) if 0 <= token < d_vocab]
+        tokens = chain(*lists) if is_chat else lists[0]
+        return [token for token in dict.fromkeys(tokens) if 0 <= token < d_vocab]
 
 
 def _select(kind: type[_T], arguments: Mapping[str, Any]) -> _T:

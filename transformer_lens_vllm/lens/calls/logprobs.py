@@ -24,8 +24,10 @@ class TokenLogprobs:
     @classmethod
     def of(cls, rows: list[list[Logprobs]], padding: Padding, k: int, device: torch.device) -> Self:
         real = padding.mask()
-        values, tokens = torch.zeros(*real.shape, k + 1), torch.zeros(*real.shape, k + 1, dtype=torch.long)
-        if entries := [each for row in rows for each in row]:
+        values = torch.zeros(*real.shape, k + 1)
+        tokens = torch.zeros(*real.shape, k + 1, dtype=torch.long)
+        entries = [each for row in rows for each in row]
+        if entries:
             values[real] = torch.tensor([each.values for each in entries])
             tokens[real] = torch.tensor([each.tokens for each in entries])
         return cls(values[..., 0].to(device), values[..., 1:].to(device), tokens[..., 1:].to(device))

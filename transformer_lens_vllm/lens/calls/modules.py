@@ -19,7 +19,8 @@ def run_block(context: BridgeContext, path: str, x: Tensor, **options: Any) -> T
 
 def run_attention(context: BridgeContext, path: str, x: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
     extent, scale = _branch(context, path, x, ("ln1",), "hook_resid_pre", "ln1_post", "hook_attn_out")
-    if (pattern := f"{path}.hook_pattern") not in context.info.sites:
+    pattern = f"{path}.hook_pattern"
+    if pattern not in context.info.sites:
         return _run(context, extent, None, **options).reshape(x.shape) / scale, None
     output, cache = _run(context, extent, CacheOptions(pattern), **options)
     return output.reshape(x.shape) / scale, cache[pattern]
@@ -41,11 +42,15 @@ def _branch(
     context: BridgeContext, path: str, x: Tensor, norms: tuple[str, ...], stream: str, post_norm: str, added: str
 ) -> tuple[Extent, float]:
     """The pass, and the factor that the model puts on this module's output before the site that shows it."""
-    layer, info = int(path.split(".")[1]), context.info
+    layer = int(path.split(".")[1])
+    info = context.info
     sources = [] if info.overlay.conventions.residual == "post_ln" else [f"{norm}.hook_out" for norm in norms]
-    source = next(site for role in (*sources, stream) if (site := block_site(layer, role)) in info.sites)
-    inputs, added = {source: checked_vectors(context, x)}, block_site(layer, added)
-    if (before_norm := block_site(layer, f"{post_norm}.hook_in")) in info.sites:
+    candidates = [block_site(layer, role) for role in (*sources, stream)]
+    source = next(site for site in candidates if site in info.sites)
+    inputs = {source: checked_vectors(context, x)}
+    added = block_site(layer, added)
+    before_norm = block_site(layer, f"{post_norm}.hook_in")
+    if before_norm in info.sites:
         return Extent(layer, layer + 1, inputs, (f"{path}.", before_norm), before_norm), 1.0
     return Extent(layer, layer + 1, inputs, (f"{path}.", added), added), info.branch_scale
 

@@ -20,7 +20,10 @@ def prefetch(calls: Iterable[Call[_T]]) -> Generator[_T, None, None]:
     handles: deque[JobHandle] = deque()
 
     def start_more() -> None:
-        while len(handles) == len(queued) < _IN_FLIGHT and (call := next(waiting, None)):
+        while len(handles) == len(queued) < _IN_FLIGHT:
+            call = next(waiting, None)
+            if call is None:
+                return
             queued.append(call)
             if not call.spec.hooked_sites():
                 handles.append(call.submit(blocking=False))

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ...protocol.backend import JobResult, TokenEvent
+from ...protocol.backend import TokenEvent
 from ...protocol.model_info import B_U, ModelInfo
 from ...protocol.ops import Positions, lengths_of
 from ...protocol.padding import Padding
@@ -39,11 +39,12 @@ class BoundReadout:
 
     @classmethod
     def of(cls, context: BridgeContext, name: str, readout: Readout, as_in_0_2: bool = False) -> "BoundReadout":
-        site, info = context.names.site_of(readout.hook), context.info
+        site = context.names.site_of(readout.hook)
+        info = context.info
         if site == LOGITS or is_sae_hook(site):
-            remedy = (
-                "Use TopTokens or logit_tokens" if site == LOGITS else "Use Features on the hook that the SAE reads"
-            )
+            remedy = "Use Features on the hook that the SAE reads"
+            if site == LOGITS:
+                remedy = "Use TopTokens or logit_tokens"
             raise NotImplementedError(f"Readout {name!r} cannot read {readout.hook}, which the engine lacks. {remedy}.")
         op = readout._lowered(info)
         if isinstance(readout, Features) and not as_in_0_2:
@@ -54,14 +55,14 @@ class BoundReadout:
         # Of a module, only the width may be known.
         known = op if isinstance(op, ReadoutOp) else ReadoutOp("features", op.d_in or prod(info.sites[site].shape), 1)
         problem = info.why_no_readout(site, known)
-        if known.kind == "top_tokens" and (added := {B_U, "ln_final.b"} & context.weights.edit_log.added.keys()):
+        added = {B_U, "ln_final.b"} & context.weights.edit_log.added.keys()
+        if known.kind == "top_tokens" and added:
             problem = f"{min(added)} was edited, and the engine has no such weight. Call reset_weights()"
         if problem:
             raise ValueError(f"Readout {name!r} cannot run: {problem}.")
-        is_linear = isinstance(readout, Linear)
-        return cls(
-            name, site, op, {VALUES: name} if is_linear else {part: f"{name}.{part}" for part in (VALUES, INDICES)}
-        )
+        if isinstance(readout, Linear):
+            return cls(name, site, op, {VALUES: name})
+        return cls(name, site, op, {part: f"{name}.{part}" for part in (VALUES, INDICES)})
 
     def outline(self, info: ModelInfo) -> ReadoutOp:
         """Its kind and sizes. A module shows them only by running."""
@@ -90,6 +91,49 @@ class BoundReadout:
         if _lacks_context(self.op, like):
             return replace(capture, positions=[Positions(0, each.stop) for each in like.positions], padding=None)
         return capture
+
+    def tensors(self, captured: dict[str, Tensor], like: Capture, filled: Padding | None) -> dict[str, Tensor]:
+        """By name, from the result of `capture(like)`. `filled` is as much of the padding as a generation reached."""
+        parts = captured
+        if isinstance(self.op, ModuleEncoder):
+            parts = _encoded(self.op, captured.pop(self.site), like, filled or like.padding)
+        return self._named(parts, like.device)
+
+    def at(self, event: TokenEvent, number: int, device: str) -> dict[str, Tensor]:
+        """By name, at one streamed token. `number` is that of its capture."""
+        if not isinstance(self.op, ModuleEncoder):
+            return self._named(event.readouts[number], device)
+        parts = self.op.read(event.activations[self.site][None], [1])
+        return self._named({part: x[0] for part, x in parts.items()}, device)
+
+    def _named(self, parts: dict[str, Tensor], device: str) -> dict[str, Tensor]:
+        return {name: parts[part].to(device) for part, name in self.names.items()}
+
+
+def _encoded(encoder: ModuleEncoder, x: Tensor, like: Capture, padding: Padding | None) -> dict[str, Tensor]:
+    """The parts of a readout that the engine cannot run, from the activations that it reads."""
+    lengths = lengths_of(like.positions) if padding is None else padding.lengths
+    if like.reduction:
+        return encoder.means(x, lengths)
+    if _lacks_context(encoder, like):
+        parts = _read_in_context(encoder, x, like.positions)
+    elif padding is None:
+        parts = encoder.read(x, lengths)
+    else:
+        parts = encoder.read(x[padding.mask()], lengths)
+    if padding is None:
+        return parts
+    real = padding.mask()
+    return {part: y.new_zeros(*real.shape, *y.shape[1:]).index_put_((real,), y) for part, y in parts.items()}
+
+
+def _read_in_context(encoder: ModuleEncoder, x: Tensor, positions: list[Positions]) -> dict[str, Tensor]:
+    """`x` has each prompt up to its last position that is kept."""
+    lengths = [each.stop for each in positions]
+    kept = []
+    for first, own in zip(accumulate(lengths, initial=0), positions, strict=False):
+        kept += [first + position for position in own.below(own.stop)]
+    return {part: y[kept] for part, y in encoder.read(x, lengths).items()}
 
 
 def _as_trained(context: BridgeContext, site: str, readout: Features) -> Encoder:
@@ -136,53 +180,6 @@ def select_beside(
     context: BridgeContext, names_filter: NamesFilter, readouts: list[BoundReadout], every_point: bool = False
 ) -> dict[str, str]:
     """The hooks that are kept beside these readouts: with no filter, none."""
-    return {} if readouts and names_filter is None else context.names.select(names_filter, every_point)
-
-
-@dataclass(frozen=True)
-class ReadoutRequest:
-    """Some readouts of one job, by the numbers of their captures. All have the layout of `like`."""
-
-    readouts: dict[int, BoundReadout]
-    like: Capture
-
-    def tensors(self, result: JobResult, filled: Padding | None = None) -> dict[str, Tensor]:
-        """`filled` is as much of the padding as a generation reached."""
-        tensors: dict[str, Tensor] = {}
-        for number, readout in self.readouts.items():
-            parts = result.captures[number]
-            if isinstance(readout.op, ModuleEncoder):
-                parts = self._encoded(readout.op, parts.pop(readout.site), filled or self.like.padding)
-            tensors |= {name: parts[part].to(self.like.device) for part, name in readout.names.items()}
-        return tensors
-
-    def at(self, event: TokenEvent) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for number, readout in self.readouts.items():
-            if isinstance(readout.op, ModuleEncoder):
-                parts = {part: x[0] for part, x in readout.op.read(event.activations[readout.site][None], [1]).items()}
-            else:
-                parts = event.readouts[number]
-            tensors |= {name: parts[part].to(self.like.device) for part, name in readout.names.items()}
-        return tensors
-
-    def _encoded(self, encoder: ModuleEncoder, x: Tensor, padding: Padding | None) -> dict[str, Tensor]:
-        lengths = lengths_of(self.like.positions) if padding is None else padding.lengths
-        if self.like.reduction:
-            return encoder.means(x, lengths)
-        if _lacks_context(encoder, self.like):
-            parts = self._read_in_context(encoder, x)
-        else:
-            parts = encoder.read(x if padding is None else x[padding.mask()], lengths)
-        if padding is None:
-            return parts
-        real = padding.mask()
-        return {part: y.new_zeros(*real.shape, *y.shape[1:]).index_put_((real,), y) for part, y in parts.items()}
-
-    def _read_in_context(self, encoder: ModuleEncoder, x: Tensor) -> dict[str, Tensor]:
-        """`x` has each prompt up to its last position that is kept."""
-        lengths = [each.stop for each in self.like.positions]
-        kept = []
-        for first, positions in zip(accumulate(lengths, initial=0), self.like.positions, strict=False):
-            kept += [first + position for position in positions.within(0, positions.stop)[0]]
-        return {part: y[kept] for part, y in encoder.read(x, lengths).items()}
+    if readouts and names_filter is None:
+        return {}
+    return context.names.select(names_filter, every_point)

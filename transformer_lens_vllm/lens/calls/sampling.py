@@ -75,7 +75,8 @@ class Sampling:
     def of(cls, arguments: SamplingArguments, params: "SamplingParams | None", info: ModelInfo) -> "Sampling":
         if params is None:
             return cls._of_arguments(arguments, info.limits.samples)
-        if given := [each.name for each in fields(arguments) if getattr(arguments, each.name) != each.default]:
+        given = [each.name for each in fields(arguments) if getattr(arguments, each.name) != each.default]
+        if given:
             raise ValueError(f"Pass `{given[0]}` or `sampling_params`, not both.")
         # Whoever has made one has imported vLLM, which this module must work without.
         if not isinstance(params, getattr(sys.modules.get("vllm"), "SamplingParams", ())):
@@ -101,7 +102,11 @@ class Sampling:
             "logit_bias": dict(zip(listed["logit_bias"], biases, strict=True)) or None,
             "allowed_token_ids": None if params.allowed_token_ids is None else listed["allowed_token_ids"],
             "structured_outputs": _structured_outputs(params.structured_outputs and vars(params.structured_outputs)),
-            **{name: check_int(name, k, 0) for name in _LOGPROBS if (k := getattr(params, name)) is not None},
+            **{
+                name: check_int(name, getattr(params, name), 0)
+                for name in _LOGPROBS
+                if getattr(params, name) is not None
+            },
         }
         n_new = None if params.max_tokens is None else check_int("max_tokens", params.max_tokens, 1)
         counts = n_new, check_int("n", params.n, 1), _seed(params.seed)

@@ -35,7 +35,8 @@ class ScoreMask:
 
     def edits(self, context: BridgeContext, batch: Batch, layers: range) -> dict[str, Edit]:
         """By site, for a pass over these layers."""
-        width, info = batch.padding.width, context.info
+        width = batch.padding.width
+        info = context.info
         whole = (len(batch), context.cfg.n_heads, width, width)
         if not all(size in (1, full) for size, full in zip(self.bias.shape, whole, strict=True)):
             raise ValueError(f"attention_mask has shape {tuple(self.bias.shape)}, which does not broadcast to {whole}.")

@@ -1,9 +1,8 @@
 """`bridge.score`: a forward pass whose output is the log-probabilities of given completions."""
 
-from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-import msgspec
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -12,14 +11,12 @@ from ...protocol.backend import JobResult
 from ...protocol.ops import EditOp, Positions
 from ...protocol.padding import Padding
 from ...protocol.sites import LOGITS, has_key_axis
-from ...protocol.spec import Capture, JobSpec, Targets
+from ...protocol.spec import Capture, Targets
 from ..context import HasContext
-from ..hooks.backward import GradientCallback
 from ..hooks.registry import HookList
 from ..text.completions import refuse_padding, untrimmed, with_completions
 from ..text.prompts import Prompts, TemplateKwargs
 from .builder import Lora
-from .call import Call
 from .extent import Extent
 from .forward import ForwardPass
 
@@ -94,46 +91,53 @@ class ScoringPass(ForwardPass):
             )
         batch = self._batch
         self.completions = [row[start:] for row, start in zip(batch.rows, batch.prompt_lengths, strict=True)]
+
+    def fill_builder(self) -> None:
+        super().fill_builder()
+        # Which rows may share a position depends on the writes, and no built-in edit depends on the logits.
         if any(self.completions):
-            self._output_number = self.builder.add(self._capture(list(range(len(batch)))))
+            self._output_number = self.builder.add_output(self._capture(self._treatments()))
 
-    def call(self) -> Call[Any]:
-        call = super().call()
-        # A callback may treat equal prompts differently, and a graph must reach each row's own activations.
-        if self._output_number is None or call.callbacks or any(map(has_key_axis, call.spec.writes)):
-            return call
-        captures = list(call.spec.captures)
-        captures[self._output_number] = self._capture(self._treatments(call.spec))
-        return replace(call, spec=msgspec.structs.replace(call.spec, captures=captures))
-
-    def _treatments(self, spec: JobSpec) -> list[Any]:
+    def _treatments(self) -> list[Any]:
         """A key for each row. Rows with equal keys have the same prompt, adapter and edits."""
-        edits: list[list[object]] = [[] for _ in spec.prompts]
-        for number, write in enumerate(write for writes in spec.writes.values() for write in writes):
+        batch = self._batch
+        writes = self.builder.writes
+        # A callback may treat equal prompts differently, and a gradient must reach each row's own activations.
+        if writes.callbacks or self.builder.needs_gradients() or any(map(has_key_axis, writes.at)):
+            return list(range(len(batch)))
+        edits: list[list[object]] = [[] for _ in batch.rows]
+        for number, write in enumerate(chain.from_iterable(writes.at.values())):
             if isinstance(write, EditOp) and (write.prompts is not None or write.by_prompt):
-                for row in write.prompts or range(len(edits)):
+                for row in write.prompts or range(len(batch)):
                     edits[row].append((number, row * write.by_prompt))
-        return [
-            (tuple(tokens[:start]), spec.loras.get(row), *edits[row])
-            for row, (tokens, start) in enumerate(zip(spec.prompts, self._batch.prompt_lengths, strict=True))
-        ]
+        keys = []
+        for row, start in enumerate(batch.prompt_lengths):
+            prompt = tuple(batch.rows[row][:start])
+            keys.append((prompt, self.builder.loras.get(row), *edits[row]))
+        return keys
 
     def _capture(self, keys: list[Any]) -> Capture:
         """Rows with equal keys share the prompt's last position, so that the prefix cache may serve it too."""
-        positions, targets, n_rows = [], Targets([], []), 0
+        positions = []
+        targets = Targets([], [])
+        n_rows = 0
         last_of_prompt: dict[Any, int] = {}
         for key, start, completion in zip(keys, self._batch.prompt_lengths, self.completions, strict=True):
-            first, stop = start, start + len(completion) - 1
+            first = start
+            stop = start + len(completion) - 1
             if completion:
                 if key not in last_of_prompt:
-                    last_of_prompt[key], first, n_rows = n_rows, start - 1, n_rows + 1
-                targets.rows.extend((last_of_prompt[key], *range(n_rows, n_rows + stop - start)))
+                    last_of_prompt[key] = n_rows
+                    first = start - 1
+                    n_rows += 1
+                targets.rows.append(last_of_prompt[key])
+                targets.rows.extend(range(n_rows, n_rows + stop - start))
                 targets.tokens.extend(completion)
                 n_rows += stop - start
             positions.append(Positions.of(range(first, stop)))
         return Capture([LOGITS], positions, None, self._context.info.device, reduction="log_probs", targets=targets)
 
-    def _finish_output(self, result: JobResult, backward: list[GradientCallback]) -> tuple[Tensor, None]:
+    def _finish_output(self, result: JobResult) -> tuple[Tensor, None]:
         real = Padding.on_side(list(map(len, self.completions)), "right").mask().to(self._context.device())
         scores = torch.zeros_like(real, dtype=torch.float32)
         if self._output_number is not None:

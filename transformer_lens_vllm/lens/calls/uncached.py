@@ -6,9 +6,8 @@ import torch
 from msgspec.structs import replace as with_fields
 
 from ..._utils.detokenizer import StopStrings
-from ...edits import Edit
+from ...edits.kinds import Edit, is_plain
 from ...protocol.backend import JobResult
-from ..hooks.frozen import is_built_in
 from ..text.batch import Batch
 from .builder import JobBuilder
 from .generation import Generation, GenerationOutput
@@ -26,7 +25,8 @@ class UncachedGeneration(Generation):
         if not self._reruns_prompts():
             return super().run(show_progress)
         self._refuse_what_needs_one_job()
-        batch, spec = self._batch, self._spec
+        batch = self._batch
+        spec = self._spec
         stops = [StopStrings(spec.stop_strings, self._tokenizer, row) for row in batch.rows if spec.stop_strings]
         generated: list[list[int]] = [[] for _ in batch.rows]
         running = set(range(len(batch)))
@@ -49,15 +49,20 @@ class UncachedGeneration(Generation):
     def _next(self, batch: Batch, step: int) -> list[int]:
         seeds = [None if seed is None else (seed + (step << 32)) % 2**63 for seed in self._spec.seeds]
         spec = with_fields(self._spec, max_new_tokens=1, seeds=seeds, stop_strings=())
-        call = JobBuilder(self._context, batch, 1).build(self._hooks, lambda result: result, self._options.lora, spec)
+        builder = JobBuilder(self._context, batch, 1)
+        builder.add_writes(self._hooks, self._options.lora)
+        call = builder.build(lambda result: result, spec)
         return [token for (token,) in call.run(show_progress=False).generated]
 
     def _refuse_what_needs_one_job(self) -> None:
-        edits = [hook.function for hook in self._hooks if is_built_in(hook.function)]
+        edits = [hook.function for hook in self._hooks if is_plain(hook.function, may_resolve=True)]
         given = [f"`{name}`" for name in _NEED_ONE_JOB if getattr(self._options, name)]
-        given += ["`logprobs`"] * self.has_logprobs()
-        given += ["`structured_outputs`"] * bool(self._spec.sampler.structured_outputs)
-        given += ["`bridge.record`"] * bool(self._context.recorders)
+        if self.has_logprobs():
+            given.append("`logprobs`")
+        if self._spec.sampler.structured_outputs:
+            given.append("`structured_outputs`")
+        if self._context.recorders:
+            given.append("`bridge.record`")
         if not all(isinstance(edit, Edit) and edit.selects_all() for edit in edits):
             given.append("an edit of chosen positions or prompts")
         if given:

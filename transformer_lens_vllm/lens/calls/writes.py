@@ -1,9 +1,10 @@
 """From a call's hooks to the writes of its job."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -11,17 +12,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..._utils.tensors import raw_bytes
-from ...edits import Edit, PerPrompt
+from ...edits.kinds import Edit, PerPrompt, is_plain
 from ...protocol.backend import Callback, HookCallback, Spans
 from ...protocol.model_info import SiteInfo
-from ...protocol.ops import Bounds, CallbackOp, Condition, EditOp, Positions, Write
+from ...protocol.ops import Bounds, CallbackOp, Condition, EditOp, Positions, Write, map_directions
 from ...protocol.sites import has_key_axis
-from ..hooks.frozen import is_built_in
 from ..hooks.python_hooks import PythonHook, StepLayouts
 from ..hooks.registry import AttachedHook
 from ..text.batch import Batch
 
 _JOINED_SHARE = 1 / 4
+# Where an edit acts in a prompt, and the row and the place at which it starts to read its value.
+_Placement = tuple[Positions, int, int]
 
 
 class Patch(NamedTuple):
@@ -48,93 +50,149 @@ class Writes:
         self._keeps_graph = keeps_graph
         self._values: dict[tuple[object, ...], int] = {}
 
-    def add_hook(self, hook: AttachedHook) -> None:
-        function, site = hook.function, hook.site
-        if not isinstance(function, Edit | PerPrompt):
-            python_hook = PythonHook(hook, self.layouts, self._keeps_graph)
-            number = self.add_callback(python_hook if self._sites[site].writable else _read_only(python_hook, site))
-            self.at.setdefault(site, []).append(CallbackOp(number))
-        elif not self._sites[site].writable:
-            raise ValueError(f"{site} can be read and not written.")
-        elif isinstance(function, Edit):
-            self.add_edit(site, function)
-        else:
-            function.check_length(self._batch.n_prompts)
-            first = len(self.at.get(site, ()))
-            for prompt, edit in enumerate(function.edits):
-                if edit is not None and is_built_in(edit):
-                    self.add_edit(site, edit, prompt)
-            if own := self.at.get(site, [])[first:]:
-                self.at[site][first:] = self._joined(cast(list[EditOp], own))
-            subclassed = [None if is_built_in(edit) else edit for edit in function.edits]
-            if any(subclassed):
-                by_row = PerPrompt([edit for edit in subclassed for _ in range(self._batch.n_samples)])
-                self.add_hook(replace(hook, function=by_row.__call__))
+    def blank(self) -> "Writes":
+        """For the same batch, with nothing in it."""
+        return Writes(self._batch, self._n_new, self._sites, self.layouts.device, self._keeps_graph)
+
+    def add(self, site: str, write: Write) -> None:
+        self.at.setdefault(site, []).append(write)
 
     def add_callback(self, callback: Callback) -> int:
         self.callbacks.append(callback)
         return len(self.callbacks) - 1
 
-    def add_patch(self, site: str, patch: Patch) -> None:
-        self.at.setdefault(site, []).extend(
-            msgspec.structs.replace(edit, value=len(self.tensors)) for edit in patch.edits
-        )
-        self.tensors.append(patch.value)
+    def add_callback_at(self, site: str, callback: HookCallback, keeps_values: bool = False) -> None:
+        self.add(site, CallbackOp(self.add_callback(callback), keeps_values))
 
-    def add_edit(self, site: str, edit: Edit, only_prompt: int | None = None) -> None:
+    def add_hook(self, hook: AttachedHook) -> None:
+        function = hook.function
+        is_writable = self._sites[hook.site].writable
+        if not isinstance(function, Edit | PerPrompt):
+            callback: HookCallback = PythonHook(hook, self.layouts, self._keeps_graph)
+            if not is_writable:
+                callback = _read_only(callback, hook.site)
+            self.add_callback_at(hook.site, callback)
+        elif not is_writable:
+            raise ValueError(f"{hook.site} can be read and not written.")
+        elif isinstance(function, Edit):
+            self.add_edit(hook.site, function)
+        else:
+            self._add_per_prompt(hook, function)
+
+    def add_patch(self, site: str, patch: Patch) -> None:
+        value = len(self.tensors)
+        self.tensors.append(patch.value)
+        for edit in patch.edits:
+            self.add(site, msgspec.structs.replace(edit, value=value))
+
+    def add_edit(self, site: str, edit: Edit) -> None:
+        for lowered in self._lowered(site, edit, None):
+            self.add(site, lowered)
+
+    def _add_per_prompt(self, hook: AttachedHook, per_prompt: PerPrompt) -> None:
+        per_prompt.check_length(self._batch.n_prompts)
+        lowered: list[EditOp] = []
+        # For each row, the subclass that must run as Python, if any.
+        subclassed: list[Edit | None] = []
+        for prompt, edit in enumerate(per_prompt.edits):
+            if edit is not None and is_plain(edit, may_resolve=True):
+                lowered += self._lowered(hook.site, edit, prompt)
+                subclassed += [None] * self._batch.n_samples
+            else:
+                subclassed += [edit] * self._batch.n_samples
+        for joined in self._joined(lowered):
+            self.add(hook.site, joined)
+        if any(subclassed):
+            self.add_hook(replace(hook, function=PerPrompt(subclassed).__call__))
+
+    def _lowered(self, site: str, edit: Edit, only_prompt: int | None) -> list[EditOp]:
+        """One for each group of rows in which the edit has the same placement."""
         batch = self._batch
         value = self._value(site, edit)
         n_rows, n_places = self.tensors[value].shape[:2]
-        n_edited = batch.n_prompts if only_prompt is None else 1
+        if only_prompt is None:
+            n_edited = batch.n_prompts
+            rows = range(len(batch))
+        else:
+            n_edited = 1
+            rows = batch.rows_of(only_prompt)
         if n_rows not in (1, n_edited):
             raise ValueError(f"{edit!r} on {site} has values for {n_rows} prompts, and edits {n_edited}.")
-        rows: Iterable[int] = range(len(batch)) if only_prompt is None else batch.rows_of(only_prompt)
+        # A prompt's samples share its row of the value, which `by_prompt` cannot say.
         by_prompt = n_rows > 1 and batch.n_samples == 1
-        if edit.selects_all() and n_places == 1 and (n_rows == 1 or by_prompt):
-            groups = {(Positions(), 0, 0): list(rows)}
-        else:
-            alike: dict[tuple[int, ...], list[int]] = {}
-            for row in rows:
-                own = row // batch.n_samples if n_rows > 1 and not by_prompt else 0
-                layout = batch.prompt_lengths[row], batch.padding.lengths[row], batch.padding.columns[row]
-                alike.setdefault((*layout, own), []).append(row)
-            groups = {}
-            for (*_, own), members in alike.items():
-                positions, offset = self._place(site, edit, members[0], n_places)
-                if positions:
-                    groups.setdefault((positions, own, offset), []).extend(members)
+        names_rows = n_rows > 1 and not by_prompt
+        groups = self._by_placement(site, edit, rows, n_places, names_rows)
         if not groups:
             warnings.warn(f"{edit!r} on {site} selects no position of this call.", stacklevel=1)
-        reads = self._reads(site, edit)
-        for (positions, row, offset), members in groups.items():
-            prompts = None if len(members) == len(batch) else tuple(sorted(members))
-            scale = 1.0 if isinstance(edit.scale, Tensor) else edit.scale
-            lowered = EditOp(edit.kind, value, positions, prompts, scale, row, offset, edit.part, by_prompt, *reads)
-            self.at.setdefault(site, []).append(lowered)
+        bounds, conditions = self._reads(site, edit)
+        # A learned scale is a part of the value.
+        scale = 1.0 if isinstance(edit.scale, Tensor) else edit.scale
+        return [
+            EditOp(
+                edit.kind,
+                value,
+                positions,
+                prompts=self._prompts(members),
+                scale=scale,
+                row=row,
+                offset=offset,
+                feature_index=edit.part,
+                by_prompt=by_prompt,
+                bounds=bounds,
+                conditions=conditions,
+            )
+            for (positions, row, offset), members in groups.items()
+        ]
+
+    def _by_placement(
+        self, site: str, edit: Edit, rows: Sequence[int], n_places: int, names_rows: bool
+    ) -> dict[_Placement, list[int]]:
+        """Without the rows in which the edit selects no position."""
+        if edit.selects_all() and n_places == 1 and not names_rows:
+            return {(Positions(), 0, 0): list(rows)}
+        batch = self._batch
+        alike: dict[tuple[int, ...], list[int]] = {}
+        for row in rows:
+            value_row = row // batch.n_samples if names_rows else 0
+            layout = (batch.prompt_lengths[row], batch.padding.lengths[row], batch.padding.columns[row])
+            alike.setdefault((value_row, *layout), []).append(row)
+        groups: dict[_Placement, list[int]] = {}
+        for (value_row, *_), members in alike.items():
+            positions, offset = self._place(site, edit, members[0], n_places)
+            if positions:
+                groups.setdefault((positions, value_row, offset), []).extend(members)
+        return groups
+
+    def _prompts(self, rows: Collection[int]) -> tuple[int, ...] | None:
+        """As an `EditOp` names them."""
+        return None if len(rows) == len(self._batch) else tuple(sorted(rows))
 
     def _joined(self, edits: list[EditOp]) -> list[EditOp]:
         """Edits of different prompts that differ only in their value become one, which costs a step far less."""
         alike: dict[object, list[EditOp]] = {}
         for edit in edits:
             value = self.tensors[edit.value]
-            is_simple = value.shape[:2] == (1, 1) and not value.requires_grad
-            key = (msgspec.structs.replace(edit, value=0, prompts=None), value.shape) if is_simple else edit
+            key: object = edit
+            if value.shape[:2] == (1, 1) and not value.requires_grad:
+                key = (msgspec.structs.replace(edit, value=0, prompts=None), value.shape)
             alike.setdefault(key, []).append(edit)
         joined = []
         for group in alike.values():
             values = {prompt: edit.value for edit in group for prompt in edit.prompts or ()}
-            # The joined value has a row for every prompt of the batch.
+            # The table has a row for every prompt of the batch.
             if len(set(values.values())) < 2 or _JOINED_SHARE * len(self._batch) > len(values):
                 joined += group
                 continue
-            prompts = None if len(values) == len(self._batch) else tuple(sorted(values))
-            joined.append(msgspec.structs.replace(group[0], value=len(self.tensors), prompts=prompts, by_prompt=True))
-            rows = (values.get(prompt, group[0].value) for prompt in range(len(self._batch)))
-            self.tensors.append(torch.cat([self.tensors[number] for number in rows]))
+            first = group[0]
+            numbers = [values.get(prompt, first.value) for prompt in range(len(self._batch))]
+            table = len(self.tensors)
+            self.tensors.append(torch.cat([self.tensors[number] for number in numbers]))
+            joined.append(msgspec.structs.replace(first, value=table, prompts=self._prompts(values), by_prompt=True))
         return joined
 
     def _features(self, site: str, edit: Edit) -> tuple[int, ...]:
-        return self._sites[site].token_shape(site, self._batch.padding.width + self._n_new)[len(edit.part) :]
+        n_keys = self._batch.padding.width + self._n_new
+        return self._sites[site].token_shape(site, n_keys)[len(edit.part) :]
 
     def _reads(self, site: str, edit: Edit) -> tuple[Bounds[int] | None, tuple[Condition[int], ...]]:
         """The edit's bounds and conditions, with their tensors among the job's."""
@@ -142,33 +200,31 @@ class Writes:
             return None, ()
         if has_key_axis(site):
             raise NotImplementedError(f"{edit!r} reads along a direction, and {site} has none. Use a Python hook.")
+        return map_directions(partial(self._direction, site, edit), edit.bounds, edit.conditions)
+
+    def _direction(self, site: str, edit: Edit, direction: Tensor) -> int:
+        """Its number among the job's tensors."""
         features = self._features(site, edit)
-
-        def number(direction: Tensor) -> int:
-            # By content, so that many edits which read along one direction can be joined.
-            content = direction if direction.requires_grad else raw_bytes(direction.cpu().contiguous()).tobytes()
-            if (key := (content, direction.dtype, direction.shape, features)) not in self._values:
-                try:
-                    self._keep(key, edit.expanded(direction, features)[None, None])
-                except ValueError as error:
-                    raise ValueError(f"On {site}: {error}") from None
-            return self._values[key]
-
-        bounds = edit.bounds
-        return (
-            bounds and Bounds(None if bounds.read is None else number(bounds.read), bounds.low, bounds.high),
-            tuple(Condition(number(direction), above) for direction, above in edit.conditions),
-        )
-
-    def _keep(self, key: tuple[object, ...], value: Tensor) -> None:
-        self._values[key] = len(self.tensors)
-        self.tensors.append(value.to(self.layouts.device if value.requires_grad else "cpu", torch.float32).contiguous())
+        # By content, so that many edits which read along one direction can be joined.
+        content = direction if direction.requires_grad else raw_bytes(direction.cpu().contiguous()).tobytes()
+        key = (content, direction.dtype, direction.shape, features)
+        if key not in self._values:
+            try:
+                expanded = edit.expanded(direction, features)
+            except ValueError as error:
+                raise ValueError(f"On {site}: {error}") from None
+            self._keep(key, expanded[None, None])
+        return self._values[key]
 
     def _value(self, site: str, edit: Edit) -> int:
-        key_axis, features = has_key_axis(site), self._features(site, edit)
-        # All that `arranged` reads, so that edits which share a tensor share its upload.
+        """Its number among the job's tensors."""
+        key_axis = has_key_axis(site)
+        features = self._features(site, edit)
         learned_scale = edit.scale if isinstance(edit.scale, Tensor) else None
-        form = (
+        # All that `arranged` reads, so that edits which share a tensor share its upload.
+        key = (
+            edit.value,
+            id(learned_scale),
             edit.kind,
             edit.is_direction(),
             type(edit.positions),
@@ -177,7 +233,6 @@ class Writes:
             features,
             key_axis,
         )
-        key = edit.value, id(learned_scale), *form
         if key not in self._values:
             try:
                 value = edit.arranged(features, key_axis)
@@ -185,15 +240,21 @@ class Writes:
                 raise ValueError(f"On {site}: {error}") from None
             if self._batch.gapped_mask is not None:
                 value = self._gaps_closed(site, edit, value)
-            # Only additions have a scale.
-            value = value if learned_scale is None else value.to(learned_scale.device) * learned_scale.reshape(())
+            if learned_scale is not None:
+                # Only additions have a scale.
+                value = value.to(learned_scale.device) * learned_scale.reshape(())
             self._keep(key, value)
         return self._values[key]
 
+    def _keep(self, key: tuple[object, ...], value: Tensor) -> None:
+        device = self.layouts.device if value.requires_grad else "cpu"
+        self._values[key] = len(self.tensors)
+        self.tensors.append(value.to(device, torch.float32).contiguous())
+
     def _gaps_closed(self, site: str, edit: Edit, value: Tensor) -> Tensor:
-        is_padded = edit.selects_all() and value.shape[1] == self._batch.padding.width
         if has_key_axis(site) and value.shape[-1] > 1:
             raise NotImplementedError(f"With gaps in attention_mask, give {edit!r} on {site} as a Python hook.")
+        is_padded = edit.selects_all() and value.shape[1] == self._batch.padding.width
         return self._batch.gaps_closed(value) if is_padded else value
 
     def _place(self, site: str, edit: Edit, row: int, n_places: int) -> tuple[Positions, int]:
@@ -204,9 +265,9 @@ class Writes:
             positions = edit.resolve(self._batch.prompt_lengths[row], n_total)
         except IndexError as error:
             raise IndexError(f"Prompt {row // self._batch.n_samples}, on {site}: {error}") from None
-        reached = len(positions.within(0, n_total)[0])
+        reached = len(positions.below(n_total))
         if n_places in (1, reached):
-            return positions if reached else Positions(0, 0), 0
+            return (positions if reached else Positions(0, 0)), 0
         if edit.selects_all() and n_places == padding.width + self._n_new:
             return positions, padding.columns[row]
         raise ValueError(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count
-from typing import TypeVar, cast
+from typing import cast
 
 import msgspec
 import numpy as np
@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 
 from ...protocol.backend import HookCallback, Spans, StopCallback
-from ...protocol.ops import CallbackOp
-from ...protocol.spec import GenerationSpec
+from ...protocol.spec import Capture, GenerationSpec
 from ...protocol.tokens import TokenTable
 from ...readouts.training import Training
-from ..calls.call import Call
-from ..calls.captures import Selection
+from ..calls.captures import OwnCapture, StepCapture
 from ..calls.gradients import run_writes
 from ..calls.writes import Writes
 from ..context import BridgeContext
@@ -25,11 +23,8 @@ from ..hooks.padded_rows import PaddedRows
 from ..hooks.registry import AttachedHook
 from ..text.batch import Batch
 from .attached import AttachedSAE
-from .captures import GenerationSAECapture, SAECapture
 from .names import is_sae_hook
 from .training import refuse_unmet, unmet_steps
-
-_T = TypeVar("_T")
 
 
 class SAERun:
@@ -42,33 +37,40 @@ class SAERun:
         self._n_new = n_new
         self._keeps_graph = keeps_graph
         self._starts_graphs = keeps_graph and context.requires_grad
-        self._captures: list[SAECapture] = []
+        self._captures: list[OwnCapture | StepCapture] = []
         self._backward: dict[str, list[GradientCallback]] = {}
         # What each transcoder has read, until it runs.
         self._inputs: dict[AttachedSAE, Tensor] = {}
         # Each step's sampled tokens, where an SAE excludes some.
         self._sampled: list[list[int | None]] = []
 
-    def capture(
-        self, sites: list[str], selection: Selection, device: torch.device, with_gaps: bool
-    ) -> SAECapture | None:
-        """Without `with_gaps`, a mask's gaps are closed, as they are in the backend's own captures."""
-        if not (inner := list(filter(is_sae_hook, sites))):
+    def capture(self, sites: list[str], like: Capture, is_cache: bool) -> OwnCapture | StepCapture | None:
+        """Only the call's own cache has a mask's gaps, and any gradient."""
+        if not sites:
             return None
-        kind = GenerationSAECapture if self._n_new else SAECapture
-        batch = self._batch if with_gaps else replace(self._batch, gapped_mask=None)
-        self._captures.append(kind(inner, batch, selection, device))
-        return self._captures[-1]
+        capture = msgspec.structs.replace(like, sites=sites)
+        own: OwnCapture | StepCapture
+        if self._n_new:
+            own = StepCapture(capture, self._batch)
+        elif is_cache:
+            own = OwnCapture(capture, self._batch, is_attached=self._starts_graphs)
+        else:
+            own = OwnCapture(capture, replace(self._batch, gapped_mask=None))
+        self._captures.append(own)
+        return own
 
-    def take_backward_hooks(self, backward: dict[str, list[GradientCallback]]) -> None:
-        self._backward = {site: backward.pop(site) for site in list(filter(is_sae_hook, backward))}
+    def take_backward_hooks(self, backward: dict[str, list[GradientCallback]]) -> dict[str, list[GradientCallback]]:
+        """Keep those inside the SAEs, and return the others."""
+        self._backward = {site: hooks for site, hooks in backward.items() if is_sae_hook(site)}
+        return {site: hooks for site, hooks in backward.items() if not is_sae_hook(site)}
 
     def take_hooks(self, hooks: list[AttachedHook]) -> list[AttachedHook]:
         """Keep the SAEs and the hooks inside them, and return the others."""
         self.saes = [hook.function for hook in hooks if isinstance(hook.function, AttachedSAE)]
         inner = [hook for hook in hooks if is_sae_hook(hook.site)]
         wanted = {*(hook.site for hook in inner), *self._backward}.union(*(each.sites for each in self._captures))
-        if missing := wanted.difference(*(sae.inner for sae in self.saes)):
+        missing = wanted.difference(*(sae.inner for sae in self.saes))
+        if missing:
             raise ValueError(
                 f"{min(missing)} is wanted, and this call runs no SAE that has it. "
                 "Attach the SAE, or close the recorder that names it."
@@ -81,36 +83,30 @@ class SAERun:
 
     def sites(self) -> tuple[set[str], set[str]]:
         """The model's sites that are read, and those that are written."""
-        return {self._context.actual_site(sae.source) for sae in self.saes}, {
-            self._context.actual_site(sae.site) for sae in self.saes
-        }
+        read = {self._context.actual_site(sae.source) for sae in self.saes}
+        written = {self._context.actual_site(sae.site) for sae in self.saes}
+        return read, written
 
-    def needs_graph(self) -> bool:
+    def needs_gradients(self) -> bool:
         learns = any(parameter.requires_grad for each in self.saes for parameter in each.sae.parameters())
-        return self._keeps_graph and (learns or bool(self._backward))
+        return learns or bool(self._backward)
 
     def add_to(self, writes: Writes) -> None:
         for sae in self.saes:
-            number = writes.add_callback(partial(self._run, sae, count()))
-            writes.at.setdefault(self._context.actual_site(sae.site), []).append(CallbackOp(number))
+            writes.add_callback_at(self._context.actual_site(sae.site), partial(self._run, sae, count()))
 
-    def with_sampled_tokens(self, generation: GenerationSpec | None, writes: Writes) -> GenerationSpec | None:
+    def add_transcoder_inputs(self, writes: Writes) -> None:
+        """A transcoder reads last at its site, as the module that it replaces does."""
+        for sae in filter(self._is_transcoder, self.saes):
+            writes.add_callback_at(self._context.actual_site(sae.source), partial(self._read, sae))
+
+    def with_sampled_tokens(self, generation: GenerationSpec, writes: Writes) -> GenerationSpec:
         """A hook is not told which token it is run on, and a stopping criterion is."""
-        if generation is None or not any(sae.excluded for sae in self.saes):
+        if not any(sae.excluded for sae in self.saes):
             return generation
         criteria = None if generation.stop_callback is None else writes.callbacks[generation.stop_callback]
-        return msgspec.structs.replace(generation, stop_callback=writes.add_callback(partial(self._note, criteria)))
-
-    def with_transcoder_inputs(self, call: Call[_T]) -> Call[_T]:
-        """A transcoder reads last at its site, as the module that it replaces does."""
-        if not (transcoders := [sae for sae in self.saes if self._is_transcoder(sae)]):
-            return call
-        writes, callbacks = dict(call.spec.writes), list(call.callbacks)
-        for sae in transcoders:
-            source = self._context.actual_site(sae.source)
-            writes[source] = [*writes.get(source, []), CallbackOp(len(callbacks))]
-            callbacks.append(partial(self._read, sae))
-        return replace(call, spec=msgspec.structs.replace(call.spec, writes=writes), callbacks=callbacks)
+        number = writes.add_callback(partial(self._note, criteria))
+        return msgspec.structs.replace(generation, stop_callback=number)
 
     @cached_property
     def _writes(self) -> Writes:
@@ -145,8 +141,10 @@ class SAERun:
     def _run(self, sae: AttachedSAE, steps: "count[int]", spans: Spans, rows: Tensor) -> Tensor:
         from .internals import run_sae
 
-        step, layouts = next(steps), self._writes.layouts
-        if (layout := layouts.of(step, spans)) is None:
+        step = next(steps)
+        layouts = self._writes.layouts
+        layout = layouts.of(step, spans)
+        if layout is None:
             raise RuntimeError(
                 f"vLLM split the batch that the SAE on {sae.hook_name} must see whole. "
                 "Boot with enable_prefix_caching=False."
@@ -171,7 +169,8 @@ class SAERun:
     def _visit(self, base: str, layout: PaddedRows, spans: Spans, leaf: str, x: Tensor) -> Tensor:
         """One of an SAE's hook points, where everything means what it does at the model's."""
         site = f"{base}.{leaf}"
-        backward, captures = self._backward.get(site, []), [each for each in self._captures if site in each.sites]
+        backward = self._backward.get(site, [])
+        captures = [each for each in self._captures if site in each.sites]
         if not (backward or captures or site in self._writes.at):
             return x
         # SAELens makes the error term with gradients off.
@@ -181,7 +180,12 @@ class SAERun:
                 rows = rows.detach().requires_grad_().clone()
             rows = with_backward_hooks(rows, partial(self._write, site, spans), backward)
             for capture in captures:
-                rows = capture.take(site, layout, rows)
+                if isinstance(capture, StepCapture):
+                    capture.add_step(site, layout.pad(site, rows))
+                    continue
+                answer = capture.take(site, spans, rows)
+                if answer is not None:
+                    rows = answer
             return layout.pad(site, rows).to(x.device)
 
     def _write(self, site: str, spans: Spans, rows: Tensor) -> Tensor:
