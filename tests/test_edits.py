@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from transformer_lens_vllm import VLLMBridge, edits, patching
+from transformer_lens_vllm.lens.calls.passes import forward_call
 
 from .encoding import llama_on_both_backends  # noqa: F401
 from .support import assert_close, random_tokens, random_vector
@@ -275,7 +276,8 @@ def test_values_are_fixed_when_a_sweep_begins(llama, shape):
 
 def test_a_tensor_that_many_prompts_share_is_copied_once(llama):
     each = edits.PerPrompt([edits.Add(V, scale) for scale in range(20_000)])
-    (uploaded,) = llama._forward_call([[5]] * 20_000, None, fwd_hooks=[(PRE, each)], return_type=None).spec.tensors
+    call = forward_call(llama._context, [[5]] * 20_000, None, fwd_hooks=[(PRE, each)], return_type=None)
+    (uploaded,) = call.spec.tensors
     assert torch.equal(uploaded.flatten(), V) and uploaded.data_ptr() != V.data_ptr()
 
 

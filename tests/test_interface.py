@@ -1,7 +1,9 @@
 """A bridge as a `TransformerBridge` and an `nn.Module`."""
 
+import ast
 import asyncio
 import copy
+import inspect
 import re
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from transformer_lens_vllm import VLLMBridge, edits
 from transformer_lens_vllm.authoring.refusals import renewed
+from transformer_lens_vllm.lens.context import context_of, with_frozen_hooks
 from transformer_lens_vllm.lens.interface.refusals import INHERITED, MEMBERS, Refusals
 
 from .support import assert_caches_close, assert_close, random_tokens, random_vector
@@ -41,6 +44,43 @@ def test_every_public_member_is_ours_or_inherited_or_refused_with_its_reason(lla
     assert getattr(llama, "original_model", None) is None
     with pytest.raises(AttributeError, match="no weight pos_embed"):
         _ = llama.W_pos
+
+
+def test_each_method_hands_on_every_argument_under_its_own_name():
+    (bridge,) = ast.parse(inspect.getsource(VLLMBridge)).body
+    methods = [node for node in bridge.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"]
+    assert len(methods) > 50
+    for method in methods:
+        parameters = {node.arg for node in ast.walk(method.args) if isinstance(node, ast.arg)}
+        nodes = [node for statement in method.body for node in ast.walk(statement)]
+        used = {node.id for node in nodes if isinstance(node, ast.Name)}
+        assert parameters - {"self"} <= used, method.name
+
+        passed = [(node.arg, node.value) for node in nodes if isinstance(node, ast.keyword)]
+        for node in nodes:
+            if isinstance(node, ast.Dict):
+                passed += [(key.value, value) for key, value in zip(node.keys, node.values, strict=True) if key]
+        for name, value in passed:
+            if name in parameters and isinstance(value, ast.Name):
+                assert value.id == name, method.name
+
+
+def test_a_subclass_is_a_bridge_and_its_forward_serves_other_methods(llama):
+    calls = []
+
+    class Counting(VLLMBridge):
+        def forward(self, *args, **kwargs):
+            calls.append(args)
+            return super().forward(*args, **kwargs)
+
+    llama.__class__ = Counting
+    try:
+        logits = llama.run_with_hooks(TOKENS)
+        assert context_of(with_frozen_hooks(llama)).backend is llama._context.backend
+    finally:
+        llama.__class__ = VLLMBridge
+    assert len(calls) == 1
+    assert_close(logits, llama(TOKENS))
 
 
 def test_the_manual_lists_the_refusals():

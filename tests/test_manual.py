@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from transformer_lens_vllm import VLLMBridge, edits, harvest, readouts
-from transformer_lens_vllm.lens.interface.module import ModuleMethods
+from transformer_lens_vllm.lens.interface.module import FixedModule
 from transformer_lens_vllm.lens.interface.refusals import Refusals
 
 ROOT = Path(__file__).parents[1]
@@ -62,7 +62,7 @@ def test_the_reference_has_every_public_member_with_an_example():
     members = {name: getattr(module, name) for module in (edits, harvest, readouts) for name in module.__all__}
     for owner in VLLMBridge.__mro__:
         # The page speaks of torch's methods and of the refusals as a whole.
-        if owner.__module__.startswith("transformer_lens_vllm") and owner not in (ModuleMethods, Refusals):
+        if owner.__module__.startswith("transformer_lens_vllm") and owner not in (FixedModule, Refusals):
             members |= {name: getattr(VLLMBridge, name) for name in vars(owner) if not name.startswith("_")}
     assert [name for name, member in members.items() if not (re.search(rf"\b{name}\b", pages) and member.__doc__)] == []
     functions = [name for name, member in members.items() if inspect.isfunction(member) or inspect.ismethod(member)]

@@ -1,7 +1,7 @@
 """All that a call needs of its bridge. `harvest` and `patching` reach a bridge through this alone."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import torch
 from transformer_lens.config import TransformerBridgeConfig
@@ -11,6 +11,7 @@ from ..protocol.backend import Backend
 from ..protocol.logits import Unembedding
 from ..protocol.model_info import ModelInfo
 from .adapters import Lora, locations_of
+from .hooks.local import run_point
 from .hooks.names import HookNames
 from .hooks.registry import HookRegistry
 from .recorder import Recorder
@@ -18,6 +19,7 @@ from .text.codec import TextCodec
 from .weights.copies import WeightCopies
 from .weights.edit_log import EditLog
 from .weights.processing import Processing
+from .weights.refactoring import check_refactorable
 
 Device = str | torch.device | None
 _Model = TypeVar("_Model")
@@ -31,6 +33,8 @@ class BridgeContext:
     bridge: "HasContext"
     backend: Backend
     cfg: TransformerBridgeConfig
+    # TransformerLens' adapter for this architecture, if it has one.
+    architecture: ArchitectureAdapter | None
     names: HookNames
     hooks: HookRegistry
     text: TextCodec
@@ -47,10 +51,26 @@ class BridgeContext:
     adapter_digests: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def create(cls, bridge: "HasContext", backend: Backend, cfg: TransformerBridgeConfig) -> Self:
-        names, raw = HookNames(backend.info, cfg), Processing()
-        weights = WeightCopies(backend, raw, EditLog(backend))
-        return cls(bridge, backend, cfg, names, HookRegistry(names), TextCodec(backend, cfg), raw, weights)
+    def create(
+        cls,
+        bridge: "HasContext",
+        backend: Backend,
+        cfg: TransformerBridgeConfig,
+        architecture: ArchitectureAdapter | None,
+    ) -> Self:
+        names = HookNames(backend.info, cfg)
+        raw = Processing()
+        return cls(
+            bridge=bridge,
+            backend=backend,
+            cfg=cfg,
+            architecture=architecture,
+            names=names,
+            hooks=HookRegistry(names, run_point),
+            text=TextCodec(backend, cfg),
+            processing=raw,
+            weights=WeightCopies(backend, raw, EditLog(backend)),
+        )
 
     @property
     def info(self) -> ModelInfo:
@@ -64,8 +84,16 @@ class BridgeContext:
         """The engine's site that has this one's value under the current processing."""
         return self.processing.actual_site(site, self.info)
 
-    def with_processing(self, processing: Processing) -> Self:
-        return replace(self, processing=processing, weights=self.weights.with_processing(processing))
+    def with_processing(self, wanted: Processing, warn: bool) -> Self:
+        """With those of the wanted steps that this model allows."""
+        if wanted.refactor_factored_attn_matrices:
+            check_refactorable(self.info)
+            # TransformerLens folds them as part of this step, whatever their own flag says.
+            wanted = replace(wanted, fold_value_biases=True)
+        processing = wanted.possible_on(self.info, self.architecture, warn)
+        weights = self.weights.with_processing(processing)
+        vars(self.cfg).update(layer_norm_folding=processing.fold_ln)
+        return replace(self, processing=processing, weights=weights)
 
     def with_fixed_weights(self, lora: Lora = None) -> Self:
         """For work of many calls. An edit that is made meanwhile waits for a call of another context."""
@@ -97,28 +125,34 @@ class BridgeContext:
         chosen = torch.device(self.info.device if device is None else device)
         if chosen.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device={device!r} was asked for, and this process sees no GPU.")
-        return torch.device("cuda", torch.cuda.current_device()) if chosen == torch.device("cuda") else chosen
+        if chosen == torch.device("cuda"):
+            return torch.device("cuda", torch.cuda.current_device())
+        return chosen
 
 
-class HasContext:
-    """The base of each group of the bridge's methods."""
+class HasContext(Protocol):
+    """A bridge, as its parts know it. They ask it for its context each time, since compatibility mode replaces that."""
 
     cfg: TransformerBridgeConfig
     _context: BridgeContext
-    _architecture: ArchitectureAdapter | None
 
 
 def context_of(model: object) -> BridgeContext | None:
-    """None for a model that is no bridge of ours."""
-    return model._context if isinstance(model, HasContext) else None
+    """None for a model that is no bridge of ours, even if it passes attributes on to one."""
+    context = getattr(model, "_context", None)
+    if isinstance(context, BridgeContext) and isinstance(model, type(context.bridge)):
+        return context
+    return None
 
 
 def with_frozen_hooks(model: _Model, lora: Lora = None) -> _Model:
     """A bridge for work of many calls, each of which gets the hooks and values that are attached now, and `lora`."""
-    if (context := context_of(model)) is None:
+    context = context_of(model)
+    if context is None:
         if lora is not None:
             raise TypeError(f"`lora` needs a VLLMBridge, not a {type(model).__name__}.")
         return model
+    fixed = context.with_fixed_weights(lora)
     frozen = object.__new__(type(model))
-    vars(frozen).update(vars(model), _context=replace(context.with_fixed_weights(lora), hooks=context.hooks.frozen()))
+    vars(frozen).update(vars(model), _context=replace(fixed, hooks=context.hooks.frozen()))
     return frozen

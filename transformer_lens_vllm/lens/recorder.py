@@ -1,18 +1,15 @@
 """Recording the same hooks over any number of calls."""
 
 import threading
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from transformer_lens.utilities import SliceInput
 
 from ..protocol.padding import Padding
 from ..protocol.sites import has_key_axis
-
-if TYPE_CHECKING:
-    from .calls.readouts import BoundReadout
 
 
 @dataclass(frozen=True)
@@ -33,15 +30,16 @@ class RecordRequest(NamedTuple):
     sites: dict[str, str]
     pos_slice: SliceInput
     device: torch.device
-    readouts: "list[BoundReadout]"
+    # Those of `bind_readouts`, which a recorder only hands back to each call.
+    readouts: list[Any]
 
 
 class Recorder:
     """Made by `bridge.record`. It records until it is closed, which leaving a `with` block also does."""
 
-    def __init__(self, request: RecordRequest, detach: Callable[["Recorder"], None]) -> None:
+    def __init__(self, request: RecordRequest, open_recorders: list["Recorder"]) -> None:
         self._request = request
-        self._detach = detach
+        self._open_recorders = open_recorders
         self._recordings: list[Recording] = []
         self._n_requests = 0
         self._lock = threading.Lock()
@@ -57,7 +55,8 @@ class Recorder:
 
     def collect(self) -> dict[int, Recording]:
         """Every finished request since the last `clear`, by its number."""
-        return {each.request: each for each in sorted(self._recordings, key=lambda each: each.request)}
+        in_order = sorted(self._recordings, key=lambda each: each.request)
+        return {each.request: each for each in in_order}
 
     def clear(self) -> None:
         """Forget the requests that have been recorded."""
@@ -65,7 +64,8 @@ class Recorder:
 
     def close(self) -> None:
         """Stop recording. `collect` still works."""
-        self._detach(self)
+        with suppress(ValueError):
+            self._open_recorders.remove(self)
 
     def _reserve(self, n_requests: int) -> int:
         with self._lock:
@@ -78,8 +78,10 @@ class Recorder:
         """`places` indexes each row's position axis, and `keys` says where its keys lie in a pattern."""
         for row, tokens in enumerate(rows):
             own_keys = slice(keys.columns[row], keys.columns[row] + keys.lengths[row])
-            activations = {
-                name: (x[row][:, places[row]][..., own_keys] if has_key_axis(name) else x[row][places[row]]).clone()
-                for name, x in tensors.items()
-            }
+            activations = {}
+            for name, x in tensors.items():
+                if has_key_axis(name):
+                    activations[name] = x[row][:, places[row]][..., own_keys].clone()
+                else:
+                    activations[name] = x[row][places[row]].clone()
             self._recordings.append(Recording(first + row, tokens, activations))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
@@ -34,18 +34,19 @@ class AttachedHook:
 class HookRegistry:
     """Holds the hook points, and knows which of their hooks a call gets."""
 
-    def __init__(self, names: HookNames) -> None:
+    def __init__(self, names: HookNames, run_point: Callable[["HookRegistry", str, Tensor], Tensor]) -> None:
+        """`run_point` is what a point does when it is called like a function."""
         self._names = names
         self._used_points: dict[str, BridgeHookPoint] = {}
         self._scopes = Scopes()
-        self.saes = SAERegistry(lambda name: BridgeHookPoint(name, {}, self._scopes, self._run_point))
-        names.of_sae_site = self.saes.names
         self._attached: Callable[[], list[AttachedHook]] = partial(self._find_attached, "fwd")
-        self.points: dict[str, HookPoint] = {
-            name: BridgeHookPoint(name, self._used_points, self._scopes, self._run_point)
-            for of_site in names.of_site.values()
-            for name in of_site
-        }
+        run = partial(run_point, self)
+        self.saes = SAERegistry(lambda name: BridgeHookPoint(name, {}, self._scopes, run))
+        names.of_sae_site = self.saes.names
+        self.points: dict[str, HookPoint] = {}
+        for of_site in names.of_site.values():
+            for name in of_site:
+                self.points[name] = BridgeHookPoint(name, self._used_points, self._scopes, run)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy of a module holds the same bridge, so its points need no copy of every other point."""
@@ -53,7 +54,10 @@ class HookRegistry:
 
     def hook_dict(self) -> dict[str, HookPoint]:
         """With the points inside the SAEs that the caller has attached."""
-        return self.points | of_saes if (of_saes := self.saes.points()) else self.points
+        of_saes = self.saes.points()
+        if not of_saes:
+            return self.points
+        return self.points | of_saes
 
     def frozen(self) -> Self:
         """A registry whose snapshots stay what they are now."""
@@ -61,10 +65,37 @@ class HookRegistry:
         frozen._attached = self.snapshot().copy
         return frozen
 
+    def add(
+        self,
+        target: HookTarget,
+        function: HookFunction,
+        dir: Direction,
+        is_permanent: bool,
+        level: int | None,
+        prepend: bool,
+    ) -> None:
+        """Attach a hook for the whole bridge."""
+        for hook in self.resolve([(target, function)], dir):
+            hook.point.add_hook(hook.function, dir, is_permanent=is_permanent, level=level, prepend=prepend)
+
+    def remove(self, direction: Direction | Literal["both"], including_permanent: bool, level: int | None) -> None:
+        for point in self._all_points():
+            if point.fwd_hooks or point.bwd_hooks:
+                point.remove_hooks(direction, including_permanent=including_permanent, level=level)
+
+    def clear_contexts(self) -> None:
+        for point in self._all_points():
+            if point.ctx:
+                point.clear_context()
+
     @contextmanager
-    def block(self, hooks: dict[Direction, HookList], removes: bool, on_end: Callable[[], None]) -> Iterator[None]:
+    def block(
+        self, forward: HookList, backward: HookList, removes: bool, on_end: Callable[[], None] | None
+    ) -> Iterator[None]:
         """Attach hooks for this thread or task. Without `removes`, they become the whole bridge's at the end."""
-        resolved, handles = [(dir, hook) for dir in hooks for hook in self.resolve(hooks[dir], dir)], []
+        resolved: list[tuple[Direction, AttachedHook]] = [("fwd", hook) for hook in self.resolve(forward, "fwd")]
+        resolved += [("bwd", hook) for hook in self.resolve(backward, "bwd")]
+        handles = []
         with self._scopes.entered() as scope:
             try:
                 with LOCK:
@@ -79,23 +110,27 @@ class HookRegistry:
                         if removes:
                             point.remove_handle(handle)
                         del self._scopes.of_hook[handle.hook.id]
-                on_end()
+                if on_end is not None:
+                    on_end()
 
     def resolve(self, hooks: HookList, dir: Direction = "fwd") -> list[AttachedHook]:
-        resolved, points = [], self.hook_dict() if hooks else {}
+        points = self.hook_dict() if hooks else {}
+        resolved = []
         for hook in hooks:
-            if not (isinstance(hook, tuple | list) and len(hook) == 2 and hook[0] is not None and callable(hook[1])):
+            if not _is_target_and_function(hook):
                 raise TypeError(f"{dir}_hooks is a list of (name or filter, function) pairs, and holds {hook!r}.")
-            selected = self._names.select(hook[0])
+            target, function = hook
+            selected = self._names.select(target)
             if dir == "bwd":
-                selected = self._names.with_gradients(selected, strict=not callable(hook[0]))
-            resolved += [AttachedHook(site, points[name], hook[1]) for name, site in selected.items()]
+                selected = self._names.with_gradients(selected, strict=not callable(target))
+            resolved += [AttachedHook(site, points[name], function) for name, site in selected.items()]
         return resolved
 
     def snapshot(self, extra: HookList = (), keeps_graph: bool = False) -> list[AttachedHook]:
         """The attached hooks, in the order in which they run at each site, and then a call's own. Edits are copies."""
         copier = EditCopier(keeps_graph)
-        return [replace(hook, function=copier.hook(hook.function)) for hook in self._attached() + self.resolve(extra)]
+        hooks = self._attached() + self.resolve(extra)
+        return [replace(hook, function=copier.hook(hook.function)) for hook in hooks]
 
     def backward_hooks(self, extra: HookList = ()) -> list[AttachedHook]:
         hooks = self._find_attached("bwd") + self.resolve(extra, "bwd")
@@ -107,11 +142,8 @@ class HookRegistry:
         wanted = site_named(name, self._names.aliases)
         return self._find_attached(dir, lambda site: site == wanted)
 
-    def _run_point(self, name: str, x: Tensor) -> Tensor:
-        # That module imports this one.
-        from .local import run_point
-
-        return run_point(self, name, x)
+    def _all_points(self) -> list[HookPoint]:
+        return [*self.points.values(), *self.saes.all_points()]
 
     def _find_attached(self, dir: Direction, reaches: Callable[[str], bool] = lambda site: True) -> list[AttachedHook]:
         with LOCK:
@@ -131,9 +163,11 @@ class HookRegistry:
             for place, handle in enumerate(handles):
                 prepended = any(later.hook.id < handle.hook.id for later in handles[place + 1 :])
                 hook = AttachedHook(self._names.site_of(point.name), point, handle.user_hook)
-                ranked.append((-handle.hook.id if prepended else handle.hook.id, hook))
+                rank = -handle.hook.id if prepended else handle.hook.id
+                ranked.append((rank, hook))
+        ranked.sort(key=lambda pair: pair[0])
         first = [AttachedHook(sae.site, self.points[sae.spellings[0]], sae) for sae in saes]
-        return first + [hook for _, hook in sorted(ranked, key=lambda pair: pair[0])]
+        return first + [hook for _, hook in ranked]
 
     def _check_other_threads(self, points: list[BridgeHookPoint], dir: Direction) -> None:
         foreign = self._scopes.of_other_threads()
@@ -142,3 +176,10 @@ class HookRegistry:
         handles = (handle for point in points for handle in point.handles_for(foreign, dir))
         if any(handle.hook.id in self._scopes.of_hook for handle in handles):
             raise refuse_other_threads_block("hooks", "hooks")
+
+
+def _is_target_and_function(hook: object) -> bool:
+    if not isinstance(hook, tuple | list) or len(hook) != 2:
+        return False
+    target, function = hook
+    return target is not None and callable(function)

@@ -6,26 +6,34 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformer_lens.config import TransformerBridgeConfig
 
-from ..context import HasContext
+from ..context import BridgeContext
 from ..sealed import SealedTable, refuse_change
-from .refusals import refusal
+from .refusals import Refusals, refusal
 
 _MODULES = ("embed", "pos_embed", "hook_embed", "hook_pos_embed", "hook_unembed", "blocks", "ln_final", "unembed")
 
 
-class ModuleMethods(HasContext):
-    """A module of the user's may hold a bridge. Moving, saving or training that module leaves the bridge alone."""
+class FixedModule(Refusals):
+    """The bridge's base class.
 
+    A module of the user's may hold a bridge. Moving, saving or training that module leaves the bridge alone.
+    """
+
+    cfg: TransformerBridgeConfig
     training: bool
+    _context: BridgeContext
+    _modules: dict[str, nn.Module]
 
     # Without nn.Module's search of its tables. A module that the user attaches is a plain attribute.
     __getattr__ = object.__getattribute__
 
     def _mount(self, views: dict[str, nn.Module]) -> None:
-        nn.Module.__init__(self)  # type: ignore[arg-type]
-        vars(self).update(views, _modules=SealedTable(views, "A bridge"))
-        self.device, self.dtype = self._context.device(), self.cfg.dtype
+        nn.Module.__init__(self)
+        self.__dict__.update(views, _modules=SealedTable(views, "A bridge"))
+        self.device = self._context.device()
+        self.dtype = self.cfg.dtype
         self.eval()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -49,8 +57,10 @@ class ModuleMethods(HasContext):
         if isinstance(device, Tensor):
             return self.to(device.device, device.dtype)
         if isinstance(device, torch.dtype):
-            device, dtype = None, device
-        if self._context.device(device) != self._context.device() or dtype not in (None, self.cfg.dtype):
+            dtype = device
+            device = None
+        moves = self._context.device(device) != self._context.device()
+        if moves or dtype not in (None, self.cfg.dtype):
             raise NotImplementedError(
                 f"The engine stays on {self.cfg.device} in {self.cfg.dtype}. Boot another bridge."
             )
@@ -62,7 +72,9 @@ class ModuleMethods(HasContext):
 
     def cuda(self, device: int | torch.device | None = None) -> Self:
         """As `to`."""
-        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+        if isinstance(device, int):
+            return self.to(f"cuda:{device}")
+        return self.to(device or "cuda")
 
     def type(self, dst_type: torch.dtype) -> Self:
         """As `to`."""
@@ -87,7 +99,7 @@ class ModuleMethods(HasContext):
     def train(self, mode: bool = True) -> Self:
         """Set `training`. The engine has no dropout, so that changes no result."""
         if not mode:
-            return nn.Module.train(self, False)  # type: ignore[type-var]
+            return nn.Module.train(self, False)
         settings = self._context.backend.hf_config.get_text_config().to_dict()
         if any("drop" in key and isinstance(rate, float) and rate > 0 for key, rate in settings.items()):
             warnings.warn("This model trains with dropout, and the engine runs it without.", stacklevel=2)

@@ -60,15 +60,18 @@ def refusal(name: str) -> Refused:
 
 
 class Refusals(TransformerBridge):
-    """The bridge's last base. Each member that is not `INHERITED` raises here, unless an earlier base defines it."""
+    """Each member that is not `INHERITED` raises here, so a bridge has only those that its own classes define."""
 
 
 def _refusing(name: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise refusal(name)
 
-    refuse.__name__, refuse.__doc__ = name, str(refusal(name))
-    return refuse if callable(getattr(TransformerBridge, name)) else property(refuse)
+    refuse.__name__ = name
+    refuse.__doc__ = str(refusal(name))
+    if callable(getattr(TransformerBridge, name)):
+        return refuse
+    return property(refuse)
 
 
 for _name in dir(TransformerBridge):

@@ -1,14 +1,11 @@
 """Holding the processing that an SAE was trained under against the bridge's."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ...protocol.model_info import ModelInfo
 from ...protocol.sites import EMBED, HEAD_INPUTS, NORMS, POS_EMBED, STREAM_SITES, block_site, split_site
+from ..context import BridgeContext
 from ..weights.processing import Processing
-
-if TYPE_CHECKING:
-    from ..context import BridgeContext
 
 _HEAD_OUTPUTS = ("attn.hook_result", "attn.o.hook_out", "attn.hook_hidden_states")
 # The roles whose values each step changes.
@@ -20,12 +17,12 @@ _WITH_VALUE_BIAS = ("attn.hook_v", "attn.hook_z", "attn.hook_result")
 _REFACTORED = ("attn.hook_q", "attn.hook_k", *_WITH_VALUE_BIAS)
 
 
-def unmet_steps(context: "BridgeContext", site: str, steps: dict[str, bool]) -> dict[str, bool]:
+def unmet_steps(context: BridgeContext, site: str, steps: dict[str, bool]) -> dict[str, bool]:
     """Those of an SAE's `steps` that the bridge has the other way, and that change this site's value."""
     if not steps:
         return {}
     own = context.processing
-    wanted = replace(own, **steps).possible_on(context.info, context.bridge._architecture, warn=False)
+    wanted = replace(own, **steps).possible_on(context.info, context.architecture, warn=False)
     differing = [flag for flag in steps if getattr(wanted, flag) != getattr(own, flag)]
     return {flag: steps[flag] for flag in differing if _changes(flag, site, context.info)}
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from torch import Tensor
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.utilities import get_attention_mask
@@ -16,7 +17,16 @@ from ..._utils.detokenizer import decode
 from ...protocol.backend import Backend
 from ...protocol.padding import Padding
 from .batch import Batch, padding_of_mask
-from .prompts import Prompts, TemplateKwargs, as_list, chat_ids, check_template_kwargs, checked_text, id_rows
+from .prompts import (
+    Prompts,
+    TemplateKwargs,
+    as_list,
+    chat_ids,
+    check_template_kwargs,
+    checked_text,
+    id_rows,
+    plain_list,
+)
 
 
 class _TokenizerAlone(NamedTuple):
@@ -141,6 +151,68 @@ class TextCodec:
         if side == "right" and has_bos and tokenizer.bos_token_id == tokenizer.pad_token_id:
             mask[:, 0] = 1
         return mask
+
+    def padded_ids(
+        self,
+        input: Prompts,
+        prepend_bos: bool | None,
+        padding_side: str | None,
+        truncate: bool,
+        chat_template_kwargs: TemplateKwargs,
+    ) -> Int[Tensor, "batch pos"]:
+        prompts, kind = as_list(input)
+        if kind == "ids":
+            raise TypeError("to_tokens takes text or chat messages, and this input holds token ids.")
+        rows = self.encode(prompts, kind, prepend_bos, chat_template_kwargs)
+        if truncate:
+            rows = [row[: self.cfg.n_ctx] for row in rows]
+        lengths = [len(row) for row in rows]
+        padding = Padding.on_side(lengths, self.side(padding_side))
+        return padding.pad(rows, self.pad_id())
+
+    def single_id(self, string: str) -> int:
+        (ids,) = self.encode([string], "text", prepend_bos=False)
+        if len(ids) != 1:
+            # TransformerLens' type of error.
+            raise AssertionError(f"{string!r} is {len(ids)} tokens, not one.")
+        return ids[0]
+
+    def position_of(
+        self, token: str | int | Tensor, input: Prompts, mode: str, prepend_bos: bool | None, padding_side: str | None
+    ) -> int:
+        if mode not in ("first", "last"):
+            raise ValueError(f"mode must be 'first' or 'last', not {mode!r}.")
+        batch = self.batch(input, prepend_bos, padding_side, check=False)
+        if len(batch) > 1:
+            raise ValueError(f"get_token_position takes one prompt, not {len(batch)}.")
+        wanted = self.single_id(token) if isinstance(token, str) else int(token)
+        places = (batch.tokens[0] == wanted).nonzero().flatten().tolist()
+        if not places:
+            raise AssertionError(f"{token!r} does not occur in the prompt.")
+        return places[0] if mode == "first" else places[-1]
+
+    def text_of_rows(self, tokens: Tensor | np.ndarray | Sequence[int]) -> str | list[str]:
+        """A list only for ids with two axes."""
+        ids = torch.as_tensor(tokens)
+        if ids.dim() > 2:
+            raise ValueError(f"to_string takes one or two axes of ids, not shape {tuple(ids.shape)}.")
+        texts = [self.decode(row) for row in torch.atleast_2d(ids).tolist()]
+        return texts if ids.dim() == 2 else texts[0]
+
+    def text_of_each_token(
+        self, input: Any, prepend_bos: bool | None, padding_side: str | None, chat_template_kwargs: TemplateKwargs
+    ) -> list[Any]:
+        """A list of prompts gives a list for each."""
+        if not isinstance(input, str | list | Tensor):
+            _, kind = as_list(input)
+            if kind != "ids":
+                input = plain_list(input)
+        if isinstance(input, list) and input and not isinstance(input[0], int | dict):
+            return [self.text_of_each_token(each, prepend_bos, padding_side, chat_template_kwargs) for each in input]
+        batch = self.batch(input, prepend_bos, padding_side, check=False, chat_template_kwargs=chat_template_kwargs)
+        if len(batch) > 1 and batch.padding.width > 1:
+            raise ValueError(f"to_str_tokens takes one row of ids, not shape {tuple(batch.tokens.shape)}.")
+        return [self.decode([token]) for token in batch.tokens.flatten().tolist()]
 
     def decode(self, ids: list[int]) -> str:
         return decode(self.require_tokenizer(), ids)

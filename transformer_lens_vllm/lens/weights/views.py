@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 import torch
-from einops import rearrange, repeat
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
@@ -16,7 +15,31 @@ from ..context import HasContext
 from ..hooks.local import run_point
 from ..interface.component import Component
 from ..sealed import Sealed
+from .derived import output_value_circuit, query_key_circuit
 from .tensor import refuse_gradient
+
+
+class _WeightAttribute:
+    """An attribute of the bridge for one weight, or for one of every block's, stacked."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"{self._module}.{name}"
+
+    def __get__(self, bridge: HasContext | None, owner: type | None = None) -> Any:
+        if bridge is None:
+            return self
+        return bridge._context.weights.get(self._name)
+
+    def __set__(self, bridge: HasContext, value: Any) -> None:
+        bridge._context.weights.assign(self._name, value)
+
+
+def weight_of(module: str) -> Any:
+    """Typed as Any, so that the attribute can be annotated as the tensor that it gives."""
+    return _WeightAttribute(module)
 
 
 class _Weightless(Sealed):
@@ -183,22 +206,6 @@ class UnembedView(View):
         with torch.autocast(x.device.type, enabled=False):
             logits = x.to(self.W_U.dtype) @ self.W_U.to(x.device) + self.b_U.to(x.device)
         return self._hooked("hook_out", logits)
-
-
-def _per_query_head(weight: Tensor, like: Tensor) -> Tensor:
-    return repeat(
-        weight, "... kv_head d_in d_out -> ... (kv_head n) d_in d_out", n=like.shape[-3] // weight.shape[-3]
-    ).clone()
-
-
-def query_key_circuit(w_q: Tensor, w_k: Tensor) -> FactoredMatrix:
-    """The factors of a circuit are copies, so that a write to one does not edit the model."""
-    keys = rearrange(_per_query_head(w_k, w_q), "... d_model d_head -> ... d_head d_model")
-    return FactoredMatrix(w_q.clone(), keys)
-
-
-def output_value_circuit(w_v: Tensor, w_o: Tensor) -> FactoredMatrix:
-    return FactoredMatrix(_per_query_head(w_v, w_o), w_o.clone())
 
 
 def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
