@@ -69,7 +69,8 @@ def official_name(name: str | Path) -> str:
 
 def make_cfg(backend: Backend) -> tuple[TransformerBridgeConfig, ArchitectureAdapter | None]:
     """The config, and TransformerLens' adapter for this architecture if it has one."""
-    info, hf_config = backend.info, copy.deepcopy(backend.hf_config)
+    info = backend.info
+    hf_config = copy.deepcopy(backend.hf_config)
     try:
         architecture = tl_internals.determine_architecture_from_hf_config(hf_config)
     except ValueError:
@@ -84,15 +85,18 @@ def make_cfg(backend: Backend) -> tuple[TransformerBridgeConfig, ArchitectureAda
     conventions = info.overlay.conventions
     cfg.device = info.device
     cfg.n_ctx = info.limits.n_ctx
-    cfg.n_layers, cfg.d_model = info.n_layers, info.d_model
-    cfg.d_vocab = cfg.d_vocab_out = info.d_vocab
+    cfg.n_layers = info.n_layers
+    cfg.d_model = info.d_model
+    cfg.d_vocab = info.d_vocab
+    cfg.d_vocab_out = info.d_vocab
     cfg.normalization_type = "LN" if conventions.norm == "layer" else "RMS"
     cfg.parallel_attn_mlp = conventions.residual == "parallel"
     # A bridge's norms show their whole gain, where Gemma's checkpoints store one less.
     cfg.rmsnorm_uses_offset = False
     if adapter is None:
         cfg.gated_mlp = block_site(0, "mlp.hook_pre_linear") in info.sites
-        cfg.final_rms = cfg.uses_rms_norm = conventions.norm != "layer"
+        cfg.uses_rms_norm = conventions.norm != "layer"
+        cfg.final_rms = cfg.uses_rms_norm
         cfg.positional_embedding_type = "standard" if POS_EMBED in info.sites else "rotary"
     cfg.__class__ = LiveConfig
     return cfg, adapter

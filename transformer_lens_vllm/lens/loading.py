@@ -54,15 +54,17 @@ class Checkpoint:
 
     def choose_step(self, index: int | None, value: int | None) -> None:
         """One of the checkpoints that were saved during training, by its place or by its label."""
-        if (index is not None) + (value is not None) + (self.options.get("revision") is not None) > 1:
+        choices = [each for each in (index, value, self.options.get("revision")) if each is not None]
+        if len(choices) > 1:
             raise ValueError("checkpoint_index, checkpoint_value and revision each choose a checkpoint. Pass one.")
-        index, value = (
-            None if number is None else check_int(f"checkpoint_{kind}", number)
-            for kind, number in (("index", index), ("value", value))
-        )
+        if index is not None:
+            index = check_int("checkpoint_index", index)
+        if value is not None:
+            value = check_int("checkpoint_value", value)
         self.options["revision"] = tl_internals.resolve_checkpoint_to_revision(self.name, index, value)
         labels, _ = get_checkpoint_labels(self.name)
-        value = labels[index] if value is None else value
+        if value is None:
+            value = labels[index]
         self.facts |= {"checkpoint_value": value, "checkpoint_index": labels.index(value)}
 
     def download_to(self, cache_dir: str | Path, with_weights: bool) -> None:
@@ -71,11 +73,15 @@ class Checkpoint:
             return
         hub: dict[str, Any] = {"revision": self.options.get("revision"), "token": self.options.get("hf_token")}
         for weights in ("*.safetensors", "pytorch_model*.bin", "consolidated*.safetensors"):
+            wanted = [*_BESIDE_WEIGHTS, weights] if with_weights else _BESIDE_WEIGHTS
+            ignored = ["*/*"]
+            if "consolidated" not in weights:
+                ignored.append("consolidated*")
             self.source = snapshot_download(
                 self.name,
                 cache_dir=Path(cache_dir).expanduser(),
-                allow_patterns=_BESIDE_WEIGHTS + [weights] * with_weights,
-                ignore_patterns=["*/*"] + ["consolidated*"] * ("consolidated" not in weights),
+                allow_patterns=wanted,
+                ignore_patterns=ignored,
                 **hub,
             )
             if not with_weights or any(Path(self.source).glob(weights)):

@@ -16,7 +16,8 @@ from .registry import AttachedHook, HookRegistry
 
 def run_point(registry: HookRegistry, name: str, x: Tensor) -> Tensor:
     """What the hooks that are attached to this point make of `x`. A point that the model lacks has none."""
-    forward, backward = _attached(registry, name, "fwd"), _attached(registry, name, "bwd")
+    forward = _attached(registry, name, "fwd")
+    backward = _attached(registry, name, "bwd")
     callbacks: list[GradientCallback] = [partial(run_backward_hook, hook, None) for hook in backward]
     return with_backward_hooks(x, partial(_run_hooks, forward), callbacks)
 

@@ -53,7 +53,11 @@ class HookNames:
         # Without the ids, which have no gradient, and a repeat of `attn.o.hook_out` that few families cache.
         left_out = (*ID_SITES, "attn.hook_hidden_states")
         self._every_point = [site for site in sites if split_site(site)[1] not in left_out]
-        self._flags = {site: FLAGS[role] for site in sites if (role := split_site(site)[1]) in FLAGS}
+        self._flags: dict[str, str] = {}
+        for site in sites:
+            _, role = split_site(site)
+            if role in FLAGS:
+                self._flags[site] = FLAGS[role]
 
     def select(self, names_filter: NamesFilter, every_point: bool = False) -> dict[str, str]:
         """Name -> site, in the model's order. A filter that matches two names of one site gets the first.
@@ -65,23 +69,7 @@ class HookNames:
             sites = self._every_point if every_point else self._unfiltered
             return {site: site for site in sites if self._is_on(site)} | of_saes
         if callable(names_filter):
-            known = self.of_site | self.of_sae_site()
-            matches = ((next(filter(names_filter, names), None), site) for site, names in known.items())
-            found = {name: site for name, site in matches if name}
-            if not self._module_hooks.issuperset(found.values()):
-                found = {
-                    name: site
-                    for name, site in found.items()
-                    if site not in self._module_hooks or _spells_out(names_filter, name)
-                }
-            if selected := {name: site for name, site in found.items() if self._is_on(site)}:
-                return selected
-            for name in found:
-                self.site_of(name)
-            raise HookNameError(
-                "The filter matches no hook. Names look like 'blocks.0.hook_resid_post' and 'blocks.0.attn.hook_z'; "
-                "`bridge.hook_dict` has them all."
-            )
+            return self._matching(names_filter)
         if not isinstance(names_filter, Iterable):
             raise TypeError(f"A filter is a hook name, a list of names or a function, not {names_filter!r}.")
         names = [names_filter] if isinstance(names_filter, str) else list(names_filter)
@@ -101,16 +89,47 @@ class HookNames:
 
     def with_gradients(self, sites: dict[str, str], strict: bool = False) -> dict[str, str]:
         """Without the hooks that no gradient passes through. With `strict`, naming one is an error."""
-        infos = {
-            name: self._info.sites[site] for name, site in sites.items() if site in self._info.sites and site != LOGITS
-        }
-        lacking = [name for name, info in infos.items() if "float" not in info.dtype or not info.writable]
-        if lacking and strict:
-            why = (
-                "holds indices" if "float" not in infos[lacking[0]].dtype else "is computed beside this model's kernel"
-            )
-            raise HookNameError(f"{lacking[0]} {why}, so it has no gradient. Leave it out of the backward hooks.")
-        return {name: site for name, site in sites.items() if name not in lacking}
+        kept = {}
+        for name, site in sites.items():
+            why = self._why_no_gradient(site)
+            if why is None:
+                kept[name] = site
+            elif strict:
+                raise HookNameError(f"{name} {why}, so it has no gradient. Leave it out of the backward hooks.")
+        return kept
+
+    def _why_no_gradient(self, site: str) -> str | None:
+        info = self._info.sites.get(site)
+        if info is None or site == LOGITS:
+            return None
+        if "float" not in info.dtype:
+            return "holds indices"
+        if not info.writable:
+            return "is computed beside this model's kernel"
+        return None
+
+    def _matching(self, names_filter: Callable[[str], bool]) -> dict[str, str]:
+        found = {}
+        for site, names in (self.of_site | self.of_sae_site()).items():
+            name = next(filter(names_filter, names), None)
+            if name:
+                found[name] = site
+        if not self._module_hooks.issuperset(found.values()):
+            found = {
+                name: site
+                for name, site in found.items()
+                if site not in self._module_hooks or _spells_out(names_filter, name)
+            }
+        selected = {name: site for name, site in found.items() if self._is_on(site)}
+        if selected:
+            return selected
+        for name in found:
+            # It is off, and this raises with the flag that turns it on.
+            self.site_of(name)
+        raise HookNameError(
+            "The filter matches no hook. Names look like 'blocks.0.hook_resid_post' and 'blocks.0.attn.hook_z'; "
+            "`bridge.hook_dict` has them all."
+        )
 
     def _is_on(self, site: str) -> bool:
         return site not in self._flags or bool(getattr(self._cfg, self._flags[site]))
@@ -122,11 +141,13 @@ class HookNames:
             return f"No attached SAE has the hook {name!r}. Attach one {remedy}. {hint}"
         info = self._info
         site = aliases_of(set(all_sites(info.n_layers))).get(name, name)
-        if reason := info.absent.get(name) or info.absent.get(site):
+        reason = info.absent.get(name) or info.absent.get(site)
+        if reason:
             return f"This model has no {name!r}: {reason}."
         layer, role = split_site(name)
-        if reason := next((reason for names, reason in HOOKS.items() if role in names.split()), None):
-            return f"A VLLMBridge has no {name!r}. {reason}."
+        for roles, reason in HOOKS.items():
+            if role in roles.split():
+                return f"A VLLMBridge has no {name!r}. {reason}."
         beyond = layer is not None and layer >= info.n_layers
         layers = f" Its layers are 0 to {info.n_layers - 1}." if beyond else ""
         return f"This model has no hook {name!r}.{layers} {nearest(name, [*self.of_site, *self.aliases])}"

@@ -14,8 +14,7 @@ from ..saes.names import site_named
 from ..saes.registry import SAERegistry
 from .frozen import EditCopier
 from .names import HookNames
-from .points import LOCK, BridgeHookPoint, Direction
-from .scopes import Scopes, refuse_other_threads_block
+from .points import LOCK, BridgeHookPoint, Direction, Scopes, refuse_other_threads_block
 
 HookFunction = Callable[..., Any]
 HookTarget = str | Callable[[str], bool]

@@ -32,7 +32,8 @@ class Component(nn.Module):
 
     def add_hook(self, hook_fn: Callable[..., Any], hook_name: str = "output") -> None:
         """Attach a hook to this module's "output" or "input"."""
-        if (leaf := _leaf(hook_name)) not in self._modules:
+        leaf = _leaf(hook_name)
+        if leaf not in self._modules:
             raise ValueError(f"This model has no hook {self._path}.{leaf}. `bridge.hook_dict` has them all.")
         self.get_hooks()[leaf].add_hook(hook_fn)
 

@@ -39,11 +39,14 @@ def run_sae(
     It runs a copy that shares the parameters, so the user's SAE, which other calls may be using, is never changed.
     """
     view = copy.copy(sae)
-    view._modules, view.hook_dict = dict(sae._modules), dict(sae.hook_dict)
+    view._modules = dict(sae._modules)
+    view.hook_dict = dict(sae.hook_dict)
     view.turn_off_forward_pass_hook_z_reshaping()
     for leaf, point in sae.hook_dict.items():
         own = point if with_own_hooks else nn.Identity()
-        view._modules[leaf] = view.hook_dict[leaf] = own if leaf in _OF_WRAPPER else _Point(leaf, visit, own)
+        stand_in = own if leaf in _OF_WRAPPER else _Point(leaf, visit, own)
+        view._modules[leaf] = stand_in
+        view.hook_dict[leaf] = stand_in
     wrapper = _SAEWrapper(view, use_error_term)
     for leaf in _OF_WRAPPER:
         setattr(wrapper, leaf, _Point(leaf, visit, lambda x: x))

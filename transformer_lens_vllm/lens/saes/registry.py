@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..hooks.points import LOCK, BridgeHookPoint
-from ..hooks.scopes import Scope, Scopes, refuse_other_threads_block
+from ..hooks.points import LOCK, BridgeHookPoint, Scope, Scopes, refuse_other_threads_block
 from .attached import AttachedSAE
 
 
@@ -82,7 +81,8 @@ class SAERegistry:
         with self._scopes.entered() as scope:
             try:
                 with LOCK:
-                    self._private = self._private | {scope} if is_private else self._private
+                    if is_private:
+                        self._private = self._private | {scope}
                     for sae in saes:
                         self._append(sae, scope)
                 yield

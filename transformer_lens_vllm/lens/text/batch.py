@@ -50,7 +50,8 @@ class Batch:
     def gap_order(self) -> Int[Tensor, "batch pos"]:
         """For each column of `padding`, the user's column."""
         order = torch.empty_like(self.tokens)
-        users, own = ((~mask).argsort(dim=1, stable=True) for mask in (self.mask(), self.padding.mask()))
+        users = (~self.mask()).argsort(dim=1, stable=True)
+        own = (~self.padding.mask()).argsort(dim=1, stable=True)
         return order.scatter_(1, own, users)
 
     def gaps_closed(self, x: Shaped[Tensor, "batch pos ..."]) -> Shaped[Tensor, "batch pos ..."]:
@@ -62,11 +63,11 @@ class Batch:
         if times == 1:
             return self
         order = [row for row in range(len(self)) for _ in range(times)]
-        lengths, columns = ([values[row] for row in order] for values in (self.padding.lengths, self.padding.columns))
+        rows = [self.rows[row] for row in order]
+        lengths = [self.padding.lengths[row] for row in order]
+        columns = [self.padding.columns[row] for row in order]
         padding = Padding(lengths, columns, self.padding.width)
-        return replace(
-            self, rows=[self.rows[row] for row in order], padding=padding, tokens=self.tokens[order], n_samples=times
-        )
+        return replace(self, rows=rows, padding=padding, tokens=self.tokens[order], n_samples=times)
 
 
 def padding_of_mask(mask: torch.Tensor) -> Padding:

@@ -87,9 +87,11 @@ class TextCodec:
             if mask.shape != tokens.shape:
                 raise ValueError(f"attention_mask has shape {tuple(mask.shape)} and the tokens {tuple(tokens.shape)}.")
             real = mask.bool() & padding.mask()
-            padding, ids = padding_of_mask(real), tokens[real].tolist()
+            padding = padding_of_mask(real)
+            ids = tokens[real].tolist()
             rows = [ids[start:stop] for start, stop in pairwise(accumulate(padding.lengths, initial=0))]
-            gapped_mask = None if torch.equal(real, padding.mask()) else real
+            if not torch.equal(real, padding.mask()):
+                gapped_mask = real
             side = padding_side or ("left" if any(padding.columns) else side)
         batch = Batch(rows, padding, side, kind, tokens, gapped_mask=gapped_mask)
         if check:
@@ -97,9 +99,12 @@ class TextCodec:
         return batch
 
     def _check(self, batch: Batch, prepend_bos: bool | None) -> None:
-        d_vocab, n_ctx = self.cfg.d_vocab, self.cfg.n_ctx
+        d_vocab = self.cfg.d_vocab
+        n_ctx = self.cfg.n_ctx
         lengths = batch.padding.lengths
-        for number, row in enumerate(batch.rows if prepend_bos or min(lengths) == 0 or max(lengths) > n_ctx else ()):
+        may_be_wrong = prepend_bos or min(lengths) == 0 or max(lengths) > n_ctx
+        suspects = batch.rows if may_be_wrong else []
+        for number, row in enumerate(suspects):
             if not row:
                 raise ValueError(f"Prompt {number} has no tokens. Give it text, or pass prepend_bos=True.")
             if len(row) > n_ctx:
@@ -112,7 +117,8 @@ class TextCodec:
         ids = batch.tokens.numpy()
         if ids.min() < 0 or ids.max() >= d_vocab:
             for number, row in enumerate(batch.rows):
-                if outside := [token for token in row if not 0 <= token < d_vocab]:
+                outside = [token for token in row if not 0 <= token < d_vocab]
+                if outside:
                     raise ValueError(f"Prompt {number} holds id {outside[0]}. Use ids from 0 to {d_vocab - 1}.")
 
     def encode(

@@ -37,7 +37,8 @@ def with_completions(text: TextCodec, prompts: Batch, completions: Any, d_vocab:
 
 def untrimmed(text: TextCodec, prompts: Batch, chats: Prompts, template_kwargs: TemplateKwargs) -> Batch:
     """With the white space that the template has cut from the end of each open reply, for a completion follows it."""
-    tokenizer, rows = text.require_tokenizer(), list(prompts.rows)
+    tokenizer = text.require_tokenizer()
+    rows = list(prompts.rows)
     for number, chat in enumerate(as_list(chats)[0]):
         longer = with_longer_reply(chat, "x")
         if longer is None or decode(tokenizer, rows[number][-_CONTEXT_TOKENS:])[-1:].isspace():
@@ -86,7 +87,8 @@ def divided(tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], texts:
     contexts = [decode(tokenizer, prompt[-_CONTEXT_TOKENS:]) for prompt in prompts]
     pairs = []
     for number, row in enumerate(_ids_after(tokenizer, contexts, texts)):
-        prompt, text = prompts[number], texts[number]
+        prompt = prompts[number]
+        text = texts[number]
         if row is None and contexts[number].endswith(" "):
             prompt, text = _with_spaces_moved(tokenizer, prompt, text)
             (row,) = _ids_after(tokenizer, [decode(tokenizer, prompt[-_CONTEXT_TOKENS:])], [text])
@@ -109,13 +111,14 @@ def _with_spaces_moved(tokenizer: PreTrainedTokenizerBase, prompt: list[int], te
 def _ids_after(tokenizer: PreTrainedTokenizerBase, contexts: list[str], texts: list[str]) -> list[list[int] | None]:
     """None where a token would hold parts of both."""
     joined = [context + text for context, text in zip(contexts, texts, strict=True)]
-    heads, wholes = (
-        tokenizer(each, add_special_tokens=False, verbose=False)["input_ids"] for each in (contexts, joined)
-    )
-    return [
-        whole[len(head) :] if whole[: len(head)] == head and (len(whole) > len(head) or not text) else None
-        for head, whole, text in zip(heads, wholes, texts, strict=True)
-    ]
+    heads = tokenizer(contexts, add_special_tokens=False, verbose=False)["input_ids"]
+    wholes = tokenizer(joined, add_special_tokens=False, verbose=False)["input_ids"]
+    rows = []
+    for head, whole, text in zip(heads, wholes, texts, strict=True):
+        rest = whole[len(head) :]
+        divides = whole[: len(head)] == head and (rest or not text)
+        rows.append(rest if divides else None)
+    return rows
 
 
 def _ids_apart(tokenizer: PreTrainedTokenizerBase, number: int, end: list[int], text: str) -> list[int]:

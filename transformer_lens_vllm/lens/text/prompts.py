@@ -28,7 +28,8 @@ class PromptError(ValueError):
 
     def __init__(self, number: int, problem: str) -> None:
         super().__init__(number, problem)
-        self.number, self.problem = number, problem
+        self.number = number
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"Prompt {self.number} {self.problem}"
@@ -88,7 +89,8 @@ def id_rows(prompts: Sequence[Any]) -> list[list[int]]:
 def checked_text(number: int, text: Any) -> str:
     if not isinstance(text, str):
         raise TypeError(f"Prompt {number} is a {type(text).__name__} in a list of strings.")
-    if problem := surrogate_problem(text):
+    problem = surrogate_problem(text)
+    if problem:
         raise PromptError(number, problem)
     return text
 
@@ -98,7 +100,8 @@ def check_template_kwargs(tokenizer: PreTrainedTokenizerBase, given: Mapping[str
     if not (given.get("chat_template") or getattr(tokenizer, "chat_template", None)):
         return
     words = set(re.findall(r"\w+", tokenizer.get_chat_template(given.get("chat_template"), given.get("tools"))))
-    if unread := given.keys() - words - {"chat_template", "add_generation_prompt", "continue_final_message"}:
+    unread = given.keys() - words - {"chat_template", "add_generation_prompt", "continue_final_message"}
+    if unread:
         raise ValueError(
             f"This model's chat template does not read {min(unread)!r}. Leave it out of chat_template_kwargs."
         )

@@ -44,7 +44,8 @@ class WeightCopies:
         self._earlier: WeightCopies | None = None
         self._is_replaced = False
         # The first is held while waiting for calls, whose hooks may need the second.
-        self._sending, self._loading = threading.RLock(), threading.RLock()
+        self._sending = threading.RLock()
+        self._loading = threading.RLock()
 
     def __contains__(self, name: str) -> bool:
         return name in self._store
@@ -90,14 +91,17 @@ class WeightCopies:
         with self._sending, torch.inference_mode(False):
             if self._reset_is_due:
                 self.reset()
-            n_writes, written = self._n_writes, {name: self._values(name) for name in sorted(self._written.copy())}
-            if broken := [name for name, values in written.items() if not _is_finite(values)]:
+            n_writes = self._n_writes
+            written = {name: self._values(name) for name in sorted(self._written.copy())}
+            broken = [name for name, values in written.items() if not _is_finite(values)]
+            if broken:
                 self._restore(broken)
                 raise ValueError(
                     f"{', '.join(broken)} held NaN or infinity after an edit, and now has the values that the last "
                     "call used. Check the edit, for instance for a direction of length 0."
                 )
-            if changed := {name: values for name, values in written.items() if self._differs(name)}:
+            changed = {name: values for name, values in written.items() if self._differs(name)}
+            if changed:
                 self._editor.record(changed, self._current)
             # Another thread may have written again meanwhile.
             if self._n_writes == n_writes:
@@ -110,12 +114,15 @@ class WeightCopies:
         with self._sending:
             # If this is interrupted, the next call finishes it.
             self._reset_is_due = True
-            self._written |= self.edit_log.edited | (self._places.keys() if self._inherits_edits else set())
+            self._written |= self.edit_log.edited
+            if self._inherits_edits:
+                self._written.update(self._places)
             self.edit_log.reset()
             self._store.forget_shifts()
             self._restore([name for name in self._written if name in self._places and "*" not in name])
             self._written.clear()
-            self._reset_is_due = self._inherits_edits = False
+            self._reset_is_due = False
+            self._inherits_edits = False
 
     def with_processing(self, processing: Processing) -> Self:
         """The copies that take the place of these."""
@@ -130,13 +137,17 @@ class WeightCopies:
         if self.edit_log.edited:
             self.edit_log.begin_epoch()
         successor = type(self)(self._backend, processing, self.edit_log)
-        successor._earlier, self._is_replaced = self, True
-        self._given, self._places = {}, {}
+        successor._earlier = self
+        self._is_replaced = True
+        self._given = {}
+        self._places = {}
         return successor
 
     def release(self) -> None:
         """The engine is closed, and what users hold is theirs."""
-        self._given, self._places, self._written = {}, {}, set()
+        self._given = {}
+        self._places = {}
+        self._written = set()
 
     def _on_write(self, memory: Memory, extent: range) -> None:
         if self._backend.is_closed():
@@ -149,7 +160,8 @@ class WeightCopies:
             names = self._layers(memory.name)[extent.start // size : -(-extent.stop // size)]
         in_hook = _IN_HOOK if self._backend.is_in_hook() else None
         reasons = {name: in_hook or self._editor.refusal(name) for name in names}
-        if refused := [name for name in names if reasons[name] and self._differs(name)]:
+        refused = [name for name in names if reasons[name] and self._differs(name)]
+        if refused:
             self._restore(names)
             raise NotImplementedError(f"{refused[0]} cannot be edited: {reasons[refused[0]]}. It has been restored.")
         for name in names:
@@ -159,7 +171,8 @@ class WeightCopies:
                 self._outdate_twin(name)
 
     def _outdate_twin(self, name: str) -> None:
-        if (twin := self._editor.twin(name)) and twin in self._places:
+        twin = self._editor.twin(name)
+        if twin and twin in self._places:
             self._written.discard(twin)
             source = self._places[name][0]
             self._places[twin][0].load = lambda: source.values.T
@@ -182,11 +195,9 @@ class WeightCopies:
     def _first(self, name: str) -> Tensor:
         """The values with which a copy starts. Its twin may have been edited since the last call."""
         twin = self._editor.twin(name)
-        return (
-            self._values(twin).T.contiguous()
-            if twin and twin in self._written and twin in self._places
-            else self._store.fetch(name)
-        )
+        if twin and twin in self._written and twin in self._places:
+            return self._values(twin).T.contiguous()
+        return self._store.fetch(name)
 
     def _values(self, name: str) -> Tensor:
         memory, layer = self._places[name]
@@ -221,12 +232,13 @@ class WeightCopies:
     def _stack(self, pattern: str) -> tuple[Memory, None]:
         """Each block's weight becomes a view of the stack, so that the two cannot disagree."""
         names = self._layers(pattern)
-        stack, _ = place = self._place(pattern, torch.stack(list(map(self._current, names))))
+        values = torch.stack([self._current(name) for name in names])
+        stack, _ = self._place(pattern, values)
         for layer, name in enumerate(names):
             if name in self._places:
                 self._places[name][0].move_into(stack, layer)
             self._places[name] = stack, layer
-        return place
+        return stack, None
 
 
 def _is_finite(values: Tensor) -> bool:

@@ -33,7 +33,8 @@ class EditLog:
     def raw(self, name: str) -> Tensor | None:
         if name in self.added:
             return self.added[name]
-        if (unsent := self.unsent) is not None and name in unsent.values:
+        unsent = self.unsent
+        if unsent is not None and name in unsent.values:
             return unsent.values[name]
         return self._backend.weight(name)
 
@@ -71,6 +72,7 @@ class EditLog:
 
     def _spare_earlier_logits(self, names: Set[str]) -> bool:
         """Whether changing these weights reaches the unembedding."""
-        if reaches := not names.isdisjoint(self._backend.info.vocabulary_weights()):
+        reaches = not names.isdisjoint(self._backend.info.vocabulary_weights())
+        if reaches:
             self.unembeddings.renew()()
         return reaches

@@ -55,8 +55,12 @@ class Editor:
 
     def record(self, changed: dict[str, Tensor], current: Callable[[str], Tensor]) -> None:
         """`current` gives any weight as the user sees it."""
-        values, uncentred = dict(changed), set()
-        values |= {twin: value.T for name, value in changed.items() if (twin := self.twin(name))}
+        values = dict(changed)
+        for name, value in changed.items():
+            twin = self.twin(name)
+            if twin:
+                values[twin] = value.T
+        uncentred = set()
         for module in {name.rpartition(".")[0] for name in changed if name.rpartition(".")[2] in WRITERS}:
             role = module.rpartition(".")[2]
             if self._processing.center_writing_weights and module not in self._edit_log.uncentred:
@@ -73,7 +77,8 @@ class Editor:
     def built_in_edits(self, seen: Set[str], written: Set[str]) -> list[tuple[str, Edit]]:
         """For a call that reads or writes `seen`: the biases that the engine lacks, and then compatibility mode's."""
         edits = self._processing.edits(self._info, seen, written, self._store.bias_shift)
-        if uncentred := set(self._uncentred_sites()):
+        uncentred = set(self._uncentred_sites())
+        if uncentred:
             edits = [(site, edit) for site, edit in edits if not (isinstance(edit, ProjectOut) and site in uncentred)]
         if self._processing.refactor_factored_attn_matrices:
             edits += refactoring_edits(self._info, seen, self._store.refactoring)
@@ -91,7 +96,8 @@ class Editor:
         is_seen = projected in seen or block_site(layer, "attn.hook_hidden_states") in seen
         if role == "attn.b_O" and (is_seen or block_site(layer, "ln1_post") in self._info.norm_eps):
             return projected, Add(bias)
-        if role == "mlp.b_out" and (output := block_site(layer, "mlp.out.hook_out")) in seen:
+        output = block_site(layer, "mlp.out.hook_out")
+        if role == "mlp.b_out" and output in seen:
             return output, Add(bias)
         # CUDA graphs serve these sites.
         branch = "hook_attn_out" if role == "attn.b_O" else "hook_mlp_out"

@@ -70,7 +70,8 @@ class Processing:
         if not self.fold_ln:
             return site
         norm, _, leaf = site.rpartition(".")
-        if leaf == "hook_in" and (folded := f"{norm}.{FOLDED_INPUT}") in info.sites:
+        folded = f"{norm}.{FOLDED_INPUT}"
+        if leaf == "hook_in" and folded in info.sites:
             return folded
         if site == FINAL and "ln_final" in info.norm_eps:
             return "ln_final.hook_normalized"

@@ -42,10 +42,14 @@ class Refactoring:
         """`weight` gives the layer's "W_Q" and so on, with all other processing done."""
         # On the CPU, so that the signs of the singular vectors do not depend on the device.
         old = {leaf: weight(leaf).cpu() for leaf in REFACTORED}
-        q, k = (torch.cat([old[f"W_{letter}"], old[f"b_{letter}"][:, None]], dim=1) for letter in "QK")
+        q = torch.cat([old["W_Q"], old["b_Q"][:, None]], dim=1)
+        k = torch.cat([old["W_K"], old["b_K"][:, None]], dim=1)
         even = FactoredMatrix(q, k.mT).make_even()
         left, singular, right = FactoredMatrix(old["W_V"], old["W_O"]).svd()
-        new_q, new_k, new_v, new_o = even.A, even.B.mT, left * singular[:, None], right.mT
+        new_q = even.A
+        new_k = even.B.mT
+        new_v = left * singular[:, None]
+        new_o = right.mT
         weights = (new_q[:, :-1], new_q[:, -1], new_k[:, :-1], new_k[:, -1], new_v, new_o)
         pairs = {
             ("hook_q", "hook_k"): {"hook_q": _solved(q, new_q), "hook_k": _solved(k, new_k)},

@@ -41,7 +41,8 @@ class WeightStore:
 
     def is_folded(self, name: str) -> bool:
         """Whether the processed weight has lost what would give its raw value."""
-        processing, (module, _, leaf) = self._processing, name.rpartition(".")
+        processing = self._processing
+        module, _, leaf = name.rpartition(".")
         return (
             processing.folds(module)
             or (processing.fold_ln and self._norm_before(name) is not None)
@@ -72,7 +73,8 @@ class WeightStore:
         return self._refactorings[attn]
 
     def forget_shifts(self) -> None:
-        self._shifts, self._refactorings = {}, {}
+        self._shifts = {}
+        self._refactorings = {}
 
     def _without_autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, enabled=False)
@@ -81,7 +83,8 @@ class WeightStore:
         """In float32. A bias that the model lacks is zeros, and a gain ones."""
         if name not in self:
             raise AttributeError(f"This model has no weight {name}.")
-        if (tensor := self._edit_log.raw(name)) is not None:
+        tensor = self._edit_log.raw(name)
+        if tensor is not None:
             return tensor.float()
         module, _, leaf = name.rpartition(".")
         if leaf in ("w", "b"):
@@ -104,26 +107,31 @@ class WeightStore:
         return tensor - tensor.mean(dim=-2, keepdim=True) if self._layer_norm else tensor
 
     def _processed(self, name: str) -> torch.Tensor:
-        processing, tensor = self._processing, self._folded(name)
+        processing = self._processing
+        tensor = self._folded(name)
         module, _, leaf = name.rpartition(".")
         if processing.fold_value_biases and leaf == "b_V":
             return torch.zeros_like(tensor)
         if processing.fold_value_biases and leaf == "b_O" and f"{module}.b_V" in self:
             tensor = tensor + self.folded_value_bias(module, self._raw(f"{module}.W_O"))
-        if (processing.center_writing_weights and leaf in WRITERS and module not in self._edit_log.uncentred) or (
-            processing.center_unembed and module == "unembed"
-        ):
+        may_be_centred = leaf in WRITERS and module not in self._edit_log.uncentred
+        centres_writer = processing.center_writing_weights and may_be_centred
+        centres_unembed = processing.center_unembed and module == "unembed"
+        if centres_writer or centres_unembed:
             return tensor - tensor.mean(dim=-1, keepdim=True)
         return tensor
 
     def _norm_before(self, name: str) -> str | None:
         """The norm whose output this weight's layer reads."""
-        layer, letter = split_site(name)[0], name.rpartition("_")[2]
+        layer, _ = split_site(name)
+        letter = name.rpartition("_")[2]
         if layer is None:
             candidates = ["ln_final"] if letter == "U" else []
         elif letter in _MLP_READERS:
             shares_ln1 = self._info.overlay.conventions.residual == "parallel"
-            candidates = [block_site(layer, role) for role in ("ln2", "ln1")[: 1 + shares_ln1]]
+            candidates = [block_site(layer, "ln2")]
+            if shares_ln1:
+                candidates.append(block_site(layer, "ln1"))
         else:
             candidates = [block_site(layer, "ln1")] if letter in _ATTENTION_READERS else []
         return next(filter(self._info.norm_eps.__contains__, candidates), None)

@@ -54,7 +54,8 @@ class Memory:
 
     def track(self, tensor: Tensor, detached: bool = False) -> "Weight":
         view = _as_weight(tensor)
-        view._memory, view._detached = self, detached
+        view._memory = self
+        view._detached = detached
         self._views[id(view)] = view
         return view
 
@@ -72,16 +73,19 @@ class Memory:
         """It keeps its values, and becomes the user's own tensor."""
         with torch.inference_mode(False), untracked():
             _set_data(view, view.detach().clone())
-        view._memory, view._is_whole = None, False
+        view._memory = None
+        view._is_whole = False
         del self._views[id(view)]
 
     def release_detached(self, within: range) -> None:
         for view in [view for view in self._views.values() if view._detached]:
-            if within.start <= (extent := _extent(view)).start and extent.stop <= within.stop:
+            extent = _extent(view)
+            if within.start <= extent.start and extent.stop <= within.stop:
                 self.release(view)
 
     def report(self, view: Tensor) -> None:
-        if on_write := self.on_write():
+        on_write = self.on_write()
+        if on_write:
             on_write(self, _extent(view))
 
 
@@ -98,7 +102,8 @@ class Weight(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         with untracked():
             if name in _METADATA or (name == "__get__" and getattr(func.__self__, "__name__", "") in _METADATA):
                 return func(*args, **kwargs)
@@ -199,7 +204,7 @@ def _is_in_place(name: str) -> bool:
 
 
 def _check_in_place(name: str, view: Weight, memory: Memory, operands: list[Tensor]) -> bool:
-    """Whether autograd may see the operation. It must not make the weight a part of a graph."""
+    """Whether autograd may see the operation. It must not put the weight in an autograd graph."""
     if view.requires_grad or not any(each.requires_grad for each in operands):
         return True
     if not view._detached:

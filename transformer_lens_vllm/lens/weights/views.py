@@ -218,7 +218,8 @@ def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
 
     def norm(path: str) -> NormView:
         view = NormView(owner, path, points)
-        view.eps, view.uses_rms_norm = info.norm_eps[path], conventions.norm != "layer"
+        view.eps = info.norm_eps[path]
+        view.uses_rms_norm = conventions.norm != "layer"
         return view
 
     def block(layer: int) -> View:
