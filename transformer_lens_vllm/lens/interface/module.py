@@ -37,6 +37,7 @@ class FixedModule(Refusals):
         self.eval()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """The model's parts cannot be replaced."""
         if name in _MODULES:
             raise refuse_change(name)
         object.__setattr__(self, name, value)
