@@ -45,7 +45,7 @@ from .lens.calls.forward import ModelOutput
 from .lens.calls.generation import GenerationOutput, StreamedToken
 from .lens.calls.passes import CacheOutput
 from .lens.calls.readouts import Readouts, bind_readouts, select_beside
-from .lens.calls.scoring import ScoringMethods
+from .lens.calls.scoring import Scores, score_completions
 from .lens.config import make_cfg
 from .lens.context import BridgeContext, Device
 from .lens.coverage import Coverage
@@ -72,7 +72,7 @@ if TYPE_CHECKING:
     from vllm import SamplingParams
 
 
-class VLLMBridge(FixedModule, ScoringMethods):
+class VLLMBridge(FixedModule):
     """A language model on vLLM's engine. It is a `TransformerBridge`.
 
     Examples:
@@ -547,6 +547,56 @@ class VLLMBridge(FixedModule, ScoringMethods):
         finally:
             if clear_contexts:
                 self.clear_contexts()
+
+    def score(
+        self,
+        prompts: Prompts,
+        completions: Prompts,
+        *,
+        prepend_bos: bool | None = None,
+        attention_mask: Int[Tensor, "batch pos"] | None = None,
+        chat_template_kwargs: TemplateKwargs = None,
+        fwd_hooks: HookList = (),
+        lora: Lora = None,
+        return_tokens: bool = False,
+    ) -> Scores | tuple[Scores, list[list[int]]]:
+        """The log-probability of each token of each completion, after its prompt.
+
+        Hooks, edits and SAEs apply. An edit's "generated" positions are the completion's.
+
+        Args:
+            prompts: Text, token ids or chats, read as `generate` reads them. Repeat a prompt to score several
+                completions of it: the prefix cache runs it once.
+            completions: A text or a row of ids for each prompt, which may be empty.
+            prepend_bos: Whether the prompts get a BOS token.
+            attention_mask: For a tensor of prompts, 0 at its padding.
+            chat_template_kwargs: Options for the chat template.
+            fwd_hooks: Pairs of a hook's name and a function or edit, for this call.
+            lora: A LoRA adapter's folder or name, or a list with one for each prompt.
+            return_tokens: Return a pair, whose second part has each completion's ids.
+
+        Returns:
+            Float32 `[batch, completion_pos]`, with 0 at padding.
+
+        Raises:
+            ValueError: The counts differ, a pair passes the context limit, or `unembed.hook_out` has a hook.
+
+        Examples:
+            >>> scores = bridge.score(["The capital of France is"] * 2, [" Paris", " not Rome"])
+            >>> scores.shape, int(scores.sum(dim=1).argmax())
+            (torch.Size([2, 2]), 0)
+        """
+        return score_completions(
+            self._context,
+            prompts,
+            completions,
+            prepend_bos=prepend_bos,
+            attention_mask=attention_mask,
+            chat_template_kwargs=chat_template_kwargs,
+            fwd_hooks=fwd_hooks,
+            lora=lora,
+            return_tokens=return_tokens,
+        )
 
     def loss_fn(
         self,

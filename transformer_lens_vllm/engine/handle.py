@@ -4,15 +4,12 @@ from collections.abc import AsyncIterator, Callable, Generator
 from concurrent.futures import Future
 from typing import Any
 
-import torch
 from einops import rearrange
 from torch import Tensor
 
 from ..protocol.backend import JobResult, TokenEvent
-from ..protocol.logits import Unembedding
-from ..protocol.ops import lengths_of
+from ..protocol.logits import Unembedding, capture_result
 from ..protocol.padding import Padding
-from ..protocol.readouts import pooled
 from ..protocol.sites import FINAL, LOGITS, has_key_axis, pad_value
 from ..protocol.spec import JobSpec
 from .buffers import OWN_PAGES_BYTES, plain_copy
@@ -69,7 +66,8 @@ class LocalHandle:
     def _tensors(self, number: int, filled: Padding | None, n_keys: int | None = None) -> dict[str, Tensor]:
         """A capture's result. `filled` is as much of its padding as the job reached."""
         capture, buffers = self._spec.captures[number], self._take_buffers(number)
-        pads = None if filled is None or filled.is_full else (~filled.mask()).nonzero(as_tuple=True)
+        real = None if filled is None or filled.is_full else filled.mask()
+        pads = None if real is None else (~real).nonzero(as_tuple=True)
 
         def finish(site: str, x: Tensor) -> Tensor:
             if pads is not None:
@@ -86,26 +84,10 @@ class LocalHandle:
             return finish(site, x)
 
         tensors = {site: shaped(site, x) for site, x in buffers.items()}
-        if capture.readout and capture.reduction:
-            means = pooled(tensors, torch.tensor(lengths_of(capture.positions)), capture.readout.d_out)
-            return {part: mean.to(capture.device) for part, mean in means.items()}
-        if capture.readout:
-            return tensors
+        tokens = None
         if filled is not None and capture.reduction == "loss":
-            losses = self._unembedding.token_losses(tensors[FINAL], filled.pad(self._spec.prompts, 0), filled.mask())
-            return {LOGITS: losses.to(capture.device)}
-        if capture.targets is not None:
-            return {LOGITS: self._unembedding.log_probs(tensors[FINAL], capture.targets).to(capture.device)}
-        if LOGITS in capture.sites:
-            logits = self._unembedding.uncapped(tensors[FINAL], capture.logit_tokens)
-            tensors[LOGITS] = finish(LOGITS, logits.to(tensors[FINAL].device))
-        if capture.reduction == "mean":
-            lengths = torch.tensor(lengths_of(capture.positions), device=self._job.outputs[number].device)
-            means = {
-                site: torch.segment_reduce(tensors[site].float(), "mean", lengths=lengths) for site in capture.sites
-            }
-            return {site: mean.to(capture.device) for site, mean in means.items()}
-        return {site: tensors[site] for site in capture.sites}
+            tokens = filled.pad(self._spec.prompts, 0)
+        return capture_result(capture, tensors, self._unembedding, real, tokens)
 
     def _take_buffers(self, number: int) -> dict[str, Tensor]:
         output = self._job.outputs[number]

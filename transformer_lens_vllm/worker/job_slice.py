@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from ..protocol.backend import Spans
-from ..protocol.ops import CallbackOp, EditOp, Write
+from ..protocol.ops import CallbackOp, EditOp, group_writes
 from ..protocol.tokens import TokenTable
 from .job import RankJob
 from .rows import Rows, upload
@@ -105,7 +105,7 @@ class JobSlice:
 
     @cached_property
     def grouped_writes(self) -> dict[str, list[list[EditOp] | CallbackOp]]:
-        return {site: _grouped(writes) for site, writes in self.writes.items()}
+        return {site: group_writes(writes, _same_arithmetic) for site, writes in self.writes.items()}
 
     def rows_and_values(self, group: list[EditOp], in_step: bool) -> tuple[Rows, torch.Tensor] | None:
         """The rows that a group of edits touches, if any, with one value for each or one for all."""
@@ -162,25 +162,8 @@ class JobSlice:
         return self.memo[key]
 
 
-def _grouped(writes: list[Write]) -> list[list[EditOp] | CallbackOp]:
-    """Neighbouring edits that do the same arithmetic to different prompts, as a patching grid's do, run as one."""
-    groups: list[list[EditOp] | CallbackOp] = []
-    group: list[EditOp] = []
-    taken: set[int] = set()
-    for write in writes:
-        if isinstance(write, CallbackOp):
-            groups.append(write)
-            taken = set()
-        elif taken and write.prompts and taken.isdisjoint(write.prompts) and _same_arithmetic(group[0], write):
-            group.append(write)
-            taken.update(write.prompts)
-        else:
-            groups.append(group := [write])
-            taken = set(write.prompts or ())
-    return groups
-
-
 def _same_arithmetic(first: EditOp, edit: EditOp) -> bool:
+    """Whether they can run as one, as a patching grid's do."""
     moved = replace(edit, positions=first.positions, prompts=first.prompts, row=first.row, offset=first.offset)
     # A group has a value for each token, and a matrix is too large for that.
     return moved == first and edit.kind != "matmul"

@@ -12,7 +12,7 @@ from ...protocol.ops import EditOp, Positions
 from ...protocol.padding import Padding
 from ...protocol.sites import LOGITS, has_key_axis
 from ...protocol.spec import Capture, Targets
-from ..context import HasContext
+from ..context import BridgeContext
 from ..hooks.registry import HookList
 from ..text.completions import refuse_padding, untrimmed, with_completions
 from ..text.prompts import Prompts, TemplateKwargs
@@ -23,61 +23,31 @@ from .forward import ForwardPass
 Scores = Float[Tensor, "batch completion_pos"]
 
 
-class ScoringMethods(HasContext):
-    """Scoring completions."""
-
-    def score(
-        self,
-        prompts: Prompts,
-        completions: Prompts,
-        *,
-        prepend_bos: bool | None = None,
-        attention_mask: Int[Tensor, "batch pos"] | None = None,
-        chat_template_kwargs: TemplateKwargs = None,
-        fwd_hooks: HookList = (),
-        lora: Lora = None,
-        return_tokens: bool = False,
-    ) -> Scores | tuple[Scores, list[list[int]]]:
-        """The log-probability of each token of each completion, after its prompt.
-
-        Hooks, edits and SAEs apply. An edit's "generated" positions are the completion's.
-
-        Args:
-            prompts: Text, token ids or chats, read as `generate` reads them. Repeat a prompt to score several
-                completions of it: the prefix cache runs it once.
-            completions: A text or a row of ids for each prompt, which may be empty.
-            prepend_bos: Whether the prompts get a BOS token.
-            attention_mask: For a tensor of prompts, 0 at its padding.
-            chat_template_kwargs: Options for the chat template.
-            fwd_hooks: Pairs of a hook's name and a function or edit, for this call.
-            lora: A LoRA adapter's folder or name, or a list with one for each prompt.
-            return_tokens: Return a pair, whose second part has each completion's ids.
-
-        Returns:
-            Float32 `[batch, completion_pos]`, with 0 at padding.
-
-        Raises:
-            ValueError: The counts differ, a pair passes the context limit, or `unembed.hook_out` has a hook.
-
-        Examples:
-            >>> scores = bridge.score(["The capital of France is"] * 2, [" Paris", " not Rome"])
-            >>> scores.shape, int(scores.sum(dim=1).argmax())
-            (torch.Size([2, 2]), 0)
-        """
-        context, cfg = self._context, self._context.cfg
-        heads = context.text.batch(
-            prompts, prepend_bos, None, attention_mask, chat_template_kwargs=chat_template_kwargs, continues=True
-        )
-        if heads.gapped_mask is not None:
-            raise ValueError("Here attention_mask may hide only padding. Remove other tokens from the prompt.")
-        if attention_mask is None:
-            refuse_padding(context.text, heads)
-        if heads.kind == "chat":
-            heads = untrimmed(context.text, heads, prompts, chat_template_kwargs)
-        batch = with_completions(context.text, heads, completions, cfg.d_vocab, cfg.n_ctx)
-        scoring = ScoringPass.of(context, batch, Extent(), None, fwd_hooks, lora=lora)
-        scores = scoring.call().run()
-        return (scores, scoring.completions) if return_tokens else scores
+def score_completions(
+    context: BridgeContext,
+    prompts: Prompts,
+    completions: Prompts,
+    *,
+    prepend_bos: bool | None,
+    attention_mask: Int[Tensor, "batch pos"] | None,
+    chat_template_kwargs: TemplateKwargs,
+    fwd_hooks: HookList,
+    lora: Lora,
+    return_tokens: bool,
+) -> Scores | tuple[Scores, list[list[int]]]:
+    heads = context.text.batch(
+        prompts, prepend_bos, None, attention_mask, chat_template_kwargs=chat_template_kwargs, continues=True
+    )
+    if heads.gapped_mask is not None:
+        raise ValueError("Here attention_mask may hide only padding. Remove other tokens from the prompt.")
+    if attention_mask is None:
+        refuse_padding(context.text, heads)
+    if heads.kind == "chat":
+        heads = untrimmed(context.text, heads, prompts, chat_template_kwargs)
+    batch = with_completions(context.text, heads, completions, context.cfg.d_vocab, context.cfg.n_ctx)
+    scoring = ScoringPass.of(context, batch, Extent(), None, fwd_hooks, lora=lora)
+    scores = scoring.call().run()
+    return (scores, scoring.completions) if return_tokens else scores
 
 
 class ScoringPass(ForwardPass):
