@@ -137,3 +137,14 @@ def test_the_reply_alone(llama):
     chats = [CHAT, [*CHAT, {"role": "assistant", "content": "w11"}]]
     assert llama.generate(chats, reply_only=True, **saying([12, 13])) == [" w12 w13"] * 2
     assert llama.generate(chats, reply_only=True, return_type="tokens", **saying([12, 13])).tolist() == [[12, 13]] * 2
+
+
+def test_a_message_that_the_template_would_drop_is_refused(llama):
+    picky = (
+        "{% for each in messages %}{% if each.role in ['user', 'critic'] %} {{ each.content }}{% endif %}{% endfor %}"
+    )
+    options = {"chat_template_kwargs": {"chat_template": picky}}
+    chat = [{"role": "critic", "content": "w5"}, {"role": "user", "content": "w6"}]
+    assert llama.to_tokens(chat, **options).tolist() == [[5, 6]]
+    with pytest.raises(ValueError, match="leaves out messages of the role 'User'"):
+        llama.to_tokens([*chat, {"role": "User", "content": "w7"}], **options)

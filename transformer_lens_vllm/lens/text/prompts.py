@@ -19,6 +19,7 @@ TemplateKwargs = Mapping[str, Any] | None
 PromptKind = Literal["text", "chat", "ids"]
 # What a message may hold in place of content.
 _WITHOUT_CONTENT = "tool_calls function_call tool_responses tools thinking reasoning reasoning_content refusal".split()
+_USUAL_ROLES = {"system", "user", "assistant", "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 _MEDIA_KEY = re.compile(r"(input_)?(image|audio|video)(s|_urls?|_paths?|_embeds|_pil)?")
 
@@ -120,6 +121,7 @@ def chat_ids(
     try:
         if _garbles_parts(tokenizer, messages, options):
             messages = list(map(_with_parts_joined, messages))
+        _refuse_dropped_roles(tokenizer, messages, options)
         # Not by way of text: Mistral's tokenizers never read a control token from it.
         return tokenizer.apply_chat_template(messages, tokenize=True, return_dict=False, **options)
     except Exception as error:
@@ -190,6 +192,16 @@ def _garbles_parts(tokenizer: PreTrainedTokenizerBase, messages: list[Any], opti
     spoken = [part for part in parts if isinstance(part, str) or part.get("type") != "thinking"]
     drops = any(_text_of(part).strip() not in text for part in spoken)
     return drops or any(str(message["content"]) in text for message in in_parts)
+
+
+def _refuse_dropped_roles(tokenizer: PreTrainedTokenizerBase, messages: list[Any], options: dict[str, Any]) -> None:
+    """Many templates pass over a message whose role they do not know."""
+    for role in {message["role"] for message in messages} - _USUAL_ROLES:
+        others = [{**message, "content": "?"} if message["role"] == role else message for message in messages]
+        closed = options | {"continue_final_message": False}
+        ours, theirs = (tokenizer.apply_chat_template(each, return_dict=False, **closed) for each in (messages, others))
+        if ours == theirs and others != messages:
+            raise ValueError(f"it leaves out messages of the role {role!r}. Use 'system', 'user' or 'assistant'.")
 
 
 def _with_parts_joined(message: Any) -> Any:
