@@ -81,7 +81,7 @@ def test_a_stream_joins_to_the_reply(client):
 
 def test_only_health_needs_no_key(server):
     assert httpx.get(f"{server.url}/health").status_code == 200
-    for path in ("/metrics", "/v1/models", "/openapi.json", "/lens/1/model"):
+    for path in ("/metrics", "/v1/models", "/openapi.json", "/lens/2/model"):
         assert httpx.get(server.url + path).status_code == 401
         assert httpx.get(server.url + path, headers={"Authorization": "Bearer one"}).status_code == 200
 

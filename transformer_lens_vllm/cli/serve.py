@@ -55,8 +55,12 @@ def _run(arguments: argparse.Namespace) -> int:
 
         catalogue = Catalogue(settings)
         with VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **options) as bridge:
+            from ..engine.backend import LocalBackend
             from ..server.run import serve
 
+            backend = bridge._context.backend
+            assert isinstance(backend, LocalBackend)
+            backend.engine.owns_process = True
             serve(
                 bridge._context,
                 settings,

@@ -11,9 +11,10 @@ from jaxtyping import Shaped
 from msgspec.structs import replace
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
+from vllm.config import VllmConfig
 
 from .._utils.checks import check_int
-from ..protocol.backend import Callback, StepCounts, WeightUpdate
+from ..protocol.backend import Callback, StepCounts, TokenizerFiles, Usage, WeightUpdate
 from ..protocol.logits import Unembedding
 from ..protocol.model_info import READOUT_BYTES
 from ..protocol.spec import JobSpec
@@ -22,7 +23,7 @@ from .boot.describe import hugging_face_config
 from .boot.devices import check_device
 from .boot.direct_check import direct_problem
 from .boot.options import device_type
-from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer
+from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer, tokenizer_files
 from .decoding import Decoding
 from .engine import Engine
 from .handle import GenerationHandle, LocalHandle
@@ -50,30 +51,35 @@ class LocalBackend:
         options = dict(options)
         readout_bytes = check_int("max_readout_bytes", options.pop("max_readout_bytes", READOUT_BYTES), 0)
         if isinstance(tokenizer, str | Path):
-            options, tokenizer = options | {"tokenizer": os.path.expanduser(tokenizer)}, None
+            options["tokenizer"] = os.path.expanduser(tokenizer)
+            tokenizer = None
         elif tokenizer is not None:
-            options = options | {"skip_tokenizer_init": True}
+            options["skip_tokenizer_init"] = True
         elif lacks_tokenizer_files(name):
             # vLLM would load one, and for some families fail.
-            options = {"skip_tokenizer_init": True} | options
+            options.setdefault("skip_tokenizer_init", True)
         self.engine = Engine(name, overlay, options)
         config = self.engine.runtime.configuration.vllm
         info = self.engine.runtime.info
         self.info = replace(info, limits=replace(info.limits, readout_bytes=readout_bytes))
         self.hf_config = hugging_face_config(config.model_config)
+        self.tokenizer = tokenizer
+        self.why_no_tokenizer = ""
         try:
-            self.tokenizer, self.why_no_tokenizer = (
-                load_tokenizer(config.model_config) if tokenizer is None else (tokenizer, "")
-            )
+            if tokenizer is None:
+                self.tokenizer, self.why_no_tokenizer = load_tokenizer(config.model_config)
         except BaseException:
             self.engine.close()
             raise
         self._loras = LoraRegistry(config)
         self._weights = EngineWeights(self.engine)
 
-    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> LocalHandle:
+    def submit(
+        self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False, is_validated: bool = False
+    ) -> LocalHandle:
         self.engine.require_ready()
-        validate_job(spec, self.info, len(callbacks))
+        if not is_validated:
+            validate_job(spec, self.info, len(callbacks))
         with self._weights.submitting(spec) as unembedding:
             return self._start(spec, callbacks, blocking, unembedding)
 
@@ -134,6 +140,19 @@ class LocalBackend:
 
     def step_counts(self) -> StepCounts:
         return self.engine.step_counts()
+
+    def usage(self) -> Usage:
+        return self.engine.runtime.loop.usage()
+
+    def check_health(self) -> None:
+        self.engine.check_workers()
+        self.engine.raise_if_stopped()
+
+    def tokenizer_files(self) -> TokenizerFiles:
+        return tokenizer_files(self.engine_config().model_config)
+
+    def engine_config(self) -> VllmConfig:
+        return self.engine.runtime.configuration.vllm
 
     def is_closed(self) -> bool:
         return self.engine.is_stopped()

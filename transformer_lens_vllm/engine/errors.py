@@ -28,10 +28,6 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
     """A call did not fit, and the engine goes on. Handlers for torch's error and for Python's both catch it."""
 
 
-class RankError(RuntimeError):
-    """A rank could not do what one job asked of it, and the engine goes on."""
-
-
 def out_of_memory(rank: int, cause: str, remedy: str) -> OutOfMemoryError:
     # torch goes on to advise on its allocator.
     cause = cause.partition(" Including non-PyTorch")[0].rstrip(".")

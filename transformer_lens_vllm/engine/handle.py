@@ -19,6 +19,8 @@ from .buffers import OWN_PAGES_BYTES, plain_copy
 from .decoding import Decoding
 from .job import Job
 
+_NO_EVENTS = "Only a generation that streams has events."
+
 
 class LocalHandle:
     """The `JobHandle` of a job on the local engine. Its tensors are the very buffers that the ranks wrote to."""
@@ -37,13 +39,18 @@ class LocalHandle:
         return self._assemble()
 
     def events(self) -> AsyncIterator[TokenEvent]:
-        raise ValueError("Only a generation that streams has events.")
+        raise ValueError(_NO_EVENTS)
+
+    def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
+        raise ValueError(_NO_EVENTS)
+
+    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
+        raise ValueError(_NO_EVENTS)
 
     def cancel(self) -> None:
         self._job.cancel()
 
     def discard(self) -> None:
-        """Cancel, and give the buffers back even if a cycle of references keeps this handle."""
         self.cancel()
         outputs = self._job.outputs
 
@@ -60,7 +67,6 @@ class LocalHandle:
 
     @property
     def n_finished(self) -> int:
-        """Of its prompts."""
         return self._job.n_finished
 
     def _assemble(self) -> JobResult:
@@ -136,7 +142,6 @@ class GenerationHandle(LocalHandle):
             yield [self._event(prompt, index) for index in indices]
 
     def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
-        """A capture's sites, or its readout's parts, at positions that an event has passed. They may be views."""
         capture, buffers = self._spec.captures[number], self._job.outputs[number].buffers
         first = self._job.plan.captures[number].first_rows[prompt] - capture.positions[prompt].start
         rows = {name: x[first + start : first + stop] for name, x in buffers.items()}

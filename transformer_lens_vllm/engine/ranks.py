@@ -19,15 +19,11 @@ from vllm.utils.network_utils import get_ip
 from .._utils.pages import Pages
 from .._utils.version import __version__
 from ..protocol import wire
-from ..protocol.backend import Spans
+from ..protocol.backend import EngineDeadError, Spans
 from ..protocol.overlay import OverlayError
 from .errors import out_of_memory
 from .internals.core import Core
 from .internals.isolation import Isolation
-
-
-class EngineDeadError(RuntimeError):
-    """The engine has stopped, and the bridge cannot be used again."""
 
 
 class Failure(NamedTuple):

@@ -1,6 +1,7 @@
-"""All that the bridge asks of whatever runs the model."""
+"""All that a bridge or a server asks of whatever runs the model."""
 
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, Protocol
 
 from jaxtyping import Float, Shaped
@@ -25,6 +26,14 @@ StopReason = Literal["length", "stop_token", "stop_string", "stopping_criteria",
 
 IN_HOOK = "A hook cannot run or close its own bridge, which is waiting for that hook. It may read weights."
 CLOSED = "This bridge is closed."
+
+
+class EngineDeadError(RuntimeError):
+    """The engine has stopped, and the bridge cannot be used again."""
+
+
+class RankError(RuntimeError):
+    """A rank could not do what one job asked of it, and the engine goes on."""
 
 
 class Logprobs(Struct, array_like=True):
@@ -82,6 +91,22 @@ class StepCounts(Struct):
     piecewise: int = 0
 
 
+class Usage(Struct, frozen=True):
+    """The prompts that vLLM's scheduler holds at one moment."""
+
+    running: int
+    waiting: int
+    # A share, from 0 to 1.
+    kv_cache: float
+
+
+class TokenizerFiles(Struct, frozen=True):
+    """The checkpoint's tokenizer as a zip archive; or None, and why there is none."""
+
+    archive: bytes | None
+    why_none: str
+
+
 class WeightUpdate(Struct, frozen=True):
     """New values for whole weights, by name."""
 
@@ -103,6 +128,14 @@ class WeightUpdate(Struct, frozen=True):
 class JobHandle(Protocol):
     """A job that was submitted. Its result can be taken once, by `result` or by awaiting the handle."""
 
+    @property
+    def done(self) -> Future[Any]:
+        """Set once the job is over, however it ended. From then on, `result` does not wait."""
+
+    @property
+    def n_finished(self) -> int:
+        """Of its prompts."""
+
     def result(self, on_progress: Callable[[int], None] | None = None) -> JobResult:
         """Block, or raise the job's error. `on_progress` is told now and then how many prompts have finished."""
 
@@ -111,7 +144,16 @@ class JobHandle(Protocol):
     def events(self) -> AsyncIterator[TokenEvent]:
         """The tokens of a generation that streams, until the job is over."""
 
+    def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
+        """In place of `events`: those of one prompt that arrived together."""
+
+    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Shaped[Tensor, "pos ..."]]:
+        """A capture's sites, or its readout's parts, at positions that an event has passed. They may be views."""
+
     def cancel(self) -> None: ...
+
+    def discard(self) -> None:
+        """Cancel, and free the job's memory even if a cycle of references keeps this handle."""
 
 
 class Backend(Protocol):
@@ -123,8 +165,13 @@ class Backend(Protocol):
     tokenizer: PreTrainedTokenizerBase | None
     why_no_tokenizer: str
 
-    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> JobHandle:
-        """Validate a job and start it. With `blocking`, hooks run on the thread that waits in `result`."""
+    def submit(
+        self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False, is_validated: bool = False
+    ) -> JobHandle:
+        """Start a job. With `blocking`, hooks run on the thread that waits in `result`.
+
+        The job is validated on the engine's side, unless a caller on that side has run `validate_job` and says so.
+        """
 
     def weight(self, name: str) -> Shaped[Tensor, "..."] | None:
         """A whole weight, which may be the model's own memory. None for a bias that the model lacks."""
@@ -142,6 +189,16 @@ class Backend(Protocol):
         """Whether a job is waiting for code that this thread runs."""
 
     def step_counts(self) -> StepCounts: ...
+
+    def usage(self) -> Usage: ...
+
+    def check_health(self) -> None:
+        """Raise if the engine has stopped or lost a worker. Otherwise an idle one learns of that from its next job."""
+
+    def tokenizer_files(self) -> TokenizerFiles: ...
+
+    def engine_config(self) -> Any:
+        """vLLM's `VllmConfig`, from which its routes are built. Alone here, it is not plain data."""
 
     def is_closed(self) -> bool: ...
 

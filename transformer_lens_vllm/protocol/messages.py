@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from .backend import JobResult, TokenEvent
+from .backend import JobResult, TokenEvent, TokenizerFiles
 from .model_info import ModelInfo
 from .spec import JobSpec
 
 # Raise the number with any change to these or to what they hold, since a field that one side lacks would be dropped.
-PREFIX = "/lens/1"
+PREFIX = "/lens/2"
 NO_GRADIENTS = "A server computes no gradients. Use from_pretrained, or run under torch.no_grad()."
 READ_ONLY = "a server's weights are shared, so it takes no weight edits. Use `edits`, or from_pretrained"
 
@@ -20,9 +20,7 @@ class ServedModel(Struct, kw_only=True):
     info: ModelInfo
     # As JSON.
     hf_config: str
-    # The tokenizer's files, as a zip archive.
-    tokenizer: bytes | None
-    why_no_tokenizer: str
+    tokenizer: TokenizerFiles
     max_body_bytes: int
     max_waiting: int
 

@@ -95,7 +95,10 @@ def _encode(message: object) -> tuple[bytes, list[torch.Tensor]]:
         tensors.append(tensor.detach().contiguous().cpu())
         return msgspec.msgpack.Ext(_TENSOR, msgspec.msgpack.encode((dtype_name(tensor.dtype), list(tensor.shape))))
 
-    return msgspec.msgpack.encode(message, enc_hook=describe), tensors
+    try:
+        return msgspec.msgpack.encode(message, enc_hook=describe), tensors
+    except OverflowError:
+        raise ValueError("This call holds a whole number that does not fit in 64 bits.") from None
 
 
 def _decode(head: bytes | memoryview, room: float = float("inf")) -> tuple[Any, list[torch.Tensor]]:

@@ -17,11 +17,10 @@ from msgspec.structs import replace
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
-from ..protocol.backend import CLOSED, IN_HOOK, Callback, StepCounts, WeightUpdate
+from ..protocol.backend import CLOSED, IN_HOOK, Callback, StepCounts, TokenizerFiles, Usage, WeightUpdate
 from ..protocol.messages import NO_GRADIENTS, READ_ONLY, ServedModel
 from ..protocol.model_info import B_U, W_U
 from ..protocol.spec import JobSpec
-from ..protocol.validation import validate_job
 from .client import Client
 from .handle import RemoteHandle
 from .session import Session
@@ -44,8 +43,9 @@ class RemoteBackend:
         self.hf_config = kind.from_dict(settings)
         # TransformerLens loads the tokenizer again from its folder.
         self._folder = TemporaryDirectory(prefix="tl-vllm-")
-        self.why_no_tokenizer = served.why_no_tokenizer
-        self.tokenizer = None if served.tokenizer is None else self._load_tokenizer(served.tokenizer)
+        self._tokenizer_files = served.tokenizer
+        self.why_no_tokenizer = served.tokenizer.why_none
+        self.tokenizer = self._load_tokenizer(served.tokenizer.archive)
         self._session = Session(self._client, served.max_body_bytes, arrival)
         # Half of what a key may have under way, which leaves room for its other notebooks.
         self._threads = ThreadPoolExecutor(max(min(_CALLS_AT_ONCE, served.max_waiting // 2), 1), "tl-vllm-remote")
@@ -55,12 +55,14 @@ class RemoteBackend:
         self._kept: dict[str, Tensor | None] = {}
         self._is_closed = False
 
-    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> RemoteHandle:
+    def submit(
+        self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False, is_validated: bool = False
+    ) -> RemoteHandle:
+        """The server validates every job, and its refusal is the job's error."""
         if self.is_in_hook():
             raise RuntimeError(IN_HOOK)
         if spec.gradients:
             raise NotImplementedError(NO_GRADIENTS)
-        validate_job(spec, self.info, len(callbacks))
         with self._lock:
             self._require_open()
             handle = RemoteHandle(self._session, spec, callbacks, None if blocking else self._threads)
@@ -94,6 +96,20 @@ class RemoteBackend:
         self._require_open()
         return self._client.ask("GET", "/step-counts", StepCounts)
 
+    def usage(self) -> Usage:
+        self._require_open()
+        return self._client.ask("GET", "/usage", Usage)
+
+    def check_health(self) -> None:
+        # A server answers this only while its engine lives.
+        self.step_counts()
+
+    def tokenizer_files(self) -> TokenizerFiles:
+        return self._tokenizer_files
+
+    def engine_config(self) -> Any:
+        raise NotImplementedError("A server does not tell its vLLM config, which holds its paths and its Hub token.")
+
     def is_closed(self) -> bool:
         return self._is_closed
 
@@ -111,7 +127,9 @@ class RemoteBackend:
         if self._is_closed:
             raise RuntimeError(CLOSED)
 
-    def _load_tokenizer(self, archive: bytes) -> PreTrainedTokenizerBase | None:
+    def _load_tokenizer(self, archive: bytes | None) -> PreTrainedTokenizerBase | None:
+        if archive is None:
+            return None
         ZipFile(BytesIO(archive)).extractall(self._folder.name)
         # Some families' tokenizers are chosen by the model's config.
         self.hf_config.save_pretrained(self._folder.name)

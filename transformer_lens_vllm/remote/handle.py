@@ -16,6 +16,7 @@ from ..protocol.spec import JobSpec
 from .session import Session
 
 _SECONDS_BETWEEN_REPORTS = 0.2
+_CANCELLED = "The call was cancelled."
 
 
 class RemoteHandle:
@@ -26,11 +27,11 @@ class RemoteHandle:
     ) -> None:
         self._session, self._spec, self._callbacks = session, spec, callbacks
         self._has_thread = threads is not None
-        self._done: Future[JobResult] = Future()
+        self.done: Future[JobResult] = Future()
         # Only `fail` may end it early.
-        self._done.set_running_or_notify_cancel()
+        self.done.set_running_or_notify_cancel()
         self._socket: socket.socket | None = None
-        self._n_finished = 0
+        self.n_finished = 0
         self._events: Feed[TokenEvent] = Feed()
         if threads is not None:
             threads.submit(self._run)
@@ -38,32 +39,46 @@ class RemoteHandle:
     def result(self, on_progress: Callable[[int], None] | None = None) -> JobResult:
         if not self._has_thread:
             self._run(on_progress)
-        while wait([self._done], _SECONDS_BETWEEN_REPORTS).not_done:
+        while wait([self.done], _SECONDS_BETWEEN_REPORTS).not_done:
             if on_progress is not None:
-                on_progress(self._n_finished)
-        return self._done.result()
+                on_progress(self.n_finished)
+        return self.done.result()
 
     def __await__(self) -> Generator[Any, None, JobResult]:
         try:
-            return (yield from asyncio.wrap_future(self._done).__await__())
+            return (yield from asyncio.wrap_future(self.done).__await__())
         except BaseException:
             self.cancel()
             raise
 
     def events(self) -> AsyncIterator[TokenEvent]:
-        return self._events.until(self._done)
+        return self._events.until(self.done)
+
+    async def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
+        async for event in self.events():
+            yield [event]
+
+    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
+        raise NotImplementedError("A running job's rows stay on the server. Stream the capture, or take the result.")
 
     def cancel(self) -> None:
-        self.fail(RuntimeError("The call was cancelled."))
+        self.fail(RuntimeError(_CANCELLED))
+
+    def discard(self) -> None:
+        self.cancel()
+        # A job that had finished still holds its result.
+        cancelled: Future[JobResult] = Future()
+        cancelled.set_exception(RuntimeError(_CANCELLED))
+        self.done = cancelled
 
     def fail(self, error: BaseException) -> None:
         """The first error is the one that the caller gets. The server drops a job whose connection has ended."""
         with suppress(InvalidStateError):
-            self._done.set_exception(error)
+            self.done.set_exception(error)
         self._hang_up_if_done()
 
     def _hang_up_if_done(self) -> None:
-        if self._done.done() and self._socket is not None:
+        if self.done.done() and self._socket is not None:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -72,7 +87,7 @@ class RemoteHandle:
         self._hang_up_if_done()
 
     def _run(self, on_progress: Callable[[int], None] | None = None) -> None:
-        if self._done.done():
+        if self.done.done():
             return
         try:
             with closing(self._session.run(self._spec, self._callbacks, self._on_open)) as replies:
@@ -80,13 +95,13 @@ class RemoteHandle:
                     if isinstance(reply, Token):
                         self._events.add(self._placed_event(reply.event))
                     elif isinstance(reply, Progress):
-                        self._n_finished = reply.n_finished
+                        self.n_finished = reply.n_finished
                         if on_progress is not None:
                             on_progress(reply.n_finished)
                     else:
                         result = reply.result
             result.captures = [self._placed(number, tensors) for number, tensors in enumerate(result.captures)]
-            self._done.set_result(result)
+            self.done.set_result(result)
         except BaseException as error:
             self.fail(error)
 

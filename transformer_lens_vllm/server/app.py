@@ -8,10 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from .._utils.version import __version__
-from ..engine.backend import LocalBackend
-from ..engine.ranks import EngineDeadError
 from ..lens.calls.readouts import BoundReadout
 from ..lens.context import BridgeContext
+from ..protocol.backend import EngineDeadError
 from ..protocol.sites import FLAGS
 from ..protocol.spec import GenerationSpec, SamplerSpec
 from . import bridge_routes, openai_routes
@@ -31,14 +30,13 @@ from .uploads import Uploads
 
 async def make_app(context: BridgeContext, settings: ServerSettings, catalogue: Catalogue) -> FastAPI:
     backend = context.backend
-    assert isinstance(backend, LocalBackend)
-    backend.engine.owns_process = True
     # Requests name each hook that they want, so none needs turning on.
     vars(context.cfg).update(dict.fromkeys(FLAGS.values(), True))
     _check_fit(catalogue, context)
     # FastAPI's pages of documentation would load scripts from other hosts.
     app = FastAPI(title="tl-vllm", version=__version__, docs_url=None, redoc_url=None)
-    app.state.context, app.state.catalogue = context, catalogue
+    app.state.context = context
+    app.state.catalogue = catalogue
     app.state.jobs = Jobs(backend, settings.limits, settings.loras)
     app.state.uploads = Uploads(settings.limits.max_upload_bytes)
     app.state.metrics = Metrics(app.state.jobs, settings.model_name)
@@ -46,9 +44,9 @@ async def make_app(context: BridgeContext, settings: ServerSettings, catalogue: 
     app.add_api_route("/health", _health)
     app.include_router(openai_routes.router)
     app.include_router(bridge_routes.router)
-    engine_config = backend.engine.runtime.configuration.vllm
-    config = frontend_config(engine_config, backend.info.limits.n_ctx, settings.generation_config)
-    await attach_frontend(app, LensEngineClient(backend, config), settings, [settings.model_name, *catalogue.presets])
+    config = frontend_config(backend.engine_config(), backend.info.limits.n_ctx, settings.generation_config)
+    model_names = [settings.model_name, *catalogue.presets]
+    await attach_frontend(app, LensEngineClient(backend, config), settings, model_names)
     for kind in (RequestError, HTTPException, EngineDeadError, ClientDisconnect):
         app.add_exception_handler(kind, _reply_with_error)
     app.add_middleware(Guard, api_keys=settings.api_keys, limits=settings.limits)

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from ..engine.handle import LocalHandle
 from ..protocol import wire
 from ..protocol.messages import NO_GRADIENTS, Done, Failure, JobRequest, Progress, Reply, Token
 from ..protocol.model_info import ModelInfo
@@ -34,7 +33,7 @@ class BridgeJob:
             spec = group.admit(replace(request.spec, captures=captures), request.n_callbacks)
             callbacks = client.of(spec, request.n_callbacks, info) if client else []
         self._streams = spec.generation is not None and spec.generation.streams
-        self._handle: LocalHandle = group.submit(spec, callbacks)
+        self._handle = group.submit(spec, callbacks)
 
     async def replies(self) -> AsyncIterator[Reply]:
         handle = self._handle

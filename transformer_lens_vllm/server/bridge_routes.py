@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request, Response, WebSocket, WebSocketDisconnect
 from torch import Tensor
 
 from .._utils.hints import nearest
-from ..engine.ranks import EngineDeadError
 from ..protocol import wire
+from ..protocol.backend import EngineDeadError
 from ..protocol.messages import PREFIX, Failure, Question
 from ..protocol.readouts import ReadoutWeights
 from .bridge_jobs import BridgeJob
@@ -31,6 +31,11 @@ async def model(request: Request) -> Response:
 @router.get("/step-counts")
 async def step_counts(request: Request) -> Response:
     return _reply(await asyncio.to_thread(request.app.state.jobs.backend.step_counts))
+
+
+@router.get("/usage")
+async def usage(request: Request) -> Response:
+    return _reply(request.app.state.jobs.backend.usage())
 
 
 @router.get("/weights/{name}")

@@ -10,9 +10,7 @@ from http import HTTPStatus
 from msgspec.structs import replace
 
 from .._utils.hints import nearest
-from ..engine.backend import LocalBackend
-from ..engine.handle import LocalHandle
-from ..protocol.backend import Callback
+from ..protocol.backend import Backend, Callback, JobHandle
 from ..protocol.spec import Capture, JobSpec
 from ..protocol.validation import validate_job
 from .catalogue import SERVED
@@ -24,7 +22,7 @@ from .sizes import captured_bytes
 class Jobs:
     """Counts users' requests, from any thread. A refusal is a `RequestError`, which has its HTTP status."""
 
-    def __init__(self, backend: LocalBackend, limits: ServerLimits, loras: Mapping[str, str]) -> None:
+    def __init__(self, backend: Backend, limits: ServerLimits, loras: Mapping[str, str]) -> None:
         """`loras` has the folder of each adapter that requests may name."""
         self.backend = backend
         self.limits = limits
@@ -39,9 +37,10 @@ class Jobs:
         if self.is_draining:
             raise RequestError("The server is shutting down.", HTTPStatus.SERVICE_UNAVAILABLE)
         with self._lock:
-            what, status = "This key would have {} requests under way", HTTPStatus.TOO_MANY_REQUESTS
-            require_within(self.limits, "max_waiting", self._open[user] + 1, what, status, "Try again later")
-            self._open[user] += 1
+            n_open = self._open[user] + 1
+            what = "This key would have {} requests under way"
+            require_within(self.limits, "max_waiting", n_open, what, HTTPStatus.TOO_MANY_REQUESTS, "Try again later")
+            self._open[user] = n_open
             return JobGroup(self, user, next(self._groups))
 
     def release(self, user: str) -> None:
@@ -53,7 +52,8 @@ class Jobs:
             return self._open.total()
 
     def check_prompts(self, n_prompts: int) -> None:
-        what, status = "The request has {} prompts", HTTPStatus.UNPROCESSABLE_ENTITY
+        what = "The request has {} prompts"
+        status = HTTPStatus.UNPROCESSABLE_ENTITY
         require_within(self.limits, "max_prompts", n_prompts, what, status, "Send fewer at a time")
 
 
@@ -64,20 +64,23 @@ class JobGroup:
         self.user = user
         self._jobs = jobs
         self._number = number
-        self._handles: list[LocalHandle] = []
-        self._n_prompts = self._n_bytes = 0
+        self._handles: list[JobHandle] = []
+        self._n_prompts = 0
+        self._n_bytes = 0
         self._is_closed = False
         self._lock = threading.Lock()
 
     def admit(self, spec: JobSpec, n_callbacks: int = 0) -> JobSpec:
-        """Check a job and count it towards the limits. Returns it as it is to be submitted."""
-        jobs, info = self._jobs, self._jobs.backend.info
+        """Validate a job, which nothing does again, and count it towards the limits. Returns what to submit."""
+        jobs = self._jobs
+        info = jobs.backend.info
         self._n_prompts += len(spec.prompts)
         jobs.check_prompts(self._n_prompts)
         with refusing_bad_input():
             validate_job(spec, info, n_callbacks)
             self._n_bytes += captured_bytes(spec, info)
-        what, status = "The request would capture at least {} bytes", HTTPStatus.UNPROCESSABLE_ENTITY
+        what = "The request would capture at least {} bytes"
+        status = HTTPStatus.UNPROCESSABLE_ENTITY
         remedy = "Ask for fewer hooks, positions, prompts or new tokens"
         require_within(jobs.limits, "max_capture_bytes", self._n_bytes, what, status, remedy)
         return replace(
@@ -88,11 +91,11 @@ class JobGroup:
             group=self._number,
         )
 
-    def submit(self, admitted: JobSpec, callbacks: Sequence[Callback] = ()) -> LocalHandle:
+    def submit(self, admitted: JobSpec, callbacks: Sequence[Callback] = ()) -> JobHandle:
         """It allocates the results, so call it off the event loop."""
         try:
             with refusing_bad_input():
-                handle = self._jobs.backend.submit(admitted, callbacks)
+                handle = self._jobs.backend.submit(admitted, callbacks, is_validated=True)
         except MemoryError as error:
             raise RequestError(str(error), HTTPStatus.TOO_MANY_REQUESTS) from error
         with self._lock:
@@ -105,7 +108,8 @@ class JobGroup:
     def close(self) -> None:
         """Cancel whatever still runs, and free the results."""
         with self._lock:
-            was_closed, self._is_closed = self._is_closed, True
+            was_closed = self._is_closed
+            self._is_closed = True
         if not was_closed:
             self._jobs.release(self.user)
         while self._handles:
@@ -120,7 +124,8 @@ class JobGroup:
         return replace(capture, readout=replace(readout, weights=weights))
 
     def _folder(self, name: str) -> str:
-        if name not in (loras := self._jobs.loras):
+        loras = self._jobs.loras
+        if name not in loras:
             raise RequestError(
                 f"This server has no LoRA adapter {name!r}. Adapters are named at its start, with --lora NAME=FOLDER. "
                 + nearest(name, loras)

@@ -11,8 +11,10 @@ class Metrics:
     """The gauges cover every route. The counters and times are of the OpenAI routes' choices."""
 
     def __init__(self, jobs: Jobs, model_name: str) -> None:
-        self._labels = labels = {"model_name": model_name, "engine": "0"}
-        names, usage = list(labels), jobs.backend.engine.runtime.loop.usage
+        labels = {"model_name": model_name, "engine": "0"}
+        names = list(labels)
+        usage = jobs.backend.usage
+        self._labels = labels
         gauges = {
             "vllm:num_requests_running": ("Prompts in the engine's batch.", lambda: usage().running),
             "vllm:num_requests_waiting": ("Prompts in the scheduler's queue.", lambda: usage().waiting),
@@ -24,13 +26,10 @@ class Metrics:
         self._prompt_tokens = Counter("vllm:prompt_tokens", "Tokens of prompts.", names).labels(**labels)
         self._new_tokens = Counter("vllm:generation_tokens", "Tokens generated.", names).labels(**labels)
         self._finished = Counter("vllm:request_success", "Choices finished.", [*names, "finished_reason"])
-        self._first, self._whole = (
-            Histogram(f"vllm:{name}_seconds", text, names, buckets=_SECONDS).labels(**labels)
-            for name, text in (
-                ("time_to_first_token", "Until a first token."),
-                ("e2e_request_latency", "Until a last."),
-            )
-        )
+        first = Histogram("vllm:time_to_first_token_seconds", "Until a first token.", names, buckets=_SECONDS)
+        whole = Histogram("vllm:e2e_request_latency_seconds", "Until a last.", names, buckets=_SECONDS)
+        self._first = first.labels(**labels)
+        self._whole = whole.labels(**labels)
 
     def count_tokens(self, n_prompt: int, n_before: int, n_new: int, seconds: float) -> None:
         self._new_tokens.inc(n_new)

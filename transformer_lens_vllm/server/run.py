@@ -6,13 +6,14 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
 import uvloop
 
-from ..engine.backend import LocalBackend
 from ..lens.context import BridgeContext
+from ..protocol.backend import Backend, EngineDeadError
 from .app import make_app
 from .catalogue import Catalogue
 from .jobs import Jobs
@@ -39,7 +40,8 @@ class _DrainingServer(uvicorn.Server):
         self._seconds = seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._jobs.is_draining, deadline = True, time.monotonic() + self._seconds
+        self._jobs.is_draining = True
+        deadline = time.monotonic() + self._seconds
         while self._jobs.n_open() and time.monotonic() < deadline and not self.force_exit:
             await asyncio.sleep(0.05)
         self.config.timeout_graceful_shutdown = max(round(deadline - time.monotonic()), 1)
@@ -58,25 +60,34 @@ async def _serve(
     # Activations do not compress, and a client that is inside a hook may answer no ping.
     options = options | {"ws_per_message_deflate": False, "ws_ping_interval": None}
     config = uvicorn.Config(app, ws_max_size=settings.limits.max_body_bytes, **options)
-    server, backend = _DrainingServer(config, app.state.jobs, settings.drain_seconds), app.state.jobs.backend
+    server = _DrainingServer(config, app.state.jobs, settings.drain_seconds)
     # uvicorn drains, and then raises the signal again, which would end the process with its engine still open.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     # What exists by now stays, and full collections would stall every stream to walk it.
     gc.freeze()
-    watch = asyncio.create_task(_stop_with_engine(server, backend))
-    host, port = listener.getsockname()[:2]
-    url = f"{'https' if config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    watch = asyncio.create_task(_stop_with_engine(server, context.backend))
     listener.listen(config.backlog)
-    print(f"Serving {settings.model_name} at {url}", flush=True)
+    print(f"Serving {settings.model_name} at {_url_of(listener, config.is_ssl)}", flush=True)
     await server.serve([listener])
     watch.cancel()
-    backend.engine.raise_if_stopped()
+    if context.backend.is_closed():
+        # For the cause.
+        context.backend.check_health()
 
 
-async def _stop_with_engine(server: uvicorn.Server, backend: LocalBackend) -> None:
-    while not backend.is_closed():
-        await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
-        backend.engine.check_workers()
+def _url_of(listener: socket.socket, is_ssl: bool) -> str:
+    host, port = listener.getsockname()[:2]
+    if ":" in host:
+        host = f"[{host}]"
+    scheme = "https" if is_ssl else "http"
+    return f"{scheme}://{host}:{port}"
+
+
+async def _stop_with_engine(server: uvicorn.Server, backend: Backend) -> None:
+    with suppress(EngineDeadError):
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+            backend.check_health()
     # Time for whoever watches /health to see it fail.
     await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
     server.should_exit = True

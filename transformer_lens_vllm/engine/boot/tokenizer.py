@@ -1,11 +1,15 @@
 """A checkpoint's tokenizer, if it has one."""
 
+import shutil
 import string
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import AutoTokenizer, MistralConfig, PreTrainedTokenizerBase
 from vllm.config import ModelConfig
+
+from ...protocol.backend import TokenizerFiles
 
 _TOKENIZER_FILES = ("*token*", "*vocab*", "*tekken*", "*.model")
 
@@ -35,6 +39,18 @@ def load_tokenizer(model: ModelConfig) -> tuple[PreTrainedTokenizerBase | None, 
         # TransformerLens loads it again with these.
         tokenizer.init_kwargs["mistral_format"] = True
     return tokenizer, ""
+
+
+def tokenizer_files(model: ModelConfig) -> TokenizerFiles:
+    # A bridge's own has been through TransformerLens, which changes it again if it sees it twice.
+    tokenizer, why_none = load_tokenizer(model)
+    if tokenizer is None:
+        return TokenizerFiles(None, why_none)
+    with TemporaryDirectory() as folder:
+        files = Path(folder) / "tokenizer"
+        tokenizer.save_pretrained(files)
+        archive = shutil.make_archive(str(files), "zip", files)
+        return TokenizerFiles(Path(archive).read_bytes(), why_none)
 
 
 def _require_vocabulary(tokenizer: PreTrainedTokenizerBase) -> None:

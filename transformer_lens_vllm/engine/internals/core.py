@@ -27,6 +27,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.abstract import Executor
 
 from ..._utils.wrapping import replaced, wrap
+from ...protocol.backend import Usage
 from ...protocol.ranks import KEY
 from ..boot.stages import Stage
 from ..job import Request
@@ -80,16 +81,6 @@ class Load:
     requests: int = 0
     step_tokens: int = 0
     kv_blocks: int = 0
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What vLLM's scheduler holds at one moment."""
-
-    running: int
-    waiting: int
-    # A share, from 0 to 1.
-    kv_cache: float
 
 
 class Core:

@@ -23,7 +23,7 @@ from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from ...lens.calls.sampling import Sampling, SamplingArguments
 from ...protocol.backend import Backend, Logprobs, TokenEvent
-from ..choices import CURRENT, Choices, Prompt
+from ..choices import CURRENT, CheckedPrompt, Choices
 from ..errors import RequestError, refusing_bad_input
 
 # These concern only the text, which vLLM's output processor makes.
@@ -38,7 +38,8 @@ class LensEngineClient:
     """As much of vLLM's `EngineClient` as the routes that we serve use."""
 
     def __init__(self, backend: Backend, config: VllmConfig) -> None:
-        self.vllm_config, self.model_config = config, config.model_config
+        self.vllm_config = config
+        self.model_config = config.model_config
         self.renderer = renderer_from_config(config)
         self.input_processor = InputProcessor(config, self.renderer)
         self._backend = backend
@@ -64,17 +65,20 @@ class LensEngineClient:
             raise RequestError("This server takes text and token ids, and no images, audio or embeddings.")
         with refusing_bad_input():
             sampling = self._sampling(params, options)
+        # The engine does this too, on parameters of its own. Here it refuses a request before the reply has begun.
         request = self.input_processor.process_inputs(request_id, prompt, params, supported_tasks=("generate",))
         self.input_processor.assign_request_id(request)
         checked = request.sampling_params
         # By now it has the checkpoint's own stop tokens.
         stops = frozenset({*checked.stop_token_ids, checked.eos_token_id} - {None})
-        choices, lora = CURRENT.get(), lora_request and lora_request.lora_name
+        choices = CURRENT.get()
+        lora = lora_request and lora_request.lora_name
         sampling = replace(sampling, stop_tokens=stops)
-        indices = choices.add(Prompt(request.prompt_token_ids, sampling, lora, request.cache_salt))
+        indices = choices.add(CheckedPrompt(request.prompt_token_ids, sampling, lora, request.cache_salt))
         processor = OutputProcessor(self.renderer.tokenizer, **{_STATS_ARGUMENT: False})
         text = extract_prompt_components(self.model_config, prompt)[0]
-        parent, streams = ParentRequest(request) if len(indices) > 1 else None, []
+        parent = ParentRequest(request) if len(indices) > 1 else None
+        streams = []
         for number, index in enumerate(indices):
             own = copy.copy(request)
             if parent:
@@ -88,7 +92,8 @@ class LensEngineClient:
         for name in _OF_TEXT:
             setattr(of_tokens, name, getattr(self._defaults, name))
         sampling = Sampling.of(SamplingArguments(), of_tokens, self._backend.info)
-        if not (grammar := sampling.sampler.structured_outputs):
+        grammar = sampling.sampler.structured_outputs
+        if not grammar:
             return sampling
         reasoning = {name: options.get(name) for name in ("reasoning_ended", "reasoning_parser_kwargs")}
         grammar = msgspec.structs.replace(grammar, **reasoning)
@@ -107,7 +112,8 @@ async def _outputs(
     async for events in choices.events(index, one_by_one=bool(request.sampling_params.stop)):
         core_output = _core_output(events, request)
         processed = _process(texts, core_output, [each.logprobs for each in events if each.logprobs])
-        if is_last := events[-1].is_last or bool(processed.reqs_to_abort):
+        is_last = events[-1].is_last or bool(processed.reqs_to_abort)
+        if is_last:
             is_cut = core_output.finish_reason == FinishReason.LENGTH and not core_output.stop_reason
             await choices.finish(index, "length" if is_cut else "stop")
         for output in processed.request_outputs:
@@ -131,15 +137,18 @@ def _process(texts: OutputProcessor, output: EngineCoreOutput, logprobs: list[Lo
 
 
 def _core_output(events: list[TokenEvent], request: EngineCoreRequest) -> EngineCoreOutput:
-    output, params = EngineCoreOutput(request.request_id, [each.token for each in events]), request.sampling_params
-    if of_prompt := events[0].prompt_logprobs:
+    output = EngineCoreOutput(request.request_id, [each.token for each in events])
+    params = request.sampling_params
+    of_prompt = events[0].prompt_logprobs
+    if of_prompt:
         output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.from_numpy, _arrays(of_prompt)))
     event = events[-1]
     if event.stop_reason == "stop_when":
         # With STOP, vLLM would take the last token for an end marker, and leave its text out.
         output.finish_reason, output.stop_reason = FinishReason.LENGTH, event.stop_reason
     elif event.is_last:
-        is_eos, is_stop = event.token == params.eos_token_id, event.token in params.stop_token_ids
+        is_eos = event.token == params.eos_token_id
+        is_stop = event.token in params.stop_token_ids
         output.finish_reason = FinishReason.STOP if is_eos or is_stop else FinishReason.LENGTH
         output.stop_reason = event.token if is_stop and not is_eos else None
     return output
