@@ -1,37 +1,22 @@
 """A backend that lets nothing through but bytes, in front of the real one."""
 
 import copy
-from collections import deque
 from typing import Any
 
 import pytest
 import torch
 
 from transformer_lens_vllm import VLLMBridge
-from transformer_lens_vllm.protocol import wire
 from transformer_lens_vllm.protocol.backend import JobResult, StepCounts, TokenEvent, WeightUpdate
 from transformer_lens_vllm.protocol.model_info import ModelInfo
 from transformer_lens_vllm.protocol.spec import JobSpec
+from transformer_lens_vllm.transport import wire
 
 from .support import SERVERS
 
 
-class Frames(deque):
-    """The part of a connection that the wire uses."""
-
-    def send_bytes(self, data):
-        self.append(bytes(data))
-
-    recv_bytes = deque.popleft
-
-    def recv_bytes_into(self, page):
-        page[:] = self.popleft()
-
-
 def through_bytes(message, kind=Any):
-    frames = Frames()
-    wire.send(frames, message)
-    return wire.receive(frames, kind)
+    return wire.parse(b"".join(wire.pieces(message)), kind)
 
 
 def _on(device, value):

@@ -18,10 +18,11 @@ from msgspec.structs import replace
 
 from transformer_lens_vllm import VLLMBridge, edits, patching, readouts
 from transformer_lens_vllm.harvest import Harvest
-from transformer_lens_vllm.protocol import wire
-from transformer_lens_vllm.protocol.messages import PREFIX, JobRequest, Question, Reply
 from transformer_lens_vllm.protocol.ops import CallbackOp
-from transformer_lens_vllm.remote.client import Client
+from transformer_lens_vllm.transport import rank_messages, wire
+from transformer_lens_vllm.transport.client import Client
+from transformer_lens_vllm.transport.messages import PREFIX, HasUpload, ReadWeight, Request, RunJob
+from transformer_lens_vllm.transport.web import WebCarrier
 
 from .saes import random_sae
 from .serving import running_server, wait_until
@@ -145,7 +146,8 @@ def test_a_wrong_url_or_key_says_so(server, remote):
     ]:
         with pytest.raises(error, match=message):
             VLLMBridge.connect(url, key)
-    with pytest.raises(PermissionError), Client(server.url, "three").web_socket("/jobs", lambda _: None):
+    with_hooks = RunJob(example_specs(remote)[1], 1)
+    with pytest.raises(PermissionError), WebCarrier(server.url, "three").exchange(with_hooks, None):
         pytest.fail("the WebSocket opened")
     remote.close()
     with pytest.raises(RuntimeError, match="closed"):
@@ -162,7 +164,7 @@ def test_keys_share_no_prefixes_or_uploads_and_each_keeps_its_own(server, remote
         return bridge.step_counts.tokens - before
 
     def uploaded(key):
-        return [Client(server.url, key).ask("GET", f"/uploads/{probe._op.weights.key}", bool) for probe in probes]
+        return [Client(WebCarrier(server.url, key)).ask(HasUpload(probe._op.weights.key)) for probe in probes]
 
     with VLLMBridge.connect(server.url, "two") as other:
         assert [n_run(remote), n_run(remote), n_run(other)] == [150, 150 % 32, 150]
@@ -271,7 +273,7 @@ ODD += [[], [0], [1, 1], [0, 600, None], {}, torch.ones(1, 1, 128), torch.ones(0
 
 
 def test_no_job_gives_a_server_error_or_harms_the_next(server, remote, llama_oracle):
-    encodings = [b"".join(wire.pieces(JobRequest(spec, 0))) for spec in example_specs(remote)]
+    encodings = [b"".join(wire.pieces(RunJob(spec, 0))) for spec in example_specs(remote)]
     statuses = []
 
     @settings(max_examples=800)
@@ -288,13 +290,14 @@ def test_no_job_gives_a_server_error_or_harms_the_next(server, remote, llama_ora
         if random.random() < 0.1:
             at = random.randrange(len(data))
             data = data[:at] + random.randbytes(random.randrange(3)) + data[at + random.choice([1, len(data)]) :]
-        reply = http.post("/uploads" if random.random() < 0.03 else "/jobs", content=data)
+        reply = http.post("/Upload" if random.random() < 0.03 else "/RunJob", content=data)
         assert reply.status_code < 500, reply.text
         statuses.append(reply.status_code)
 
     with httpx.Client(base_url=server.url + PREFIX, headers={"Authorization": "Bearer one"}, timeout=60) as http:
         send()
-        assert [http.get(f"/weights/{name}").status_code for name in ("nothing", "%00", "..%2Fx")] == [422, 422, 404]
+        for name in ("nothing", "\0", "../x"):
+            assert http.post("/ReadWeight", content=b"".join(wire.pieces(ReadWeight(name)))).status_code == 422
     assert statuses.count(200) > 80 and statuses.count(422) > 80
     assert_close(remote(TOKENS), llama_oracle(TOKENS))
 
@@ -302,11 +305,71 @@ def test_no_job_gives_a_server_error_or_harms_the_next(server, remote, llama_ora
 @pytest.mark.parametrize("answer", [torch.ones(12, 3), torch.ones(12, 128).long(), "text", [True]], ids=range(4))
 def test_an_answer_that_is_not_the_hooks_rows_fails_the_job_alone(server, remote, llama_oracle, answer):
     spec = replace(example_specs(remote)[1], writes={PRE: [CallbackOp(0)]})
-    client = Client(server.url, "one")
-    with client.web_socket("/jobs", lambda _: None) as socket:
-        socket.send(JobRequest(spec, 1), 10**6)
-        replies = iter(lambda: client.receive(socket.readinto, Reply), None)
-        next(reply for reply in replies if isinstance(reply, Question))
-        socket.send(answer, 10**6)
-        assert "must answer with" in next(reply for reply in replies if hasattr(reply, "message")).message
+    client = Client(WebCarrier(server.url, "one"))
+    with pytest.raises(ValueError, match="must answer with"):
+        client.ask(RunJob(spec, 1), lambda reply: answer)
     assert_close(remote(TOKENS), llama_oracle(TOKENS))
+
+
+def test_the_server_takes_no_request_that_is_meant_for_ranks(server, remote, llama_oracle):
+    kinds = [kind for kind in Request.__subclasses__() if kind.__module__ == rank_messages.__name__]
+    write = rank_messages.WriteShard("blocks.1.mlp.W_out", torch.zeros_like(llama_oracle.W_out[1]), False)
+    body = b"".join(wire.pieces(write))
+    with httpx.Client(base_url=server.url + PREFIX, headers={"Authorization": "Bearer one"}) as http:
+        assert {http.post(f"/{kind.__name__}", content=body).status_code for kind in kinds} == {404}
+        assert http.post("/ReadWeight", content=body).status_code == 422
+    assert_close(remote(TOKENS), llama_oracle(TOKENS))
+
+
+def test_a_request_that_is_not_counted_must_be_small(server):
+    client = Client(WebCarrier(server.url, "one"))
+    with pytest.raises(ValueError, match="65,536 bytes"):
+        client.ask(HasUpload("0" * 2**16))
+    assert client.ask(HasUpload("0")) is False
+
+
+def test_a_job_is_refused_in_the_same_words_as_by_a_local_backend(remote, llama):
+    spec = example_specs(remote)[1]
+    errors = []
+    for bridge in (remote, llama):
+        with pytest.raises(ValueError, match="its first layer") as caught:
+            bridge._context.backend.submit(replace(spec, first_layer=99), (), True).result()
+        errors.append(str(caught.value))
+    assert errors[0] == errors[1]
+    with pytest.raises(ValueError, match="64 bits"):
+        remote._context.backend.submit(replace(spec, first_layer=2**70), (), True).result()
+
+
+def test_a_connected_backend_tells_its_servers_usage_and_health(server, remote):
+    backend = remote._context.backend
+    server.wait_until_idle()
+    assert backend.usage().running == 0
+
+    async def watch():
+        call = asyncio.ensure_future(remote.agenerate(random_tokens(4, 4), 500, **GREEDY))
+        await asyncio.to_thread(wait_until, lambda: backend.usage().running == 4)
+        call.cancel()
+        await asyncio.wait([call])
+
+    asyncio.run(watch())
+    server.wait_until_idle()
+    backend.check_health()
+    remote.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        backend.check_health()
+
+
+def test_a_connected_jobs_handle_gives_batches_of_events_and_can_be_discarded(remote):
+    spec = example_specs(remote)[2]
+    spec = replace(spec, generation=replace(spec.generation, streams=True))
+    handle = remote._context.backend.submit(spec)
+
+    async def streamed():
+        return [event async for batch in handle.event_batches() for event in batch]
+
+    events = asyncio.run(streamed())
+    assert handle.done.done()
+    assert [event.token for event in events if event.prompt == 1] == handle.result().generated[1] != []
+    handle.discard()
+    with pytest.raises(RuntimeError, match="cancelled"):
+        handle.result()

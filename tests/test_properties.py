@@ -1,8 +1,10 @@
 """The pure logic, on inputs that nobody thought of."""
 
-import multiprocessing
+import socket
 import threading
+from contextlib import closing
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pytest
@@ -13,10 +15,11 @@ from hypothesis import strategies as st
 from transformer_lens_vllm import edits
 from transformer_lens_vllm.engine.salts import cache_salts
 from transformer_lens_vllm.lens.text.batch import padding_of_mask
-from transformer_lens_vllm.protocol import wire
 from transformer_lens_vllm.protocol.ops import EditOp, Positions
 from transformer_lens_vllm.protocol.padding import Padding
 from transformer_lens_vllm.protocol.ranks import RankCapture, RankPlan
+from transformer_lens_vllm.transport import wire
+from transformer_lens_vllm.transport.sockets import SocketChannel
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.rows import Rows
 
@@ -106,12 +109,12 @@ def test_tensors_cross_the_wire_in_pages_bit_for_bit(shape, dtype):
         if shape
         else torch.ones((), dtype=dtype)
     )
-    ours, theirs = multiprocessing.Pipe()
-    sender = threading.Thread(target=wire.send, args=(ours, {"rows": [tensor, None]}))
-    with pytest.MonkeyPatch.context() as patch:
+    ours, theirs = map(SocketChannel, socket.socketpair())
+    sender = threading.Thread(target=ours.send, args=({"rows": [tensor, None]},))
+    with closing(ours), closing(theirs), pytest.MonkeyPatch.context() as patch:
         patch.setattr(wire, "PAGE_BYTES", 7)
         sender.start()
-        received, nothing = wire.receive(theirs)["rows"]
+        received, nothing = theirs.receive(Any)["rows"]
         sender.join()
     assert nothing is None and received.dtype == dtype and torch.equal(received, tensor)
 

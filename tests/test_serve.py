@@ -15,6 +15,8 @@ import transformers
 
 from transformer_lens_vllm import VLLMBridge, edits
 from transformer_lens_vllm.cli import main
+from transformer_lens_vllm.transport import wire
+from transformer_lens_vllm.transport.messages import DescribeModel, path_of
 
 from .ranks import workers
 from .serving import decoded, running_server, wait_until
@@ -81,9 +83,13 @@ def test_a_stream_joins_to_the_reply(client):
 
 def test_only_health_needs_no_key(server):
     assert httpx.get(f"{server.url}/health").status_code == 200
-    for path in ("/metrics", "/v1/models", "/openapi.json", "/lens/2/model"):
+    for path in ("/metrics", "/v1/models", "/openapi.json"):
         assert httpx.get(server.url + path).status_code == 401
         assert httpx.get(server.url + path, headers={"Authorization": "Bearer one"}).status_code == 200
+    url = server.url + path_of(DescribeModel)
+    body = b"".join(wire.pieces(DescribeModel()))
+    assert httpx.post(url, content=body).status_code == 401
+    assert httpx.post(url, content=body, headers={"Authorization": "Bearer one"}).status_code == 200
 
 
 @pytest.mark.parametrize("field", ["use_beam_search", "temprature"])

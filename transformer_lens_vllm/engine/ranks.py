@@ -1,32 +1,33 @@
-"""The client's links to the ranks: direct calls to one in this process, private connections to others."""
+"""An engine's links to its ranks: plain calls to one in this process, and private connections to others."""
 
-import builtins
 import secrets
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing
 from functools import partial
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, Listener
 from typing import Any, NamedTuple, Protocol
 
-import msgspec
 import torch
+from msgspec.structs import astuple
 from vllm.utils.network_utils import get_ip
 
 from .._utils.pages import Pages
 from .._utils.version import __version__
-from ..protocol import wire
-from ..protocol.backend import EngineDeadError, Spans
+from ..protocol.backend import CLOSED, EngineDeadError, Spans
 from ..protocol.overlay import OverlayError
+from ..transport import sockets
+from ..transport.client import Client
+from ..transport.messages import Failure, Question, Request, Value
+from ..transport.rank_messages import CanShare, FailJob, ReportCrash
+from ..transport.server import Handlers, Server
+from ..transport.sockets import Hello, SocketChannel
 from .errors import out_of_memory
 from .internals.core import Core
 from .internals.isolation import Isolation
 
 
-class Failure(NamedTuple):
+class Crash(NamedTuple):
     """Why a rank's step failed, which ends its process. The first to fail takes the others with it."""
 
     time: float
@@ -41,77 +42,69 @@ class RankListener(Protocol):
 
 
 class LocalRank:
-    """The one rank of an engine that runs in this process."""
+    """The one rank of an engine that runs in this process. Requests go to its handlers as they are."""
 
-    def __init__(self, rank: Any, listener: RankListener, isolation: Isolation) -> None:
+    def __init__(self, rank: Any, handlers: Handlers, listener: RankListener, isolation: Isolation) -> None:
         def ask_user(job: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
             with isolation.suspended():
                 return listener.serve_hook(job, hook, spans, rows)
 
-        rank.ask_user, rank.direct.between_steps = ask_user, isolation.while_running
+        rank.ask_user = ask_user
+        rank.direct.between_steps = isolation.while_running
         rank.on_job_error = partial(listener.fail_job, 0)
         self.number = 0
         self.shares_memory = True
-        self.failure: Failure | None = None
+        self.failure: Crash | None = None
         self._rank = rank
+        self._handlers = handlers
 
-    def call(self, method: str, *args: Any, returns: Any = None) -> Any:
-        if self._rank is None:
-            raise EngineDeadError("This bridge is closed.")
-        return getattr(self._rank, method)(*args)
+    def call(self, request: Request[Value]) -> Value:
+        handlers = self._handlers
+        if not handlers:
+            raise EngineDeadError(CLOSED)
+        return handlers[type(request)](*astuple(request))
 
     def disconnect(self) -> None:
         self._rank = None
+        self._handlers = {}
 
 
 class RemoteRank:
-    """A rank in another process."""
+    """A rank in another process. It is the server on one connection, and the client on the other."""
 
-    def __init__(self, number: int, commands: Connection, hooks: Connection, listener: RankListener) -> None:
+    def __init__(self, number: int, commands: SocketChannel, hooks: SocketChannel, listener: RankListener) -> None:
         self.number = number
         self.shares_memory = False
-        self.failure: Failure | None = None
+        self.failure: Crash | None = None
         self._commands = commands
-        self._lock = threading.Lock()
+        self._client = Client(commands, partial(_error_of, number))
         # Requests run on a thread of their own, so that Ctrl-C cannot leave a reply half read.
         self._requests = ThreadPoolExecutor(1, thread_name_prefix="tl-vllm-rank")
         threading.Thread(target=self._serve_hooks, args=(hooks, listener), name="tl-vllm-hooks", daemon=True).start()
 
-    def call(self, method: str, *args: Any, returns: Any = None) -> Any:
-        """`returns` names the Struct that the reply is, which arrives as plain data."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
+    def call(self, request: Request[Value]) -> Value:
         try:
-            problem, reply = (
-                self._requests.submit(self._ask, method, args).result() if on_main_thread else self._ask(method, args)
-            )
-        except (EOFError, OSError) as error:
+            if threading.current_thread() is threading.main_thread():
+                return self._requests.submit(self._client.ask, request).result()
+            return self._client.ask(request)
+        except ConnectionError as error:
             raise EngineDeadError(f"The worker of rank {self.number} has died. Boot a new bridge.") from error
-        if problem == "OutOfMemoryError":
-            raise out_of_memory(self.number, reply, "Pass fewer or shorter prompts, or drop earlier results")
-        if problem:
-            kind = getattr(builtins, problem) if problem in ("NotImplementedError", "MemoryError") else RuntimeError
-            raise kind(f"Rank {self.number}: {reply}")
-        return msgspec.convert(reply, returns) if returns else reply
-
-    def _ask(self, method: str, args: tuple[Any, ...]) -> Any:
-        with self._lock:
-            wire.send(self._commands, (method, args))
-            return wire.receive(self._commands)
-
-    def _serve_hooks(self, connection: Connection, listener: RankListener) -> None:
-        with connection, suppress(EOFError, OSError):
-            while True:
-                kind, *message = wire.receive(connection)
-                if kind == "failure":
-                    self.failure = Failure(time.monotonic(), f"Rank {self.number}: {message[0]}")
-                elif kind == "job error":
-                    listener.fail_job(self.number, *message)
-                wire.send(connection, listener.serve_hook(*message) if kind == "hook" else None)
-                del message
 
     def disconnect(self) -> None:
         self._commands.close()
         self._requests.shutdown(wait=False)
+
+    def _serve_hooks(self, channel: SocketChannel, listener: RankListener) -> None:
+        handlers: Handlers = {
+            Question: listener.serve_hook,
+            FailJob: partial(listener.fail_job, self.number),
+            ReportCrash: self._note_crash,
+        }
+        with closing(channel):
+            Server(handlers).serve(channel)
+
+    def _note_crash(self, cause: str) -> None:
+        self.failure = Crash(time.monotonic(), f"Rank {self.number}: {cause}")
 
 
 Link = LocalRank | RemoteRank
@@ -119,6 +112,26 @@ Link = LocalRank | RemoteRank
 
 def connect(core: Core, listener: RankListener, isolation: Isolation) -> list[Link]:
     """Check that our worker runs on every rank, and link to each."""
+    hosts = _greet(core)
+    executor = core.config.parallel_config.distributed_executor_backend
+    if executor == "uni":
+        rank, handlers = core.ask_workers("lens_rank")[0]
+        return [LocalRank(rank, handlers, listener, isolation)]
+    own_host = get_ip()
+    on_this_host = [executor == "mp" or host == own_host for host in hosts]
+    tcp_host = None if all(on_this_host) else own_host
+    channels = sockets.accept(2 * len(hosts), tcp_host, partial(core.ask_workers, "lens_connect"))
+    ranks = []
+    for number in range(len(hosts)):
+        commands = channels[Hello(number, "commands")]
+        hooks = channels[Hello(number, "hooks")]
+        ranks.append(RemoteRank(number, commands, hooks, listener))
+    _find_shared_memory([rank for rank in ranks if on_this_host[rank.number]])
+    return list(ranks)
+
+
+def _greet(core: Core) -> list[str]:
+    """Each rank's host."""
     try:
         greetings = sorted(core.ask_workers("lens_hello"))
     except Exception as error:
@@ -131,45 +144,7 @@ def connect(core: Core, listener: RankListener, isolation: Isolation) -> list[Li
             )
         if problem:
             raise OverlayError(f"Rank {rank}: {problem}")
-    backend = core.config.parallel_config.distributed_executor_backend
-    if backend == "uni":
-        return [LocalRank(core.ask_workers("lens_rank")[0], listener, isolation)]
-    own_host = get_ip()
-    on_this_host = [backend == "mp" or greeting[3] == own_host for greeting in greetings]
-    connections = _accept(core, len(greetings), None if all(on_this_host) else own_host)
-    ranks = [
-        RemoteRank(n, connections[n, "commands"], connections[n, "hooks"], listener) for n in range(len(greetings))
-    ]
-    _find_shared_memory([rank for rank, is_here in zip(ranks, on_this_host, strict=True) if is_here])
-    return list(ranks)
-
-
-def _accept(core: Core, n_ranks: int, host: str | None) -> dict[tuple[int, str], Connection]:
-    """Listen only until every rank is in. The socket's folder is this user's alone, and both ends prove a fresh key."""
-    key = secrets.token_bytes(32)
-    connections: dict[tuple[int, str], Connection] = {}
-
-    def accept_all(listener: Listener) -> None:
-        while len(connections) < 2 * n_ranks:
-            try:
-                connection = listener.accept()
-            except (AuthenticationError, EOFError, ConnectionError):
-                continue
-            except OSError:
-                return
-            wire.send_at_once(connection)
-            rank, purpose = wire.receive(connection)
-            connections[rank, purpose] = connection
-
-    with (
-        tempfile.TemporaryDirectory(prefix="tl-vllm-") as folder,
-        Listener((host, 0) if host else f"{folder}/socket", backlog=2 * n_ranks, authkey=key) as listener,
-    ):
-        accepting = threading.Thread(target=accept_all, args=(listener,), daemon=True)
-        accepting.start()
-        core.ask_workers("lens_connect", listener.address, key)
-        accepting.join()
-    return connections
+    return [greeting[3] for greeting in greetings]
 
 
 def _find_shared_memory(ranks: list[RemoteRank]) -> None:
@@ -181,6 +156,16 @@ def _find_shared_memory(ranks: list[RemoteRank]) -> None:
     try:
         pages.mapping[: len(secret)] = secret
         for rank in ranks:
-            rank.shares_memory = rank.call("can_share", pages.handle(), secret)
+            rank.shares_memory = rank.call(CanShare(pages.handle(), secret))
     finally:
         pages.close()
+
+
+def _error_of(rank: int, failure: Failure) -> Exception:
+    error = failure.exception()
+    if isinstance(error, torch.OutOfMemoryError):
+        return out_of_memory(rank, failure.message, "Pass fewer or shorter prompts, or drop earlier results")
+    message = f"Rank {rank}: {failure.message}"
+    if isinstance(error, NotImplementedError | MemoryError):
+        return type(error)(message)
+    return RuntimeError(message)

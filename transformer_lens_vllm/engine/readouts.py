@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ..protocol.model_info import ModelInfo
 from ..protocol.ranks import RankPlan
 from ..protocol.readouts import OutputHead, ReadoutWeights
+from ..transport.rank_messages import AddReadout, MakeRoomForReadouts
 
 if TYPE_CHECKING:
     from .ranks import Link
@@ -35,7 +36,8 @@ class ReadoutUpload:
                     self._of_rank.setdefault(number, {})[weights.key] = weights
 
     def send_to(self, rank: "Link") -> None:
-        if needed := self._of_rank.get(rank.number):
+        needed = self._of_rank.get(rank.number)
+        if needed:
             sizes = {key: weights.nbytes for key, weights in needed.items()}
-            for key in rank.call("make_room_for_readouts", sizes, self._limit):
-                rank.call("add_readout", key, needed[key].tensors)
+            for key in rank.call(MakeRoomForReadouts(sizes, self._limit)):
+                rank.call(AddReadout(key, needed[key].tensors))

@@ -14,6 +14,7 @@ from ..protocol.logits import Unembedding, Unembeddings
 from ..protocol.model_info import B_U, W_E, W_U
 from ..protocol.readouts import ReadoutWeights
 from ..protocol.spec import JobSpec
+from ..transport.rank_messages import ReadShard, ResetWeights, WriteShard
 from .engine import Engine
 from .loop import RankTask
 
@@ -37,7 +38,9 @@ class EngineWeights:
     def weight(self, name: str) -> Tensor | None:
         if name not in (W_U, B_U):
             return self._gather(name)
-        if name not in (kept := self._kept):
+        # `forget` may replace it meanwhile.
+        kept = self._kept
+        if name not in kept:
             kept[name] = self._gather(name)
         return kept[name]
 
@@ -75,7 +78,7 @@ class EngineWeights:
     def reset(self) -> None:
         def restore() -> None:
             for rank in self._engine.runtime.loop.ranks:
-                rank.call("reset_weights")
+                rank.call(ResetWeights())
 
         self._between_jobs(restore, 0, self._moved_logits)
         self._moved_logits = False
@@ -94,17 +97,24 @@ class EngineWeights:
 
         self._engine.require_ready()
         with self._lock:
-            self._epoch, self._n_changes = epoch, self._n_changes + 1
+            self._epoch = epoch
+            self._n_changes += 1
             spare_earlier_logits = self._unembeddings.renew() if moves_logits else lambda: None
-            done = self._last_change = self._engine.start(RankTask(work, alone=True))
+            done = self._engine.start(RankTask(work, alone=True))
+            self._last_change = done
         done.result()
 
     def _gather(self, name: str) -> Tensor | None:
         self._engine.raise_if_stopped()
         first, *others = (self._engine.runtime.loop.ranks[rank] for rank in self.info.ranks_of_weight[name])
-        tensor, axis, total = first.call("weight", name)
+        tensor, axis, total = first.call(ReadShard(name))
         if tensor is not None and total is not None and tensor.shape[axis] < total:
-            tensor = torch.cat([tensor, *(rank.call("weight", name)[0] for rank in others)], dim=axis)
+            shards = [tensor]
+            for rank in others:
+                shard, _, _ = rank.call(ReadShard(name))
+                assert shard is not None
+                shards.append(shard)
+            tensor = torch.cat(shards, dim=axis)
             # With fewer KV heads than ranks, neighbours hold the same head.
             tensor = tensor[(slice(None),) * axis + (slice(None, None, tensor.shape[axis] // total),)]
         return None if tensor is None else tensor.to(self.info.device)
@@ -119,4 +129,5 @@ class EngineWeights:
         replicas = sum(sizes) // value.shape[axis]
         starts = list(accumulate(sizes[::replicas], initial=0))
         for place, (rank, size) in enumerate(zip(ranks, sizes, strict=True)):
-            runtime.loop.ranks[rank].call("set_weight", name, value.narrow(axis, starts[place // replicas], size), tied)
+            shard = value.narrow(axis, starts[place // replicas], size)
+            runtime.loop.ranks[rank].call(WriteShard(name, shard, tied))

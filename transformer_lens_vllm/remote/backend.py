@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from tempfile import TemporaryDirectory
 from typing import Any
-from urllib.parse import quote
 from weakref import WeakSet
 from zipfile import ZipFile
 
@@ -18,10 +17,19 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
 from ..protocol.backend import CLOSED, IN_HOOK, Callback, StepCounts, TokenizerFiles, Usage, WeightUpdate
-from ..protocol.messages import NO_GRADIENTS, READ_ONLY, ServedModel
 from ..protocol.model_info import B_U, W_U
 from ..protocol.spec import JobSpec
-from .client import Client
+from ..transport.client import Client
+from ..transport.messages import (
+    NO_GRADIENTS,
+    READ_ONLY,
+    CountSteps,
+    DescribeModel,
+    DigestAdapter,
+    ReadUsage,
+    ReadWeight,
+)
+from ..transport.web import WebCarrier
 from .handle import RemoteHandle
 from .session import Session
 
@@ -33,22 +41,22 @@ class RemoteBackend:
     """A connection to `tl-vllm serve`. Results and weights arrive on `device`."""
 
     def __init__(self, url: str, api_key: str | None, device: str | torch.device) -> None:
-        self._client = Client(url, api_key)
+        carrier = WebCarrier(url, api_key)
+        self._client = Client(carrier)
         arrival = str(torch.empty(0, device=device).device)
-        served: ServedModel = self._client.ask("GET", "/model", ServedModel)
+        served = self._client.ask(DescribeModel())
+        carrier.max_body_bytes = served.max_body_bytes
         self.info = replace(served.info, device=arrival)
-        settings = json.loads(served.hf_config)
-        # A checkpoint's own code never runs here.
-        kind = CONFIG_MAPPING[name] if (name := settings.get("model_type")) in CONFIG_MAPPING else PretrainedConfig
-        self.hf_config = kind.from_dict(settings)
+        self.hf_config = _load_config(served.hf_config)
         # TransformerLens loads the tokenizer again from its folder.
         self._folder = TemporaryDirectory(prefix="tl-vllm-")
         self._tokenizer_files = served.tokenizer
         self.why_no_tokenizer = served.tokenizer.why_none
         self.tokenizer = self._load_tokenizer(served.tokenizer.archive)
-        self._session = Session(self._client, served.max_body_bytes, arrival)
+        self._session = Session(self._client, arrival)
         # Half of what a key may have under way, which leaves room for its other notebooks.
-        self._threads = ThreadPoolExecutor(max(min(_CALLS_AT_ONCE, served.max_waiting // 2), 1), "tl-vllm-remote")
+        n_threads = min(_CALLS_AT_ONCE, served.max_waiting // 2)
+        self._threads = ThreadPoolExecutor(max(n_threads, 1), "tl-vllm-remote")
         self._handles: WeakSet[RemoteHandle] = WeakSet()
         # Reentrant, because a garbage collection may close the backend at any moment.
         self._lock = threading.RLock()
@@ -73,8 +81,9 @@ class RemoteBackend:
         self._require_open()
         if name in self._kept:
             return self._kept[name]
-        value = self._client.ask("GET", f"/weights/{quote(name, safe='')}", Any)
-        value = None if value is None else value.to(self.info.device)
+        value = self._client.ask(ReadWeight(name))
+        if value is not None:
+            value = value.to(self.info.device)
         if name in (W_U, B_U):
             self._kept[name] = value
         return value
@@ -87,18 +96,18 @@ class RemoteBackend:
 
     def adapter_digest(self, location: str) -> str:
         self._require_open()
-        return self._client.ask("GET", f"/adapters?name={quote(location, safe='')}", str)
+        return self._client.ask(DigestAdapter(location))
 
     def is_in_hook(self) -> bool:
         return self._session.is_in_hook()
 
     def step_counts(self) -> StepCounts:
         self._require_open()
-        return self._client.ask("GET", "/step-counts", StepCounts)
+        return self._client.ask(CountSteps())
 
     def usage(self) -> Usage:
         self._require_open()
-        return self._client.ask("GET", "/usage", Usage)
+        return self._client.ask(ReadUsage())
 
     def check_health(self) -> None:
         # A server answers this only while its engine lives.
@@ -117,7 +126,8 @@ class RemoteBackend:
         if wait and self.is_in_hook():
             raise RuntimeError(IN_HOOK)
         with self._lock:
-            self._is_closed, self._kept = True, {}
+            self._is_closed = True
+            self._kept = {}
             for handle in list(self._handles):
                 handle.fail(RuntimeError(CLOSED))
         self._threads.shutdown(wait)
@@ -138,3 +148,12 @@ class RemoteBackend:
         except (ValueError, ImportError) as error:
             self.why_no_tokenizer = f"the server's tokenizer does not load here ({' '.join(str(error).split())})"
             return None
+
+
+def _load_config(text: str) -> PretrainedConfig:
+    """A checkpoint's own code never runs here."""
+    settings = json.loads(text)
+    model_type = settings.get("model_type")
+    if model_type in CONFIG_MAPPING:
+        return CONFIG_MAPPING[model_type].from_dict(settings)
+    return PretrainedConfig.from_dict(settings)

@@ -4,15 +4,15 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from concurrent.futures import Executor, Future, InvalidStateError, wait
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from .._utils.feed import Feed
 from ..protocol.backend import Callback, JobResult, TokenEvent
-from ..protocol.messages import Progress, Token
 from ..protocol.spec import JobSpec
+from ..transport.messages import Progress, Token
 from .session import Session
 
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -25,7 +25,9 @@ class RemoteHandle:
     def __init__(
         self, session: Session, spec: JobSpec, callbacks: Sequence[Callback], threads: Executor | None
     ) -> None:
-        self._session, self._spec, self._callbacks = session, spec, callbacks
+        self._session = session
+        self._spec = spec
+        self._callbacks = callbacks
         self._has_thread = threads is not None
         self.done: Future[JobResult] = Future()
         # Only `fail` may end it early.
@@ -87,19 +89,18 @@ class RemoteHandle:
         self._hang_up_if_done()
 
     def _run(self, on_progress: Callable[[int], None] | None = None) -> None:
+        def on_news(news: Progress | Token) -> None:
+            if isinstance(news, Token):
+                self._events.add(self._placed_event(news.event))
+                return
+            self.n_finished = news.n_finished
+            if on_progress is not None:
+                on_progress(news.n_finished)
+
         if self.done.done():
             return
         try:
-            with closing(self._session.run(self._spec, self._callbacks, self._on_open)) as replies:
-                for reply in replies:
-                    if isinstance(reply, Token):
-                        self._events.add(self._placed_event(reply.event))
-                    elif isinstance(reply, Progress):
-                        self.n_finished = reply.n_finished
-                        if on_progress is not None:
-                            on_progress(reply.n_finished)
-                    else:
-                        result = reply.result
+            result = self._session.run(self._spec, self._callbacks, on_news, self._on_open)
             result.captures = [self._placed(number, tensors) for number, tensors in enumerate(result.captures)]
             self.done.set_result(result)
         except BaseException as error:

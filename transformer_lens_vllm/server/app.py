@@ -14,6 +14,7 @@ from ..protocol.backend import EngineDeadError
 from ..protocol.sites import FLAGS
 from ..protocol.spec import GenerationSpec, SamplerSpec
 from . import bridge_routes, openai_routes
+from .bridge_requests import bridge_server
 from .catalogue import Catalogue
 from .errors import RequestError, error_response
 from .guard import Guard
@@ -23,9 +24,7 @@ from .jobs import Jobs
 from .lens_plan import LensPlan
 from .metrics import Metrics
 from .schema import Lens
-from .served_model import describe_served
 from .settings import ServerSettings
-from .uploads import Uploads
 
 
 async def make_app(context: BridgeContext, settings: ServerSettings, catalogue: Catalogue) -> FastAPI:
@@ -38,9 +37,8 @@ async def make_app(context: BridgeContext, settings: ServerSettings, catalogue: 
     app.state.context = context
     app.state.catalogue = catalogue
     app.state.jobs = Jobs(backend, settings.limits, settings.loras)
-    app.state.uploads = Uploads(settings.limits.max_upload_bytes)
     app.state.metrics = Metrics(app.state.jobs, settings.model_name)
-    app.state.served_model = describe_served(backend, settings)
+    app.state.bridge_server = bridge_server(app.state.jobs, settings)
     app.add_api_route("/health", _health)
     app.include_router(openai_routes.router)
     app.include_router(bridge_routes.router)

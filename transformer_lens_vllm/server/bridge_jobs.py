@@ -1,17 +1,15 @@
-"""A connected bridge's job: from its bytes to the engine, and the messages that go back."""
+"""A connected bridge's job: from its request to the engine, and the messages that go back."""
 
 import asyncio
 from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from ..protocol import wire
-from ..protocol.messages import NO_GRADIENTS, Done, Failure, JobRequest, Progress, Reply, Token
 from ..protocol.model_info import ModelInfo
 from ..protocol.readouts import ReadoutWeights
 from ..protocol.spec import Capture, JobSpec
+from ..transport.messages import NO_GRADIENTS, Done, Failure, Progress, Reply, Token
 from .callbacks import ClientCallbacks
-from .errors import refusing_bad_input
 from .jobs import JobGroup
 from .uploads import Uploads
 
@@ -22,16 +20,20 @@ class BridgeJob:
     """Making one submits it, which takes a while for a large job. So do that off the event loop."""
 
     def __init__(
-        self, data: bytes, group: JobGroup, info: ModelInfo, uploads: Uploads, client: ClientCallbacks | None
+        self,
+        spec: JobSpec,
+        n_callbacks: int,
+        group: JobGroup,
+        info: ModelInfo,
+        uploads: Uploads,
+        client: ClientCallbacks | None,
     ) -> None:
-        with refusing_bad_input():
-            request: JobRequest = wire.parse(data, JobRequest)
-            if request.n_callbacks and client is None:
-                raise ValueError("A job with Python hooks must come over the WebSocket.")
-            _refuse_what_is_local(request.spec, info)
-            captures = [_on_server(each, group.user, uploads) for each in request.spec.captures]
-            spec = group.admit(replace(request.spec, captures=captures), request.n_callbacks)
-            callbacks = client.of(spec, request.n_callbacks, info) if client else []
+        if n_callbacks and client is None:
+            raise ValueError("A job with Python hooks must come over the WebSocket.")
+        _refuse_what_is_local(spec, info)
+        captures = [_on_server(each, group.user, uploads) for each in spec.captures]
+        spec = group.admit(replace(spec, captures=captures), n_callbacks)
+        callbacks = client.of(spec, n_callbacks, info) if client else []
         self._streams = spec.generation is not None and spec.generation.streams
         self._handle = group.submit(spec, callbacks)
 
@@ -42,7 +44,10 @@ class BridgeJob:
                 async for event in handle.events():
                     yield Token(event)
             done = asyncio.wrap_future(handle.done)
-            while not (await asyncio.wait([done], timeout=_SECONDS_BETWEEN_REPORTS))[0]:
+            while True:
+                await asyncio.wait([done], timeout=_SECONDS_BETWEEN_REPORTS)
+                if done.done():
+                    break
                 yield Progress(handle.n_finished)
             last: Reply = await asyncio.to_thread(self._finish)
         except Exception as error:
@@ -70,13 +75,14 @@ def _refuse_what_is_local(spec: JobSpec, info: ModelInfo) -> None:
 
 
 def _on_server(capture: Capture, user: str, uploads: Uploads) -> Capture:
-    capture, readout = replace(capture, device="cpu"), capture.readout
+    capture = replace(capture, device="cpu")
+    readout = capture.readout
     if readout is None:
         return capture
-    weights = named = readout.weights
-    if named is not None:
+    weights = readout.weights
+    if weights is not None:
         # A key is never taken on trust.
-        weights = ReadoutWeights.of(named.tensors) if named.tensors else uploads.get(user, named.key)
+        weights = ReadoutWeights.of(weights.tensors) if weights.tensors else uploads.get(user, weights.key)
         if weights is None:
             raise ValueError(
                 "A readout's weights have been dropped, because a key's uploads together must fit in this server's "

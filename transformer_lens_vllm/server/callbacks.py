@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from ..protocol.backend import Callback
-from ..protocol.messages import Question
 from ..protocol.model_info import ModelInfo
 from ..protocol.ops import CallbackOp
 from ..protocol.spec import JobSpec
+from ..transport.messages import Question
 
 # A client's answer, and the tensor that it was shown -> what the engine is given.
 _Check = Callable[[Any, Tensor], Any]
@@ -29,16 +29,19 @@ class ClientCallbacks:
 
     def of(self, spec: JobSpec, n_callbacks: int, info: ModelInfo) -> list[Callback]:
         """For a valid spec."""
-        uses: list[tuple[int, _Check]] = [
-            (write.callback, _rows if info.sites[site].writable and not write.keeps_values else _nothing)
-            for site, writes in spec.writes.items()
-            for write in writes
-            if isinstance(write, CallbackOp)
-        ]
-        if generation := spec.generation:
-            uses += [(number, _alike) for number in generation.logits_callbacks.values()]
-            uses += [] if generation.stop_callback is None else [(generation.stop_callback, _flags)]
-        if len(checks := dict(uses)) < len(set(uses)):
+        uses: set[tuple[int, _Check]] = set()
+        for site, writes in spec.writes.items():
+            for write in writes:
+                if isinstance(write, CallbackOp):
+                    may_write = info.sites[site].writable and not write.keeps_values
+                    uses.add((write.callback, _rows if may_write else _nothing))
+        generation = spec.generation
+        if generation:
+            uses.update((number, _alike) for number in generation.logits_callbacks.values())
+            if generation.stop_callback is not None:
+                uses.add((generation.stop_callback, _flags))
+        checks = dict(uses)
+        if len(checks) < len(uses):
             raise ValueError("This job cannot run: it uses one callback in two ways.")
         return [partial(self._ask, number, checks.get(number, _nothing)) for number in range(n_callbacks)]
 
@@ -54,12 +57,12 @@ class ClientCallbacks:
             if self._answer is not None:
                 self._answer.set_result(None)
 
-    def _ask(self, number: int, check: _Check, first: Any, x: Tensor) -> Any:
+    def _ask(self, number: int, check: _Check, places: Any, x: Tensor) -> Any:
         answer: Future[Any] = Future()
         self._answer = answer
         if not self._has_left:
             # A copy, because after a timeout the same memory may hold another user's rows.
-            self._send(Question(number, (first, x.to("cpu", copy=True))))
+            self._send(Question(0, number, places, x.to("cpu", copy=True)))
             try:
                 answer.result(self._timeout)
             except TimeoutError:

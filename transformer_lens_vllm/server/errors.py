@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from starlette.responses import JSONResponse
 
-from ..protocol.messages import Failure
+from ..transport.messages import Failure
 from .settings import ServerLimits, flag_of
 
 
@@ -27,7 +27,8 @@ class RequestError(ValueError):
 
 def require_within(limits: ServerLimits, name: str, amount: int, what: str, status: int, remedy: str) -> None:
     """`what` says what was asked for, with `{}` for the amount."""
-    if amount > (most := getattr(limits, name)):
+    most = getattr(limits, name)
+    if amount > most:
         asked = what.format(f"{amount:,}")
         raise RequestError(f"{asked}, and this server's {flag_of(name)} is {most:,}. {remedy}.", status)
 
@@ -45,7 +46,8 @@ def refusing_bad_input() -> Iterator[None]:
 
 def error_response(error: RequestError) -> JSONResponse:
     """In the form of OpenAI's errors."""
-    failure, status = error.failure(), error.status
+    failure = error.failure()
+    status = error.status
     body = {"message": failure.message, "type": failure.kind, "param": None, "code": status}
     headers = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else None
     return JSONResponse({"error": body}, status, headers)

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..protocol.messages import PREFIX
+from ..transport.messages import Upload, path_of
 from .errors import RequestError, error_response, require_within
 from .settings import ServerLimits
 
@@ -52,8 +52,9 @@ class Guard:
         return users[0]
 
     def _check_size(self, scope: Scope, size: int) -> None:
-        limit = "max_upload_bytes" if scope["path"] == f"{PREFIX}/uploads" else "max_body_bytes"
-        what, status = "The request's body has at least {} bytes", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        limit = "max_upload_bytes" if scope["path"] == path_of(Upload) else "max_body_bytes"
+        what = "The request's body has at least {} bytes"
+        status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
         require_within(self._limits, limit, size, what, status, "Send less in each request")
 
     def _counting(self, scope: Scope, receive: Receive) -> Receive:

@@ -18,6 +18,7 @@ from .._utils.version import __version__
 from .._utils.wrapping import wrap
 from ..protocol.overlay import OverlayError
 from ..protocol.ranks import KEY, BootSettings
+from ..transport.server import Handlers
 from .internals.communicator import unlink_exchange_memory
 from .internals.loading import careful_loading, fix_upstream_bugs
 from .internals.lora import add_whole_adapter
@@ -26,7 +27,7 @@ from .internals.runner import follow_steps, ieee_float32, kv_bytes, plain_sample
 from .internals.weight_check import CheckpointError
 from .layout import choose_layout
 from .rank import Rank
-from .transfer.server import RankServer
+from .transfer.server import RankServer, handlers_of
 
 # What the KV cache holds unless the user sizes it, memory allowing. The rest stays free for activations.
 _KV_TOKENS = {"cuda": 2**17, "cpu": 2**14}
@@ -108,8 +109,10 @@ class LensWorker:
         """Plain data, so that any two versions of the package can tell that they differ."""
         return self.rank, __version__, None if self._lens else self._lens_problem, get_ip()
 
-    def lens_rank(self) -> Rank | None:
-        return self._lens
+    def lens_rank(self) -> tuple[Rank, Handlers]:
+        """For an engine in this process."""
+        assert self._lens is not None
+        return self._lens, handlers_of(self._lens)
 
     def lens_connect(self, address: Any, key: bytes) -> None:
         assert self._lens is not None
