@@ -18,10 +18,12 @@ import msgspec
 import torch
 
 from .._utils.memory import return_free_memory
-from ..protocol.backend import CLOSED, IN_HOOK, StepCounts
+from ..protocol.backend import CLOSED, IN_HOOK, EngineDeadError, StepCounts
 from ..protocol.model_info import ModelInfo
 from ..protocol.overlay import Overlay, load_overlay
 from ..protocol.ranks import RankPlan, RankReport
+from ..transport.messages import CountSteps
+from ..transport.rank_messages import DescribeRank, ForgetPages, ReleaseAutogradGraph, SendGradient, TakeGradient
 from .boot import options
 from .boot.check import check_boot
 from .boot.configuration import Configuration
@@ -37,7 +39,7 @@ from .internals.isolation import THREAD_NAME, Isolation, undisturbed_process
 from .job import Job, engines_in_user_code
 from .lanes import Lanes
 from .loop import Loop, RankTask
-from .ranks import EngineDeadError, connect
+from .ranks import connect
 
 _FORKED = (
     "This process was forked from one that has a bridge, and an engine does not survive a fork. Run the model in the "
@@ -144,10 +146,10 @@ class Engine:
         places = zip(self.runtime.loop.ranks, self.runtime.info.ranks, strict=True)
         ranks = [rank for rank, place in places if place.pp_rank == stage]
 
-        def work() -> torch.Tensor:
+        def work() -> torch.Tensor | None:
             for rank in ranks:
-                rank.call("send_back", job, cut, given if rank is ranks[0] else None, resumes)
-            reached = [rank.call("gradient_reached", job) for rank in ranks]
+                rank.call(SendGradient(job, cut, given if rank is ranks[0] else None, resumes))
+            reached = [rank.call(TakeGradient(job)) for rank in ranks]
             return reached[0]
 
         self.refuse_reentry()
@@ -162,11 +164,11 @@ class Engine:
 
     def _release_graph(self, job: int) -> None:
         """A garbage collection may call this on any thread, so it takes no lock."""
-        self._inbox.put(RankTask(lambda: [rank.call("release_graph", job) for rank in self.runtime.loop.ranks]))
+        self._inbox.put(RankTask(lambda: [rank.call(ReleaseAutogradGraph(job)) for rank in self.runtime.loop.ranks]))
 
     def step_counts(self) -> StepCounts:
         self.raise_if_stopped()
-        return msgspec.structs.replace(self.runtime.loop.ranks[-1].call("counts", returns=StepCounts))
+        return msgspec.structs.replace(self.runtime.loop.ranks[-1].call(CountSteps()))
 
     def check_workers(self) -> None:
         """Stop if a worker has died. Without this, an idle engine would learn of that from its next job."""
@@ -240,13 +242,13 @@ class Engine:
         loop.ranks = connect(core, loop, isolation)
         for rank in loop.ranks:
             cleanup.callback(rank.disconnect)
-        reports = [rank.call("describe", returns=RankReport) for rank in loop.ranks]
+        reports = [rank.call(DescribeRank()) for rank in loop.ranks]
         info = describe_model(name, configuration.vllm, reports, core.capacity().step_tokens)
         sharing = [] if self._in_process else [rank for rank in loop.ranks if rank.shares_memory]
 
         def forget(inodes: list[int]) -> None:
             for rank in sharing:
-                rank.call("forget", inodes)
+                rank.call(ForgetPages(inodes))
 
         allocator = Allocator(
             info.sites, torch.device(info.device) if self._in_process else None, forget if sharing else None

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from ..protocol.backend import Spans
+from ..protocol.backend import EngineDeadError, RankError, Spans, Usage
+from ..transport.rank_messages import CloseJob, DrainRows, FlushJob, MarkSteps, OpenJob
 from .admission import Admission
 from .direct import PassError
-from .errors import RankError
-from .internals.core import Core, Usage
+from .internals.core import Core
 from .internals.sampling import RequestStep, has_broken_grammar, keep_logprobs
 from .job import NO_TOKEN, Job
-from .ranks import EngineDeadError, Link, LocalRank
+from .ranks import Link, LocalRank
 from .salts import cache_salts
 
 # Streams are read in this interpreter, and to serve more of them after each step would hold up the next.
@@ -147,7 +147,7 @@ class Loop:
         """Make sure that the rows of every step that has come back are in the job's buffers, or raise."""
         if (run := self._runs[job]).flushed_in < self._n_turns:
             for rank in run.opened_on:
-                if error := rank.call("flush", job, self._marked_in == self._n_turns):
+                if error := rank.call(FlushJob(job, self._marked_in == self._n_turns)):
                     raise RankError(f"Rank {rank.number}: {error}")
             self._collect_chunks()
             run.flushed_in = self._n_turns
@@ -185,7 +185,7 @@ class Loop:
             self._streamed_in = self._n_turns
         # This turn's tokens are those of the step in flight, which a rank in this process has launched already.
         if isinstance(rank := self.ranks[0], LocalRank) and self._core.is_busy():
-            rank.call("mark", self.are_streams_due() and any(job.outputs for job in streams))
+            rank.call(MarkSteps(self.are_streams_due() and any(job.outputs for job in streams)))
             self._marked_in = self._n_turns
 
     def _run_between_steps(self, run: _Run | RankTask) -> None:
@@ -255,7 +255,7 @@ class Loop:
             if job.readouts:
                 job.readouts.send_to(rank)
             buffers = [output.buffers for output in job.outputs] if isinstance(rank, LocalRank) else job.shared
-            if rank.call("open", job.plan, job.tensors, buffers if rank.shares_memory and not job.paged else None):
+            if rank.call(OpenJob(job.plan, job.tensors, buffers if rank.shares_memory and not job.paged else None)):
                 run.paged_on.append(rank)
             run.opened_on.append(rank)
 
@@ -328,7 +328,7 @@ class Loop:
     def _collect_chunks(self) -> None:
         for rank in self.ranks:
             if any(rank in run.paged_on for run in self._started.values()):
-                while chunks := rank.call("drain"):
+                while chunks := rank.call(DrainRows()):
                     for job_id, capture, site, rows, values in chunks:
                         if job_id in self._runs:
                             buffer = self._runs[job_id].job.outputs[capture].buffers[site]
@@ -337,7 +337,7 @@ class Loop:
     def _finish(self, run: _Run) -> None:
         job = run.job
         for rank in run.opened_on:
-            if error := rank.call("close", job.plan.id):
+            if error := rank.call(CloseJob(job.plan.id)):
                 self.fail_job(rank.number, job.plan.id, error)
         if job.direct and job.direct.graph:
             job.direct.graph.end()

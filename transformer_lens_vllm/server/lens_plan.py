@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from .. import readouts
 from ..edits import Edit
 from ..edits.positions import CheckedWhere, resolve_positions
-from ..engine.handle import GenerationHandle
 from ..lens.calls.builder import JobBuilder
 from ..lens.calls.readouts import bind_readouts
 from ..lens.context import BridgeContext
+from ..protocol.backend import JobHandle
 from ..protocol.ops import Positions
 from ..protocol.padding import Padding
 from ..protocol.sites import LOGITS
@@ -114,7 +114,7 @@ class LensPlan:
                 )
 
 
-def lens_result(handle: GenerationHandle, outputs: list[Output], start: int, stop: int, is_chunk: bool) -> Any:
+def lens_result(handle: JobHandle, outputs: list[Output], start: int, stop: int, is_chunk: bool) -> Any:
     """A choice's `lens` for these positions, which its events have passed."""
     activations = {}
     named = {}

@@ -14,7 +14,7 @@ from vllm.distributed import get_pp_group
 from ..protocol.backend import StepCounts
 from ..protocol.ranks import AuditReport, RankPlan, RankReport
 from ..protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, all_sites, split_site
-from ..protocol.wire import PAGE_BYTES
+from ..transport.wire import PAGE_BYTES
 from .audit import Audit, AuditStep
 from .direct.lane import DirectLane
 from .internals.graphs import GraphMemory, graph_rows, records_prompts

@@ -6,13 +6,15 @@ from itertools import accumulate
 
 import torch
 
+from ...protocol.backend import EngineDeadError
 from ...protocol.model_info import ModelInfo
 from ...protocol.ops import CallbackOp, Positions
 from ...protocol.overlay import OverlayError
-from ...protocol.ranks import AuditReport, RankCapture, RankPlan, RankReport
+from ...protocol.ranks import RankCapture, RankPlan, RankReport
 from ...protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, is_hook, is_module_hook, split_site
+from ...transport.rank_messages import BeginAudit, EndAudit
 from ..job import CaptureBuffers, Job, Request
-from ..ranks import EngineDeadError, Link
+from ..ranks import Link
 
 _PROBE_TOKENS = 7
 # More than one tile of any attention kernel.
@@ -31,7 +33,7 @@ def check_boot(info: ModelInfo, reports: list[RankReport], ranks: list[Link], ru
     norms = [site for site in info.sites if split_site(site)[1] in ("ln1.hook_out", "ln2.hook_out")]
     eager = probe(stream + norms, [tokens[:_PROBE_TOKENS]], eager=True, hooked=info.sites)
     for rank in ranks:
-        rank.call("begin_audit")
+        rank.call(BeginAudit())
     try:
         run(eager)
     except EngineDeadError:
@@ -132,7 +134,7 @@ def _audit_findings(info: ModelInfo, reports: list[RankReport], ranks: list[Link
     """This ends the audit."""
     findings: list[_Finding] = []
     for rank, report in enumerate(reports):
-        audit = ranks[rank].call("end_audit", returns=AuditReport)
+        audit = ranks[rank].call(EndAudit())
         for site in filter(is_hook, report.sites):
             shapes, expected = audit.fired.get(site, []), report.sites[site].token_shape(site, n_keys)
             if len(shapes) != 1:

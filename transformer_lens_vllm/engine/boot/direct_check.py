@@ -7,14 +7,13 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ...protocol.backend import Spans
+from ...protocol.backend import EngineDeadError, Spans
 from ...protocol.model_info import ModelInfo
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import DirectPlan
 from ...protocol.sites import FINAL, block_site
 from ..errors import OutOfMemoryError
 from ..job import CaptureBuffers, Job
-from ..ranks import EngineDeadError
 from .check import probe, probe_tokens
 
 _LENGTHS = (12, 5)
