@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from transformer_lens_vllm.protocol.ops import Bounds, Condition, EditOp, Positions
-from transformer_lens_vllm.protocol.ranks import RankCapture, RankPlan
+from transformer_lens_vllm.protocol.padding import Padding
+from transformer_lens_vllm.protocol.ranks import RankPlan
+from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Prompt
 from transformer_lens_vllm.worker.graph.program import EDIT_CODES, SliceProgram, TapProgram, demand_of
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.job_slice import JobSlice, Span
@@ -26,7 +28,7 @@ edits = st.builds(
     lambda kind, by_prompt, bounds, conditions, *fields: EditOp(
         kind, *fields, by_prompt=by_prompt, bounds=bounds if kind == "clamp" else None, conditions=tuple(conditions)
     ),
-    st.sampled_from([kind for kind in KINDS if kind not in ("matmul", "when")]),
+    st.sampled_from([kind for kind in KINDS if kind != "when"]),
     st.booleans(),
     st.builds(Bounds, st.sampled_from([None, 0, 2]), st.sampled_from([-np.inf, -0.5]), st.sampled_from([np.inf, 0.25])),
     st.lists(st.builds(Condition, st.sampled_from([0, 2]), st.sampled_from([-1.0, 0.5])), max_size=2),
@@ -35,6 +37,15 @@ edits = st.builds(
     st.none() | some_prompts.map(tuple),
     st.sampled_from([1.0, -0.5]),
 )
+
+
+def spec_of(lengths, **fields):
+    prompts = [Prompt([0] * length) for length in lengths]
+    return JobSpec(prompts=prompts, padding=Padding.on_side(lengths, "right"), **fields)
+
+
+def plan_of(lengths, **fields):
+    return RankPlan.of(spec_of(lengths, early_exit=False, **fields), n_layers=1)
 
 
 @st.composite
@@ -54,9 +65,10 @@ def steps(draw, decoding=False):
     slices, lengths = [], {}
     for number in range(2):
         chosen = draw(st.lists(positions | ranges, min_size=N_PROMPTS, max_size=N_PROMPTS))
-        capture = RankCapture(SITES[number:], chosen, [prompt * LENGTH for prompt in range(N_PROMPTS)])
+        capture = Capture(SITES[number:], chosen, Padding(list(map(len, chosen)), [0] * N_PROMPTS, LENGTH))
         writes = {site: draw(st.lists(edits, max_size=3) | alike_edits()) for site in SITES}
-        plan = RankPlan(id=number, prompt_lengths=[LENGTH] * N_PROMPTS, writes=writes, captures=[capture])
+        plan = plan_of([LENGTH] * N_PROMPTS, writes=writes, captures=[capture])
+        plan.id = number
         sink = BufferSink([{site: torch.zeros(N_PROMPTS * LENGTH, WIDTH) for site in SITES}], None)
         tensors = [
             random_vector(N_PROMPTS, places, WIDTH, seed=3 * number + n) for n, places in enumerate((1, LENGTH, 1))

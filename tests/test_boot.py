@@ -106,8 +106,8 @@ def test_the_boot_check_sees_decoding_that_differs_from_one_eager_pass(llama, si
 
     def run(job):
         if damaged and not job.plan.eager:
-            job.plan.writes[site] = [EditOp("scale", 0, damaged)]
-            job.tensors.append(torch.zeros(1, 1, 1))
+            job.spec.writes[site] = [EditOp("scale", 0, damaged)]
+            job.spec.tensors.append(torch.zeros(1, 1, 1))
         engine.run(job)
 
     findings = decode_findings(engine.runtime.info, random_tokens(200).tolist(), run, HAS_GPU)

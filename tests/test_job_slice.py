@@ -4,9 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_lens_vllm.protocol.ranks import RankPlan
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.job_slice import JobSlice, Span
+
+from .tap_programs import plan_of
 
 N_PROMPTS = 2
 # For each prompt of a step: whether it was preempted and starts again, and how many positions it runs.
@@ -16,7 +17,7 @@ any_step = st.dictionaries(st.integers(0, N_PROMPTS - 1), st.tuples(st.booleans(
 
 @given(st.lists(st.tuples(decoding | any_step, st.integers(1, 3), st.booleans()), min_size=2))
 def test_a_slice_moves_on_only_to_new_positions_and_the_job_counts_the_others(steps):
-    plan = RankPlan(id=0, prompt_lengths=[1] * N_PROMPTS, writes={}, captures=[])
+    plan = plan_of([1] * N_PROMPTS)
     job = RankJob(plan, [], None, (), frozenset(), torch.device("cpu"))
     job_slice, ends, seen, last = None, [0] * N_PROMPTS, set(), []
     for step, reads_tokens in ((step, reads) for step, n_times, reads in steps for _ in range(n_times)):

@@ -17,11 +17,13 @@ from transformer_lens_vllm.engine.salts import cache_salts
 from transformer_lens_vllm.lens.text.batch import padding_of_mask
 from transformer_lens_vllm.protocol.ops import EditOp, Positions
 from transformer_lens_vllm.protocol.padding import Padding
-from transformer_lens_vllm.protocol.ranks import RankCapture, RankPlan
+from transformer_lens_vllm.protocol.spec import Capture
 from transformer_lens_vllm.transport import wire
 from transformer_lens_vllm.transport.sockets import SocketChannel
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.rows import Rows
+
+from .tap_programs import plan_of, spec_of
 
 small = st.integers(0, 40)
 ends = st.none() | st.integers(-12, 12)
@@ -47,7 +49,7 @@ def test_membership_changes_only_at_boundaries(picks, position):
 def test_steps_that_share_orders_edit_alike_and_capture_to_consecutive_rows(positions, start):
     shared, own, *captured = positions
     writes = {"graph site": [EditOp("add", 0, shared)], "eager site": [EditOp("add", 0, own, prompts=(1,))]}
-    plan = RankPlan(prompt_lengths=[1, 1], writes=writes, captures=[RankCapture(["graph site"], captured, [0, 0])])
+    plan = plan_of([1, 1], writes=writes, captures=[Capture(["graph site"], captured, None)])
     job = RankJob(plan, [torch.zeros(1, 1, 1)], None, writes, frozenset(["graph site"]), torch.device("cpu"))
     for prompt, relevant in enumerate([[shared, captured[0]], [shared, own, captured[1]]]):
         n_steps = job.steps_alike(prompt, start)
@@ -94,8 +96,8 @@ def test_salts_are_equal_only_for_equal_histories(first, second, first_depth, se
         writes = {}
         for site, kind, value, position in described:
             writes.setdefault(site, []).append(EditOp(kind, value, Positions.of([position])))
-        plan = RankPlan(prompt_lengths=[3], writes=writes, depth=depth)
-        return cache_salts(plan, [torch.zeros(1, 1, 2), torch.ones(1, 1, 2)], 0), (writes, depth)
+        spec = spec_of([3], writes=writes, tensors=[torch.zeros(1, 1, 2), torch.ones(1, 1, 2)])
+        return cache_salts(spec, depth, 0), (writes, depth)
 
     (salts, history), (other_salts, other_history) = salt(first, first_depth), salt(second, second_depth)
     assert (salts == other_salts) == (history == other_history)
@@ -121,4 +123,4 @@ def test_tensors_cross_the_wire_in_pages_bit_for_bit(shape, dtype):
 
 def test_a_kind_of_write_that_the_salts_do_not_know_is_refused():
     with pytest.raises(AssertionError):
-        cache_salts(RankPlan(prompt_lengths=[3], writes={"a": [object()]}), [], 0)
+        cache_salts(spec_of([3], writes={"a": [object()]}), None, 0)

@@ -14,7 +14,7 @@ from transformer_lens_vllm.protocol import logits
 from transformer_lens_vllm.protocol.ops import Positions
 from transformer_lens_vllm.protocol.padding import Padding
 from transformer_lens_vllm.protocol.sites import LOGITS
-from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Targets
+from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Prompt, Targets
 from transformer_lens_vllm.protocol.validation import validate_job
 
 from .support import D_VOCAB, assert_close, boot_oracle, random_tokens, random_vector, relative_error
@@ -244,7 +244,7 @@ def test_bad_input_is_named(llama, prompts, completions, options, message):
 def test_a_backend_refuses_targets_that_do_not_fit(llama, change):
     def validate(capture):
         validate_job(
-            JobSpec(prompts=[[5, 6, 7]], padding=Padding([3], [0], 3), captures=[capture]), llama._context.info
+            JobSpec(prompts=[Prompt([5, 6, 7])], padding=Padding([3], [0], 3), captures=[capture]), llama._context.info
         )
 
     sound = Capture([LOGITS], [Positions(0, 2)], None, reduction="log_probs", targets=Targets([1], [5]))

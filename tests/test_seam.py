@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.protocol.ops import CallbackOp, EditOp, Positions
 from transformer_lens_vllm.protocol.padding import Padding
-from transformer_lens_vllm.protocol.spec import Capture, GenerationSpec, JobSpec, SamplerSpec
+from transformer_lens_vllm.protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, SamplerSpec
 
 from .encoding import through_bytes, through_the_wire
 from .public_api import public_api
@@ -27,7 +27,8 @@ ROOT = Path(__file__).parents[1]
 PRE, PATTERN, LOGITS = "blocks.1.hook_resid_pre", "blocks.0.attn.hook_pattern", "unembed.hook_out"
 PADDING, WHOLE = Padding.on_side([3, 2], "left"), [Positions(0, 3), Positions(0, 2)]
 CAPTURE = Capture([PRE], WHOLE, PADDING)
-SPEC = JobSpec(prompts=[[5, 6, 7], [8, 9]], padding=PADDING, tensors=[torch.ones(1, 1, 1)], captures=[CAPTURE])
+PROMPTS = [Prompt([5, 6, 7]), Prompt([8, 9])]
+SPEC = JobSpec(prompts=PROMPTS, padding=PADDING, tensors=[torch.ones(1, 1, 1)], captures=[CAPTURE])
 GENERATION = GenerationSpec(max_new_tokens=2, sampler=SamplerSpec(), seeds=[1, 2])
 
 
@@ -80,12 +81,13 @@ def test_every_class_says_what_it_is_for():
     ("change", "message"),
     [
         ({"prompts": []}, "at least one prompt"),
-        ({"prompts": [[5, 6, D_VOCAB], [8, 9]]}, "id outside"),
+        ({"prompts": [Prompt([5, 6, D_VOCAB]), PROMPTS[1]]}, "id outside"),
         ({"padding": Padding([3, 2], [0, 2], 3)}, "padding does not fit"),
         ({"loras": {2: "folder"}}, "LoRA"),
         ({"tensors": [torch.ones(3)]}, "tensors must be"),
         ({"writes": {"sampler": []}}, "no site"),
         ({"writes": {PRE: [CallbackOp(0)]}}, "no callback 0"),
+        ({"writes": {PRE: [EditOp("rotate", 0)]}}, "unknown kind 'rotate'"),
         ({"writes": {PRE: [EditOp("add", 1)]}}, "not there"),
         ({"writes": {PRE: [EditOp("add", 0, row=1)]}}, "not there"),
         ({"writes": {PRE: [EditOp("add", 0, prompts=(2,))]}}, "not there"),

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from transformer_lens_vllm.protocol.ops import Bounds, CallbackOp, EditOp, Positions, apply_edit
-from transformer_lens_vllm.protocol.ranks import RankPlan
 from transformer_lens_vllm.worker.graph.program import HIGH, NUMBER
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.job_slice import JobSlice, Span
@@ -22,6 +21,7 @@ from .tap_programs import (
     WIDTH,
     assert_does_what_the_eager_lane_does,
     part_of,
+    plan_of,
     steps,
 )
 
@@ -61,7 +61,7 @@ def test_alike_edits_of_different_prompts_run_as_one_but_never_pass_another_writ
     hook, scaled, everywhere = CallbackOp(0), replace(second, kind="scale"), replace(first, prompts=None)
     expected = [[first, second, third], [first], hook, [second], [everywhere], [third], [scaled], [first, second]]
     writes = [write for group in expected for write in (group if isinstance(group, list) else [group])]
-    plan = RankPlan(id=0, prompt_lengths=[LENGTH] * N_PROMPTS, writes={SITES[0]: writes}, captures=[])
+    plan = plan_of([LENGTH] * N_PROMPTS, writes={SITES[0]: writes})
     job = RankJob(plan, [random_vector(N_PROMPTS, 1, WIDTH)], None, SITES, frozenset(SITES), CPU)
     job_slice = JobSlice.of_spans(job, [Span(prompt, 0, LENGTH, str(prompt)) for prompt in range(N_PROMPTS)])
     assert job_slice.grouped_writes == {SITES[0]: expected}

@@ -10,7 +10,8 @@ vLLM serves requests in order of arrival. So a server's groups of jobs wait here
 from collections import Counter
 
 from .internals.core import Core, Load
-from .job import Job, Request
+from .job import Job
+from .request import Request
 
 # Each new request costs the host some time. In instalments, the device works on one while the host makes the next.
 _REQUESTS_AT_ONCE = 256
@@ -35,7 +36,9 @@ class Admission:
 
     def why_not_alone(self, requests: list[Request]) -> str | None:
         """Why these cannot move in lockstep even in an idle engine."""
-        capacity, load, n_loras = self._capacity, self._load(requests), len(_lora_names(requests))
+        capacity = self._capacity
+        load = self._load(requests)
+        n_loras = len(_lora_names(requests))
         limits = [
             ("tokens", load.step_tokens, capacity.step_tokens, "max_num_batched_tokens"),
             ("prompts", load.requests, capacity.requests, "max_num_seqs"),
@@ -57,15 +60,18 @@ class Admission:
     def is_running(self, group: int | None) -> bool:
         return group in self._requests_of
 
-    def how_many(self, job: Job, n_entered: int, lockstep_is_running: bool) -> int:
+    def how_many(self, job: Job, lockstep_is_running: bool) -> int:
         """How many more of a job's requests may enter now."""
-        waiting = job.requests if job.lockstep else job.requests[n_entered : n_entered + _REQUESTS_AT_ONCE]
-        if job.group is not None and not job.lockstep and not (waiting := self._within_share(job.group, waiting)):
+        if job.lockstep:
+            step_tokens = self._core.backlog() + self._load(job.requests).step_tokens
+            fits = step_tokens <= self._capacity.step_tokens and self._has_room(job.requests)
+            return len(job.requests) if fits else 0
+        waiting = job.requests[job.n_entered : job.n_entered + _REQUESTS_AT_ONCE]
+        if job.spec.group is not None:
+            waiting = self._within_share(job.spec.group, waiting)
+        if not waiting:
             return 0
         backlog = self._core.backlog()
-        if job.lockstep:
-            fits = backlog + self._load(waiting).step_tokens <= self._capacity.step_tokens and self._has_room(waiting)
-            return len(waiting) if fits else 0
         count = 0
         # Two steps' worth keeps the engine full, and lets the first step start before the last request is made.
         while count < len(waiting) and backlog < 2 * self._capacity.step_tokens:
@@ -73,7 +79,7 @@ class Admission:
                 break
             if lockstep_is_running and not self._has_room(waiting[: count + 1]):
                 break
-            backlog += len(waiting[count].tokens)
+            backlog += len(waiting[count].prompt.tokens)
             count += 1
         return count
 
@@ -84,7 +90,8 @@ class Admission:
         self._count(request, group, -1)
 
     def _within_share(self, group: int, waiting: list[Request]) -> list[Request]:
-        held, blocks = self._requests_of[group], self._kv_blocks_of[group]
+        held = self._requests_of[group]
+        blocks = self._kv_blocks_of[group]
         most = _GROUP_SHARE * (self._capacity.requests - self._requests + held)
         for count, request in enumerate(waiting):
             blocks += self._blocks(request)
@@ -113,11 +120,13 @@ class Admission:
         )
 
     def _load(self, requests: list[Request]) -> Load:
-        return Load(len(requests), sum(len(each.tokens) for each in requests), sum(map(self._blocks, requests)))
+        n_tokens = sum(len(request.prompt.tokens) for request in requests)
+        return Load(len(requests), n_tokens, sum(map(self._blocks, requests)))
 
     def _blocks(self, request: Request) -> int:
         # The last sampled token never runs.
-        return sum(-(-(request.most_tokens - 1) // size) for size in self._block_sizes)
+        n_run = len(request.prompt.tokens) + request.max_tokens - 1
+        return sum(-(-n_run // size) for size in self._block_sizes)
 
 
 def _lora_names(requests: list[Request]) -> set[str]:

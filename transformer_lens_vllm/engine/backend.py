@@ -24,14 +24,14 @@ from .boot.devices import check_device
 from .boot.direct_check import direct_problem
 from .boot.options import device_type
 from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer, tokenizer_files
-from .decoding import Decoding
+from .decoding import Decoding, with_decoding
 from .engine import Engine
 from .handle import GenerationHandle, LocalHandle
 from .job import Job
 from .lora import LoraRegistry
 from .lora_digest import lora_digest
-from .lowering import capture_buffers, direct_plan, forward_job, forward_requests, generation_job, rank_plan
 from .readouts import ReadoutUpload
+from .request import requests_of
 from .weights import EngineWeights
 
 
@@ -86,36 +86,26 @@ class LocalBackend:
     def _start(
         self, spec: JobSpec, callbacks: Sequence[Callback], blocking: bool, unembedding: Unembedding
     ) -> LocalHandle:
-        plan = rank_plan(spec, self.info)
-        readouts = ReadoutUpload(plan, self.info, spec.centre_logits, self._weights.for_logit_lens)
+        runtime = self.engine.runtime
         adapters = {location: self._loras.get(location) for location in set(spec.loras.values())}
         loras = {prompt: adapters[location] for prompt, location in spec.loras.items()}
-        if spec.generation is not None:
-            outputs, loop = capture_buffers(spec, self.info), self.engine.runtime.loop
-            decoding = Decoding(
-                spec, callbacks, self, unembedding, outputs, lambda: loop.flush(plan.id), loop.are_streams_due
-            )
-            job = generation_job(spec, plan, callbacks, outputs, decoding, loras)
-            job.readouts, job.streams = readouts, spec.generation.streams
-            self._submit(job, spec, blocking)
-            return GenerationHandle(spec, job, unembedding, decoding)
-        runtime = self.engine.runtime
 
         def fits_in_lockstep() -> bool:
-            return runtime.loop.admission.why_not_alone(forward_requests(spec, loras)) is None
+            return runtime.loop.admission.why_not_alone(requests_of(spec, loras)) is None
 
-        if runtime.lanes.takes_direct(spec, plan, blocking, fits_in_lockstep):
-            plan.direct = direct_plan(spec, loras)
+        is_direct = runtime.lanes.takes_direct(spec, blocking, fits_in_lockstep)
         if spec.gradients and self._why_no_gradients:
             raise NotImplementedError(f"This model has no gradients here: {self._why_no_gradients}.")
-        job = forward_job(spec, plan, callbacks, self.info, loras)
-        job.readouts = readouts
-        self._submit(job, spec, blocking)
-        return LocalHandle(spec, job, unembedding)
-
-    def _submit(self, job: Job, spec: JobSpec, blocking: bool) -> None:
-        job.cache_salt, job.group = spec.cache_salt, spec.group
+        if spec.generation is None:
+            job = Job(spec, self.info, callbacks, loras, is_direct)
+            handle = LocalHandle(spec, job, unembedding)
+        else:
+            job = Job(with_decoding(spec, callbacks), self.info, callbacks, loras)
+            decoding = Decoding(job, self, unembedding, runtime.loop)
+            handle = GenerationHandle(spec, job, unembedding, decoding)
+        job.readouts = ReadoutUpload(job.plan, self.info, spec.centre_logits, self._weights.for_logit_lens)
         self.engine.submit(job, blocking)
+        return handle
 
     @cached_property
     def _why_no_gradients(self) -> str | None:

@@ -10,8 +10,7 @@ import torch
 from .._utils.memory import require_memory
 from .._utils.pages import Pages, SharedTensor, tensor_on
 from .._utils.tensors import dtype_named, raw_bytes
-from ..protocol.model_info import SiteInfo
-from ..protocol.ranks import RankCapture
+from ..protocol.model_info import ModelInfo
 from .job import Job
 from .page_pool import PagePool, close_all, pinned_pages, shared_pages
 
@@ -21,6 +20,7 @@ _ALIGNMENT = 256
 _SMALLER_CAPTURE = (
     "Ask for less with names_filter or pos_slice, pass fewer prompts, or stream with iter_activations or harvest"
 )
+_FEWER_LOGITS = "Pass a names_filter and return_type=None or 'loss', use positions or logit_tokens, or fewer prompts"
 
 
 @dataclass
@@ -47,10 +47,10 @@ class Allocator:
     """Gives a job buffers that its ranks can write to directly, where there are such."""
 
     def __init__(
-        self, sites: dict[str, SiteInfo], worker_device: torch.device | None, forget: Callable[[list[int]], None] | None
+        self, info: ModelInfo, worker_device: torch.device | None, forget: Callable[[list[int]], None] | None
     ) -> None:
         """`worker_device` is that of a rank in this process. `forget` makes ranks that share our memory unmap pages."""
-        self._sites = sites
+        self._info = info
         self._worker_device = worker_device
         self._forget = forget
         self._pool: PagePool | None = None
@@ -61,23 +61,32 @@ class Allocator:
 
     def allocate(self, job: Job) -> None:
         """Fill in `job.outputs`, and `job.shared` if other processes can write to them."""
+        if job.spec.generation is None:
+            self._require_room_for_logits(job)
         on_host: list[BufferSpec] = []
         on_device: list[BufferSpec] = []
         needs: dict[torch.device, int] = {}
-        for number, (capture, output) in enumerate(zip(job.plan.captures, job.outputs, strict=True)):
+        for number, capture in enumerate(job.spec.captures):
+            output = job.outputs[number]
+            contents = capture.row_contents(self._info, job.spec.n_keys)
             specs = [
-                BufferSpec(number, name, (output.n_rows, *shape), dtype)
-                for name, (shape, dtype) in self._contents(capture, job.plan.width).items()
+                BufferSpec(number, name, (output.n_rows, *shape), dtype) for name, (shape, dtype) in contents.items()
             ]
-            direct = output.device.type == "cuda" and output.device == self._worker_device
-            (on_device if direct else on_host).extend(specs)
-            for device in {output.device} if direct else {output.device, torch.device("cpu")}:
+            devices = {output.device}
+            if output.device.type == "cuda" and output.device == self._worker_device:
+                on_device += specs
+            else:
+                on_host += specs
+                devices.add(torch.device("cpu"))
+            for device in devices:
                 needs[device] = needs.get(device, 0) + sum(wanted.size for wanted in specs)
         for device, size in needs.items():
-            remedy = _SMALLER_CAPTURE + (", or pass device='cpu'" if device.type == "cuda" else "")
+            remedy = _SMALLER_CAPTURE
+            if device.type == "cuda":
+                remedy += ", or pass device='cpu'"
             require_memory(size, device, "This capture", remedy, self._pool.idle_bytes if self._pool else int)
         self._allocate_plain(job, on_device, self._worker_device)
-        if on_device and job.plan.direct is None:
+        if on_device and not job.plan.is_direct:
             # The engine's stream will write to memory that kernels on the caller's may still be using.
             torch.cuda.current_stream(self._worker_device).synchronize()
         if self._pool is None or not on_host:
@@ -94,10 +103,11 @@ class Allocator:
         if self._pool is not None:
             self._pool.close()
 
-    def _contents(self, capture: RankCapture, width: int) -> dict[str, tuple[tuple[int, ...], str]]:
-        if capture.readout:
-            return capture.readout.parts(self._sites[capture.sites[0]].shape)
-        return {site: (self._sites[site].token_shape(site, width), self._sites[site].dtype) for site in capture.sites}
+    def _require_room_for_logits(self, job: Job) -> None:
+        for capture, output in zip(job.spec.captures, job.outputs, strict=True):
+            size = output.n_rows * capture.row_logit_bytes(self._info)
+            if size:
+                require_memory(size, torch.device(self._info.device), "Holding the logits", _FEWER_LOGITS)
 
     def _allocate_plain(self, job: Job, specs: list[BufferSpec], device: torch.device | None) -> None:
         for wanted in specs:
@@ -105,20 +115,22 @@ class Allocator:
             job.outputs[wanted.capture].buffers[wanted.site] = buffer
 
     def _allocate_pooled(self, job: Job, specs: list[BufferSpec], pool: PagePool) -> None:
-        sized = [(wanted, wanted.size) for wanted in specs]
-        groups = [[each] for each in sized if each[1] >= OWN_PAGES_BYTES]
-        if small := [each for each in sized if each[1] < OWN_PAGES_BYTES]:
+        groups = [[wanted] for wanted in specs if wanted.size >= OWN_PAGES_BYTES]
+        small = [wanted for wanted in specs if wanted.size < OWN_PAGES_BYTES]
+        if small:
             groups.append(small)
-        leases = pool.lease([sum(size for _, size in group) for group in groups])
+        leases = pool.lease([sum(wanted.size for wanted in group) for group in groups])
         shared: list[dict[str, SharedTensor]] = [{} for _ in job.outputs]
-        job.shared = shared if self._forget else None
+        if self._forget:
+            job.shared = shared
         for group, (pages, owner) in zip(groups, leases, strict=True):
-            offset, handle = 0, pages.handle() if self._forget else None
-            for wanted, size in group:
+            handle = pages.handle() if self._forget else None
+            offset = 0
+            for wanted in group:
                 job.outputs[wanted.capture].buffers[wanted.site] = tensor_on(owner, offset, wanted.shape, wanted.dtype)
                 if handle:
                     shared[wanted.capture][wanted.site] = SharedTensor(handle, offset, wanted.shape, wanted.dtype)
-                offset += size
+                offset += wanted.size
 
     def _unshare(self, many: list[Pages]) -> None:
         if many and self._forget:

@@ -9,15 +9,15 @@ from collections.abc import Callable
 import torch
 
 from ..protocol.backend import HookCallback, StopCallback
-from .sequences import SequenceState
+from .request import Request
 
 
 class CriteriaRunner:
     """Puts each step to a job's `StopCallback`."""
 
-    def __init__(self, callback: StopCallback, sequences: list[SequenceState]) -> None:
+    def __init__(self, callback: StopCallback, requests: list[Request]) -> None:
         self._callback = callback
-        self._sequences = sequences
+        self._requests = requests
         self.n_judged = 0
         self.all_ended = False
         # The rows before this one have reached the next step, or have ended.
@@ -28,9 +28,10 @@ class CriteriaRunner:
         before = self.n_judged
         while not self.all_ended and self._all_arrived():
             self._judge(self.n_judged, logits_at(self.n_judged))
-            self.n_judged, self._awaited = self.n_judged + 1, 0
+            self.n_judged += 1
+            self._awaited = 0
             self.all_ended = all(
-                sequence.ended and len(sequence.tokens) <= self.n_judged for sequence in self._sequences
+                request.ended and len(request.generated) <= self.n_judged for request in self._requests
             )
         return self.n_judged > before
 
@@ -39,21 +40,21 @@ class CriteriaRunner:
         return lambda spans, rows: None if self.all_ended else hook(spans, rows)
 
     def _all_arrived(self) -> bool:
-        while self._awaited < len(self._sequences):
-            sequence = self._sequences[self._awaited]
-            if len(sequence.tokens) <= self.n_judged and not sequence.ended:
+        while self._awaited < len(self._requests):
+            request = self._requests[self._awaited]
+            if len(request.generated) <= self.n_judged and not request.ended:
                 return False
             self._awaited += 1
         return True
 
     def _judge(self, step: int, scores: torch.Tensor) -> None:
-        for row, sequence in enumerate(self._sequences):
-            if step >= len(sequence.tokens):
+        for row, request in enumerate(self._requests):
+            if step >= len(request.generated):
                 scores[row] = 0.0
-            elif step in sequence.processed:
-                scores[row] = sequence.processed.pop(step)
-        tokens = [each.tokens[step] if step < len(each.tokens) else None for each in self._sequences]
-        for sequence, stops in zip(self._sequences, self._callback(tokens, scores), strict=True):
+            elif step in request.processed:
+                scores[row] = request.processed.pop(step)
+        tokens = [each.generated[step] if step < len(each.generated) else None for each in self._requests]
+        for request, stops in zip(self._requests, self._callback(tokens, scores), strict=True):
             # A row that ended earlier keeps its own reason.
-            if stops and step < len(sequence.tokens):
-                sequence.stop_after(step + 1, "stopping_criteria")
+            if stops and step < len(request.generated):
+                request.stop_after(step + 1, "stopping_criteria")

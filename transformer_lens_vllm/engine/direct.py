@@ -12,6 +12,7 @@ from ..protocol.backend import Callback, Spans
 from ..protocol.model_info import ModelInfo
 from ..protocol.ranks import STAGE_INPUT, STAGE_OUTPUT, RankPlan
 from ..protocol.sites import block_site
+from ..protocol.spec import JobSpec
 from .errors import out_of_memory
 from .hook_graph import HookGraph
 
@@ -32,7 +33,7 @@ class DirectRun:
         stream: torch.cuda.Stream | None,
         graph: HookGraph | None,
     ) -> None:
-        """A rank in this process runs on the caller's `stream`. Ranks in others share a `graph` with the hooks."""
+        """A rank in this process runs on the caller's `stream`. With others, `graph` is the hooks' autograd graph."""
         self.pieces = deque(pieces)
         self.stream = stream
         self.graph = graph
@@ -62,13 +63,17 @@ class DirectRun:
             if hook == STAGE_OUTPUT:
                 self._between_stages = rows
                 return None
-            return self._between_stages if hook == STAGE_INPUT else callbacks[hook](spans, rows)
+            if hook == STAGE_INPUT:
+                return self._between_stages
+            return callbacks[hook](spans, rows)
 
-        return self.graph.through(answer, rows) if self.graph and rows.is_floating_point() else answer(rows)
+        if self.graph and rows.is_floating_point():
+            return self.graph.through(answer, rows)
+        return answer(rows)
 
     @contextmanager
     def _on_callers_stream(self) -> Iterator[None]:
-        """So no hook waits for the device, and a graph and its backward pass share one pool of memory."""
+        """So no hook waits for the device, and a pass and its backward pass share one pool of memory."""
         if self.stream is None:
             yield
             return
@@ -81,14 +86,20 @@ class DirectRun:
             own.wait_stream(self.stream)
 
     def _error(self, rank: int, kind: str, text: str) -> "PassError":
-        plan = self._plan
         if kind in _OUT_OF_MEMORY:
-            has_graph = plan.direct is not None and plan.direct.gradients
-            remedy = _LESS_WITH_GRADIENTS if has_graph else _LESS_WITH_HOOKS if plan.has_python_hooks() else _LESS
-            return PassError(out_of_memory(rank, text, remedy))
+            return PassError(out_of_memory(rank, text, _remedy(self._plan.spec)))
         if kind == "NotImplementedError":
             return PassError(NotImplementedError(text))
         return PassError(RuntimeError(f"Rank {rank}: {kind}: {text}"))
+
+
+def _remedy(spec: JobSpec) -> str:
+    """For running out of memory."""
+    if spec.gradients:
+        return _LESS_WITH_GRADIENTS
+    if spec.hooked_sites():
+        return _LESS_WITH_HOOKS
+    return _LESS
 
 
 class PassError(Exception):

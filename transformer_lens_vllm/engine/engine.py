@@ -106,21 +106,28 @@ class Engine:
         except BaseException as error:
             # An interrupted boot cannot be cut short; the thread shuts the engine down when it is through.
             self.close(wait=self._booted.done())
-            if isinstance(error, EngineDeadError) and isinstance(death := self._stopped.result(), _CrashError):
-                raise RuntimeError(f"vLLM cannot run {model} here: {death.reason}") from error.__cause__
+            if isinstance(error, EngineDeadError):
+                death = self._stopped.result()
+                if isinstance(death, _CrashError):
+                    raise RuntimeError(f"vLLM cannot run {model} here: {death.reason}") from error.__cause__
             raise
         for notice in runtime.configuration.notices(runtime.info.overlay):
             warnings.warn(notice, stacklevel=4)
 
     def submit(self, job: Job, blocking: bool) -> None:
         """Start a job. With `blocking`, its hooks wait for the caller to be in `job.wait`."""
-        if job.lockstep and (problem := self.runtime.loop.admission.why_not_alone(job.requests)):
-            raise ValueError(problem)
-        job.plan.id, job.engine, job.runs_hooks_in_caller = next(self._ids), self, blocking
+        if job.lockstep:
+            problem = self.runtime.loop.admission.why_not_alone(job.requests)
+            if problem:
+                raise ValueError(problem)
+        job.engine = self
+        job.runs_hooks_in_caller = blocking
+        job.plan.id = next(self._ids)
         job.plan.may_record = blocking or self.owns_process or not self._in_process
         with torch.inference_mode(False):
             self.runtime.allocator.allocate(job)
-            job.direct = self._direct_run(job.plan) if job.plan.direct else None
+            if job.plan.is_direct:
+                job.direct = self._direct_run(job.plan)
         try:
             with self._stop_lock:
                 self.raise_if_stopped()
@@ -135,11 +142,14 @@ class Engine:
         job.wait()
 
     def _direct_run(self, plan: RankPlan) -> DirectRun:
-        device, graph = torch.device(self.runtime.info.device), None
-        stream = torch.cuda.current_stream(device) if self._in_process and device.type == "cuda" else None
-        if plan.direct and plan.direct.gradients and not self._in_process:
+        device = torch.device(self.runtime.info.device)
+        stream = None
+        if self._in_process and device.type == "cuda":
+            stream = torch.cuda.current_stream(device)
+        graph = None
+        if plan.spec.gradients and not self._in_process:
             graph = HookGraph(partial(self._send_back, plan.id), partial(self._release_graph, plan.id))
-        return DirectRun(plan, self.runtime.lanes.pieces(plan), self.runtime.info, stream, graph)
+        return DirectRun(plan, self.runtime.lanes.pieces(plan.spec), self.runtime.info, stream, graph)
 
     def _send_back(self, job: int, stage: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> torch.Tensor:
         """Take a gradient through the model from one hook to the one before, on ranks in other processes."""
@@ -235,7 +245,8 @@ class Engine:
                 self._serve(runtime.loop)
 
     def _boot(self, name: str, configuration: Configuration, isolation: Isolation, cleanup: ExitStack) -> Runtime:
-        core, after_core = Core(configuration.vllm), cleanup.enter_context(ExitStack())
+        core = Core(configuration.vllm)
+        after_core = cleanup.enter_context(ExitStack())
         cleanup.callback(_shut_down, core, isolation)
         core.start(self._begin)
         loop = Loop(core, isolation.entered if self._in_process else nullcontext)
@@ -251,7 +262,7 @@ class Engine:
                 rank.call(ForgetPages(inodes))
 
         allocator = Allocator(
-            info.sites, torch.device(info.device) if self._in_process else None, forget if sharing else None
+            info, torch.device(info.device) if self._in_process else None, forget if sharing else None
         )
         after_core.callback(allocator.close)
         return Runtime(

@@ -92,7 +92,7 @@ class LocalHandle:
         tensors = {site: shaped(site, x) for site, x in buffers.items()}
         tokens = None
         if filled is not None and capture.reduction == "loss":
-            tokens = filled.pad(self._spec.prompts, 0)
+            tokens = filled.pad([prompt.tokens for prompt in self._spec.prompts], 0)
         return capture_result(capture, tensors, self._unembedding, real, tokens)
 
     def _take_buffers(self, number: int) -> dict[str, Tensor]:
@@ -125,7 +125,7 @@ class GenerationHandle(LocalHandle):
 
     def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
         capture, buffers = self._spec.captures[number], self._job.outputs[number].buffers
-        first = self._job.plan.captures[number].first_rows[prompt] - capture.positions[prompt].start
+        first = self._job.plan.first_rows[number][prompt] - capture.positions[prompt].start
         rows = {name: x[first + start : first + stop] for name, x in buffers.items()}
         if capture.readout:
             return rows
@@ -138,9 +138,9 @@ class GenerationHandle(LocalHandle):
         }
 
     def _event(self, prompt: int, index: int) -> TokenEvent:
-        sequence, readouts = self._decoding.sequences[prompt], {}
+        request, readouts = self._job.requests[prompt], {}
         activations: dict[str, Tensor] = {}
-        position = len(sequence.prompt) + index
+        position = len(request.prompt.tokens) + index
         for number, capture in enumerate(self._spec.captures):
             if capture.streamed:
                 rows = self.rows(number, prompt, position, position + 1)
@@ -149,15 +149,15 @@ class GenerationHandle(LocalHandle):
                     readouts[number] = own
                 else:
                     activations |= own
-        is_last = sequence.ended and index == len(sequence.tokens) - 1
-        reason, request = sequence.stop_reason if is_last else None, self._job.requests[prompt]
-        event = TokenEvent(prompt, position, sequence.tokens[index], is_last, activations, readouts, reason)
+        is_last = request.ended and index == len(request.generated) - 1
+        reason = request.stop_reason if is_last else None
+        event = TokenEvent(prompt, position, request.generated[index], is_last, activations, readouts, reason)
         event.logprobs = request.logprobs[index] if request.logprobs else None
         event.prompt_logprobs = None if index else request.prompt_logprobs or None
         return event
 
     def _assemble(self) -> JobResult:
-        generated = [sequence.tokens for sequence in self._decoding.sequences]
+        generated = [request.generated for request in self._job.requests]
         whole = self._spec.padding.grown(list(map(len, generated)))
         n_run = [length - (not self._decoding.runs_last_token) for length in whole.lengths]
         captures = []
@@ -166,7 +166,7 @@ class GenerationHandle(LocalHandle):
             counts = [len(each.within(0, stop)[0]) for each, stop in zip(capture.positions, n_run, strict=True)]
             filled = Padding([0] * len(counts), capture.padding.columns, 0).grown(counts)
             captures.append(self._tensors(number, filled, whole.width))
-        result = JobResult(captures, generated, [each.stop_reason or "length" for each in self._decoding.sequences])
+        result = JobResult(captures, generated, [each.stop_reason or "length" for each in self._job.requests])
         for request, tokens in zip(self._job.requests, generated, strict=True):
             result.logprobs.append(request.logprobs[: len(tokens)])
             result.prompt_logprobs.append(request.prompt_logprobs)

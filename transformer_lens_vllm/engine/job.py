@@ -1,9 +1,9 @@
-"""A job inside the engine: what the loop needs of it, and how its caller waits."""
+"""A job inside the engine: its requests and buffers, how far the loop has got with it, and how its caller waits."""
 
 import asyncio
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,32 +14,19 @@ import torch
 from vllm.lora.request import LoRARequest
 
 from .._utils.pages import SharedTensor
-from ..protocol.backend import HookCallback, Logprobs, Spans
-from ..protocol.ranks import SAMPLER, RankPlan
+from ..protocol.backend import Callback, Spans
+from ..protocol.model_info import ModelInfo
+from ..protocol.ranks import RankPlan
+from ..protocol.sites import SAMPLER
+from ..protocol.spec import JobSpec
 from .direct import DirectRun
+from .ranks import Link
 from .readouts import ReadoutUpload
+from .request import Request, requests_of
 
 # What `on_token` is given where the logits left nothing to sample.
 NO_TOKEN = -1
 _running_user_code = threading.local()
-
-
-@dataclass
-class Request:
-    """One prompt, as vLLM is given it."""
-
-    tokens: list[int]
-    # Arguments of vLLM's SamplingParams. One greedy token is the cheapest way to have a prompt run.
-    sampling: dict[str, Any] = field(default_factory=lambda: {"max_tokens": 1, "temperature": 0.0})
-    stop_tokens: frozenset[int] = frozenset()
-    lora: LoRARequest | None = None
-    # Filled by the loop, where `sampling` asks for them.
-    logprobs: list[Logprobs] = field(default_factory=list)
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
-
-    @property
-    def most_tokens(self) -> int:
-        return len(self.tokens) + self.sampling["max_tokens"]
 
 
 @dataclass
@@ -57,41 +44,62 @@ def engines_in_user_code() -> list[object]:
 
 
 class Job:
-    """A lowered `JobSpec`, from its submission until the ranks have let go of its buffers."""
+    """A validated `JobSpec`, from its submission until the ranks have let go of its buffers."""
 
     def __init__(
         self,
-        plan: RankPlan,
-        requests: list[Request],
-        outputs: list[CaptureBuffers],
-        tensors: list[torch.Tensor] | None = None,
-        callbacks: list[HookCallback] | None = None,
-        on_token: Callable[[int, int], bool] | None = None,
+        spec: JobSpec,
+        info: ModelInfo,
+        callbacks: Sequence[Callback],
+        loras: dict[int, LoRARequest],
+        is_direct: bool = False,
     ) -> None:
-        """`on_token(prompt, token)` runs on the engine's thread, and ends that request by returning True."""
-        self.plan = plan
-        self.requests = requests
-        self.outputs = outputs
-        self.tensors = tensors or []
-        self.on_token = on_token
-        # For a job of the direct lane, whose requests serve only to name adapters.
-        self.direct: DirectRun | None = None
+        """`loras` has the adapter of each prompt that has one."""
+        self.spec = spec
+        self.callbacks = list(callbacks)
+        self.loras = {lora.lora_int_id: lora for lora in loras.values()}
+        self.plan = RankPlan.of(spec, info.n_layers, is_direct)
+        self.requests: list[Request] = []
+        if is_direct:
+            self.plan.lora_ids = _lora_ids(loras, len(spec.prompts))
+        else:
+            self.requests = requests_of(spec, loras)
+        self.outputs: list[CaptureBuffers] = []
+        for capture in spec.captures:
+            # Rows that are to be reduced stay where the model is.
+            device = info.device if capture.reduction else capture.device
+            self.outputs.append(CaptureBuffers(capture.n_rows(), torch.device(device)))
+        self.lockstep = not is_direct and bool(spec.hooked_sites())
+        self.one_step_at_a_time = self.lockstep or SAMPLER in spec.writes
+        self.streams = spec.generation is not None and spec.generation.streams
         self.readouts: ReadoutUpload | None = None
-        self.lockstep = plan.has_python_hooks() and plan.direct is None
-        self.one_step_at_a_time = self.lockstep or SAMPLER in plan.writes
-        self.streams = False
-        self.n_finished = 0
-        # As in the spec.
-        self.cache_salt: str | None = None
-        self.group: int | None = None
-        self.done: Future[None] = Future()
-        # Set by the engine.
+        # Is given a prompt's number and its next token on the engine's thread, and ends that request by returning True.
+        self.on_token: Callable[[int, int], bool] | None = None
+
+        # Set as it is submitted.
         self.engine: object = None
+        self.direct: DirectRun | None = None
         self.shared: list[dict[str, SharedTensor]] | None = None
         # Whether no rank can write to the buffers, so that the loop fills them.
         self.paged = False
         self.runs_hooks_in_caller = False
-        self._callbacks = callbacks or []
+
+        # Only the loop writes these.
+        self.n_entered = 0
+        self.n_finished = 0
+        self.salts: list[str | None] = []
+        self.first_needed: list[int] = []
+        # Prompt -> vLLM's id, while its request is in the scheduler.
+        self.living: dict[int, str] = {}
+        # vLLM's ids of requests that we ended, which a step in flight may still hold.
+        self.aborted: set[str] = set()
+        self.opened_on: list[Link] = []
+        # Ranks that cannot reach the buffers, and hold its rows until they are drained.
+        self.paged_on: list[Link] = []
+        # The turn of its latest flush, which serves every token of that turn.
+        self.flushed_in = -1
+
+        self.done: Future[None] = Future()
         self.error: BaseException | None = None
         self._failure: Future[None] = Future()
         # Reentrant, because a garbage collection may cancel the job at any moment.
@@ -121,14 +129,21 @@ class Job:
 
     def call_back(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | Literal[False] | None:
         """Run user code for a waiting worker. In a blocking call it runs on the caller's thread, like the rest."""
-        answer = self._answer(hook, spans, rows) if self.error is None else None
-        return False if self.error is not None and self.direct else answer
+        answer = None
+        if self.error is None:
+            answer = self._answer(hook, spans, rows)
+        if self.error is not None and self.direct:
+            return False
+        return answer
 
     def _answer(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
-        if not self.runs_hooks_in_caller or (hook >= 0 and getattr(self._callbacks[hook], "runs_anywhere", False)):
+        runs_anywhere = hook >= 0 and getattr(self.callbacks[hook], "runs_anywhere", False)
+        if runs_anywhere or not self.runs_hooks_in_caller:
             with torch.inference_mode(False):
                 return self._run(hook, spans, rows)
-        run = partial(self._run_on_stream, torch.cuda.current_stream(rows.device)) if rows.is_cuda else self._run
+        run: Callable[..., torch.Tensor | None] = self._run
+        if rows.is_cuda:
+            run = partial(self._run_on_stream, torch.cuda.current_stream(rows.device))
         self._mailbox.put(lambda: self._replies.put(run(hook, spans, rows)))
         return self._replies.get()
 
@@ -156,11 +171,13 @@ class Job:
             # A backward pass inside a hook stays on this thread, where a call to the waiting engine is refused.
             with torch.autograd.set_multithreading_enabled(False):
                 if self.direct:
-                    answer = self.direct.call_back(self._callbacks, hook, spans, rows)
+                    answer = self.direct.call_back(self.callbacks, hook, spans, rows)
                 else:
-                    answer = self._callbacks[hook](spans, rows)
-            # Another thread will send it, from another stream.
-            return answer.cpu() if answer is not None and not rows.is_cuda else answer
+                    answer = self.callbacks[hook](spans, rows)
+            if answer is not None and not rows.is_cuda:
+                # Another thread will send it, from another stream.
+                answer = answer.cpu()
+            return answer
         except BaseException as error:
             self.fail(error)
             return None
@@ -172,7 +189,8 @@ class Job:
         try:
             while not self.done.done():
                 with suppress(queue.Empty):
-                    if task := self._mailbox.get(timeout=0.2):
+                    task = self._mailbox.get(timeout=0.2)
+                    if task:
                         task()
                 if on_progress is not None:
                     on_progress(self.n_finished)
@@ -195,3 +213,10 @@ class Job:
             for output in self.outputs:
                 output.buffers = {}
             raise self.error
+
+
+def _lora_ids(loras: dict[int, LoRARequest], n_prompts: int) -> list[int]:
+    ids = [0] * n_prompts
+    for prompt, lora in loras.items():
+        ids[prompt] = lora.lora_int_id
+    return ids

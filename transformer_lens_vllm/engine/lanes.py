@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..protocol.model_info import DirectSupport, Limits
-from ..protocol.ranks import RankPlan
 from ..protocol.sites import has_key_axis
 from ..protocol.spec import JobSpec
 
@@ -15,7 +14,7 @@ _LONG_PROMPT = 1024
 # The scheduler's cost is small for this many requests, or for requests that can each reuse this many tokens.
 _FEW_PROMPTS = 64
 _LONG_PREFIX = 128
-# Beyond these a graph saves little: the device is busy either way, or the requests cost what launching kernels would.
+# Beyond these a CUDA graph saves little: the device is busy anyway, or requests cost what launching kernels would.
 _SMALL_TOKENS = 512
 _SMALL_PROMPTS = 24
 
@@ -32,62 +31,71 @@ class Lanes:
     block_size: int | None
     is_pipeline: bool
 
-    def takes_direct(self, spec: JobSpec, plan: RankPlan, blocking: bool, fits_in_lockstep: Callable[[], bool]) -> bool:
+    def takes_direct(self, spec: JobSpec, blocking: bool, fits_in_lockstep: Callable[[], bool]) -> bool:
         """A batch that fits one step goes the same way whatever is written to it, so an idle hook changes no bit."""
         if spec.generation:
             return False
-        n_tokens, lengths = sum(plan.prompt_lengths), plan.prompt_lengths
+        lengths = spec.padding.lengths
+        n_tokens = sum(lengths)
         fits_a_step = n_tokens <= self.limits.step_tokens and len(lengths) <= self.limits.step_prompts
-        if need := _need(spec, plan.has_python_hooks() and not (fits_a_step and fits_in_lockstep())):
+        is_too_large = bool(spec.hooked_sites()) and not (fits_a_step and fits_in_lockstep())
+        need = _need(spec, is_too_large)
+        if need:
             if self.support.why_not:
                 raise NotImplementedError(f"This model cannot run {need}: {self.support.why_not}.")
             return True
         if self.support.why_not:
             return False
         # An edit of a pattern may open later tokens, so it needs each prompt in one pass.
-        if not fits_a_step and any(map(has_key_axis, plan.writes)) and max(lengths) <= self.limits.step_tokens:
+        if not fits_a_step and any(map(has_key_axis, spec.writes)) and max(lengths) <= self.limits.step_tokens:
             return True
         is_small = fits_a_step and n_tokens <= _SMALL_TOKENS and len(lengths) <= _SMALL_PROMPTS
         stays = (
             self.support.is_slower
             # The scheduler keeps every stage busy.
             or self.is_pipeline
-            # A small call replays a graph, or leaves its prefixes for later calls at little cost.
+            # A small call replays a CUDA graph, or leaves its prefixes for later calls at little cost.
             or (is_small and (n_tokens <= self.graph_tokens or max(lengths) > (self.block_size or n_tokens)))
             # Small calls that are under way together share steps.
             or (fits_a_step and not blocking and n_tokens <= self.limits.step_tokens // 4)
             or max(lengths) > min(_LONG_PROMPT, self.limits.step_tokens)
-            or self._gains_from_prefixes(spec, plan)
+            or self._gains_from_prefixes(spec)
         )
         return not stays
 
-    def pieces(self, plan: RankPlan) -> list[range]:
+    def pieces(self, spec: JobSpec) -> list[range]:
         """Of about a step's tokens each, but for a job whose hooks see the whole batch."""
-        n_prompts, budget = len(plan.prompt_lengths), self.limits.step_tokens
-        if plan.has_python_hooks() or sum(plan.prompt_lengths) <= budget:
+        lengths = spec.padding.lengths
+        n_prompts = len(lengths)
+        budget = self.limits.step_tokens
+        if sum(lengths) <= budget or spec.hooked_sites():
             return [range(n_prompts)]
-        # Patterns lay out keys for the padding too.
-        has_patterns = any(map(has_key_axis, plan.sites()))
-        ends = np.cumsum([plan.width] * n_prompts if has_patterns else plan.prompt_lengths)
-        pieces = [range(0)]
-        while (first := pieces[-1].stop) < n_prompts:
-            room = (ends[first - 1] if first else 0) + budget
-            pieces.append(range(first, max(int(ends.searchsorted(room, side="right")), first + 1)))
-        return pieces[1:]
+        if any(map(has_key_axis, spec.sites())):
+            # Patterns lay out keys for the padding too.
+            lengths = [spec.n_keys] * n_prompts
+        starts = np.cumsum([0, *lengths])
+        pieces = []
+        first = 0
+        while first < n_prompts:
+            stop = int(starts.searchsorted(starts[first] + budget, side="right")) - 1
+            # A prompt that is longer than a step is a piece by itself.
+            stop = max(stop, first + 1)
+            pieces.append(range(first, stop))
+            first = stop
+        return pieces
 
-    def _gains_from_prefixes(self, spec: JobSpec, plan: RankPlan) -> bool:
-        if (size := self.block_size) is None or any(
-            has_key_axis(site) for each in plan.captures for site in each.sites
-        ):
+    def _gains_from_prefixes(self, spec: JobSpec) -> bool:
+        size = self.block_size
+        lengths = spec.padding.lengths
+        if size is None or max(lengths) <= size or any(map(has_key_axis, spec.captured_sites())):
             return False
-        if max(plan.prompt_lengths) <= size:
-            return False
-        reusable = np.minimum(plan.first_captured(), np.array(plan.prompt_lengths) - 1) // size * size
+        reusable = np.minimum(spec.first_captured(), np.array(lengths) - 1) // size * size
         if not reusable.any():
             return False
         if len(reusable) <= _FEW_PROMPTS or reusable.mean() >= _LONG_PREFIX:
             return True
-        return len({tuple(prompt[:size]) for prompt in spec.prompts}) <= len(reusable) // 2
+        first_blocks = {tuple(prompt.tokens[:size]) for prompt in spec.prompts}
+        return len(first_blocks) <= len(reusable) // 2
 
 
 def _need(spec: JobSpec, is_too_large: bool) -> str | None:

@@ -23,14 +23,16 @@ class ReadoutUpload:
         """Leaves only the weights' keys in `plan`. `own_weights` gives the model's, for the logit lens."""
         self._limit = info.limits.readout_bytes
         self._of_rank: dict[int, dict[str, ReadoutWeights]] = {}
-        for capture in plan.captures:
+        captures = plan.spec.captures
+        for place, capture in enumerate(captures):
             if (readout := capture.readout) is None:
                 continue
             weights, head = readout.weights or own_weights(), None
             if readout.kind == "top_tokens":
                 is_layer_norm, eps = info.overlay.conventions.norm == "layer", info.norm_eps["ln_final"]
                 head = OutputHead(is_layer_norm, eps, centres_logits, info.logit_scale, info.logit_cap)
-            capture.readout = replace(readout, weights=ReadoutWeights(weights.key, {}), head=head)
+            readout = replace(readout, weights=ReadoutWeights(weights.key, {}), head=head)
+            captures[place] = replace(capture, readout=readout)
             for number, rank in enumerate(info.ranks):
                 if rank.tp_rank == 0 and capture.sites[0] in rank.sites:
                     self._of_rank.setdefault(number, {})[weights.key] = weights

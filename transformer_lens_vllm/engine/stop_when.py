@@ -7,7 +7,7 @@ import numpy as np
 from ..protocol.readouts import INDICES, VALUES
 from ..protocol.spec import StopRule
 from .job import CaptureBuffers
-from .sequences import SequenceState
+from .request import Request
 
 
 class ReadoutWatch:
@@ -24,22 +24,26 @@ class ReadoutWatch:
         self._flush = flush
         self._n_checked = [0] * len(first_rows)
 
-    def check(self, prompt: int, sequence: SequenceState, is_last: bool) -> None:
-        """Call this when all of the sequence's tokens have run."""
-        start, stop, first = self._n_checked[prompt], len(sequence.tokens), self._first_rows[prompt]
-        if stop - start < (1 if is_last else self._period):
+    def check(self, prompt: int, request: Request, is_last: bool) -> None:
+        """Call this when all of the request's tokens have run."""
+        start = self._n_checked[prompt]
+        stop = len(request.generated)
+        period = 1 if is_last else self._period
+        if stop - start < period:
             return
         self._flush()
         self._n_checked[prompt] = stop
+        first = self._first_rows[prompt]
         for step in np.flatnonzero(self._fires(slice(first + start, first + stop))):
-            if sequence.stop_after(start + int(step) + 1, "stop_when"):
+            if request.stop_after(start + int(step) + 1, "stop_when"):
                 return
 
     def _fires(self, rows: slice) -> np.ndarray:
-        buffers, index = self._output.buffers, self._rule.index
+        buffers = self._output.buffers
+        index = self._rule.index
         is_above = buffers[VALUES].numpy()[rows] > self._rule.above
-        if index is not None:
-            is_above = (
-                is_above & (buffers[INDICES].numpy()[rows] == index) if INDICES in buffers else is_above[..., index]
-            )
+        if index is not None and INDICES in buffers:
+            is_above &= buffers[INDICES].numpy()[rows] == index
+        elif index is not None:
+            is_above = is_above[..., index]
         return is_above.reshape(len(is_above), -1).max(axis=1)

@@ -1,18 +1,17 @@
 """What an engine tells its ranks to do, and what they report."""
 
-import numpy as np
+from typing import Self
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .model_info import DirectSupport, SiteInfo
-from .ops import UNBOUNDED, CallbackOp, Positions, Write
 from .overlay import Overlay
-from .readouts import ReadoutOp
-from .sites import has_key_axis
+from .sites import depth_of
+from .spec import Capture, GenerationSpec, JobSpec, SamplerSpec
 
 # The key in `additional_config` and in each request's `extra_args`.
 KEY = "transformer_lens_vllm"
-# Where logits processors run. It has one row per request, where every other site has one per token.
-SAMPLER = "sampler"
 # The callbacks through which, in the direct lane, a pipeline stage hands the stream to the client and takes it back.
 STAGE_OUTPUT, STAGE_INPUT = -1, -2
 
@@ -29,70 +28,64 @@ class BootSettings(Struct):
     warms_samplers: bool
 
 
-class RankCapture(Struct):
-    """Copy each prompt's `positions` at `sites` into consecutive rows of a buffer, from that prompt's `first_rows`."""
-
-    sites: list[str]
-    positions: list[Positions]
-    first_rows: list[int]
-    # Its weights have only their key here. The buffers are those of its parts.
-    readout: ReadoutOp | None = None
-
-
-class DirectPlan(Struct, kw_only=True):
-    """What the direct lane needs beyond a plan. The fields are `JobSpec`'s."""
-
-    prompts: list[list[int]]
-    position_ids: list[list[int]] | None = None
-    first_layer: int = 0
-    gradients: bool = False
-    recompute: bool | None = None
-    # vLLM's id of each prompt's adapter, or 0.
-    loras: list[int] = []
-    # Whether to look for kernels that have no backward.
-    watches_kernels: bool = False
-
-
 class RankPlan(Struct, kw_only=True):
-    """Everything that the workers do for one call. Its requests carry only the job's id and their prompt's index."""
+    """A job's spec, with what the engine has decided for it. vLLM's requests carry only its id and a prompt's index."""
 
+    spec: JobSpec
+    # For each capture, the row of its buffers at which each prompt starts.
+    first_rows: list[list[int]]
     id: int = 0
-    prompt_lengths: list[int]
-    writes: dict[str, list[Write]] = {}
-    captures: list[RankCapture] = []
-    # Attention scores and patterns lay each prompt's keys out from its column, in rows of this width.
-    columns: list[int] = []
-    width: int = 0
-    finite_mask: bool = True
     # Blocks from this one on need not run.
     depth: int | None = None
-    # The boot check's reference: take no CUDA graph.
-    eager: bool = False
-    generates: bool = False
+    is_direct: bool = False
+    # In the direct lane, vLLM's id of each prompt's adapter, or 0.
+    lora_ids: list[int] = []
     # Whether a rank may record a CUDA graph for it, during which nobody in its process may wait for the whole device.
     may_record: bool = False
-    # None for a job of the scheduler.
-    direct: DirectPlan | None = None
+    # For the boot check: whether to take no CUDA graph, and whether to look for kernels that have no backward.
+    eager: bool = False
+    watches_kernels: bool = False
 
-    def sites(self) -> set[str]:
-        return {*self.writes, *(site for capture in self.captures for site in capture.sites)} - {SAMPLER}
+    @classmethod
+    def of(cls, spec: JobSpec, n_layers: int, is_direct: bool = False) -> Self:
+        return cls(
+            spec=_for_ranks(spec, is_direct),
+            first_rows=[capture.first_rows() for capture in spec.captures],
+            depth=_depth(spec, n_layers),
+            is_direct=is_direct,
+        )
 
-    def has_python_hooks(self) -> bool:
-        writes = (write for site, at_site in self.writes.items() if site != SAMPLER for write in at_site)
-        return any(isinstance(write, CallbackOp) for write in writes)
 
-    def first_needed(self) -> list[int]:
-        """For each prompt, the first position that must run even if the prefix cache holds it."""
-        if self.has_python_hooks() or any(map(has_key_axis, self.sites())):
-            return [0] * len(self.prompt_lengths)
-        return self.first_captured()
+def _for_ranks(spec: JobSpec, is_direct: bool) -> JobSpec:
+    """Without what the engine alone reads, since it may travel to every rank."""
+    captures = [Capture(each.model_sites(), each.positions, None, readout=each.readout) for each in spec.captures]
+    generation = None
+    if spec.generation:
+        generation = GenerationSpec(max_new_tokens=spec.n_new, sampler=SamplerSpec(), seeds=[])
+    return replace(
+        spec,
+        # The scheduler brings the tokens of its jobs.
+        prompts=spec.prompts if is_direct else [],
+        # These go beside the plan, which a rank's last step still holds when the job is closed.
+        tensors=[],
+        captures=captures,
+        generation=generation,
+        loras={},
+        centre_logits=False,
+        early_exit=False,
+    )
 
-    def first_captured(self) -> list[int]:
-        starts = [[UNBOUNDED] * len(self.prompt_lengths)]
-        for capture in self.captures:
-            start_of = {each: each.start if each else UNBOUNDED for each in set(capture.positions)}
-            starts.append(list(map(start_of.__getitem__, capture.positions)))
-        return np.min(starts, axis=0).tolist()
+
+def _depth(spec: JobSpec, n_layers: int) -> int | None:
+    if spec.generation or not spec.early_exit:
+        return None
+    deepest = 0
+    for site in spec.hooked_sites() | spec.captured_sites():
+        depth = depth_of(site, n_layers)
+        if depth is None:
+            return None
+        deepest = max(deepest, depth)
+    return deepest
 
 
 class WeightShard(Struct):

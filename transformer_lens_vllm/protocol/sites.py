@@ -6,6 +6,8 @@ EMBED = "hook_embed"
 POS_EMBED = "hook_pos_embed"
 FINAL = "unembed.hook_in"
 LOGITS = "unembed.hook_out"
+# No hook: it is where logits processors run. It has one row per request, where every other site has one per token.
+SAMPLER = "sampler"
 NORM_LEAVES = ("hook_scale", "hook_normalized", "hook_out")
 HEAD_INPUTS = ("hook_attn_in", "hook_q_input", "hook_k_input", "hook_v_input")
 # No hook: it is what a `hook_in` beside it means once the norm before it is folded.

@@ -1,18 +1,29 @@
 """One call as plain data."""
 
+from itertools import accumulate
 from typing import Any, Literal
 
+import numpy as np
 from jaxtyping import Float
 from msgspec import Struct
 from torch import Tensor
 
-from .ops import CallbackOp, Positions, Write
+from .model_info import ModelInfo
+from .ops import UNBOUNDED, CallbackOp, Positions, Write, lengths_of
 from .padding import Padding
 from .readouts import ReadoutOp
-from .sites import FINAL, LOGITS
+from .sites import FINAL, LOGITS, SAMPLER, has_key_axis
 
 # Model Runner V2 keeps these in tables of a fixed width, and dies of a longer list.
 MOST_LISTED = {"allowed_token_ids": 1024, "logit_bias": 1024, "stop_tokens": 128}
+LOGIT_BYTES = 4
+
+
+# A job may have 100,000 of these, which the garbage collector need not walk.
+class Prompt(Struct, frozen=True, array_like=True, gc=False):
+    """What the model is given for one row of a batch, with no padding."""
+
+    tokens: list[int]
 
 
 class Targets(Struct, frozen=True):
@@ -44,6 +55,33 @@ class Capture(Struct, frozen=True):
     def model_sites(self) -> list[str]:
         """Ranks make no logits, so the final state is read in their place, and unembedded afterwards."""
         return list(dict.fromkeys(FINAL if site == LOGITS else site for site in self.sites))
+
+    def n_rows(self) -> int:
+        """Of each of its buffers."""
+        if self.padding:
+            return len(self.positions) * self.padding.width
+        return sum(lengths_of(self.positions))
+
+    def first_rows(self) -> list[int]:
+        """Where each prompt starts in its buffers."""
+        if self.padding:
+            return self.padding.first_rows()
+        return list(accumulate(lengths_of(self.positions[:-1]), initial=0))
+
+    def row_contents(self, info: ModelInfo, n_keys: int) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of one row of each buffer, by site or by the part of its readout."""
+        if self.readout:
+            return self.readout.parts(info.sites[self.sites[0]].shape)
+        contents = {}
+        for site in self.model_sites():
+            contents[site] = (info.sites[site].token_shape(site, n_keys), info.sites[site].dtype)
+        return contents
+
+    def row_logit_bytes(self, info: ModelInfo) -> int:
+        """What the logits of one row take, which are made once the buffers are full."""
+        if LOGITS not in self.sites or self.reduction in ("loss", "log_probs"):
+            return 0
+        return len(self.logit_tokens or range(info.d_vocab)) * LOGIT_BYTES
 
 
 class StructuredOutputs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -120,11 +158,24 @@ class GenerationSpec(Struct, frozen=True, kw_only=True):
     # Whether each event waits until the captures can be read up to its position, as it does for a streamed one.
     flushes: bool = False
 
+    def stop_reason(
+        self, token: int, n_tokens: int, ends_a_string: bool
+    ) -> Literal["stop_token", "stop_string", "length"] | None:
+        """Why a reply ends with `token`, if it does. It has `n_tokens` with that one."""
+        if n_tokens > self.sampler.min_tokens:
+            if token in self.stop_tokens:
+                return "stop_token"
+            if ends_a_string:
+                return "stop_string"
+        if n_tokens == self.max_new_tokens:
+            return "length"
+        return None
+
 
 class JobSpec(Struct, frozen=True, kw_only=True):
     """All that a backend is told of one call. Python functions go beside it, and it names them by number."""
 
-    prompts: list[list[int]]
+    prompts: list[Prompt]
     # Patterns lay each prompt's keys out as this does.
     padding: Padding
     writes: dict[str, list[Write]] = {}
@@ -158,6 +209,45 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         """The most tokens that each prompt may generate."""
         return self.generation.max_new_tokens if self.generation else 0
 
+    @property
+    def n_keys(self) -> int:
+        """The width of the rows in which attention scores and patterns lay out each prompt's keys."""
+        return self.padding.width + self.n_new
+
+    def runs_last_token(self) -> bool:
+        """Whether a capture has a row for the last token of a generation, which would else never run."""
+        n_new = self.n_new
+        for capture in self.captures:
+            for positions, length in zip(capture.positions, self.padding.lengths, strict=True):
+                if positions.stop == length + n_new:
+                    return True
+        return False
+
     def hooked_sites(self) -> set[str]:
-        """The sites that have a Python hook."""
-        return {site for site, writes in self.writes.items() if any(isinstance(each, CallbackOp) for each in writes)}
+        """The model's sites that have a Python hook."""
+        hooked = set()
+        for site, writes in self.writes.items():
+            if site != SAMPLER and any(isinstance(write, CallbackOp) for write in writes):
+                hooked.add(site)
+        return hooked
+
+    def captured_sites(self) -> set[str]:
+        return {site for capture in self.captures for site in capture.model_sites()}
+
+    def sites(self) -> set[str]:
+        """The model's sites that are written or captured."""
+        return self.captured_sites() | (self.writes.keys() - {SAMPLER})
+
+    def first_captured(self) -> list[int]:
+        """For each prompt, the first position that any capture keeps."""
+        starts = [[UNBOUNDED] * len(self.padding.lengths)]
+        for capture in self.captures:
+            start_of = {each: each.start if each else UNBOUNDED for each in set(capture.positions)}
+            starts.append(list(map(start_of.__getitem__, capture.positions)))
+        return np.min(starts, axis=0).tolist()
+
+    def first_needed(self) -> list[int]:
+        """For each prompt, the first position that must run even if the prefix cache holds it."""
+        if self.hooked_sites() or any(map(has_key_axis, self.sites())):
+            return [0] * len(self.padding.lengths)
+        return self.first_captured()

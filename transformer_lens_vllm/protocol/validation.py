@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterable
 from itertools import chain
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 import torch
 from msgspec.structs import astuple
 
 from .model_info import ModelInfo
-from .ops import CallbackOp, EditOp, Positions, lengths_of
+from .ops import CallbackOp, EditKind, EditOp, Positions, lengths_of
 from .sites import HEAD_INPUTS, LOGITS, has_key_axis, split_site
 from .spec import MOST_LISTED, Capture, JobSpec, Penalties
 
 _FROM_WEIGHTS = (*HEAD_INPUTS, "attn.hook_result")
+_EDIT_KINDS = get_args(EditKind)
 
 
 def validate_job(spec: JobSpec, info: ModelInfo, n_callbacks: int = 0) -> None:
@@ -23,6 +24,7 @@ def validate_job(spec: JobSpec, info: ModelInfo, n_callbacks: int = 0) -> None:
     _check_writes(spec, info, n_callbacks)
     _check_captures(spec, info)
     _check_readouts(spec, info)
+    _check_stop_rule(spec)
     _check_adapters(spec)
 
 
@@ -31,12 +33,13 @@ def _refuse(problem: str) -> NoReturn:
 
 
 def _check_prompts(spec: JobSpec, info: ModelInfo) -> None:
-    lengths = list(map(len, spec.prompts))
+    rows = [prompt.tokens for prompt in spec.prompts]
+    lengths = list(map(len, rows))
     if not lengths or not all(lengths):
         _refuse("it needs at least one prompt, and each prompt a token")
     if max(lengths) + spec.n_new > info.limits.n_ctx:
         _refuse(f"a prompt would pass the context limit of {info.limits.n_ctx}")
-    if not _are_tokens(chain.from_iterable(spec.prompts), info):
+    if not _are_tokens(chain.from_iterable(rows), info):
         _refuse(f"a prompt holds an id outside 0 to {info.d_vocab - 1}")
     if not spec.padding.holds(lengths):
         _refuse("its padding does not fit its prompts")
@@ -44,16 +47,18 @@ def _check_prompts(spec: JobSpec, info: ModelInfo) -> None:
         _refuse("a LoRA adapter is given for a prompt that it does not have")
     if not 0 <= spec.first_layer < info.n_layers:
         _refuse(f"its first layer must be from 0 to {info.n_layers - 1}")
-    if (ids := spec.position_ids) is not None and not (
-        list(map(len, ids)) == lengths and _are_indices(chain.from_iterable(ids), info.limits.n_ctx)
-    ):
-        _refuse(f"position_ids needs a number from 0 to {info.limits.n_ctx - 1} for each token")
+    if spec.position_ids is not None:
+        has_each_token = list(map(len, spec.position_ids)) == lengths
+        if not (has_each_token and _are_indices(chain.from_iterable(spec.position_ids), info.limits.n_ctx)):
+            _refuse(f"position_ids needs a number from 0 to {info.limits.n_ctx - 1} for each token")
 
 
 def _check_generation(spec: JobSpec, info: ModelInfo, n_callbacks: int) -> None:
-    if (generation := spec.generation) is None:
+    generation = spec.generation
+    if generation is None:
         return
-    sampler, n_prompts = generation.sampler, len(spec.prompts)
+    sampler = generation.sampler
+    n_prompts = len(spec.prompts)
     if spec.first_layer or spec.position_ids or spec.gradients:
         _refuse("a generation takes no first layer, position_ids or gradients")
     if generation.max_new_tokens < 1:
@@ -93,11 +98,13 @@ def _check_writes(spec: JobSpec, info: ModelInfo, n_callbacks: int) -> None:
     for site, writes in spec.writes.items():
         if site not in info.sites:
             _refuse(f"this model has no site {site!r}")
-        shape = info.sites[site].token_shape(site, spec.padding.width + spec.n_new)
+        shape = info.sites[site].token_shape(site, spec.n_keys)
         for write in writes:
             if isinstance(write, CallbackOp):
                 if not 0 <= write.callback < n_callbacks:
                     _refuse(f"it has no callback {write.callback}, which {site} names")
+            elif write.kind not in _EDIT_KINDS:
+                _refuse(f"an edit at {site} is of the unknown kind {write.kind!r}. Use one of {', '.join(_EDIT_KINDS)}")
             elif not info.sites[site].writable:
                 _refuse(f"{site} can be read and not written")
             elif not _edit_fits(write, spec, shape):
@@ -105,7 +112,8 @@ def _check_writes(spec: JobSpec, info: ModelInfo, n_callbacks: int) -> None:
 
 
 def _edit_fits(edit: EditOp, spec: JobSpec, shape: tuple[int, ...]) -> bool:
-    lengths, index = spec.padding.lengths, edit.feature_index
+    lengths = spec.padding.lengths
+    index = edit.feature_index
     prompts = edit.prompts or ()
     if not (0 <= edit.value < len(spec.tensors) and edit.positions.is_sound() and len(index) <= len(shape)):
         return False
@@ -121,12 +129,17 @@ def _edit_fits(edit: EditOp, spec: JobSpec, shape: tuple[int, ...]) -> bool:
             and not (index or edit.row or edit.offset or edit.by_prompt)
             and [n_rows, n_places, *features] == [1, 1, *shape, shape[1]]
         )
-    last_place, members = 0, prompts or range(len(lengths))
+    members = prompts or range(len(lengths))
+    last_place = 0
     if n_places != 1:
         longest = max(map(lengths.__getitem__, members))
-        last_place = max(edit.positions.within(0, longest + spec.n_new)[1][-1:], default=0)
+        _, places = edit.positions.within(0, longest + spec.n_new)
+        last_place = max(places[-1:], default=0)
+    rows = [edit.row]
+    if edit.by_prompt:
+        rows = [edit.row + min(members), edit.row + max(members)]
     return (
-        _are_indices([edit.row + min(members), edit.row + max(members)] if edit.by_prompt else [edit.row], n_rows)
+        _are_indices(rows, n_rows)
         and 0 <= edit.offset < n_places - last_place
         and all(0 <= each < size for each, size in zip(index, shape, strict=False))
         and len(features) == len(shape) - len(index)
@@ -135,27 +148,29 @@ def _edit_fits(edit: EditOp, spec: JobSpec, shape: tuple[int, ...]) -> bool:
 
 
 def _reads_fit(edit: EditOp, spec: JobSpec, shape: tuple[int, ...]) -> bool:
-    bounds, directions = edit.bounds, edit.directions()
+    bounds = edit.bounds
+    directions = edit.directions()
     if (edit.kind == "clamp") != (bounds is not None) or not _are_indices(directions, len(spec.tensors)):
         return False
     if bounds and not (bounds.low <= bounds.high and bounds.low < math.inf and bounds.high > -math.inf):
         return False
-    return all(spec.tensors[each].shape == (1, 1, *shape) for each in directions) and not any(
-        math.isnan(each.above) for each in edit.conditions
-    )
+    if any(math.isnan(each.above) for each in edit.conditions):
+        return False
+    return all(spec.tensors[each].shape == (1, 1, *shape) for each in directions)
 
 
 def _check_captures(spec: JobSpec, info: ModelInfo) -> None:
-    ends = [length + spec.n_new for length in spec.padding.lengths]
+    n_new = spec.n_new
+    ends = [length + n_new for length in spec.padding.lengths]
     for capture in spec.captures:
-        sites, positions = capture.sites, capture.positions
-        if unknown := [site for site in sites if site not in info.sites and site != LOGITS]:
-            _refuse(f"this model has no site {unknown[0]!r}")
-        if len(positions) != len(ends) or not all(
-            each.is_sound() and (each.stop <= end or not each) for each, end in set(zip(positions, ends, strict=True))
-        ):
+        sites = capture.sites
+        for site in sites:
+            if site not in info.sites and site != LOGITS:
+                _refuse(f"this model has no site {site!r}")
+        if not _positions_exist(capture.positions, ends):
             _refuse("a capture must name positions that exist, for each prompt")
-        lengths, has_picks = lengths_of(positions), any(each.picks for each in set(positions))
+        lengths = lengths_of(capture.positions)
+        has_picks = any(each.picks for each in set(capture.positions))
         if capture.padding is None:
             if spec.generation or capture.reduction == "loss" or any(map(has_key_axis, sites)):
                 _refuse("a generation, a loss and a pattern need a capture with padding")
@@ -176,9 +191,17 @@ def _check_captures(spec: JobSpec, info: ModelInfo) -> None:
             _refuse(f"logit_tokens needs a capture of {LOGITS}, and ids from 0 to {info.d_vocab - 1}")
 
 
+def _positions_exist(positions: list[Positions], ends: list[int]) -> bool:
+    if len(positions) != len(ends):
+        return False
+    distinct = set(zip(positions, ends, strict=True))
+    return all(each.is_sound() and (each.stop <= end or not each) for each, end in distinct)
+
+
 def _targets_fit(capture: Capture, n_rows: int, info: ModelInfo) -> bool:
+    targets = capture.targets
     return (
-        (targets := capture.targets) is not None
+        targets is not None
         and (capture.reduction, capture.sites) == ("log_probs", [LOGITS])
         and capture.padding is None
         and capture.logit_tokens is None
@@ -190,21 +213,30 @@ def _targets_fit(capture: Capture, n_rows: int, info: ModelInfo) -> bool:
 
 def _check_readouts(spec: JobSpec, info: ModelInfo) -> None:
     for capture in spec.captures:
-        if (readout := capture.readout) is None:
+        readout = capture.readout
+        if readout is None:
             continue
         if len(capture.sites) != 1 or not readout.is_sound():
             _refuse("a readout needs one site, and weights and a top_k that fit each other")
-        if problem := info.why_no_readout(capture.sites[0], readout):
+        problem = info.why_no_readout(capture.sites[0], readout)
+        if problem:
             _refuse(problem)
         if capture.reduction and (capture.reduction != "mean" or readout.kind == "top_tokens"):
             _refuse("only a mean can reduce a readout, and not one of tokens")
-    if spec.generation and (rule := spec.generation.stop_when):
-        capture = spec.captures[rule.capture] if 0 <= rule.capture < len(spec.captures) else Capture([], [], None)
-        generated = [Positions(length, length + spec.n_new) for length in spec.padding.lengths]
-        if capture.readout is None or capture.positions != generated or capture.device != "cpu":
-            _refuse("stop_when needs a readout of every generated position, on the CPU")
-        if not math.isfinite(rule.above) or not 0 <= (rule.index or 0) < capture.readout.d_out:
-            _refuse(f"stop_when needs a finite threshold, and an index from 0 to {capture.readout.d_out - 1}")
+
+
+def _check_stop_rule(spec: JobSpec) -> None:
+    if spec.generation is None or spec.generation.stop_when is None:
+        return
+    rule = spec.generation.stop_when
+    capture = None
+    if 0 <= rule.capture < len(spec.captures):
+        capture = spec.captures[rule.capture]
+    generated = [Positions(length, length + spec.n_new) for length in spec.padding.lengths]
+    if capture is None or capture.readout is None or capture.positions != generated or capture.device != "cpu":
+        _refuse("stop_when needs a readout of every generated position, on the CPU")
+    if not math.isfinite(rule.above) or not 0 <= (rule.index or 0) < capture.readout.d_out:
+        _refuse(f"stop_when needs a finite threshold, and an index from 0 to {capture.readout.d_out - 1}")
 
 
 def _check_adapters(spec: JobSpec) -> None:

@@ -22,15 +22,16 @@ class KeyLayout:
     """Puts a slice's keys and values at the columns that its prompts have in the padded batch."""
 
     def __init__(self, whole: JobSlice) -> None:
-        job, tokens = whole.job, whole.tokens
+        job = whole.job
+        tokens = whole.tokens
         self.spans = spans = tokens.spans
         self.job = job
         self._rows = whole.rows
-        self._has_history = job.plan.generates or bool((spans.lengths < job.lengths[spans.prompts]).any())
+        self._has_history = job.generates or bool((spans.lengths < job.lengths[spans.prompts]).any())
         self.slots = (
             job.history.slots_of(spans.prompts.tolist()) if self._has_history else np.arange(len(spans.prompts))
         )
-        firsts = self.slots * job.plan.width + job.columns[spans.prompts]
+        firsts = self.slots * job.n_keys + job.columns[spans.prompts]
         self._places = Rows(firsts.repeat(spans.lengths) + tokens.positions, job.device)
 
     @staticmethod
@@ -39,10 +40,12 @@ class KeyLayout:
 
     def by_column(self, layer: int, keys: Tensor, values: Tensor) -> list[ByColumn]:
         """From the step's rows, with those of earlier steps."""
-        new, width = [self._rows.of(keys), self._rows.of(values)], self.job.plan.width
+        new = [self._rows.of(keys), self._rows.of(values)]
+        width = self.job.n_keys
         if self._has_history:
             return self.job.history.extend(layer, self._places.index, new)
-        if len(self._places) < (n_places := len(self.slots) * width):
+        n_places = len(self.slots) * width
+        if len(self._places) < n_places:
             padded = [x.new_zeros(n_places, *x.shape[1:]) for x in new]
             for x, rows in zip(padded, new, strict=True):
                 x[self._places.index] = rows
@@ -61,7 +64,7 @@ class QueryLayout:
         slots = keys.slots[keys.spans.prompts.searchsorted(tokens.spans.prompts)]
         self._slots = [Rows(slots[grid.members], job.device) for grid in self._grids]
         # The position that each column has in each token's prompt.
-        self._positions = torch.arange(job.plan.width, device=job.device) - self._per_token(job.columns[tokens.prompts])
+        self._positions = torch.arange(job.n_keys, device=job.device) - self._per_token(job.columns[tokens.prompts])
         self._unseen: dict[tuple[int | None, int | None], Tensor] = {}
 
     @staticmethod
@@ -74,7 +77,7 @@ class QueryLayout:
             scores = core.soft_cap * torch.tanh(scores / core.soft_cap)
         if core.alibi_slopes is not None:
             scores = scores + core.alibi_slopes.to(scores)[:, None] * self._positions
-        masked = torch.finfo(torch.float32).min if self._job.plan.finite_mask else -torch.inf
+        masked = torch.finfo(torch.float32).min if self._job.spec.finite_mask else -torch.inf
         fill = scores.masked_fill if scores.requires_grad else scores.masked_fill_
         return fill(self._unseen_by(core), masked)
 
@@ -112,7 +115,8 @@ class QueryLayout:
         return self._grids.join(products).flatten(1, 2)
 
     def _unseen_by(self, core: AttentionCore) -> Bool[Tensor, "token 1 column"]:
-        if (reach := (core.window, core.chunk_size)) not in self._unseen:
+        reach = (core.window, core.chunk_size)
+        if reach not in self._unseen:
             first, last = map(self._per_token, (core.first_keys(self._tokens.positions), self._tokens.positions))
             self._unseen[reach] = (self._positions < first) | (self._positions > last)
         return self._unseen[reach]

@@ -9,13 +9,54 @@ import torch
 from msgspec.structs import replace
 
 from ..protocol.ops import UNBOUNDED, CallbackOp, EditOp
-from ..protocol.ranks import SAMPLER, RankPlan
+from ..protocol.ranks import RankPlan
 from ..protocol.readouts import read
-from ..protocol.sites import has_key_axis, split_site
+from ..protocol.sites import SAMPLER, has_key_axis, split_site
 from ..protocol.tokens import Ranges, SpanTable
-from .key_history import KeyHistory
 from .rows import Rows, upload
 from .transfer.sink import BufferSink, Sink
+
+# The kinds of edit that the tap kernels have. Any other takes the eager lane.
+TABLE_KINDS = ("add", "add_matched", "set", "scale", "project_out", "clamp")
+
+
+class KeyHistory:
+    """A job's keys and values of earlier steps, by layer, from which attention patterns are recomputed.
+
+    Each prompt that is under way has a slot: a row of the job's width.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._slots: dict[int, int] = {}
+        self._free: list[int] = []
+        self._layers: dict[int, list[torch.Tensor]] = {}
+
+    def slots_of(self, prompts: list[int]) -> np.ndarray:
+        for prompt in sorted(set(prompts).difference(self._slots)):
+            self._slots[prompt] = self._free.pop() if self._free else len(self._slots)
+        return np.array(list(map(self._slots.__getitem__, prompts)))
+
+    @torch.inference_mode()
+    def forget(self, prompt: int) -> None:
+        slot = self._slots.pop(prompt, None)
+        if slot is not None:
+            self._free.append(slot)
+            # The next prompt's padding must hold no values.
+            for kept in self._layers.values():
+                kept[1][slot : slot + 1] = 0
+
+    def extend(self, layer: int, places: slice | torch.Tensor, new: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Write rows at these places of the slots, end to end, and return all as `[slot, column, head, d_head]`."""
+        n_slots = len(self._slots) + len(self._free)
+        kept = self._layers.get(layer) or [x.new_empty(0, self._width, *x.shape[1:]) for x in new]
+        missing = n_slots - len(kept[0])
+        if missing:
+            kept = [torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) for x in kept]
+            self._layers[layer] = kept
+        for x, rows in zip(kept, new, strict=True):
+            x.flatten(0, 1)[places] = rows
+        return kept
 
 
 class RankJob:
@@ -30,32 +71,42 @@ class RankJob:
         table_sites: frozenset[str],
         device: torch.device,
     ) -> None:
+        spec = plan.spec
         self.plan = plan
+        self.spec = spec
         self.device = device
         # Only the first tensor-parallel rank has one, so that replicated values travel once.
         self.sink = sink
         self.error: str | None = None
         self.on_error: Callable[[str], None] = lambda error: None
-        self.sites = frozenset(site for site in plan.sites() if site in local_sites) | (plan.writes.keys() & {SAMPLER})
+        all_sites = spec.sites()
+        self.sites = frozenset(site for site in all_sites if site in local_sites)
+        if SAMPLER in spec.writes:
+            self.sites |= {SAMPLER}
         # Site -> the captures that hold it.
         self.captures_of: dict[str, list[int]] = {}
-        for number, capture in enumerate(plan.captures):
+        self.captured: list[Ranges] = []
+        for number, capture in enumerate(spec.captures):
             for site in filter(self.sites.__contains__, capture.sites):
                 self.captures_of.setdefault(site, []).append(number)
-        self.captured = [Ranges.per_prompt(capture.positions, capture.first_rows) for capture in plan.captures]
-        self.lengths, self.columns = np.array(plan.prompt_lengths), np.array(plan.columns)
-        self.history = KeyHistory(plan.width)
+            self.captured.append(Ranges.per_prompt(capture.positions, plan.first_rows[number]))
+        self.generates = spec.generation is not None
+        self.lengths = np.array(spec.padding.lengths)
+        self.columns = np.array(spec.padding.columns)
+        self.n_keys = spec.n_keys
+        self.history = KeyHistory(self.n_keys)
         # For each prompt, the first position that has never run. The latest step's prompts are `_n_moves` further.
         self._reached = np.zeros_like(self.lengths)
-        self._latest_prompts, self._n_moves = self._reached[:0], 0
+        self._latest_prompts = self._reached[:0]
+        self._n_moves = 0
         # Whether each of those prompts goes on at such a position, and none is still being recomputed.
         self.is_caught_up = False
 
         # A step's lane decides its padding and its collectives, so every rank must choose the same. The choice
-        # therefore looks at the whole plan, and not only at this rank's sites.
+        # therefore looks at the whole spec, and not only at this rank's sites.
         self._table_sites = table_sites
-        self._writes = [(site, write) for site, writes in plan.writes.items() for write in writes]
-        self.always_eager = plan.eager or plan.has_python_hooks() or any(map(has_key_axis, plan.sites()))
+        self._writes = [(site, write) for site, writes in spec.writes.items() for write in writes]
+        self.always_eager = plan.eager or bool(spec.hooked_sites()) or any(map(has_key_axis, all_sites))
         # Numbers of writes, so that a step looks only at those of its own prompts.
         self._for_all: list[int] = []
         self._for_prompt: dict[int, list[int]] = {}
@@ -66,7 +117,7 @@ class RankJob:
                 for prompt in write.prompts:
                     self._for_prompt.setdefault(prompt, []).append(number)
         self.eager_captures = [
-            number for number, capture in enumerate(plan.captures) if not table_sites.issuperset(capture.sites)
+            number for number, capture in enumerate(spec.captures) if not table_sites.issuperset(capture.sites)
         ]
 
         self._tensors = tensors
@@ -80,22 +131,25 @@ class RankJob:
             return
         self.error = error
         # Tokens are handed out before their job is closed, so the client must know before this step comes back.
-        if self.plan.generates:
+        if self.generates:
             self.on_error(error)
 
     def release(self) -> None:
         """The last step still refers to a closed job, and must not keep its memory alive."""
         if isinstance(self.sink, BufferSink):
             self.sink.buffers = []
-        self.history, self.readout_weights = KeyHistory(self.plan.width), {}
-        # No step refers to a direct job, and its graph may yet run a block again.
-        if self.plan.direct is None:
-            self._tensors, self._uploaded = [], {}
+        self.history = KeyHistory(self.n_keys)
+        self.readout_weights = {}
+        # No step refers to a direct job, and its autograd graph may yet run a block again.
+        if not self.plan.is_direct:
+            self._tensors = []
+            self._uploaded = {}
 
     def store(self, capture: int, site: str, x: torch.Tensor, sources: Rows, targets: Rows) -> None:
         """Send these rows of `x`, or their readout, to those rows of a capture's buffers."""
         assert self.sink is not None
-        if (readout := self.plan.captures[capture].readout) is None:
+        readout = self.spec.captures[capture].readout
+        if readout is None:
             self.sink.store(capture, site, x, sources, targets)
             return
         try:
@@ -112,10 +166,13 @@ class RankJob:
         """Note that these positions run now, and return how many of them ran before."""
         prompts, starts, lengths, _ = spans
         self._reached[self._latest_prompts] += self._n_moves
-        self._latest_prompts, self._n_moves = prompts, 0
+        self._latest_prompts = prompts
+        self._n_moves = 0
         reached = self._reached[prompts]
-        if (skipped := starts > np.maximum(reached, self._needed[prompts])).any():
-            start, prompt = starts[skipped][0], prompts[skipped][0]
+        skipped = starts > np.maximum(reached, self._needed[prompts])
+        if skipped.any():
+            start = starts[skipped][0]
+            prompt = prompts[skipped][0]
             self.fail(f"vLLM skipped positions before {start} of prompt {prompt}, which this call captures.")
         self._reached[prompts] = np.maximum(reached, starts + lengths)
         self.is_caught_up = bool((reached <= starts + lengths).all())
@@ -128,17 +185,20 @@ class RankJob:
     def writes_for(self, prompts: np.ndarray) -> list[tuple[str, EditOp | CallbackOp]]:
         """The writes that reach these prompts, in order. Their edits name no other prompt."""
         members: dict[int, list[int]] = {}
-        for prompt in prompts.tolist() if self._for_prompt else ():
-            for number in self._for_prompt.get(prompt, ()):
-                members.setdefault(number, []).append(prompt)
+        if self._for_prompt:
+            for prompt in prompts.tolist():
+                for number in self._for_prompt.get(prompt, ()):
+                    members.setdefault(number, []).append(prompt)
         writes = []
         for number in sorted([*self._for_all, *members]):
             site, write = self._writes[number]
-            writes.append((site, replace(write, prompts=tuple(members[number])) if number in members else write))
+            if number in members:
+                write = replace(write, prompts=tuple(members[number]))
+            writes.append((site, write))
         return writes
 
     def fits_tables(self, site: str, edit: EditOp) -> bool:
-        return site in self._table_sites and not edit.feature_index
+        return site in self._table_sites and edit.kind in TABLE_KINDS and not edit.feature_index
 
     def tensor(self, number: int) -> torch.Tensor:
         """One of the edits' tensors on the device, as `[rows, places, *features]`."""
@@ -165,16 +225,21 @@ class RankJob:
 
     @cached_property
     def _needed(self) -> np.ndarray:
-        return np.array(self.plan.first_needed())
+        return np.array(self.spec.first_needed())
 
     @cached_property
     def _boundaries(self) -> list[list[int]]:
         shared: set[int] = {UNBOUNDED}
-        own: list[set[int]] = [set() for _ in self.plan.prompt_lengths]
-        for edit in (write for _, write in self._writes if isinstance(write, EditOp)):
-            for edges in [shared] if edit.prompts is None else (own[prompt] for prompt in edit.prompts):
-                edges.update(edit.positions.boundaries())
-        for capture in self.plan.captures:
+        own: list[set[int]] = [set() for _ in self.spec.padding.lengths]
+        for _, write in self._writes:
+            if isinstance(write, CallbackOp):
+                continue
+            boundaries = write.positions.boundaries()
+            if write.prompts is None:
+                shared.update(boundaries)
+            for prompt in write.prompts or ():
+                own[prompt].update(boundaries)
+        for capture in self.spec.captures:
             for edges, positions in zip(own, capture.positions, strict=True):
                 edges.update(positions.boundaries())
         return [sorted(shared | edges) for edges in own]

@@ -54,7 +54,7 @@ class JobSlice:
 
     @cached_property
     def tokens(self) -> TokenTable:
-        """Made on demand, because most decode steps replay a graph and never look at them."""
+        """Made on demand, because most decode steps replay a CUDA graph and never look at them."""
         first = self._first_tokens
         return TokenTable(first.prompts, first.positions + self.n_moves) if self.n_moves else first
 
@@ -96,7 +96,8 @@ class JobSlice:
 
     def edited_tokens(self, edit: EditOp) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that an edit touches, and the place of each among the edit's positions."""
-        if (key := (edit.positions, edit.prompts)) not in self.memo:
+        key = (edit.positions, edit.prompts)
+        if key not in self.memo:
             self.memo[key] = self.tokens.edited_by(edit)
         return self.memo[key]
 
@@ -109,13 +110,16 @@ class JobSlice:
 
     def rows_and_values(self, group: list[EditOp], in_step: bool) -> tuple[Rows, torch.Tensor] | None:
         """The rows that a group of edits touches, if any, with one value for each or one for all."""
-        edit, key = group[0], tuple((each.positions, each.prompts) for each in group)
+        edit = group[0]
+        key = tuple((each.positions, each.prompts) for each in group)
         index: np.ndarray | slice
         if len(group) == 1:
-            tokens, index = self.edited_tokens(edit)[0], self.value_indices(edit)
+            tokens = self.edited_tokens(edit)[0]
+            index = self.value_indices(edit)
         else:
             n_places = self.job.n_places(edit)
-            if (own := (key, n_places, edit.by_prompt, *((each.row, each.offset) for each in group))) not in self.memo:
+            own = (key, n_places, edit.by_prompt, *((each.row, each.offset) for each in group))
+            if own not in self.memo:
                 self.memo[own] = self.tokens.edited_by_group(group, n_places)
             tokens, index = self.memo[own]
         if not len(tokens):
@@ -143,7 +147,8 @@ class JobSlice:
         # Scattered tokens cost the host more, so they must save a good deal.
         if not 0 < n_wanted <= self.n_tokens / 4:
             return self if n_wanted else None
-        if (key := wanted.tobytes()) not in self.memo:
+        key = wanted.tobytes()
+        if key not in self.memo:
             self.memo[key] = JobSlice(self.job, TokenTable(self.tokens.prompts[wanted], self.tokens.positions[wanted]))
             self.memo[key].rows = Rows(self.rows.array[wanted], self.job.device)
         return self.memo[key]
@@ -157,7 +162,8 @@ class JobSlice:
 
     def as_rows(self, key: object, indices: np.ndarray, in_step: bool) -> Rows:
         """Indices into this slice's tokens or into the whole step's rows, kept so that each is uploaded once."""
-        if (key := ("rows", key, in_step)) not in self.memo:
+        key = ("rows", key, in_step)
+        if key not in self.memo:
             self.memo[key] = Rows(self.rows.array[indices] if in_step else indices, self.job.device)
         return self.memo[key]
 

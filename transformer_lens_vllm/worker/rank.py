@@ -43,7 +43,8 @@ class Rank:
     def __init__(self, config: VllmConfig, model: nn.Module, layout: Layout, number: int, device: torch.device) -> None:
         self.device = device
         self._number = number
-        self._taps, self._tp = TapRegistry(config, layout.overlay, device), TensorParallel()
+        self._taps = TapRegistry(config, layout.overlay, device)
+        self._tp = TensorParallel()
         max_rows = graph_rows(config) if device.type == "cuda" else 0
         self._piecewise = None
         if device.type == "cuda":
@@ -108,12 +109,12 @@ class Rank:
         if self._tp.rank == 0:
             sink = OutboxSink(plan.id, self._outbox) if buffers is None else BufferSink(buffers, self._copier)
         job = RankJob(plan, tensors, sink, self._taps.sites, self._table_sites, self.device)
-        for number, capture in enumerate(plan.captures if sink else ()):
+        for number, capture in enumerate(plan.spec.captures if sink else ()):
             if capture.readout and capture.readout.weights and capture.sites[0] in job.sites:
                 job.readout_weights[number] = self._readouts[capture.readout.weights.key]
         job.on_error = partial(self.on_job_error, plan.id)
         self._jobs[plan.id] = job
-        return isinstance(sink, OutboxSink) and bool(plan.captures)
+        return isinstance(sink, OutboxSink) and bool(plan.spec.captures)
 
     def make_room_for_readouts(self, sizes: dict[str, int], limit: int) -> list[str]:
         return self._readouts.make_room(sizes, limit)
@@ -129,7 +130,8 @@ class Rank:
 
     def flush(self, job: int, to_mark: bool = False) -> str | None:
         """Wait for the job's rows. Returns what has gone wrong with it so far, if anything has."""
-        if isinstance(sink := self._jobs[job].sink, BufferSink):
+        sink = self._jobs[job].sink
+        if isinstance(sink, BufferSink):
             sink.wait(self._marked_step if to_mark else None)
         return self._jobs[job].error
 
@@ -141,7 +143,8 @@ class Rank:
 
     def drain(self) -> list[RowChunk]:
         """About a page's worth of captured rows, oldest first."""
-        chunks, size = [], 0
+        chunks = []
+        size = 0
         while self._outbox and size < PAGE_BYTES:
             chunks.append(self._outbox.popleft())
             size += chunks[-1].values.nbytes
@@ -178,7 +181,7 @@ class Rank:
                 job.sink.end_step(self._n_steps, self._copier.checkpoint())
         self._counts.eager += 1
         self._counts.direct += 1
-        self._counts.tokens += sum(job.plan.prompt_lengths[first:stop])
+        self._counts.tokens += sum(job.spec.padding.lengths[first:stop])
         return None
 
     def send_back(self, job: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> None:
@@ -188,7 +191,8 @@ class Rank:
         return self.direct.graphs[job].gradient_reached()
 
     def release_graph(self, job: int) -> None:
-        if graph := self.direct.graphs.pop(job, None):
+        graph = self.direct.graphs.pop(job, None)
+        if graph:
             graph.end_pass()
 
     def begin_audit(self) -> None:
@@ -205,7 +209,8 @@ class Rank:
     def begin_step(self, schedule: Schedule) -> None:
         for request_id in schedule.finished:
             job_id, prompt = self._requests.pop(request_id, (-1, -1))
-            if job := self._jobs.get(job_id):
+            job = self._jobs.get(job_id)
+            if job:
                 job.history.forget(prompt)
         self._requests.update(schedule.new)
         self._n_steps += 1
@@ -231,7 +236,8 @@ class Rank:
         return any(job_slice.job.plan.eager for job_slice in self._taps.step.slices)
 
     def dispatched(self, replays_graph: bool, is_padded: bool = False) -> None:
-        if (step := self._taps.step).slices:
+        step = self._taps.step
+        if step.slices:
             step.is_padded = is_padded
             self._counts.graph_replays += replays_graph
             self._counts.eager += not replays_graph
@@ -249,8 +255,10 @@ class Rank:
         return output
 
     def end_forward(self) -> None:
-        taps, step = self._taps, self._taps.step
-        tables, taps.lane = taps.tables if taps.lane is Lane.GRAPH else None, Lane.IDLE
+        taps = self._taps
+        step = self._taps.step
+        tables = taps.tables if taps.lane is Lane.GRAPH else None
+        taps.lane = Lane.IDLE
         self._counts.tokens += sum(job_slice.n_tokens for job_slice in step.slices)
         if LAST_OUTPUT in step.scratch and step.depth is not None:
             self._counts.early_exits += step.depth <= self._last_layer
@@ -278,9 +286,11 @@ class Rank:
             if request_id in self._requests:
                 job_id, prompt = self._requests[request_id]
                 spans.setdefault(job_id, []).append(Span(prompt, schedule.starts[request_id], length, request_id))
-        before, slices = {each.job.plan.id: each for each in self._taps.step.slices}, []
+        before = {each.job.plan.id: each for each in self._taps.step.slices}
+        slices = []
         for job_id, own in sorted(spans.items()):
-            if (job_slice := before.get(job_id)) and job_slice.goes_on_as(own, schedule.starts):
+            job_slice = before.get(job_id)
+            if job_slice and job_slice.goes_on_as(own, schedule.starts):
                 job_slice.move_on()
             else:
                 job_slice = JobSlice.of_spans(self._jobs[job_id], own)

@@ -15,6 +15,11 @@ def upload(data: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tenso
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def token_rows(x: torch.Tensor) -> torch.Tensor:
+    """A view with one row for each token. The Transformers backend has a leading batch axis of one."""
+    return x[0] if x.dim() == 3 and len(x) == 1 else x
+
+
 class Rows:
     """Row numbers, as a slice where they are consecutive and else as an index on the device."""
 
@@ -35,7 +40,8 @@ class Rows:
 
     @cached_property
     def index(self) -> slice | torch.Tensor:
-        first, length = int(self.array[0]) if len(self) else 0, len(self)
+        first = int(self.array[0]) if len(self) else 0
+        length = len(self)
         if length and self.array[-1] == first + length - 1 and (np.diff(self.array) == 1).all():
             return slice(first, first + length)
         return upload(self.array, self._device)

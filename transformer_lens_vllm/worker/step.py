@@ -10,7 +10,7 @@ import torch
 
 from ..protocol.backend import Spans
 from ..protocol.ops import CallbackOp
-from ..protocol.ranks import SAMPLER
+from ..protocol.sites import SAMPLER
 from .job_slice import JobSlice
 from .rows import Rows
 from .tensor_parallel import CollectiveError, PeerError, TensorParallel
@@ -25,7 +25,7 @@ LAST_OUTPUT = "last output"
 class Lane(Enum):
     """How the forward pass that is under way serves its hooks."""
 
-    # No step of ours: vLLM is warming up, or recording a graph.
+    # No step of ours: vLLM is warming up, or recording a CUDA graph.
     IDLE = auto()
     # By the tap kernels, which read device tables.
     GRAPH = auto()
@@ -36,7 +36,7 @@ class Lane(Enum):
 class Step:
     """One forward pass of the engine, over the slices of any number of jobs."""
 
-    # Only a direct pass builds a graph, or skips the blocks below one.
+    # Only a direct pass builds an autograd graph, or skips the blocks below one.
     gradients = False
     first_layer = 0
 
@@ -73,7 +73,8 @@ class Step:
         if request_ids == self.request_ids:
             return
         self.request_ids = list(request_ids)
-        first_rows, row = {}, 0
+        first_rows = {}
+        row = 0
         for request_id in request_ids:
             first_rows[request_id] = row
             row += self._lengths[request_id]
@@ -175,18 +176,23 @@ class Step:
                 answer = self.call_back(job_slice, write, rows.of(x))
                 features: tuple[int, ...] = ()
             else:
-                if (edited := job_slice.rows_and_values(write, in_step)) is None:
+                edited = job_slice.rows_and_values(write, in_step)
+                if edited is None:
                     continue
-                (rows, values), features = edited, write[0].feature_index
+                rows, values = edited
+                features = write[0].feature_index
                 # Autograd may keep what an edit reads, and taps write in place.
                 given = x[rows.index, *features].clone() if self.gradients else x[rows.index, *features]
                 answer = write[0].apply(given, values, job_slice.job.tensor)
             if answer is None:
                 continue
             if rows.covers(x) and not features:
-                x, owned = answer, False
+                x = answer
+                owned = False
             else:
-                x, owned = x if owned else x.clone(), True
+                if not owned:
+                    x = x.clone()
+                    owned = True
                 x[rows.index, *features] = answer
         return x
 

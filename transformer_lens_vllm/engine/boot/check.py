@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate
 
 import torch
+from msgspec.structs import replace
 
 from ...protocol.backend import EngineDeadError
 from ...protocol.model_info import ModelInfo
 from ...protocol.ops import CallbackOp, Positions
 from ...protocol.overlay import OverlayError
-from ...protocol.ranks import RankCapture, RankPlan, RankReport
+from ...protocol.padding import Padding
+from ...protocol.ranks import RankReport
 from ...protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, is_hook, is_module_hook, split_site
+from ...protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, SamplerSpec
 from ...transport.rank_messages import BeginAudit, EndAudit
-from ..job import CaptureBuffers, Job, Request
+from ..job import Job
 from ..ranks import Link
 
 _PROBE_TOKENS = 7
@@ -31,7 +33,7 @@ def check_boot(info: ModelInfo, reports: list[RankReport], ranks: list[Link], ru
     tokens = probe_tokens(info)
     stream = [site for site in info.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
     norms = [site for site in info.sites if split_site(site)[1] in ("ln1.hook_out", "ln2.hook_out")]
-    eager = probe(stream + norms, [tokens[:_PROBE_TOKENS]], eager=True, hooked=info.sites)
+    eager = probe(info, stream + norms, [tokens[:_PROBE_TOKENS]], eager=True, hooked=info.sites)
     for rank in ranks:
         rank.call(BeginAudit())
     try:
@@ -40,15 +42,15 @@ def check_boot(info: ModelInfo, reports: list[RankReport], ranks: list[Link], ru
         raise
     except RuntimeError:
         # A wrong width also fails the capture, and the audit says it better.
-        _raise_for(info, _audit_findings(info, reports, ranks, eager.plan.width))
+        _raise_for(info, _audit_findings(info, reports, ranks, eager.spec.n_keys))
         raise
     _raise_for(
         info,
-        _audit_findings(info, reports, ranks, eager.plan.width) or _stream_findings(info, eager.outputs[0].buffers),
+        _audit_findings(info, reports, ranks, eager.spec.n_keys) or _stream_findings(info, eager.outputs[0].buffers),
     )
 
     # The same sites again as most calls reach them: in CUDA graphs where there are any, and through a decode step.
-    usual = probe(stream, [tokens[:_PROBE_TOKENS]], n_decoded=1)
+    usual = probe(info, stream, [tokens[:_PROBE_TOKENS]], n_decoded=1)
     run(usual)
     _raise_for(info, _stream_findings(info, usual.outputs[0].buffers))
     _raise_for(info, decode_findings(info, tokens, run, reports[0].device != "cpu"))
@@ -67,7 +69,8 @@ def decode_findings(info: ModelInfo, tokens: list[int], run: Callable[[Job], Non
     """
     # Only the first attention is compared: rounding grows from layer to layer, and can flip a choice of experts.
     pre, post = (block_site(0, f"hook_resid_{end}") for end in ("pre", "post"))
-    site = next(each for role in STREAM_SITES[1:] if (each := block_site(0, role)) in info.sites)
+    later = [block_site(0, role) for role in STREAM_SITES[1:]]
+    site = next(each for each in later if each in info.sites)
     short = tokens[:_PROBE_TOKENS]
     trials: list[tuple[list[list[int]], str | None]] = [([short], post)]
     if on_gpu:
@@ -77,13 +80,14 @@ def decode_findings(info: ModelInfo, tokens: list[int], run: Callable[[Job], Non
         trials.append(([tokens, short[::-1], short[-1:]], None))
     for prompts, hook_at in trials:
         sampled: dict[int, int] = {}
-        together = probe([pre, site], prompts, n_decoded=1, hooked=filter(None, [hook_at]))
+        together = probe(info, [pre, site], prompts, n_decoded=1, hooked=filter(None, [hook_at]))
         together.on_token = partial(_keep_first, sampled)
         run(together)
         for number, prompt in enumerate(prompts):
-            alone = probe([pre, site], [[*prompt, sampled[number]]], eager=True)
+            alone = probe(info, [pre, site], [[*prompt, sampled[number]]], eager=True)
             run(alone)
-            ours, theirs = _rows_of(together, number), _rows_of(alone, 0)
+            ours = _rows_of(together, number)
+            theirs = _rows_of(alone, 0)
             if not _is_near(ours[pre][-1], theirs[pre][-1]):
                 return [(pre, None, "a decoding step did not run the token that was sampled")]
             # The decoded row is judged apart, so that the prompt cannot hide it.
@@ -101,7 +105,25 @@ def _is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return bool(theirs.isfinite().all() and (ours - theirs).norm() <= 0.1 * theirs.norm())
 
 
+def probe_spec(sites: list[str], prompts: list[list[int]], n_decoded: int = 0) -> JobSpec:
+    """Runs the whole model, and captures every position of the prompts and of the tokens that they decode."""
+    lengths = list(map(len, prompts))
+    generation = None
+    if n_decoded:
+        generation = GenerationSpec(
+            max_new_tokens=n_decoded, sampler=SamplerSpec(temperature=0.0), seeds=[None] * len(prompts)
+        )
+    return JobSpec(
+        prompts=list(map(Prompt, prompts)),
+        padding=Padding.on_side(lengths, "right"),
+        captures=[Capture(sites, [Positions(0, length + n_decoded) for length in lengths], None)],
+        generation=generation,
+        early_exit=False,
+    )
+
+
 def probe(
+    info: ModelInfo,
     sites: list[str],
     prompts: list[list[int]],
     n_decoded: int = 0,
@@ -109,24 +131,15 @@ def probe(
     hooked: Iterable[str] = (),
 ) -> Job:
     """`hooked` sites get a Python hook that answers with what it was given."""
-    lengths = [len(prompt) + n_decoded for prompt in prompts]
-    *first_rows, n_rows = accumulate(lengths, initial=0)
-    plan = RankPlan(
-        prompt_lengths=list(map(len, prompts)),
-        writes={site: [CallbackOp(0)] for site in hooked},
-        captures=[RankCapture(sites, [Positions(0, length) for length in lengths], first_rows)],
-        columns=[0] * len(prompts),
-        width=max(lengths),
-        eager=eager,
-        generates=n_decoded > 0,
-    )
-    requests = [Request(prompt, {"max_tokens": n_decoded + 1, "temperature": 0.0}) for prompt in prompts]
-    return Job(plan, requests, [CaptureBuffers(n_rows, torch.device("cpu"))], callbacks=[lambda spans, rows: rows])
+    spec = replace(probe_spec(sites, prompts, n_decoded), writes={site: [CallbackOp(0)] for site in hooked})
+    job = Job(spec, info, [lambda spans, rows: rows], loras={})
+    job.plan.eager = eager
+    return job
 
 
 def _rows_of(probe: Job, prompt: int) -> dict[str, torch.Tensor]:
-    (capture,) = probe.plan.captures
-    first, length = capture.first_rows[prompt], len(capture.positions[prompt])
+    first = probe.plan.first_rows[0][prompt]
+    length = len(probe.spec.captures[0].positions[prompt])
     return {site: x[first : first + length].double() for site, x in probe.outputs[0].buffers.items()}
 
 
@@ -136,7 +149,8 @@ def _audit_findings(info: ModelInfo, reports: list[RankReport], ranks: list[Link
     for rank, report in enumerate(reports):
         audit = ranks[rank].call(EndAudit())
         for site in filter(is_hook, report.sites):
-            shapes, expected = audit.fired.get(site, []), report.sites[site].token_shape(site, n_keys)
+            shapes = audit.fired.get(site, [])
+            expected = report.sites[site].token_shape(site, n_keys)
             if len(shapes) != 1:
                 findings.append(
                     (site, rank, f"it fired {len(shapes)} times in one pass" if shapes else "it never fired")
@@ -145,7 +159,8 @@ def _audit_findings(info: ModelInfo, reports: list[RankReport], ranks: list[Link
                 findings.append((site, rank, f"a token's value has shape {shapes[0]}, where {expected} is expected"))
         findings += [(site, rank, problem) for site, problem in audit.mismatches]
     for layer in range(info.n_layers):
-        if (site := block_site(layer, "hook_resid_post")) not in info.sites:
+        site = block_site(layer, "hook_resid_post")
+        if site not in info.sites:
             findings.append((site, None, "it fired on no rank"))
     # No overlay names these, so none can be mended to fit them. The model does without one that misfires.
     for site, _, problem in findings:

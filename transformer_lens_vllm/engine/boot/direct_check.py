@@ -10,11 +10,10 @@ from torch import Tensor
 from ...protocol.backend import EngineDeadError, Spans
 from ...protocol.model_info import ModelInfo
 from ...protocol.ops import CallbackOp
-from ...protocol.ranks import DirectPlan
 from ...protocol.sites import FINAL, block_site
 from ..errors import OutOfMemoryError
-from ..job import CaptureBuffers, Job
-from .check import probe, probe_tokens
+from ..job import Job
+from .check import probe, probe_spec, probe_tokens
 
 _LENGTHS = (12, 5)
 # Of the median token, since rounding sends a few to other experts. A wrong layout or a missed term is off by far more.
@@ -27,10 +26,9 @@ def direct_problem(info: ModelInfo, run: Callable[[Job], None], gradients: bool)
     prompts = [tokens[: _LENGTHS[0]], tokens[::-1][: _LENGTHS[1]]]
     inputs = [block_site(layer, "hook_resid_pre") for layer in range(info.n_layers)]
     roles = ("hook_attn_out", "hook_mlp_out", "hook_per_layer_out")
-    outputs = [
-        site for layer in range(info.n_layers) for role in roles if (site := block_site(layer, role)) in info.sites
-    ]
-    reference = probe([*inputs, *outputs, FINAL], prompts)
+    branches = [block_site(layer, role) for layer in range(info.n_layers) for role in roles]
+    outputs = [site for site in branches if site in info.sites]
+    reference = probe(info, [*inputs, *outputs, FINAL], prompts)
     run(reference)
     expected = reference.outputs[0].buffers
 
@@ -40,24 +38,25 @@ def direct_problem(info: ModelInfo, run: Callable[[Job], None], gradients: bool)
         return expected[site].to(rows.device, copy=True).requires_grad_(gradients)
 
     found: dict[str, Tensor] = {}
-    plan = replace(
-        probe([*outputs, FINAL], prompts).plan,
+    spec = replace(
+        probe_spec([*outputs, FINAL], prompts),
         writes={site: [CallbackOp(number)] for number, site in enumerate(inputs)},
-        direct=DirectPlan(
-            prompts=prompts, gradients=gradients, recompute=False, loras=[0] * len(prompts), watches_kernels=gradients
-        ),
+        gradients=gradients,
+        recompute=False,
     )
-    buffers = CaptureBuffers(reference.outputs[0].n_rows, torch.device("cpu"))
+    job = Job(spec, info, [partial(answer, site) for site in inputs], loras={}, is_direct=True)
+    job.plan.watches_kernels = gradients
     try:
-        # Whatever mode the caller is in, the answers must be able to have a graph.
+        # Whatever mode the caller is in, the answers must be able to have an autograd graph.
         with torch.inference_mode(False):
-            run(Job(plan, [], [buffers], callbacks=[partial(answer, site) for site in inputs]))
+            run(job)
     except (EngineDeadError, OutOfMemoryError):
         raise
     except RuntimeError as error:
         return str(error).rstrip(".")
-    for site, value in (found | buffers.buffers).items():
-        ours, theirs = value.double(), expected[site].double()
+    for site, value in (found | job.outputs[0].buffers).items():
+        ours = value.double()
+        theirs = expected[site].double()
         errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
         if not errors.median() <= _TOLERANCE[info.dtype == "float32"]:
             return f"outside vLLM's own kernels, {site} comes out with a relative error of {errors.median():.2g}"

@@ -30,7 +30,7 @@ from ..._utils.wrapping import replaced, wrap
 from ...protocol.backend import Usage
 from ...protocol.ranks import KEY
 from ..boot.stages import Stage
-from ..job import Request
+from ..request import Request
 from .sampling import RequestStep, request_steps, sampling_params
 
 # Longer than vLLM takes to go from asking a worker to end to killing it.
@@ -173,7 +173,7 @@ class Core:
         if self._caches_states and not first_needed:
             # Its prompt is not cut where vLLM takes a recurrent state to lie, so nobody may reuse its blocks.
             salt = secrets.token_hex(16)
-        prompt_input = {"type": "token", "prompt_token_ids": request.tokens, "cache_salt": salt}
+        prompt_input = {"type": "token", "prompt_token_ids": request.prompt.tokens, "cache_salt": salt}
         try:
             params = sampling_params(request, first_needed, {KEY: (job, prompt, first_needed)})
             checked = self._engine.input_processor.process_inputs(
@@ -181,7 +181,8 @@ class Core:
             )
         except VLLMValidationError as error:
             raise ValueError(str(error)) from None
-        if grammar := request.sampling.get("structured_outputs"):
+        grammar = request.generation.sampler.structured_outputs
+        if grammar:
             checked.reasoning_ended = grammar.reasoning_ended
             checked.reasoning_parser_kwargs = grammar.reasoning_parser_kwargs
             # A request that waited for its grammar would fall behind its batch.

@@ -9,32 +9,36 @@ from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from ...protocol.backend import Logprobs
-from ..job import Request
+from ..request import Request
 
 # Below this, vLLM decodes greedily.
 _LEAST_TEMPERATURE = 1e-5
 
 
 def sampling_params(request: Request, first_needed: int, extra_args: dict[str, Any]) -> SamplingParams:
-    options = dict(request.sampling)
+    sampler = request.generation.sampler
+    options = asdict(sampler)
     temperature = options.pop("temperature")
-    if grammar := options.get("structured_outputs"):
+    grammar = sampler.structured_outputs
+    if grammar:
         own = {name: value for name, value in asdict(grammar).items() if not name.startswith("reasoning_")}
         options["structured_outputs"] = StructuredOutputsParams(**own)
     params = SamplingParams(
         **options,
+        max_tokens=request.max_tokens,
+        seed=request.seed,
         temperature=float(temperature >= _LEAST_TEMPERATURE),
         # We stop requests ourselves, because a cache needs one more step after the stop token.
         ignore_eos=True,
         detokenize=False,
         skip_clone=True,
-        skip_reading_prefix_cache=first_needed == 0 or options.get("prompt_logprobs") is not None,
+        skip_reading_prefix_cache=first_needed == 0 or sampler.prompt_logprobs is not None,
         extra_args=extra_args,
     )
     # The constructor raises a low temperature and refuses one over 2. The sampler, like TransformerLens, takes any.
     params.temperature *= temperature
     # `min_tokens` masks these, and a grammar ends with one.
-    params.all_stop_token_ids.update(request.stop_tokens)
+    params.all_stop_token_ids.update(request.generation.stop_tokens)
     return params
 
 
@@ -84,16 +88,19 @@ def _unpacked_logprobs(batch: EngineCoreOutputs) -> list[LogprobsLists | None]: 
 def keep_logprobs(step: RequestStep, request: Request) -> None:
     """Add those of one step to its request."""
     if step.logprobs is not None:
-        request.logprobs += _rows(step.logprobs, request.sampling["logprobs"])
+        request.logprobs += _rows(step.logprobs, request.generation.sampler.logprobs)
     if step.prompt_logprobs is not None:
-        request.prompt_logprobs += _rows(step.prompt_logprobs, request.sampling["prompt_logprobs"])
+        request.prompt_logprobs += _rows(step.prompt_logprobs, request.generation.sampler.prompt_logprobs)
 
 
-def _rows(arrays: Any, k: int) -> list[Logprobs]:
+def _rows(arrays: Any, k: int | None) -> list[Logprobs]:
+    assert k is not None
     # They are as wide as the widest that any request of the step asked for.
-    tokens, values, ranks = arrays[0][:, : k + 1], arrays[1][:, : k + 1], arrays[2]
+    tokens = arrays[0][:, : k + 1]
+    values = arrays[1][:, : k + 1]
+    ranks = arrays[2]
     return list(map(Logprobs, tokens.tolist(), values.tolist(), ranks.tolist()))
 
 
 def has_broken_grammar(step: RequestStep, request: Request) -> bool:
-    return step.has_failed and request.sampling.get("structured_outputs") is not None
+    return step.has_failed and request.generation.sampler.structured_outputs is not None

@@ -18,7 +18,7 @@ from ...protocol.ops import Positions
 from ...protocol.padding import Padding
 from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import LOGITS
-from ...protocol.spec import Capture, GenerationSpec, JobSpec, StopRule
+from ...protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, StopRule
 from ..adapters import AdaptedCache, Lora, location_of
 from ..context import BridgeContext
 from ..hooks.activations import Activations
@@ -223,7 +223,7 @@ class JobBuilder:
             generation = self._saes.with_sampled_tokens(generation, writes)
 
         spec = JobSpec(
-            prompts=self._batch.rows,
+            prompts=list(map(Prompt, self._batch.rows)),
             padding=self._batch.padding,
             writes=writes.at,
             tensors=writes.tensors,

@@ -34,7 +34,8 @@ class UncachedGeneration(Generation):
             column = [token if row in running else self._filler for row, token in enumerate(self._next(batch, step))]
             for row in sorted(running):
                 generated[row].append(column[row])
-                if column[row] in spec.stop_tokens or (stops and stops[row].ends_with(column[row])):
+                ends_a_string = bool(stops) and stops[row].ends_with(column[row])
+                if spec.stop_reason(column[row], step + 1, ends_a_string):
                     running.remove(row)
             if not running:
                 break

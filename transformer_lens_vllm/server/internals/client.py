@@ -146,11 +146,11 @@ def _core_output(events: list[TokenEvent], request: EngineCoreRequest) -> Engine
     if event.stop_reason == "stop_when":
         # With STOP, vLLM would take the last token for an end marker, and leave its text out.
         output.finish_reason, output.stop_reason = FinishReason.LENGTH, event.stop_reason
+    elif event.stop_reason == "stop_token":
+        output.finish_reason = FinishReason.STOP
+        output.stop_reason = None if event.token == params.eos_token_id else event.token
     elif event.is_last:
-        is_eos = event.token == params.eos_token_id
-        is_stop = event.token in params.stop_token_ids
-        output.finish_reason = FinishReason.STOP if is_eos or is_stop else FinishReason.LENGTH
-        output.stop_reason = event.token if is_stop and not is_eos else None
+        output.finish_reason = FinishReason.LENGTH
     return output
 
 

@@ -1,6 +1,6 @@
 """Running a direct pass on one rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
@@ -15,7 +15,7 @@ from vllm.sequence import IntermediateTensors
 from ..._utils.memory import bytes_free, require_memory
 from ..._utils.wrapping import replaced
 from ...protocol.ops import CallbackOp
-from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT, DirectPlan
+from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
 from ...protocol.sites import has_key_axis
 from ...protocol.tokens import TokenTable
 from ..internals.runner import ieee_float32
@@ -59,19 +59,22 @@ class DirectLane:
         return self._tp.together(self._run, job, prompts, ask_user)
 
     def _run(self, job: RankJob, prompts: range, ask_user: AskUser) -> bool:
-        plan, own = job.plan.direct, slice(prompts.start, prompts.stop)
-        assert plan is not None
-        job_slice = JobSlice(job, TokenTable.of_prompts(job.plan.prompt_lengths[own], prompts.start))
+        spec = job.spec
+        own = slice(prompts.start, prompts.stop)
+        job_slice = JobSlice(job, TokenTable.of_prompts(spec.padding.lengths[own], prompts.start))
         job_slice.rows = Rows(np.arange(job_slice.n_tokens), job.device)
         step = DirectStep(job_slice, self._tp, ask_user, partial(self._resumed, self._taps.weights.n_writes))
-        self._fit_memory(step, job, plan)
-        if plan.gradients and self.between_steps is None:
-            step.graph = self.graphs[job.plan.id] = SplitGraph(self._tp)
-        ids = _flattened(plan.prompts[own])
-        positions = job_slice.tokens.positions if plan.position_ids is None else _flattened(plan.position_ids[own])
+        self._fit_memory(step, job)
+        if spec.gradients and self.between_steps is None:
+            step.graph = SplitGraph(self._tp)
+            self.graphs[job.plan.id] = step.graph
+        ids = _flattened(prompt.tokens for prompt in spec.prompts[own])
+        positions = job_slice.tokens.positions
+        if spec.position_ids is not None:
+            positions = _flattened(spec.position_ids[own])
         has_finished = False
         try:
-            with torch.inference_mode(not plan.gradients), self._entered(step), suppress(EarlyExit):
+            with torch.inference_mode(not spec.gradients), self._entered(step), suppress(EarlyExit):
                 self._forward(step, *upload(np.stack([ids, positions]), job.device))
                 has_finished = True
         finally:
@@ -82,7 +85,9 @@ class DirectLane:
         return not has_finished
 
     def _forward(self, step: DirectStep, ids: Tensor, positions: Tensor) -> None:
-        stage, (job_slice,), config = get_pp_group(), step.slices, self._taps.config.model_config
+        stage = get_pp_group()
+        (job_slice,) = step.slices
+        config = self._taps.config.model_config
         given = None
         if not stage.is_first_rank:
             blank = self._model.make_empty_intermediate_tensors(len(ids), config.dtype, ids.device).tensors  # type: ignore[operator]
@@ -102,20 +107,22 @@ class DirectLane:
             halves = [blank if x is None else x for _, x in sorted(output.tensors.items())]
             step.call_back(job_slice, CallbackOp(STAGE_OUTPUT), torch.stack(halves, dim=1))
 
-    def _fit_memory(self, step: DirectStep, job: RankJob, plan: DirectPlan) -> None:
+    def _fit_memory(self, step: DirectStep, job: RankJob) -> None:
         """Choose whether blocks run again in the backward pass. The CPU has no error for running out, so refuse."""
-        taps, layers = self._taps, self._layers
+        taps = self._taps
+        layers = self._layers
+        spec = job.spec
         block = _VECTORS_PER_BLOCK * taps.d_model * taps.dtype.itemsize * step.n_tokens
         if any(core.needs_scores for core in self._cores) or any(map(has_key_axis, job.sites)):
             n_heads = max((core.n_heads for core in self._cores), default=0)
-            block += _SCORE_ROWS_PER_BLOCK * n_heads * job.plan.width * torch.float32.itemsize * step.n_tokens
+            block += _SCORE_ROWS_PER_BLOCK * n_heads * job.n_keys * torch.float32.itemsize * step.n_tokens
         stop = layers.stop if step.depth is None else min(layers.stop, step.depth)
-        n_blocks = len(range(max(layers.start, plan.first_layer), stop))
-        graph = block * n_blocks if plan.gradients else 0
+        n_blocks = len(range(max(layers.start, spec.first_layer), stop))
+        graph = block * n_blocks if spec.gradients else 0
         # Keys that later blocks read would be gone by the time that those run again.
         if graph and not self._shares_keys:
             is_short = graph > _SMALL_GRAPH_BYTES and graph > bytes_free(job.device) / 2
-            step.recomputes = self._tp.any(is_short) if plan.recompute is None else plan.recompute
+            step.recomputes = self._tp.any(is_short) if spec.recompute is None else spec.recompute
         if step.recomputes:
             graph = 3 * taps.d_model * taps.dtype.itemsize * step.n_tokens * n_blocks
         if job.device.type == "cpu":
@@ -143,5 +150,5 @@ class DirectLane:
                 step.scratch.clear()
 
 
-def _flattened(rows: list[list[int]]) -> np.ndarray:
+def _flattened(rows: Iterable[list[int]]) -> np.ndarray:
     return np.fromiter(chain.from_iterable(rows), np.int64)

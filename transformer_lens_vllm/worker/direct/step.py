@@ -37,11 +37,11 @@ class DirectStep(Step):
     ) -> None:
         """`resume` makes this the rank's step again, in a backward pass."""
         super().__init__([job_slice], {"": job_slice.n_tokens}, tp, ask_user)
-        plan = job_slice.job.plan.direct
-        assert plan is not None
-        self.gradients, self.first_layer = plan.gradients, plan.first_layer
+        plan = job_slice.job.plan
+        self.gradients = plan.spec.gradients
+        self.first_layer = plan.spec.first_layer
         self.spans = job_slice.tokens.spans
-        self.loras = plan.loras[self.spans.prompts[0] : self.spans.prompts[-1] + 1]
+        self.loras = plan.lora_ids[self.spans.prompts[0] : self.spans.prompts[-1] + 1]
         self.memo = job_slice.memo
         self.recomputes = False
         # Where the hooks are in another process.
@@ -76,12 +76,14 @@ class DirectStep(Step):
         def run(*args: Any, **kwargs: Any) -> Any:
             # A hook is asked once. Its derivative is in the first run's graph, and the second only refills that.
             with self._resume(self) if recorded else nullcontext():
-                self._is_repeating, self._answers = bool(recorded), recorded[0].copy() if recorded else []
+                self._is_repeating = bool(recorded)
+                self._answers = recorded[0].copy() if recorded else []
                 recorded.append(self._answers)
                 try:
                     return block(*args, **kwargs)
                 finally:
-                    self._is_repeating, self._answers = False, None
+                    self._is_repeating = False
+                    self._answers = None
 
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 

@@ -10,14 +10,20 @@ from .launches import wait_for_inputs
 from .norms import Gain, normalized, row_options
 from .program import EDIT_CODES, ENTRY_SIZE, HIGH, KIND, NEXT, NUMBER, OTHER, VECTOR
 
-_ADD, _ADD_MATCHED, _SET, _SCALE, _CLAMP, _WHEN = (
-    tl.constexpr(EDIT_CODES[kind]) for kind in ("add", "add_matched", "set", "scale", "clamp", "when")
-)
-_ENTRY_SIZE, _KIND, _VECTOR, _NUMBER, _NEXT, _OTHER, _HIGH = map(
-    tl.constexpr, (ENTRY_SIZE, KIND, VECTOR, NUMBER, NEXT, OTHER, HIGH)
-)
-# The link to the host is full with this many programs, and more would only take cores from the model.
-_SCATTER_PROGRAMS = 16
+_ADD = tl.constexpr(EDIT_CODES["add"])
+_ADD_MATCHED = tl.constexpr(EDIT_CODES["add_matched"])
+_SET = tl.constexpr(EDIT_CODES["set"])
+_SCALE = tl.constexpr(EDIT_CODES["scale"])
+_PROJECT_OUT = tl.constexpr(EDIT_CODES["project_out"])
+_CLAMP = tl.constexpr(EDIT_CODES["clamp"])
+_WHEN = tl.constexpr(EDIT_CODES["when"])
+_ENTRY_SIZE = tl.constexpr(ENTRY_SIZE)
+_KIND = tl.constexpr(KIND)
+_VECTOR = tl.constexpr(VECTOR)
+_NUMBER = tl.constexpr(NUMBER)
+_NEXT = tl.constexpr(NEXT)
+_OTHER = tl.constexpr(OTHER)
+_HIGH = tl.constexpr(HIGH)
 _LONGEST_RUN = 4
 # One compiled kernel serves every place in the model, which also makes its rounding the same at each.
 _SITE_ARGUMENTS = ["first_site", "n_sites", "branch"]
@@ -72,7 +78,7 @@ def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # t
             wide = wide + (tl.minimum(tl.maximum(level, number), high) - level) * vector
         elif kind == _WHEN:
             entry = tl.where(tl.sum(wide * vector) > number, entry, tl.load(fields + _OTHER))
-        else:
+        elif kind == _PROJECT_OUT:
             wide = wide - tl.sum(wide * vector) * vector
         x = wide.to(x.dtype)
     slot = tl.load(cell + 1)
@@ -267,25 +273,3 @@ def tap_and_norm(
         **row_options(residual),
     )
     return out, stream
-
-
-@triton.jit(do_not_specialize=["n_routes", "row_words"])
-def _scatter(source, routes, n_routes, row_words, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    for route in range(tl.program_id(0), n_routes, tl.num_programs(0)):
-        row = source + tl.load(routes + route * 2) * row_words
-        target = tl.load(routes + route * 2 + 1).to(tl.pointer_type(source.dtype.element_ty))
-        for start in range(0, row_words, BLOCK):
-            words = start + tl.arange(0, BLOCK)
-            tl.store(target + words, tl.load(row + words, words < row_words), words < row_words)
-
-
-def scatter_rows(source: torch.Tensor, routes: torch.Tensor) -> None:
-    """Copy rows of a contiguous tensor to raw addresses. `routes` holds (row, address) pairs."""
-    data = source.view(len(source), -1).view(torch.uint8)
-    word = next(
-        each for each in (torch.int64, torch.int32, torch.int16, torch.int8) if data.shape[1] % each.itemsize == 0
-    )
-    words = data.view(word)
-    _scatter[(min(len(routes), _SCATTER_PROGRAMS),)](
-        words, routes, len(routes), words.shape[1], BLOCK=1024, num_warps=8
-    )

@@ -130,7 +130,7 @@ class PiecewiseGraphs:
         if not all(taps.uncut_writes.isdisjoint(job_slice.writes) for job_slice in step.slices):
             return None
         # A generation has many steps, and each cut costs it one more launch.
-        generates = all(job_slice.job.plan.generates for job_slice in step.slices)
+        generates = all(job_slice.job.generates for job_slice in step.slices)
         names = step.sites if generates else frozenset().union(*(job_slice.job.roles for job_slice in step.slices))
         has_come, graph = (shape, names) in graphs, graphs.pop((shape, names), None)
         if has_come and graph is None and all(job_slice.job.plan.may_record for job_slice in step.slices):

@@ -1,17 +1,17 @@
 """What the tap kernels are to do in a step, worked out on the host."""
 
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ...protocol.ops import EditKind, EditOp
-from ..job import RankJob
+from ...protocol.ops import EditOp
+from ..job import TABLE_KINDS, RankJob
 from ..job_slice import JobSlice
 from ..rows import Rows
 
 # "when" is one condition.
-EDIT_CODES = {kind: code for code, kind in enumerate((*get_args(EditKind), "when"))}
+EDIT_CODES = {kind: code for code, kind in enumerate((*TABLE_KINDS, "when"))}
 # The fields of an entry. Numbers are stored as their bits in float32. A clamp reads along the vector OTHER, and holds
 # that between NUMBER and HIGH. A condition goes on at the entry OTHER, unless the row along its vector is above NUMBER.
 KIND, VECTOR, NUMBER, NEXT, OTHER, HIGH = range(6)
@@ -37,7 +37,7 @@ class CaptureSlots(NamedTuple):
 
 
 def demand_of(job_slice: JobSlice) -> Demand:
-    """Counted over the whole plan, so that every rank finds the same."""
+    """Counted over the whole spec, so that every rank finds the same."""
     n_entries = n_vectors = n_slots = 0
     for _, edit in job_slice.table_edits:
         n_tokens = len(job_slice.edited_tokens(edit)[0])
@@ -45,7 +45,7 @@ def demand_of(job_slice: JobSlice) -> Demand:
         n_vectors += min(n_tokens, 1) * len(edit.directions())
         index = job_slice.value_indices(edit)
         n_vectors += min(n_tokens, 1) if isinstance(index, slice) else len(np.unique(index))
-    for number, capture in enumerate(job_slice.job.plan.captures):
+    for number, capture in enumerate(job_slice.job.spec.captures):
         n_slots += len(capture.sites) * len(job_slice.captured_tokens(number)[0])
     return Demand(n_entries, n_vectors, n_slots)
 
@@ -82,7 +82,8 @@ class TapProgram:
 
 
 def _renumber(entries: np.ndarray, first_entries: np.ndarray, first_vectors: np.ndarray) -> None:
-    other, is_condition = entries[:, OTHER], entries[:, KIND] == EDIT_CODES["when"]
+    other = entries[:, OTHER]
+    is_condition = entries[:, KIND] == EDIT_CODES["when"]
     other += np.where(is_condition, (other != 0) * first_entries, first_vectors)
     entries[:, NEXT] += (entries[:, NEXT] != 0) * first_entries
     entries[:, VECTOR] += first_vectors
@@ -98,13 +99,18 @@ class SliceProgram:
         self.capture_slots: list[CaptureSlots] = []
         self.n_slots = self.n_vectors = 0
         self.lifetime = job_slice.steps_alike()
-        self._job_slice, self._first_move = job_slice, job_slice.n_moves
+        self._job_slice = job_slice
+        self._first_move = job_slice.n_moves
         self._columns = columns
         self._width = width
-        self._entries, self._n_entries = [np.zeros((0, ENTRY_SIZE), dtype=np.int32)], 1
+        self._entries = [np.zeros((0, ENTRY_SIZE), dtype=np.int32)]
+        self._n_entries = 1
         # Last edit first, so that each can point to the one that follows it.
         for site, edit in reversed(job_slice.table_edits):
-            if site in columns and len(tokens := job_slice.edited_tokens(edit)[0]):
+            if site not in columns:
+                continue
+            tokens, _ = job_slice.edited_tokens(edit)
+            if len(tokens):
                 self._prepend_edit(self.cells[:, columns[site], 0], tokens, job_slice, edit)
         self.entries = np.concatenate(self._entries)
         self._assign_slots(job_slice, self.cells[..., 1])
@@ -114,8 +120,11 @@ class SliceProgram:
         return self._job_slice.n_moves - self._first_move
 
     def _prepend_edit(self, heads: np.ndarray, tokens: np.ndarray, job_slice: JobSlice, edit: EditOp) -> None:
-        following, bounds, tensor = heads[tokens], edit.bounds, job_slice.job.tensor
-        values, index = tensor(edit.value).flatten(0, 1), job_slice.value_indices(edit)
+        following = heads[tokens]
+        bounds = edit.bounds
+        tensor = job_slice.job.tensor
+        values = tensor(edit.value).flatten(0, 1)
+        index = job_slice.value_indices(edit)
         if isinstance(index, slice):
             vectors = self._add_vectors(values[index])
         else:
@@ -150,7 +159,7 @@ class SliceProgram:
     def _assign_slots(self, job_slice: JobSlice, slots: np.ndarray) -> None:
         if job_slice.job.sink is None:
             return
-        for number, capture in enumerate(job_slice.job.plan.captures):
+        for number, capture in enumerate(job_slice.job.spec.captures):
             sites = [site for site in capture.sites if site in job_slice.job.sites]
             tokens, targets = job_slice.captured_tokens(number)
             if not sites or not len(tokens):

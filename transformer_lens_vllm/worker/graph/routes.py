@@ -22,16 +22,21 @@ class Routes:
     """Of one program. In each of its steps after the first, every row goes one further into its buffer."""
 
     def __init__(self, program: TapProgram, arena: Tensor, copier: HostCopier) -> None:
-        self._program, self._source, self._copier = program, arena[: program.n_slots + 1], copier
+        self._program = program
+        self._source = arena[: program.n_slots + 1]
+        self._copier = copier
         # Each takes the number of steps since the first, and the arenas of consecutive steps.
         self._readers: list[Callable[[int, Tensor], None]] = []
-        slots, addresses = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        slots = [np.zeros(0, np.int64)]
+        addresses = [np.zeros(0, np.int64)]
         alike: dict[object, list[CaptureSlots]] = {}
         for captured in program.capture_slots:
-            job, number = captured.job, captured.capture
+            job = captured.job
+            number = captured.capture
             if not isinstance(job.sink, BufferSink):
                 continue
-            readout, matrix = job.plan.captures[number].readout, job.readout_weights.get(number, {}).get("matrix")
+            readout = job.spec.captures[number].readout
+            matrix = job.readout_weights.get(number, {}).get("matrix")
             if readout is None:
                 slots.append(captured.slots.ravel())
                 addresses += [_addresses(captured, site) for site in captured.sites]
@@ -40,14 +45,17 @@ class Routes:
             else:
                 self._readers.append(partial(_read_out, captured))
         self._readers += [_StackedProbes(each, copier).read for each in alike.values()]
-        self._slots, self._addresses = np.concatenate(slots), np.concatenate(addresses)
+        self._slots = np.concatenate(slots)
+        self._addresses = np.concatenate(addresses)
 
     def start_batch(self) -> DecodeCopyBatch | None:
         """With the program's current step, which has just run."""
         if not len(self._slots) and not self._readers:
             return None
-        age, source = self._program.age, self._source
-        addresses, readers = self._addresses + age * source[0].nbytes, [partial(each, age) for each in self._readers]
+        age = self._program.age
+        source = self._source
+        addresses = self._addresses + age * source[0].nbytes
+        readers = [partial(each, age) for each in self._readers]
         return DecodeCopyBatch(self._copier, source, self._slots, addresses, readers, self._program.lifetime - age)
 
 
@@ -83,6 +91,8 @@ def _addresses(captured: CaptureSlots, name: str) -> np.ndarray:
 
 
 def _read_out(captured: CaptureSlots, age: int, arenas: Tensor) -> None:
-    (job, capture, (site,), (slots,), targets), steps = captured, np.arange(len(arenas))
-    sources, rows = slots[:, None] + steps * arenas.shape[1], targets[:, None] + age + steps
+    (job, capture, (site,), (slots,), targets) = captured
+    steps = np.arange(len(arenas))
+    sources = slots[:, None] + steps * arenas.shape[1]
+    rows = targets[:, None] + age + steps
     job.store(capture, site, arenas.flatten(0, 1), Rows(sources.ravel(), job.device), Rows(rows.ravel(), job.device))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from vllm import envs
@@ -19,16 +19,24 @@ from ..graph.norms import Gain, rms_norm
 from ..graph.pending import Pending, Work, settled
 from ..graph.rotations import Rotations
 from ..graph.tables import TapTables
-from ..taps.registry import TapRegistry, token_rows
+from ..rows import token_rows
+from ..step import Step
 
 # Ours cost the host more to launch, which a graph hides, and so does a step of more tokens than this.
 _FEW_TOKENS = 1024
 
 
+class _Taps(Protocol):
+    """What the overrides read of the `TapRegistry` that holds them."""
+
+    step: Step
+    tables: TapTables | None
+
+
 class KernelOverrides:
     """Chosen by a module's class, whatever its family. Make it before anything else wraps the modules."""
 
-    def __init__(self, model: nn.Module, taps: TapRegistry) -> None:
+    def __init__(self, model: nn.Module, taps: _Taps) -> None:
         self._taps = taps
         self._is_graph_pass = False
         self._norms: set[nn.Module] = set()

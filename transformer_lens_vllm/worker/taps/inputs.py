@@ -11,9 +11,10 @@ from ...protocol.sites import FOLDED_INPUT, block_site
 from ..internals.modules import input_width
 from ..layout import Block, NamedModule
 from ..projections import Projection, head_projections, neuron_projections
+from ..rows import token_rows
 from ..step import Step
 from .norms import NORMALIZED, Norm
-from .registry import TapRegistry, main_output, token_rows, writable
+from .registry import TapRegistry, main_output, writable
 
 # In `Step.scratch`: the normalised input of the branch that is running, as any edits left it.
 _BRANCH_INPUT = "branch input"

@@ -16,6 +16,7 @@ from ...protocol.overlay import Overlay, OverlayError
 from ...protocol.sites import split_site
 from ..layout import NamedModule
 from ..projections import Projection
+from ..rows import token_rows
 from ..step import Lane, Step
 from ..tensor_parallel import TensorParallel
 from ..weights import Weights
@@ -28,11 +29,6 @@ if TYPE_CHECKING:
 Tap = Callable[..., Any]
 Before = Callable[[Step, list[torch.Tensor]], Any]
 After = Callable[[Step, torch.Tensor, Any], None]
-
-
-def token_rows(x: torch.Tensor) -> torch.Tensor:
-    """A view with one row for each token. The Transformers backend has a leading batch axis of one."""
-    return x[0] if x.dim() == 3 and len(x) == 1 else x
 
 
 def tensor_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -107,7 +103,8 @@ class TapRegistry:
 
     def intercept(self, module: nn.Module, sites: Iterable[str], tap: Tap) -> None:
         """In eager steps that want one of `sites`, run the module through `tap`. Later taps enclose earlier ones."""
-        if not (wanted := frozenset(site for site in sites if site in self.sites)):
+        wanted = frozenset(site for site in sites if site in self.sites)
+        if not wanted:
             return
         if module not in self._taps_of:
             self._taps_of[module] = set(), []

@@ -9,8 +9,9 @@ from ..._utils.wrapping import wrap
 from ...protocol.sites import EMBED, FINAL, POS_EMBED, block_site
 from ..internals.modules import matrix_of, stream_arguments
 from ..layout import Block, Layout, NamedModule
+from ..rows import token_rows
 from ..step import LAST_OUTPUT, Lane, Step
-from .registry import TapRegistry, main_output, tensor_arguments, token_rows, writable
+from .registry import TapRegistry, main_output, tensor_arguments, writable
 
 
 class _StreamTap:

@@ -22,7 +22,8 @@ class HostCopier:
     """Copies on a stream of its own, and keeps each source alive until its copy has run."""
 
     def __init__(self, device: torch.device) -> None:
-        from ..graph.kernels import scatter_rows
+        # Only a GPU build is sure to have Triton.
+        from .scatter import scatter_rows
 
         self._scatter_rows = scatter_rows
         self.device = device
