@@ -117,7 +117,7 @@ def _record_many(worker):
     """Whether the last of 2,000 graphs sums rightly. They hold 70,000 all-reduces, and the table has 65,536 slots."""
     from vllm.distributed import get_tp_group
 
-    from transformer_lens_vllm.worker.internals.communicator import recording_collectives
+    from transformer_lens_vllm.vllm_compat.worker.communicator import recording_collectives
 
     group, x = get_tp_group(), torch.full((1, 128), worker.rank + 1.0, device="cuda")
     graphs, pool = [torch.cuda.CUDAGraph() for _ in range(2000)], torch.cuda.graph_pool_handle()

@@ -10,7 +10,7 @@ import torch
 
 import transformer_lens_vllm
 from transformer_lens_vllm import VLLMBridge, edits, readouts
-from transformer_lens_vllm.harvest.provenance import _overlay_digest
+from transformer_lens_vllm.harvest.storage.provenance import _overlay_digest
 from transformer_lens_vllm.protocol.overlay import load_overlay
 
 from .saes import random_sae

@@ -9,7 +9,7 @@ from transformer_lens_vllm.protocol.ops import Bounds, Condition, EditOp, Positi
 from transformer_lens_vllm.protocol.padding import Padding
 from transformer_lens_vllm.protocol.ranks import RankPlan
 from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Prompt
-from transformer_lens_vllm.worker.graph.program import EDIT_CODES, SliceProgram, TapProgram, demand_of
+from transformer_lens_vllm.worker.cuda_graphs.program import EDIT_CODES, SliceProgram, TapProgram, demand_of
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.job_slice import JobSlice, Span
 from transformer_lens_vllm.worker.step import Step

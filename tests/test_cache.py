@@ -256,6 +256,6 @@ def test_a_cache_can_be_copied_and_a_bridge_cannot(llama):
 
 
 def test_a_long_call_shows_a_progress_bar(llama, capsys, monkeypatch):
-    monkeypatch.setattr("transformer_lens_vllm.lens.calls.call._SECONDS_BEFORE_PROGRESS_BAR", 0.0)
+    monkeypatch.setattr("transformer_lens_vllm.lens.jobs.call._SECONDS_BEFORE_PROGRESS_BAR", 0.0)
     llama(TEXTS)
     assert "/3" in capsys.readouterr().err

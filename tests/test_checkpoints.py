@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from transformer_lens_vllm.authoring.tiny import random_model, shrink
-from transformer_lens_vllm.worker.internals.weight_check import _absent_experts
+from transformer_lens_vllm.vllm_compat.loading.weight_check import _absent_experts
 
 from .families import CONFIGS, assert_matches_hugging_face, boot, save_family
 from .support import assert_close, random_tokens

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from transformer_lens_vllm import edits, readouts
 from transformer_lens_vllm.harvest import ActivationBatch, Harvest
-from transformer_lens_vllm.harvest.prompts import Prompt
+from transformer_lens_vllm.harvest.corpus.prompts import Prompt
 from transformer_lens_vllm.harvest.top_activations import RunningTop
 from transformer_lens_vllm.protocol.readouts import ReadoutOp
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from transformer_lens_vllm import VLLMBridge, edits
-from transformer_lens_vllm.engine.lanes import Lanes
+from transformer_lens_vllm.engine.scheduling.lanes import Lanes
 
 from .support import assert_caches_close, assert_close, boot_oracle, random_tokens, random_vector, relative_error
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from transformer_lens_vllm.worker.internals.expert_weights import ExpertMatrices
-from transformer_lens_vllm.worker.internals.torch_experts import _mix
+from transformer_lens_vllm.vllm_compat.substitutes.experts import _mix
+from transformer_lens_vllm.vllm_compat.worker.expert_weights import ExpertMatrices
 
 from .families import (
     NO_FLOAT32_ROUTER,

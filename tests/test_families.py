@@ -176,7 +176,7 @@ def disturb(x, hook):
 
 @pytest.mark.slow
 def test_our_own_gptj_for_a_vllm_that_has_none(checkpoint, monkeypatch):
-    ours = {"GPTJForCausalLM": "transformer_lens_vllm.worker.internals.gptj:GPTJForCausalLM"}
+    ours = {"GPTJForCausalLM": "transformer_lens_vllm.vllm_compat.loading.gptj:GPTJForCausalLM"}
     monkeypatch.setitem(ModelRegistry.models, "GPTJForCausalLM", ModelRegistry.models["GPTJForCausalLM"])
     monkeypatch.setattr("vllm.config.model._REGISTERED_MODEL_CLASS_OVERRIDES", set())
     with boot(checkpoint("gptj"), model_class_overrides=ours) as bridge:

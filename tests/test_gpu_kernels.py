@@ -14,7 +14,8 @@ pytestmark = pytest.mark.gpu
 # vLLM has code of its own for Gemma 2, and the others run through the Transformers backend.
 @pytest.mark.parametrize("family", ["gemma2", "llama", "qwen2", "phi3"])
 def test_graphs_record_our_kernels_with_the_taps_inside_the_norms(tmp_path, monkeypatch, family):
-    from transformer_lens_vllm.worker.graph import elementwise, kernels
+    from transformer_lens_vllm.worker.kernels import elementwise
+    from transformer_lens_vllm.worker.kernels import taps as kernels
 
     calls = []
 

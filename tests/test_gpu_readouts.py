@@ -63,6 +63,6 @@ def test_probes_that_run_out_of_memory_fail_their_call_alone(tiny, llama_oracle,
     tokens, options = random_tokens(2, 5), {"readouts": named(KINDS), "return_cache": True, **GREEDY}
     with VLLMBridge.from_pretrained(tiny("llama")) as own:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="ran out of memory"):
-            patch.setattr("transformer_lens_vllm.worker.graph.routes.affine", too_large)
+            patch.setattr("transformer_lens_vllm.worker.cuda_graphs.routes.affine", too_large)
             own.generate(tokens, 40, **options)
         assert_cache_matches(KINDS, own.generate(tokens, 40, **options)[1], llama_oracle, [])

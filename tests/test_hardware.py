@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.engine.boot import hardware, limits, options
 from transformer_lens_vllm.engine.boot.hardware import Traits
-from transformer_lens_vllm.engine.internals.isolation import Isolation
+from transformer_lens_vllm.vllm_compat.engine.isolation import Isolation
 
 from .families import CONFIGS
 

@@ -9,7 +9,7 @@ import pytest
 
 from transformer_lens_vllm.cli import main
 from transformer_lens_vllm.harvest import Texts
-from transformer_lens_vllm.harvest.rows import Blank
+from transformer_lens_vllm.harvest.corpus.rows import Blank
 
 CARD = "---\nlicense: mit\n---\n"
 

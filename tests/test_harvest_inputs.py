@@ -14,8 +14,8 @@ from pyarrow import parquet
 
 from transformer_lens_vllm.cli import main
 from transformer_lens_vllm.harvest import Texts
-from transformer_lens_vllm.harvest.prompts import Prompt, fitted, grouped, packed
-from transformer_lens_vllm.harvest.rows import Blank
+from transformer_lens_vllm.harvest.corpus.prompts import Prompt, fitted, grouped, packed
+from transformer_lens_vllm.harvest.corpus.rows import Blank
 
 PROMPTS = ["The cat sat", "Café, naïve; ok", 'He said "hi"\nand left']
 CSV = 'id,text\n1,The cat sat\n2,"Café, naïve; ok"\n3,"He said ""hi""\nand left"\n'

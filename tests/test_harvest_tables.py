@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from transformer_lens_vllm.harvest import Texts
-from transformer_lens_vllm.harvest.rows import Blank
+from transformer_lens_vllm.harvest.corpus.rows import Blank
 
 from .support import assert_close
 

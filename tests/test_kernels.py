@@ -9,13 +9,14 @@ from hypothesis import given, settings
 from torch.nn import functional
 
 from transformer_lens_vllm.protocol.ops import apply_edit
-from transformer_lens_vllm.worker.graph import elementwise, kernels
-from transformer_lens_vllm.worker.graph.kernels import SiteRun
-from transformer_lens_vllm.worker.graph.norms import Gain, rms_norm
-from transformer_lens_vllm.worker.graph.pending import Pending, Work
-from transformer_lens_vllm.worker.graph.program import EDIT_CODES, KIND, NUMBER, VECTOR
-from transformer_lens_vllm.worker.graph.rotations import Rotations, find_pairs
-from transformer_lens_vllm.worker.graph.tables import TapTables
+from transformer_lens_vllm.worker.cuda_graphs.program import EDIT_CODES, KIND, NUMBER, VECTOR
+from transformer_lens_vllm.worker.cuda_graphs.tables import TapTables
+from transformer_lens_vllm.worker.kernels import elementwise
+from transformer_lens_vllm.worker.kernels import taps as kernels
+from transformer_lens_vllm.worker.kernels.norms import Gain, rms_norm
+from transformer_lens_vllm.worker.kernels.pending import Pending, Work
+from transformer_lens_vllm.worker.kernels.rotations import Rotations, find_pairs
+from transformer_lens_vllm.worker.kernels.taps import SiteRun
 
 from .support import HAS_GPU, TINY_CONFIGS, assert_close, random_tokens, random_vector
 from .tap_programs import WIDTH, assert_does_what_the_eager_lane_does, part_of, steps

@@ -10,7 +10,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from vllm import EngineArgs
 
 from transformer_lens_vllm import VLLMBridge, edits
-from transformer_lens_vllm.harvest.provenance import _fingerprint
+from transformer_lens_vllm.harvest.storage.provenance import _fingerprint
 from transformer_lens_vllm.lens.loading import UNSUPPORTED, Checkpoint
 
 from .support import PYTHIA, assert_caches_close, assert_close, boot_oracle, random_tokens, random_vector

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_lens_vllm.engine.lanes import Lanes
+from transformer_lens_vllm.engine.scheduling.lanes import Lanes
 from transformer_lens_vllm.protocol.model_info import DirectSupport, Limits
 from transformer_lens_vllm.protocol.ops import EditOp, Positions
 from transformer_lens_vllm.protocol.ranks import RankPlan

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_lens_vllm import edits
-from transformer_lens_vllm.engine.salts import cache_salts
+from transformer_lens_vllm.engine.scheduling.salts import cache_salts
 from transformer_lens_vllm.lens.text.batch import padding_of_mask
 from transformer_lens_vllm.protocol.ops import EditOp, Positions
 from transformer_lens_vllm.protocol.padding import Padding

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from transformer_lens_vllm import VLLMBridge, readouts
-from transformer_lens_vllm.server.catalogue import Catalogue
+from transformer_lens_vllm.server.openai.catalogue import Catalogue
 
 from . import readouts as checks
 from .readouts import PRE, Z

@@ -11,7 +11,7 @@ from xxhash import xxh3_128
 
 from transformer_lens_vllm import VLLMBridge, edits
 from transformer_lens_vllm.harvest import Harvest
-from transformer_lens_vllm.harvest.provenance import _overlay_digest
+from transformer_lens_vllm.harvest.storage.provenance import _overlay_digest
 from transformer_lens_vllm.protocol.overlay import load_overlay
 
 from . import stored

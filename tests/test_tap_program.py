@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from transformer_lens_vllm.protocol.ops import Bounds, CallbackOp, EditOp, Positions, apply_edit
-from transformer_lens_vllm.worker.graph.program import HIGH, NUMBER
+from transformer_lens_vllm.worker.cuda_graphs.program import HIGH, NUMBER
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.job_slice import JobSlice, Span
 

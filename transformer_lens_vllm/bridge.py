@@ -27,34 +27,35 @@ from ._utils.checks import check_int
 from ._utils.memory import return_free_memory
 from ._utils.signatures import name_arguments, takes_arguments_of
 from .harvest.batches import ActivationBatch
+from .harvest.corpus.prompts import TooLong, require_rows
+from .harvest.corpus.tokenization import Tokenization
 from .harvest.harvester import BridgeHarvester
-from .harvest.prompts import TooLong, require_rows
-from .harvest.reader import Harvest
 from .harvest.search import search_corpus
+from .harvest.storage.reader import Harvest
 from .harvest.stream import ActivationStream, Pool
-from .harvest.tokenization import Tokenization
 from .harvest.top_activations import TopActivations
 from .harvest.writer import write_harvest
 from .lens import tl_internals
 from .lens.adapters import Lora
-from .lens.calls import generating, passes
-from .lens.calls.call import Call, awaitable
-from .lens.calls.callbacks import LogitsProcessors, StoppingCriteria
-from .lens.calls.chunks import Chunk
+from .lens.calls import passes
 from .lens.calls.forward import ModelOutput
-from .lens.calls.generation import GenerationOutput, StreamedToken
 from .lens.calls.passes import CacheOutput
-from .lens.calls.readouts import Readouts, bind_readouts, select_beside
 from .lens.calls.scoring import Scores, score_completions
 from .lens.config import make_cfg
 from .lens.context import BridgeContext, Device
 from .lens.coverage import Coverage
+from .lens.generation import generating
+from .lens.generation.callbacks import LogitsProcessors, StoppingCriteria
+from .lens.generation.chunks import Chunk
+from .lens.generation.generation import GenerationOutput, StreamedToken
 from .lens.hooks import ready_made
 from .lens.hooks.names import NamesFilter
 from .lens.hooks.registry import HookFunction, HookList, HookTarget
 from .lens.interface import structure
 from .lens.interface.module import FixedModule
 from .lens.interface.structure import Adapter
+from .lens.jobs.call import Call, awaitable
+from .lens.jobs.readouts import Readouts, bind_readouts, select_beside
 from .lens.loading import Checkpoint
 from .lens.recorder import Recorder, RecordRequest
 from .lens.saes import attaching

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from ..engine.boot import options as engine_options
-from ..engine.internals.core import Core, make_config
-from ..engine.internals.isolation import Isolation, undisturbed_process
 from ..protocol.overlay import BLOCK_ROLES, SCHEMA_VERSION
 from ..protocol.sites import EMBED, POS_EMBED
-from ..worker.internals.skeleton import empty_model, role_by_class
+from ..vllm_compat.engine.core import Core, make_config
+from ..vllm_compat.engine.isolation import Isolation, undisturbed_process
+from ..vllm_compat.loading.skeleton import empty_model, role_by_class
 from .reference import BlockReading, final_norm, hook_values, norm_kind
 from .tiny import load_config, options_for_copy, random_model, shrink
 from .trace import Trace, same, trace

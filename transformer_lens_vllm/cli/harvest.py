@@ -14,8 +14,8 @@ from .arguments import add_model_arguments, boot_options
 
 if TYPE_CHECKING:
     from ..bridge import VLLMBridge
+    from ..harvest.corpus.inputs import Texts
     from ..harvest.harvester import BridgeHarvester, Harvester
-    from ..harvest.inputs import Texts
 
 _READING = ("column", "format", "encoding", "subset", "split")
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "n_devices")
@@ -63,8 +63,8 @@ def _count(text: str) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from ..harvest.inputs import Texts
-    from ..harvest.rows import RowError
+    from ..harvest.corpus.inputs import Texts
+    from ..harvest.corpus.rows import RowError
 
     texts = Texts(arguments.input, **{name: getattr(arguments, name) for name in _READING})
     try:
@@ -75,8 +75,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _harvest(texts: "Texts", arguments: argparse.Namespace) -> None:
-    from ..harvest.manifest import check_folder
-    from ..harvest.rows import Blank, checked_kind
+    from ..harvest.corpus.rows import Blank, checked_kind
+    from ..harvest.storage.manifest import check_folder
 
     # A mistake in the input should not have to wait for a model to load.
     rows = enumerate(islice(texts, None if texts.is_local else 1))
@@ -131,9 +131,9 @@ def _boot(arguments: argparse.Namespace) -> "VLLMBridge":
 
 
 def _harvester(bridge: "VLLMBridge", arguments: argparse.Namespace) -> "BridgeHarvester":
+    from ..harvest.corpus.tokenization import Tokenization
     from ..harvest.harvester import BridgeHarvester
     from ..harvest.stream import ActivationStream
-    from ..harvest.tokenization import Tokenization
     from ..protocol.sites import FLAGS, split_site
 
     if arguments.compatibility_mode:

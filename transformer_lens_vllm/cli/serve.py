@@ -51,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> int:
     # Before the model loads, so that a port that is taken is found at once.
     with _bind(arguments.host, arguments.port, has_keys=bool(settings.api_keys)) as listener:
         from ..bridge import VLLMBridge
-        from ..server.catalogue import Catalogue
+        from ..server.openai.catalogue import Catalogue
 
         catalogue = Catalogue(settings)
         with VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **options) as bridge:

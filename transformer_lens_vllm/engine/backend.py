@@ -11,7 +11,6 @@ from jaxtyping import Shaped
 from msgspec.structs import replace
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
-from vllm.config import VllmConfig
 
 from .._utils.checks import check_int
 from ..protocol.backend import Callback, StepCounts, TokenizerFiles, Usage, WeightUpdate
@@ -19,19 +18,20 @@ from ..protocol.logits import Unembedding
 from ..protocol.model_info import READOUT_BYTES
 from ..protocol.spec import JobSpec
 from ..protocol.validation import validate_job
+from ..vllm_compat.names import VllmConfig
 from .boot.describe import hugging_face_config
 from .boot.devices import check_device
 from .boot.direct_check import direct_problem
 from .boot.options import device_type
 from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer, tokenizer_files
-from .decoding import Decoding, with_decoding
 from .engine import Engine
+from .generation.decoding import Decoding, with_decoding
 from .handle import GenerationHandle, LocalHandle
 from .job import Job
 from .lora import LoraRegistry
 from .lora_digest import lora_digest
 from .readouts import ReadoutUpload
-from .request import requests_of
+from .scheduling.request import requests_of
 from .weights import EngineWeights
 
 

@@ -24,22 +24,22 @@ from ..protocol.overlay import Overlay, load_overlay
 from ..protocol.ranks import RankPlan, RankReport
 from ..transport.messages import CountSteps
 from ..transport.rank_messages import DescribeRank, ForgetPages, ReleaseAutogradGraph, SendGradient, TakeGradient
+from ..vllm_compat.engine.core import Core
+from ..vllm_compat.engine.isolation import THREAD_NAME, Isolation, undisturbed_process
+from .autograd import HookGraph
 from .boot import options
 from .boot.check import check_boot
 from .boot.configuration import Configuration
 from .boot.describe import describe_lanes, describe_model
 from .boot.direct_check import direct_problem
 from .boot.stages import Stage, showing_stages
-from .buffers import Allocator
-from .direct import DirectRun
 from .errors import boot_error, summary, trace_of
-from .hook_graph import HookGraph
-from .internals.core import Core
-from .internals.isolation import THREAD_NAME, Isolation, undisturbed_process
 from .job import Job, engines_in_user_code
-from .lanes import Lanes
-from .loop import Loop, RankTask
+from .memory.buffers import Allocator
 from .ranks import connect
+from .scheduling.direct import DirectRun
+from .scheduling.lanes import Lanes
+from .scheduling.loop import Loop, RankTask
 
 _FORKED = (
     "This process was forked from one that has a bridge, and an engine does not survive a fork. Run the model in the "

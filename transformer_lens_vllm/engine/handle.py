@@ -12,9 +12,9 @@ from ..protocol.logits import Unembedding, capture_result
 from ..protocol.padding import Padding
 from ..protocol.sites import FINAL, LOGITS, has_key_axis, pad_value
 from ..protocol.spec import JobSpec
-from .buffers import OWN_PAGES_BYTES, plain_copy
-from .decoding import Decoding
+from .generation.decoding import Decoding
 from .job import Job
+from .memory.buffers import OWN_PAGES_BYTES, plain_copy
 
 _NO_EVENTS = "Only a generation that streams has events."
 

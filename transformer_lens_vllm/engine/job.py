@@ -11,7 +11,6 @@ from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
-from vllm.lora.request import LoRARequest
 
 from .._utils.pages import SharedTensor
 from ..protocol.backend import Callback, Spans
@@ -19,10 +18,11 @@ from ..protocol.model_info import ModelInfo
 from ..protocol.ranks import RankPlan
 from ..protocol.sites import SAMPLER
 from ..protocol.spec import JobSpec
-from .direct import DirectRun
+from ..vllm_compat.names import LoRARequest
 from .ranks import Link
 from .readouts import ReadoutUpload
-from .request import Request, requests_of
+from .scheduling.direct import DirectRun
+from .scheduling.request import Request, requests_of
 
 # What `on_token` is given where the logits left nothing to sample.
 NO_TOKEN = -1

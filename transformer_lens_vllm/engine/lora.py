@@ -9,8 +9,8 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
-from vllm.config import VllmConfig
-from vllm.lora.request import LoRARequest
+
+from ..vllm_compat.names import LoRARequest, VllmConfig
 
 _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _VOCABULARY_MODULES = ("lm_head", "embed_out", "embed_tokens", "embed_in", "wte")

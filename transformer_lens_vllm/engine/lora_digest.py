@@ -3,8 +3,9 @@
 from functools import lru_cache
 from pathlib import Path
 
-from vllm.lora.request import LoRARequest
 from xxhash import xxh3_128
+
+from ..vllm_compat.names import LoRARequest
 
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
 _BLOCK_BYTES = 16 * 2**20

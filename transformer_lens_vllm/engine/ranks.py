@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from msgspec.structs import astuple
-from vllm.utils.network_utils import get_ip
 
 from .._utils.pages import Pages
 from .._utils.version import __version__
@@ -22,9 +21,10 @@ from ..transport.messages import Failure, Question, Request, Value
 from ..transport.rank_messages import CanShare, FailJob, ReportCrash
 from ..transport.server import Handlers, Server
 from ..transport.sockets import Hello, SocketChannel
+from ..vllm_compat.engine.core import Core
+from ..vllm_compat.engine.isolation import Isolation
+from ..vllm_compat.names import get_ip
 from .errors import out_of_memory
-from .internals.core import Core
-from .internals.isolation import Isolation
 
 
 class Crash(NamedTuple):

@@ -16,7 +16,7 @@ from ..protocol.readouts import ReadoutWeights
 from ..protocol.spec import JobSpec
 from ..transport.rank_messages import ReadShard, ResetWeights, WriteShard
 from .engine import Engine
-from .loop import RankTask
+from .scheduling.loop import RankTask
 
 
 class EngineWeights:

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .batches import ActivationBatch
-    from .inputs import Texts
-    from .reader import Harvest
+    from .corpus.inputs import Texts
+    from .storage.reader import Harvest
     from .top_activations import Example, TopActivations
 
 __all__ = ["ActivationBatch", "Example", "Harvest", "Texts", "TopActivations"]
 
 _HOMES = {
     "ActivationBatch": ".batches",
-    "Harvest": ".reader",
-    "Texts": ".inputs",
+    "Harvest": ".storage.reader",
+    "Texts": ".corpus.inputs",
     "Example": ".top_activations",
     "TopActivations": ".top_activations",
 }

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
-from .prompts import Prompt
+from .corpus.prompts import Prompt
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
-from .manifest import MANIFEST, Manifest, Settings
-from .prompts import Batching, Prompt
-from .provenance import FEATURES_RULE, checkpoint_digest, settings_of
-from .shards import ShardWriter
+from .corpus.prompts import Batching, Prompt
+from .corpus.tokenization import Tokenization
+from .storage.manifest import MANIFEST, Manifest, Settings
+from .storage.provenance import FEATURES_RULE, checkpoint_digest, settings_of
+from .storage.shards import ShardWriter
 from .stream import ActivationStream
-from .tokenization import Tokenization
 
 # The prompts of one shard, batch by batch.
 ShardPlan = list[list[Prompt]]

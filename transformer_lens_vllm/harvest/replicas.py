@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from .corpus.prompts import Batching
+from .corpus.tokenization import Tokenization
 from .harvester import BridgeHarvester, ShardPlan
-from .manifest import MANIFEST, Manifest, Settings, Shard, remove_partial_shards, shard_name
-from .prompts import Batching
-from .shards import OpenShard
-from .tokenization import Tokenization
+from .storage.manifest import MANIFEST, Manifest, Settings, Shard, remove_partial_shards, shard_name
+from .storage.shards import OpenShard
 
 # One runs while the other is synced and hashed.
 _SHARDS_EACH = 2

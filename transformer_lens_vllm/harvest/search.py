@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from .._utils.checks import check_int
-from ..lens.calls.readouts import bind_readouts
 from ..lens.context import BridgeContext
+from ..lens.jobs.readouts import bind_readouts
 from ..protocol.readouts import VALUES
 from ..readouts import Readout
 from ..readouts.encoders import ModuleEncoder
+from .corpus.tokenization import Tokenization
 from .stream import ActivationStream
-from .tokenization import Tokenization
 from .top_activations import RunningTop, TopActivations
 
 

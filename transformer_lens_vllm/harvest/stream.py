@@ -8,13 +8,13 @@ from typing import Literal
 from .._utils.checks import check_int
 from .._utils.tensors import dtype_named
 from ..edits import PerPrompt
-from ..lens.calls.call import Call
 from ..lens.calls.forward import ForwardPass
 from ..lens.calls.prefetch import prefetch
-from ..lens.calls.readouts import BoundReadout, Readouts, bind_readouts, select_beside
 from ..lens.context import BridgeContext, Device
 from ..lens.hooks.names import NamesFilter
 from ..lens.hooks.registry import AttachedHook
+from ..lens.jobs.call import Call
+from ..lens.jobs.readouts import BoundReadout, Readouts, bind_readouts, select_beside
 from ..lens.saes.names import is_sae_hook
 from ..protocol.backend import JobResult
 from ..protocol.ops import Positions
@@ -22,8 +22,8 @@ from ..protocol.readouts import ReadoutOp
 from ..protocol.sites import FINAL, LOGITS, has_key_axis
 from ..protocol.spec import Capture
 from .batches import ActivationBatch
-from .manifest import Hook
-from .prompts import Batching, Prompt
+from .corpus.prompts import Batching, Prompt
+from .storage.manifest import Hook
 
 Pool = Literal["last", "mean"] | None
 _BATCH_BYTES = 256 * 2**20

@@ -16,12 +16,12 @@ from tqdm.auto import tqdm
 from .._utils.checks import check_int
 from .._utils.hints import readable_bytes
 from .._utils.version import __version__
+from .corpus.prompts import Prompt, grouped
+from .corpus.survey import Survey, survey
 from .harvester import Harvester
-from .manifest import LOCK, MANIFEST, Manifest, check_folder
-from .prompts import Prompt, grouped
-from .reader import Harvest
-from .shards import digest_of, index_of, verify_shards
-from .survey import Survey, survey
+from .storage.manifest import LOCK, MANIFEST, Manifest, check_folder
+from .storage.reader import Harvest
+from .storage.shards import digest_of, index_of, verify_shards
 
 _SHARD_BYTES = 512 * 2**20
 # A shard's prompts are tokenized before its first batch runs.

@@ -16,12 +16,12 @@ from transformer_lens.utilities import get_act_name
 
 from .._utils.memory import require_memory
 from ..edits import Edit
-from ..lens.calls.builder import JobBuilder
-from ..lens.calls.call import Call
-from ..lens.calls.captures import Selection
 from ..lens.calls.prefetch import prefetch
-from ..lens.calls.writes import Patch
 from ..lens.context import BridgeContext
+from ..lens.jobs.builder import JobBuilder
+from ..lens.jobs.call import Call
+from ..lens.jobs.captures import Selection
+from ..lens.jobs.writes import Patch
 from ..lens.text.batch import Batch
 from ..protocol.ops import EditOp, Positions
 from ..protocol.padding import Padding

@@ -8,22 +8,23 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from .._utils.version import __version__
-from ..lens.calls.readouts import BoundReadout
 from ..lens.context import BridgeContext
+from ..lens.jobs.readouts import BoundReadout
 from ..protocol.backend import EngineDeadError
 from ..protocol.sites import FLAGS
 from ..protocol.spec import GenerationSpec, SamplerSpec
-from . import bridge_routes, openai_routes
-from .bridge_requests import bridge_server
-from .catalogue import Catalogue
+from ..vllm_compat.server.client import LensEngineClient
+from ..vllm_compat.server.frontend import attach_frontend, frontend_config
+from .connected import routes as bridge_routes
+from .connected.requests import bridge_server
 from .errors import RequestError, error_response
 from .guard import Guard
-from .internals.client import LensEngineClient
-from .internals.frontend import attach_frontend, frontend_config
 from .jobs import Jobs
-from .lens_plan import LensPlan
 from .metrics import Metrics
-from .schema import Lens
+from .openai import routes as openai_routes
+from .openai.catalogue import Catalogue
+from .openai.lens_plan import LensPlan
+from .openai.schema import Lens
 from .settings import ServerSettings
 
 

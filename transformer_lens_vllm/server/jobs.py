@@ -13,8 +13,8 @@ from .._utils.hints import nearest
 from ..protocol.backend import Backend, Callback, JobHandle
 from ..protocol.spec import Capture, JobSpec
 from ..protocol.validation import validate_job
-from .catalogue import SERVED
 from .errors import RequestError, refusing_bad_input, require_within
+from .openai.catalogue import SERVED
 from .settings import ServerLimits
 from .sizes import captured_bytes
 

@@ -15,8 +15,8 @@ import uvloop
 from ..lens.context import BridgeContext
 from ..protocol.backend import Backend, EngineDeadError
 from .app import make_app
-from .catalogue import Catalogue
 from .jobs import Jobs
+from .openai.catalogue import Catalogue
 from .settings import ServerSettings
 
 _SECONDS_BETWEEN_CHECKS = 1.0

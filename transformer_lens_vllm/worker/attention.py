@@ -9,8 +9,8 @@ from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from ..vllm_compat.worker.modules import AttentionCore
 from .grids import Grids
-from .internals.modules import AttentionCore
 from .job_slice import JobSlice
 from .rows import Rows, upload
 

@@ -14,8 +14,8 @@ from ..protocol.ops import CallbackOp
 from ..protocol.ranks import AuditReport
 from ..protocol.sites import BLOCK_NORMS, EMBED, FINAL, LOGITS, block_site, split_site
 from ..protocol.unembed import unembed
+from ..vllm_compat.worker.modules import bias_of, input_width, quantises_input, without_lora
 from .attention import KeyLayout, QueryLayout
-from .internals.modules import bias_of, input_width, quantises_input, without_lora
 from .job_slice import JobSlice
 from .layout import Block, Layout, NamedModule
 from .missing_roles import missing_roles

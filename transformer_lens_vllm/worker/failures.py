@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .internals.sampler import flag_unusable_logits
+from ..vllm_compat.worker.sampler import flag_unusable_logits
 from .rank import Rank
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from .._utils.hints import nearest
 from ..protocol.overlay import Overlay, OverlayError
 from ..protocol.sites import NORMS
-from .internals.modules import AttentionCore, attention_core, is_elsewhere, norm_kind
+from ..vllm_compat.worker.modules import AttentionCore, attention_core, is_elsewhere, norm_kind
 
 
 @dataclass

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from vllm.config import VllmConfig
 
 from ..protocol.overlay import Conventions
-from .internals.modules import AttentionCore, bias_of, is_regrouped_qkv, matrix_of, total_kv_heads
+from ..vllm_compat.names import VllmConfig
+from ..vllm_compat.worker.modules import AttentionCore, bias_of, is_regrouped_qkv, matrix_of, total_kv_heads
 from .layout import Block, NamedModule
 
 

@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group
 
 from ..protocol.backend import StepCounts
 from ..protocol.ranks import AuditReport, RankPlan, RankReport
 from ..protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, all_sites, split_site
 from ..transport.wire import PAGE_BYTES
+from ..vllm_compat.names import VllmConfig, get_pp_group
+from ..vllm_compat.worker.cuda_graphs import GraphMemory, graph_rows, records_prompts
+from ..vllm_compat.worker.modules import logit_transform
+from ..vllm_compat.worker.runner import Schedule
 from .audit import Audit, AuditStep
 from .direct.lane import DirectLane
-from .internals.graphs import GraphMemory, graph_rows, records_prompts
-from .internals.modules import logit_transform
-from .internals.runner import Schedule
 from .job import RankJob
 from .job_slice import JobSlice, Span
 from .layout import Layout
@@ -48,8 +47,8 @@ class Rank:
         max_rows = graph_rows(config) if device.type == "cuda" else 0
         self._piecewise = None
         if device.type == "cuda":
-            from .graph.piecewise import PiecewiseGraphs
-            from .internals.kernel_overrides import KernelOverrides
+            from ..vllm_compat.worker.kernel_overrides import KernelOverrides
+            from .cuda_graphs.piecewise import PiecewiseGraphs
 
             self._taps.kernels = KernelOverrides(model, self._taps)
             self._piecewise = PiecewiseGraphs(self._taps, layout.plain_attention() if max_rows else [])
@@ -61,7 +60,7 @@ class Rank:
         self._copier = HostCopier(device) if device.type == "cuda" else None
         self._table_sites = _table_sites(config, layout)
         if self._copier and max_rows:
-            from .graph.tables import TapTables
+            from .cuda_graphs.tables import TapTables
 
             sites = [site for site in all_sites(layout.blocks[-1].layer + 1) if site in self._taps.table_sites]
             self._taps.tables = TapTables(

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import distributed
-from vllm.distributed import get_tp_group
+
+from ..vllm_compat.names import get_tp_group
 
 # What ranks tell each other before a collective. The largest counts.
 _READY, _HAS_ANSWER, _FAILED = range(3)

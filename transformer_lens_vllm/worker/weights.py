@@ -9,8 +9,8 @@ from torch import nn
 
 from ..protocol.model_info import W_E, W_U
 from ..protocol.ranks import WeightShard
-from .internals.modules import is_quantised
-from .internals.weight_edits import Head, repack
+from ..vllm_compat.worker.modules import is_quantised
+from ..vllm_compat.worker.weight_edits import Head, repack
 from .layout import NamedModule
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from vllm.config import VllmConfig
 
 from ...protocol.overlay import Overlay, OverlayError, known_overlays
 from ...protocol.ranks import KEY, BootSettings
-from ..internals.core import make_config
+from ...vllm_compat.engine.core import make_config
+from ...vllm_compat.names import VllmConfig
 from . import options
 
 _WRITE_AN_OVERLAY = "Draft an overlay with `tl-vllm new-overlay MODEL`, and pass it as `overlay=`."

@@ -2,16 +2,15 @@
 
 import torch
 from transformers import MistralConfig, PretrainedConfig
-from vllm import envs
-from vllm.config import ModelConfig, VllmConfig
 
 from ..._utils.tensors import dtype_name
 from ...protocol.model_info import DirectSupport, Limits, ModelInfo, Provenance, RankInfo, WeightInfo
 from ...protocol.overlay import OverlayError
 from ...protocol.ranks import RankReport, WeightShard
 from ...protocol.sites import all_sites, split_site
-from ..internals.core import Core
-from ..lanes import Lanes
+from ...vllm_compat.engine.core import Core
+from ...vllm_compat.names import ModelConfig, VllmConfig, envs
+from ..scheduling.lanes import Lanes
 from .options import device_type
 
 

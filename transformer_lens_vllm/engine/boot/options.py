@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 from transformers.utils import cached_file
-from vllm.config import ModelConfig
-from vllm.engine.arg_utils import EngineArgs
-from vllm.platforms import current_platform
 
 from ..._utils.checks import check_int
 from ..._utils.hints import nearest
 from ..._utils.memory import host_bytes_free
 from ..._utils.tensors import dtype_name
-from ..internals.core import allows_float16, has_own_code, make_model_config, mistral_config
+from ...vllm_compat.engine.core import allows_float16, has_own_code, make_model_config, mistral_config
+from ...vllm_compat.names import EngineArgs, ModelConfig, current_platform
 from . import hardware, limits
 
 _SPECULATIVE = "speculative decoding runs positions that are then thrown away"
@@ -65,7 +63,7 @@ _REFUSED_VARIABLES = {
     "VLLM_RESIDUAL_SP_MIN_TOKENS": ("0", _SPLITS_ROWS),
 }
 _KNOWN = {field.name for field in dataclasses.fields(EngineArgs)}
-_WORKER = f"{__name__.partition('.')[0]}.worker"
+_COMPAT = f"{__name__.partition('.')[0]}.vllm_compat"
 # Other ranks wait in a collective while a Python hook runs, which may sit in a debugger.
 _LONGEST_HOOK_SECONDS = 7 * 24 * 3600
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
@@ -123,7 +121,7 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
         "cpu_distributed_timeout_seconds": _LONGEST_HOOK_SECONDS,
     }
     if settings.get("model_type") == "gptj" and not has_own_code("GPTJForCausalLM"):
-        defaults["model_class_overrides"] = {"GPTJForCausalLM": f"{_WORKER}.internals.gptj:GPTJForCausalLM"}
+        defaults["model_class_overrides"] = {"GPTJForCausalLM": f"{_COMPAT}.loading.gptj:GPTJForCausalLM"}
     options = {name: value for name, value in (defaults | limits.model_defaults(settings)).items() if name in _KNOWN}
     options |= {name: value for name, value in given.items() if value is not None} | {"model": model}
     options["hf_overrides"] = limits.hf_overrides(settings, given.get("hf_overrides")) or {}
@@ -143,7 +141,7 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
         options["gpu_memory_utilization"] = 0.01
         options.setdefault("kv_cache_memory_bytes", 1)
     ours = {
-        "worker_cls": f"{_WORKER}.{device_type()}.Worker",
+        "worker_cls": f"{_COMPAT}.worker.{device_type()}.Worker",
         "compilation_config": _compilation(options, traits),
         "additional_config": dict(options.get("additional_config", {})),
     }

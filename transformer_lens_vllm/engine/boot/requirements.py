@@ -29,7 +29,8 @@ def import_vllm() -> None:
             version = importlib.import_module("vllm").__version__
             is_cpu = importlib.import_module("vllm.platforms").current_platform.is_cpu()
             check_release(version, "cpu" if is_cpu else "cuda")
-            importlib.import_module("..internals.core", __package__)
+            importlib.import_module("...vllm_compat.engine.core", __package__)
+            importlib.import_module("...vllm_compat.names", __package__)
     finally:
         logging.disable(disabled)
         restore_environment(variables)

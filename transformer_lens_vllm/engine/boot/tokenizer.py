@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import AutoTokenizer, MistralConfig, PreTrainedTokenizerBase
-from vllm.config import ModelConfig
 
 from ...protocol.backend import TokenizerFiles
+from ...vllm_compat.names import ModelConfig
 
 _TOKENIZER_FILES = ("*token*", "*vocab*", "*tekken*", "*.model")
 

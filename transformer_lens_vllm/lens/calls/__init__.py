@@ -1,1 +1,1 @@
-"""From a call's arguments to a `JobSpec`, and from its `JobResult` to what the user gets."""
+"""Forward passes: from the arguments of `forward`, `run_with_cache` and `score` to what the user gets."""

@@ -26,13 +26,13 @@ from ..hooks.names import GRADIENT, NamesFilter
 from ..hooks.padded_rows import PaddedRows
 from ..hooks.python_hooks import run_hook
 from ..hooks.registry import AttachedHook, HookList
+from ..jobs.builder import JobBuilder, Lora, refuse_others
+from ..jobs.call import Call
+from ..jobs.captures import NamedCapture, OwnCapture, Selection
+from ..jobs.extent import Extent, position_rows
+from ..jobs.readouts import Readouts, bind_readouts, select_beside
 from ..saes.attached import AttachedSAE
 from ..text.batch import Batch
-from .builder import JobBuilder, Lora, refuse_others
-from .call import Call
-from .captures import NamedCapture, OwnCapture, Selection
-from .extent import Extent, position_rows
-from .readouts import Readouts, bind_readouts, select_beside
 
 # The logits, the loss, both or nothing; with `stop_at_layer`, the residual stream.
 ModelOutput = Float[Tensor, "..."] | tuple[Float[Tensor, "batch pos d_vocab"], Float[Tensor, "..."]] | None

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...protocol.sites import block_site
 from ..context import BridgeContext
-from .extent import Extent, checked_vectors
+from ..jobs.extent import Extent, checked_vectors
 from .forward import CacheOptions, ForwardPass
 
 

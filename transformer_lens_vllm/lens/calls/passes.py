@@ -11,12 +11,12 @@ from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 
 from ..context import BridgeContext, Device
 from ..hooks.names import NamesFilter
+from ..jobs.call import Call
+from ..jobs.extent import Extent
+from ..jobs.readouts import Readouts
+from ..jobs.score_mask import ScoreMask
 from ..text.prompts import Prompts, TemplateKwargs
-from .call import Call
-from .extent import Extent
 from .forward import CacheOptions, ForwardPass, ModelOutput
-from .readouts import Readouts
-from .score_mask import ScoreMask
 
 CacheOutput = tuple[ModelOutput, ActivationCache]
 

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from typing import TypeVar
 
 from ...protocol.backend import JobHandle
-from .call import Call
+from ..jobs.call import Call
 
 # One runs, one waits behind it, and one covers the time that the caller takes to come back.
 _IN_FLIGHT = 3

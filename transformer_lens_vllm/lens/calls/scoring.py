@@ -14,10 +14,10 @@ from ...protocol.sites import LOGITS, has_key_axis
 from ...protocol.spec import Capture, Targets
 from ..context import BridgeContext
 from ..hooks.registry import HookList
+from ..jobs.builder import Lora
+from ..jobs.extent import Extent
 from ..text.completions import refuse_padding, untrimmed, with_completions
 from ..text.prompts import Prompts, TemplateKwargs
-from .builder import Lora
-from .extent import Extent
 from .forward import ForwardPass
 
 Scores = Float[Tensor, "batch completion_pos"]

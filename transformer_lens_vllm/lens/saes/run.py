@@ -14,13 +14,13 @@ from ...protocol.backend import HookCallback, Spans, StopCallback
 from ...protocol.spec import Capture, GenerationSpec
 from ...protocol.tokens import TokenTable
 from ...readouts.training import Training
-from ..calls.captures import OwnCapture, StepCapture
-from ..calls.gradients import run_writes
-from ..calls.writes import Writes
 from ..context import BridgeContext
 from ..hooks.backward import GradientCallback, with_backward_hooks
 from ..hooks.padded_rows import PaddedRows
 from ..hooks.registry import AttachedHook
+from ..jobs.captures import OwnCapture, StepCapture
+from ..jobs.gradients import run_writes
+from ..jobs.writes import Writes
 from ..text.batch import Batch
 from .attached import AttachedSAE
 from .names import is_sae_hook

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from ...vllm_compat.worker.modules import AttentionCore
 from ..attention import KeyLayout, QueryLayout
 from ..grids import Grid
-from ..internals.modules import AttentionCore
 from ..layout import Layout
 from ..rows import upload
 from ..taps.registry import tensor_arguments

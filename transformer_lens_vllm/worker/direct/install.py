@@ -3,14 +3,14 @@
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.distributed import get_tp_group
 
-from ..internals.modules import AttentionCore
-from ..internals.torch_experts import substitute_experts
-from ..internals.torch_fusions import substitute_fusions
-from ..internals.torch_leaves import substitute_leaves
-from ..internals.torch_linear_attention import substitute_linear_attention
-from ..internals.torch_lora import substitute_lora
+from ...vllm_compat.names import get_tp_group
+from ...vllm_compat.substitutes.experts import substitute_experts
+from ...vllm_compat.substitutes.fusions import substitute_fusions
+from ...vllm_compat.substitutes.leaves import substitute_leaves
+from ...vllm_compat.substitutes.linear_attention import substitute_linear_attention
+from ...vllm_compat.substitutes.lora import substitute_lora
+from ...vllm_compat.worker.modules import AttentionCore
 from ..layout import Layout
 from .attention import substitute_attention
 from .step import DirectStep

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._utils.wrapping import replaced
 from ...protocol.sites import split_site
-from ..internals.autograd import is_custom_op, tensors_in
+from ...vllm_compat.worker.dispatch import is_custom_op, tensors_in
 
 # The ways in which a tensor's values leave the graph, or reach a kernel that torch does not see.
 _EXITS = (Tensor.detach, Tensor.data_ptr, Tensor.numpy, Tensor.__dlpack__, Tensor.data.__get__)  # type: ignore[attr-defined]

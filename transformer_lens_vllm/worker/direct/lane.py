@@ -8,9 +8,6 @@ from itertools import chain
 import numpy as np
 import torch
 from torch import Tensor, nn
-from vllm.distributed import get_pp_group
-from vllm.forward_context import set_forward_context
-from vllm.sequence import IntermediateTensors
 
 from ..._utils.memory import bytes_free, require_memory
 from ..._utils.wrapping import replaced
@@ -18,7 +15,8 @@ from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
 from ...protocol.sites import has_key_axis
 from ...protocol.tokens import TokenTable
-from ..internals.runner import ieee_float32
+from ...vllm_compat.names import IntermediateTensors, get_pp_group, set_forward_context
+from ...vllm_compat.worker.runner import ieee_float32
 from ..job import RankJob
 from ..job_slice import JobSlice
 from ..layout import Layout
@@ -26,8 +24,8 @@ from ..rows import Rows, upload
 from ..step import AskUser, Lane
 from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
+from .autograd import SplitGraph
 from .install import install_substitutes
-from .split_graph import SplitGraph
 from .step import DirectStep, EarlyExit
 from .substitutes import Substitutes
 

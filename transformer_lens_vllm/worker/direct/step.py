@@ -14,8 +14,8 @@ from ..grids import Grids
 from ..job_slice import JobSlice
 from ..step import AskUser, Step
 from ..tensor_parallel import TensorParallel
+from .autograd import SplitGraph
 from .kernel_watch import KernelWatch
-from .split_graph import SplitGraph
 
 # A hook's answer with no graph (None if it had the values of its rows), and whether it had a graph.
 _Answer = tuple[Tensor | None, bool] | None

@@ -4,7 +4,7 @@ import torch
 
 from ...protocol.overlay import OverlayError
 from ...protocol.sites import block_site
-from ..internals.experts import Choice, experts_of
+from ...vllm_compat.worker.experts import Choice, experts_of
 from ..layout import Block
 from ..step import Lane, Step
 from .inputs import existing_indices

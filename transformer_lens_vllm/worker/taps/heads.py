@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...protocol.sites import HEAD_INPUTS, block_site
-from ..internals.modules import bias_of, is_quantised, matrix_of
+from ...vllm_compat.worker.modules import bias_of, is_quantised, matrix_of
 from ..job_slice import JobSlice
 from ..layout import Block, NamedModule
 from ..projections import Projection

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...protocol.sites import FOLDED_INPUT, block_site
-from ..internals.modules import input_width
+from ...vllm_compat.worker.modules import input_width
 from ..layout import Block, NamedModule
 from ..projections import Projection, head_projections, neuron_projections
 from ..rows import token_rows

@@ -7,7 +7,7 @@ import torch
 
 from ...protocol.overlay import OverlayError
 from ...protocol.sites import BLOCK_NORMS, BLOCK_SITES, HEAD_INPUTS, NORM_LEAVES, block_site
-from ..internals.modules import LatentCore, attention_core, bias_of, input_width, matrix_of, vocabulary_shard
+from ...vllm_compat.worker.modules import LatentCore, attention_core, bias_of, input_width, matrix_of, vocabulary_shard
 from ..layout import Block, Layout, NamedModule
 from ..projections import head_projections
 from .experts import tap_experts

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...protocol.sites import block_site
-from ..internals.modules import bias_of, input_width, matrix_of, quantises_input
+from ...vllm_compat.worker.modules import bias_of, input_width, matrix_of, quantises_input
 from ..layout import Block
 from ..projections import neuron_projections
 from .registry import TapRegistry

@@ -4,7 +4,7 @@ import torch
 
 from ...protocol.overlay import OverlayError
 from ...protocol.sites import NORM_LEAVES
-from ..internals.modules import bias_of, norm_epsilon
+from ...vllm_compat.worker.modules import bias_of, norm_epsilon
 from ..layout import NamedModule
 from ..step import Step
 from .registry import TapRegistry

@@ -3,8 +3,8 @@
 import torch
 
 from ...protocol.sites import block_site
+from ...vllm_compat.worker.modules import AttentionCore
 from ..attention import KeyLayout, QueryLayout
-from ..internals.modules import AttentionCore
 from ..job_slice import JobSlice
 from ..layout import NamedModule
 from ..step import Step

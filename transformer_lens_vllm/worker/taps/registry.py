@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
 
 from ..._utils.hints import nearest
 from ..._utils.tensors import dtype_name
@@ -14,6 +13,7 @@ from ..._utils.wrapping import wrap
 from ...protocol.model_info import SiteInfo
 from ...protocol.overlay import Overlay, OverlayError
 from ...protocol.sites import split_site
+from ...vllm_compat.names import VllmConfig
 from ..layout import NamedModule
 from ..projections import Projection
 from ..rows import token_rows
@@ -22,8 +22,8 @@ from ..tensor_parallel import TensorParallel
 from ..weights import Weights
 
 if TYPE_CHECKING:
-    from ..graph.tables import TapTables
-    from ..internals.kernel_overrides import KernelOverrides
+    from ...vllm_compat.worker.kernel_overrides import KernelOverrides
+    from ..cuda_graphs.tables import TapTables
 
 # (step, the module's `forward`, its arguments) -> its result.
 Tap = Callable[..., Any]

@@ -7,7 +7,7 @@ import torch
 
 from ..._utils.wrapping import wrap
 from ...protocol.sites import EMBED, FINAL, POS_EMBED, block_site
-from ..internals.modules import matrix_of, stream_arguments
+from ...vllm_compat.worker.modules import matrix_of, stream_arguments
 from ..layout import Block, Layout, NamedModule
 from ..rows import token_rows
 from ..step import LAST_OUTPUT, Lane, Step

@@ -1,0 +1,133 @@
+"""When requests may enter vLLM's scheduler.
+
+A Python hook sees its whole batch at once, so that batch must move in lockstep. The scheduler keeps a batch together
+if nothing forces it apart, so it enters only when the step's budget, the request slots and the KV cache have room for
+it and for everything else at its largest. While it runs, others enter on the same terms.
+
+vLLM serves requests in order of arrival. So a server's groups of jobs wait here, and none takes the whole engine.
+"""
+
+from collections import Counter
+
+from ...vllm_compat.engine.core import Core, Load
+from ..job import Job
+from .request import Request
+
+# Each new request costs the host some time. In instalments, the device works on one while the host makes the next.
+_REQUESTS_AT_ONCE = 256
+# The most that one group takes of the slots which the others leave, and of the KV cache.
+_GROUP_SHARE = 3 / 4
+
+
+class Admission:
+    """Counts what the running requests hold, and says how many more fit."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._capacity = core.capacity()
+        self._block_sizes = core.block_sizes()
+        lora = core.config.lora_config
+        self._max_loras = lora.max_loras if lora else 0
+        self._requests = 0
+        self._kv_blocks = 0
+        self._loras: Counter[str] = Counter()
+        self._requests_of: Counter[int] = Counter()
+        self._kv_blocks_of: Counter[int] = Counter()
+
+    def why_not_alone(self, requests: list[Request]) -> str | None:
+        """Why these cannot move in lockstep even in an idle engine."""
+        capacity = self._capacity
+        load = self._load(requests)
+        n_loras = len(_lora_names(requests))
+        limits = [
+            ("tokens", load.step_tokens, capacity.step_tokens, "max_num_batched_tokens"),
+            ("prompts", load.requests, capacity.requests, "max_num_seqs"),
+            ("KV-cache blocks", load.kv_blocks, capacity.kv_blocks, "kv_cache_memory_bytes"),
+            ("LoRA adapters", n_loras, self._max_loras, "max_loras"),
+        ]
+        for what, needed, available, setting in limits:
+            if needed > available:
+                return (
+                    f"Python hooks see the whole batch in one step. This batch needs {needed} {what} and the engine "
+                    f"has {available}. Raise `{setting}` in from_pretrained, pass fewer prompts, or use `edits`."
+                )
+        return None
+
+    def is_full(self) -> bool:
+        """Whether no request of any group may enter now."""
+        return self._requests >= self._capacity.requests or self._core.backlog() >= 2 * self._capacity.step_tokens
+
+    def is_running(self, group: int | None) -> bool:
+        return group in self._requests_of
+
+    def how_many(self, job: Job, lockstep_is_running: bool) -> int:
+        """How many more of a job's requests may enter now."""
+        if job.lockstep:
+            step_tokens = self._core.backlog() + self._load(job.requests).step_tokens
+            fits = step_tokens <= self._capacity.step_tokens and self._has_room(job.requests)
+            return len(job.requests) if fits else 0
+        waiting = job.requests[job.n_entered : job.n_entered + _REQUESTS_AT_ONCE]
+        if job.spec.group is not None:
+            waiting = self._within_share(job.spec.group, waiting)
+        if not waiting:
+            return 0
+        backlog = self._core.backlog()
+        count = 0
+        # Two steps' worth keeps the engine full, and lets the first step start before the last request is made.
+        while count < len(waiting) and backlog < 2 * self._capacity.step_tokens:
+            if self._requests + count >= 2 * self._capacity.requests:
+                break
+            if lockstep_is_running and not self._has_room(waiting[: count + 1]):
+                break
+            backlog += len(waiting[count].prompt.tokens)
+            count += 1
+        return count
+
+    def enter(self, request: Request, group: int | None) -> None:
+        self._count(request, group, 1)
+
+    def leave(self, request: Request, group: int | None) -> None:
+        self._count(request, group, -1)
+
+    def _within_share(self, group: int, waiting: list[Request]) -> list[Request]:
+        held = self._requests_of[group]
+        blocks = self._kv_blocks_of[group]
+        most = _GROUP_SHARE * (self._capacity.requests - self._requests + held)
+        for count, request in enumerate(waiting):
+            blocks += self._blocks(request)
+            if held + count >= most or (held + count and blocks > _GROUP_SHARE * self._capacity.kv_blocks):
+                return waiting[:count]
+        return waiting
+
+    def _count(self, request: Request, group: int | None, sign: int) -> None:
+        blocks = sign * self._blocks(request)
+        self._requests += sign
+        self._kv_blocks += blocks
+        if group is not None:
+            self._requests_of[group] += sign
+            self._kv_blocks_of[group] += blocks
+            if not self._requests_of[group]:
+                del self._requests_of[group], self._kv_blocks_of[group]
+        if request.lora is not None:
+            self._loras[request.lora.lora_name] += sign
+
+    def _has_room(self, requests: list[Request]) -> bool:
+        load = self._load(requests)
+        return (
+            self._requests + load.requests <= self._capacity.requests
+            and self._kv_blocks + load.kv_blocks <= self._capacity.kv_blocks
+            and len(_lora_names(requests) | set(+self._loras)) <= self._max_loras
+        )
+
+    def _load(self, requests: list[Request]) -> Load:
+        n_tokens = sum(len(request.prompt.tokens) for request in requests)
+        return Load(len(requests), n_tokens, sum(map(self._blocks, requests)))
+
+    def _blocks(self, request: Request) -> int:
+        # The last sampled token never runs.
+        n_run = len(request.prompt.tokens) + request.max_tokens - 1
+        return sum(-(-n_run // size) for size in self._block_sizes)
+
+
+def _lora_names(requests: list[Request]) -> set[str]:
+    return {request.lora.lora_name for request in requests if request.lora is not None}

@@ -1,0 +1,109 @@
+"""Which lane a forward pass takes, and how the direct lane cuts it into pieces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...protocol.model_info import DirectSupport, Limits
+from ...protocol.sites import has_key_axis
+from ...protocol.spec import JobSpec
+
+# Beyond this a request's cost is nothing beside its tokens', and the scheduler can cut the prompt itself.
+_LONG_PROMPT = 1024
+# The scheduler's cost is small for this many requests, or for requests that can each reuse this many tokens.
+_FEW_PROMPTS = 64
+_LONG_PREFIX = 128
+# Beyond these a CUDA graph saves little: the device is busy anyway, or requests cost what launching kernels would.
+_SMALL_TOKENS = 512
+_SMALL_PROMPTS = 24
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """What the choice knows of an engine."""
+
+    support: DirectSupport
+    limits: Limits
+    # The most tokens in a CUDA graph for prompts.
+    graph_tokens: int
+    # The fewest tokens that the prefix cache can serve; None where it is off.
+    block_size: int | None
+    is_pipeline: bool
+
+    def takes_direct(self, spec: JobSpec, blocking: bool, fits_in_lockstep: Callable[[], bool]) -> bool:
+        """A batch that fits one step goes the same way whatever is written to it, so an idle hook changes no bit."""
+        if spec.generation:
+            return False
+        lengths = spec.padding.lengths
+        n_tokens = sum(lengths)
+        fits_a_step = n_tokens <= self.limits.step_tokens and len(lengths) <= self.limits.step_prompts
+        is_too_large = bool(spec.hooked_sites()) and not (fits_a_step and fits_in_lockstep())
+        need = _need(spec, is_too_large)
+        if need:
+            if self.support.why_not:
+                raise NotImplementedError(f"This model cannot run {need}: {self.support.why_not}.")
+            return True
+        if self.support.why_not:
+            return False
+        # An edit of a pattern may open later tokens, so it needs each prompt in one pass.
+        if not fits_a_step and any(map(has_key_axis, spec.writes)) and max(lengths) <= self.limits.step_tokens:
+            return True
+        is_small = fits_a_step and n_tokens <= _SMALL_TOKENS and len(lengths) <= _SMALL_PROMPTS
+        stays = (
+            self.support.is_slower
+            # The scheduler keeps every stage busy.
+            or self.is_pipeline
+            # A small call replays a CUDA graph, or leaves its prefixes for later calls at little cost.
+            or (is_small and (n_tokens <= self.graph_tokens or max(lengths) > (self.block_size or n_tokens)))
+            # Small calls that are under way together share steps.
+            or (fits_a_step and not blocking and n_tokens <= self.limits.step_tokens // 4)
+            or max(lengths) > min(_LONG_PROMPT, self.limits.step_tokens)
+            or self._gains_from_prefixes(spec)
+        )
+        return not stays
+
+    def pieces(self, spec: JobSpec) -> list[range]:
+        """Of about a step's tokens each, but for a job whose hooks see the whole batch."""
+        lengths = spec.padding.lengths
+        n_prompts = len(lengths)
+        budget = self.limits.step_tokens
+        if sum(lengths) <= budget or spec.hooked_sites():
+            return [range(n_prompts)]
+        if any(map(has_key_axis, spec.sites())):
+            # Patterns lay out keys for the padding too.
+            lengths = [spec.n_keys] * n_prompts
+        starts = np.cumsum([0, *lengths])
+        pieces = []
+        first = 0
+        while first < n_prompts:
+            stop = int(starts.searchsorted(starts[first] + budget, side="right")) - 1
+            # A prompt that is longer than a step is a piece by itself.
+            stop = max(stop, first + 1)
+            pieces.append(range(first, stop))
+            first = stop
+        return pieces
+
+    def _gains_from_prefixes(self, spec: JobSpec) -> bool:
+        size = self.block_size
+        lengths = spec.padding.lengths
+        if size is None or max(lengths) <= size or any(map(has_key_axis, spec.captured_sites())):
+            return False
+        reusable = np.minimum(spec.first_captured(), np.array(lengths) - 1) // size * size
+        if not reusable.any():
+            return False
+        if len(reusable) <= _FEW_PROMPTS or reusable.mean() >= _LONG_PREFIX:
+            return True
+        first_blocks = {tuple(prompt.tokens[:size]) for prompt in spec.prompts}
+        return len(first_blocks) <= len(reusable) // 2
+
+
+def _need(spec: JobSpec, is_too_large: bool) -> str | None:
+    """What the scheduler cannot do for this job."""
+    needs = {
+        "with gradients": spec.gradients,
+        "from a later layer": spec.first_layer,
+        "with position_ids": spec.position_ids,
+        "a Python hook on a batch larger than one step": is_too_large,
+    }
+    return next((need for need, applies in needs.items() if applies), None)

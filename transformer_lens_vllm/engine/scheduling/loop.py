@@ -1,0 +1,368 @@
+"""The one loop that steps vLLM, for blocking and async calls alike. Only the engine's thread runs this."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...protocol.backend import EngineDeadError, RankError, Spans, Usage
+from ...transport.rank_messages import CloseJob, DrainRows, FlushJob, MarkSteps, OpenJob
+from ...vllm_compat.engine.core import Core
+from ...vllm_compat.engine.sampling import RequestStep, has_broken_grammar, keep_logprobs
+from ..job import NO_TOKEN, Job
+from ..ranks import Link, LocalRank
+from .admission import Admission
+from .direct import PassError
+from .salts import cache_salts
+
+# Streams are read in this interpreter, and to serve more of them after each step would hold up the next.
+_STREAMS_PER_STEP = 4
+_LONGEST_STREAM_INTERVAL = 16
+
+
+@dataclass
+class RankTask:
+    """Work on the ranks that must not run beside a step."""
+
+    work: Callable[[], Any]
+    # Whether all earlier jobs must be over first, and all later ones wait.
+    alone: bool = False
+    done: Future[Any] = field(default_factory=Future)
+
+    def run(self) -> None:
+        try:
+            self.done.set_result(self.work())
+        except Exception as error:
+            self.done.set_exception(error)
+
+
+class Loop:
+    """Feeds jobs' requests to vLLM, steps it, and closes the jobs that are over."""
+
+    def __init__(self, core: Core, isolated: Callable[[], AbstractContextManager[object]]) -> None:
+        self.ranks: list[Link] = []
+        self.admission = Admission(core)
+        self._core = core
+        self._isolated = isolated
+        self._jobs: dict[int, Job] = {}
+        # By group, the next to have its turn first. A turn looks only at each group's first job, however many wait.
+        self._waiting: dict[int | None, OrderedDict[int, Job]] = {}
+        self._started: dict[int, Job] = {}
+        self._failed: deque[int] = deque()
+        # Direct jobs and tasks, which take turns with each other and with the scheduler's steps.
+        self._between_steps: deque[Job | RankTask] = deque()
+        # vLLM's id -> the job, and the number of its prompt.
+        self._by_request: dict[str, tuple[Job, int]] = {}
+        self._loaded_loras: set[int] = set()
+        self._salt_epoch = 0
+        self._n_turns = 0
+        self._marked_in = -1
+        self._streamed_in = 0
+
+    def serve_hook(self, job_id: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
+        job = self._jobs.get(job_id)
+        if job is None:
+            return None
+        return job.call_back(hook, spans, rows)
+
+    def fail_job(self, rank: int, job_id: int, error: str) -> None:
+        # The job's blocks in the prefix cache may lack an edit.
+        self.forget_prefixes()
+        job = self._jobs.get(job_id)
+        if job:
+            job.fail(RankError(f"Rank {rank}: {error}"))
+
+    def add(self, job: Job | RankTask) -> None:
+        if isinstance(job, RankTask):
+            self._between_steps.append(job)
+            return
+        self._jobs[job.plan.id] = job
+        if job.direct:
+            self._between_steps.append(job)
+        else:
+            self._waiting.setdefault(job.spec.group, OrderedDict())[job.plan.id] = job
+        job.when_failed(partial(self._failed.append, job.plan.id))
+
+    def run_alone(self, task: RankTask) -> None:
+        try:
+            while not self.is_idle():
+                self.turn()
+        finally:
+            # After a crash too, so that its caller is told.
+            self.add(task)
+        self.turn()
+
+    def is_idle(self) -> bool:
+        return not self._jobs and not self._between_steps and not self._core.is_busy()
+
+    def has_lost_a_worker(self) -> bool:
+        """Any thread may ask."""
+        return self._core.has_lost_a_worker()
+
+    def usage(self) -> Usage:
+        """Any thread may ask."""
+        return self._core.usage()
+
+    def turn(self) -> None:
+        """Admit, run one step, and finish whatever is over."""
+        self._n_turns += 1
+        outputs = []
+        with self._isolated():
+            self._drop_failed()
+            if self._between_steps and not self._core.is_busy():
+                self._run_between_steps(self._between_steps.popleft())
+            self._admit()
+            if self._core.is_busy() or any(job.living for job in self._started.values()):
+                careful = any(job.living and job.one_step_at_a_time for job in self._started.values())
+                self._prepare_streams()
+                outputs = self._core.step(careful or bool(self._between_steps) or self._is_all_scheduled())
+        # Outside the isolation, because a stopping criterion may call another bridge.
+        for output in outputs:
+            self._take_output(output)
+        self._drop_failed()
+        self._collect_chunks()
+        over = [job for job in self._started.values() if self._is_over(job)]
+        for job in over:
+            self._finish(job)
+
+    def flush(self, job_id: int) -> None:
+        """Make sure that the rows of every step that has come back are in the job's buffers, or raise."""
+        job = self._jobs[job_id]
+        if job.flushed_in == self._n_turns:
+            return
+        for rank in job.opened_on:
+            error = rank.call(FlushJob(job_id, self._marked_in == self._n_turns))
+            if error:
+                raise RankError(f"Rank {rank.number}: {error}")
+        self._collect_chunks()
+        job.flushed_in = self._n_turns
+
+    def are_streams_due(self) -> bool:
+        """Whether they get their tokens in this turn. Many streams get several at a time."""
+        return self._streamed_in == self._n_turns
+
+    def forget_prefixes(self) -> None:
+        """No later job may reuse what the prefix cache holds now."""
+        self._salt_epoch += 1
+
+    def cancel_all(self, error: BaseException) -> None:
+        for job in list(self._jobs.values()):
+            job.fail(error)
+
+    def abandon_all(self, error: BaseException) -> None:
+        self.cancel_all(error)
+        self._by_request.clear()
+        self._waiting.clear()
+        self._started.clear()
+        while self._between_steps:
+            task = self._between_steps.pop()
+            if isinstance(task, RankTask):
+                task.done.set_exception(error)
+        while self._jobs:
+            _, job = self._jobs.popitem()
+            job.done.set_result(None)
+
+    def _is_all_scheduled(self) -> bool:
+        """Whether any further step would be empty. Such a step would hold the GIL while the caller reads its result."""
+        generates = any(job.spec.generation for job in self._started.values())
+        return not generates and self._core.has_scheduled_all_tokens()
+
+    def _prepare_streams(self) -> None:
+        streams = [job for job in self._started.values() if job.streams]
+        interval = min(len(streams) / _STREAMS_PER_STEP, _LONGEST_STREAM_INTERVAL)
+        if self._n_turns - self._streamed_in >= interval:
+            self._streamed_in = self._n_turns
+        # This turn's tokens are those of the step in flight, which a rank in this process has launched already.
+        rank = self.ranks[0]
+        if isinstance(rank, LocalRank) and self._core.is_busy():
+            rank.call(MarkSteps(self.are_streams_due() and any(job.outputs for job in streams)))
+            self._marked_in = self._n_turns
+
+    def _run_between_steps(self, job: Job | RankTask) -> None:
+        if isinstance(job, RankTask):
+            job.run()
+            return
+        assert job.direct is not None
+        if job.error is not None:
+            return
+        if not job.opened_on and not self._try(job, partial(self._open, job)):
+            return
+        try:
+            job.n_finished += job.direct.run_piece(self._core.ask_workers)
+        except PassError as error:
+            job.fail(error.args[0])
+        if job.direct.pieces:
+            self._between_steps.append(job)
+
+    def _try(self, job: Job, work: Callable[[], None]) -> bool:
+        """An error fails the job alone."""
+        try:
+            work()
+        except EngineDeadError:
+            raise
+        except Exception as error:
+            job.fail(error)
+            self._drop(job)
+            return False
+        return True
+
+    def _admit(self) -> None:
+        lockstep_waits = False
+        for group in list(self._waiting):
+            if group is not None and self.admission.is_full():
+                return
+            # A batch that needs room for all of it at once would never find any beside a large job.
+            if lockstep_waits and self.admission.is_running(group):
+                continue
+            first_waiting = self._admit_group(group)
+            if first_waiting is not None and first_waiting.lockstep:
+                lockstep_waits = True
+
+    def _admit_group(self, group: int | None) -> Job | None:
+        """Returns the first of its jobs that still waits."""
+        while self._waiting.get(group):
+            job = next(iter(self._waiting[group].values()))
+            lockstep_is_running = any(other.living and other.lockstep for other in self._started.values())
+            count = self.admission.how_many(job, lockstep_is_running)
+            if count:
+                # The group has had its turn, and goes to the back.
+                self._waiting[group] = self._waiting.pop(group)
+                if not self._try(job, partial(self._enter_many, job, count)):
+                    continue
+            if job.n_entered < len(job.requests):
+                return job
+            self._stop_waiting(job)
+        return None
+
+    def _is_waiting(self, job: Job) -> bool:
+        return job.plan.id in self._waiting.get(job.spec.group, ())
+
+    def _stop_waiting(self, job: Job) -> None:
+        if not self._is_waiting(job):
+            return
+        group = job.spec.group
+        del self._waiting[group][job.plan.id]
+        if not self._waiting[group]:
+            del self._waiting[group]
+
+    def _open(self, job: Job) -> None:
+        self._started[job.plan.id] = job
+        for lora_id, lora in job.loras.items():
+            # Loaded now, because an adapter that fails to load inside a step would end the engine.
+            if lora_id not in self._loaded_loras:
+                self._core.load_lora(lora)
+                self._loaded_loras.add(lora_id)
+        for rank in self.ranks:
+            if job.readouts:
+                job.readouts.send_to(rank)
+            buffers = [output.buffers for output in job.outputs] if isinstance(rank, LocalRank) else job.shared
+            if job.paged or not rank.shares_memory:
+                buffers = None
+            if rank.call(OpenJob(job.plan, job.spec.tensors, buffers)):
+                job.paged_on.append(rank)
+            job.opened_on.append(rank)
+
+    def _enter_many(self, job: Job, count: int) -> None:
+        if not job.n_entered:
+            self._open(job)
+            job.salts = cache_salts(job.spec, job.plan.depth, self._salt_epoch)
+            job.first_needed = job.spec.first_needed()
+        for _ in range(count):
+            self._enter(job)
+
+    def _enter(self, job: Job) -> None:
+        prompt = job.n_entered
+        request = job.requests[prompt]
+        name = f"{job.plan.id}.{prompt}"
+        salt = job.salts[prompt]
+        if job.spec.cache_salt:
+            salt = f"{job.spec.cache_salt}.{salt}"
+        self._core.add(name, request, job.plan.id, prompt, job.first_needed[prompt], salt, job.lockstep)
+        self._by_request[name] = (job, prompt)
+        job.living[prompt] = name
+        job.n_entered += 1
+        self.admission.enter(request, job.spec.group)
+
+    def _take_output(self, output: RequestStep) -> None:
+        job, prompt = self._by_request[output.request_id]
+        request = job.requests[prompt]
+        finished = output.finished
+        if finished and has_broken_grammar(output, request):
+            job.fail(ValueError(f"vLLM could not compile the grammar of prompt {prompt}, or no token could follow it."))
+        keep_logprobs(output, request)
+        stopped = False
+        if job.on_token is not None and job.error is None:
+            try:
+                for token in output.new_token_ids:
+                    stopped = job.on_token(prompt, NO_TOKEN if output.is_unusable else token)
+                    if stopped:
+                        break
+            except BaseException as error:
+                job.fail(error)
+        if finished and not output.new_token_ids:
+            job.fail(RuntimeError(f"vLLM ended the request of prompt {prompt} without running it."))
+        if finished or stopped:
+            self._end(job, [prompt], abort=not finished)
+            job.n_finished += 1
+
+    def _end(self, job: Job, prompts: list[int], abort: bool) -> None:
+        request_ids = [job.living.pop(prompt) for prompt in prompts]
+        for prompt, name in zip(prompts, request_ids, strict=True):
+            del self._by_request[name]
+            self.admission.leave(job.requests[prompt], job.spec.group)
+        if abort:
+            self._core.abort(request_ids)
+            job.aborted.update(request_ids)
+
+    def _drop_failed(self) -> None:
+        while self._failed:
+            job = self._jobs.get(self._failed.popleft())
+            if job:
+                self._drop(job)
+
+    def _drop(self, job: Job) -> None:
+        self._stop_waiting(job)
+        self._started[job.plan.id] = job
+        if job.direct:
+            job.direct.pieces.clear()
+        if job.living:
+            self._end(job, list(job.living), abort=True)
+
+    def _is_over(self, job: Job) -> bool:
+        if job.direct:
+            return not job.direct.pieces
+        if job.living or self._is_waiting(job):
+            return False
+        # Ranks must agree on what a step holds, so a job stays open until its last step has come back.
+        return not self._core.is_in_flight(job.aborted)
+
+    def _collect_chunks(self) -> None:
+        for rank in self.ranks:
+            if any(rank in job.paged_on for job in self._started.values()):
+                self._drain(rank)
+
+    def _drain(self, rank: Link) -> None:
+        while True:
+            chunks = rank.call(DrainRows())
+            if not chunks:
+                return
+            for job_id, capture, site, rows, values in chunks:
+                if job_id in self._jobs:
+                    buffer = self._jobs[job_id].outputs[capture].buffers[site]
+                    buffer[rows] = values.to(buffer.device)
+
+    def _finish(self, job: Job) -> None:
+        for rank in job.opened_on:
+            error = rank.call(CloseJob(job.plan.id))
+            if error:
+                self.fail_job(rank.number, job.plan.id, error)
+        if job.direct and job.direct.graph:
+            job.direct.graph.end()
+        del self._jobs[job.plan.id]
+        del self._started[job.plan.id]
+        job.done.set_result(None)

@@ -1,0 +1,1 @@
+"""From files, folders and datasets to the prompts that run."""

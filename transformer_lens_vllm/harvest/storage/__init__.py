@@ -1,0 +1,1 @@
+"""A harvest on disk: its manifest and its shards."""

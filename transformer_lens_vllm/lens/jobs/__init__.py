@@ -1,0 +1,1 @@
+"""What every call's job is made of: its writes, its captures and its callbacks."""

@@ -1,0 +1,92 @@
+"""What the server does for each request of a connected bridge."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from ..._utils.hints import nearest
+from ...harvest.storage.provenance import checkpoint_identity
+from ...protocol.backend import Backend
+from ...protocol.readouts import ReadoutWeights
+from ...protocol.spec import JobSpec
+from ...transport import messages
+from ...transport.server import Server
+from ..errors import RequestError
+from ..jobs import JobGroup, Jobs
+from ..settings import ServerSettings
+from .callbacks import ClientCallbacks
+from .jobs import BridgeJob
+from .uploads import Uploads
+
+# The requests that count towards a key's --max-waiting. The others must have small bodies.
+COUNTED = (messages.RunJob, messages.ReadWeight, messages.Upload)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who sent a request. Each handler is given this first."""
+
+    user: str
+    # Only a counted request has one.
+    group: JobGroup | None = None
+    # Only a request over a WebSocket has them.
+    callbacks: ClientCallbacks | None = None
+
+
+def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
+    """Its handlers may block, so run them off the event loop."""
+    backend = jobs.backend
+    served = _describe(backend, settings)
+    uploads = Uploads(settings.limits.max_upload_bytes)
+
+    def run_job(caller: Caller, spec: JobSpec, n_callbacks: int) -> BridgeJob:
+        assert caller.group is not None
+        return BridgeJob(spec, n_callbacks, caller.group, backend.info, uploads, caller.callbacks)
+
+    def read_weight(caller: Caller, name: str) -> Tensor | None:
+        known = backend.info.ranks_of_weight
+        if name not in known:
+            raise RequestError(f"This model has no weight {name!r}. {nearest(name, known)}")
+        weight = backend.weight(name)
+        return None if weight is None else weight.detach().contiguous().cpu()
+
+    def digest_adapter(caller: Caller, name: str) -> str:
+        if name not in jobs.loras:
+            raise RequestError(f"This server has no LoRA adapter {name!r}. {nearest(name, jobs.loras)}")
+        return backend.adapter_digest(jobs.loras[name])
+
+    def upload(caller: Caller, tensors: dict[str, Tensor]) -> str:
+        weights = ReadoutWeights.of(tensors)
+        if not weights.nbytes:
+            raise ValueError("An upload needs a tensor.")
+        uploads.add(caller.user, weights)
+        return weights.key
+
+    def has_upload(caller: Caller, key: str) -> bool:
+        return uploads.get(caller.user, key) is not None
+
+    return Server(
+        {
+            messages.DescribeModel: lambda caller: served,
+            messages.RunJob: run_job,
+            messages.ReadWeight: read_weight,
+            messages.DigestAdapter: digest_adapter,
+            messages.Upload: upload,
+            messages.HasUpload: has_upload,
+            messages.CountSteps: lambda caller: backend.step_counts(),
+            messages.ReadUsage: lambda caller: backend.usage(),
+        }
+    )
+
+
+def _describe(backend: Backend, settings: ServerSettings) -> messages.ServedModel:
+    provenance = replace(backend.info.provenance, checkpoint=checkpoint_identity(backend.info))
+    info = replace(backend.info, name=settings.model_name, provenance=provenance, why_read_only=messages.READ_ONLY)
+    return messages.ServedModel(
+        info=info,
+        hf_config=backend.hf_config.to_json_string(use_diff=False),
+        tokenizer=backend.tokenizer_files(),
+        max_body_bytes=settings.limits.max_body_bytes,
+        max_waiting=settings.limits.max_waiting,
+    )

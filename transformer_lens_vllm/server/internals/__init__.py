@@ -1,1 +1,0 @@
-"""The server's reaches into vLLM's private parts."""

@@ -1,0 +1,1 @@
+"""OpenAI's routes, with the `lens` field."""

@@ -1,0 +1,1 @@
+"""The engine's side: vLLM's core, scheduler, sampler and globals."""

@@ -1,0 +1,1 @@
+"""Building a model with vLLM's loader, and checking that the checkpoint fills it."""

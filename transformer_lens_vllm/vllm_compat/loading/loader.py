@@ -1,0 +1,171 @@
+"""The model loader."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers import activation
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.platforms import current_platform
+
+from ..._utils.wrapping import replaced
+from ..substitutes.mamba import floor_time_steps
+from ..worker.lora import unembed_without_adapters
+from ..worker.modules import is_elsewhere, is_quantised
+from .weight_check import load_checked
+from .weight_files import choose_files
+
+
+@contextmanager
+def careful_loading(config: VllmConfig) -> Iterator[None]:
+    """Keep the loader from doing things that would make our values wrong or our presence felt."""
+    from vllm.model_executor.layers import rotary_embedding
+    from vllm.model_executor.layers import utils as layer_utils
+    from vllm.model_executor.models.transformers.base import Base
+
+    pack_for_cpu = layer_utils.dispatch_cpu_unquantized_gemm
+    make_mapper = Base._create_hf_to_vllm_mapper
+
+    def map_whole_names(backend: Any) -> None:
+        # GPT-2 says to skip the buffer "attn.bias", and the backend would skip "c_attn.bias" with it.
+        skipped = [rf"(?<!_)(?:{key})" for key in backend.model._keys_to_ignore_on_load_unexpected or ()]
+        with replaced(backend.model, "_keys_to_ignore_on_load_unexpected", skipped):
+            make_mapper(backend)
+
+    # We boot with room for one token beyond the context, and LongRoPE would switch its factors over that token.
+    rope = getattr(config.model_config.hf_text_config, "rope_parameters", None) or {}
+    spare = int(rope.get("rope_type") == "longrope")
+    # On the CPU, requests with no adapter get the one in the last slot, so that slot must stay empty.
+    lora = config.lora_config if config.device_config.device_type == "cpu" else None
+    with (
+        replaced(config.model_config, "max_model_len", config.model_config.max_model_len - spare),
+        replaced(lora, "max_loras", lora.max_loras + 1) if lora else nullcontext(),
+        # The Transformers backend rewrites Hugging Face's own class for torch.compile, which we never use.
+        replaced(Base, "_decorate_cls_for_torch_compile", lambda *args, **kwargs: None),
+        replaced(Base, "_create_hf_to_vllm_mapper", map_whole_names),
+        _whole_sums(config),
+        _llama4_as_saved(config),
+        _checked_weights(config),
+        # vLLM shares rotary tables between all models of a process, whatever their device and context length.
+        replaced(rotary_embedding, "_ROPE_DICT", {}),
+        # The CPU build drops each weight once it has a packed copy, and users read weights.
+        replaced(
+            layer_utils,
+            "dispatch_cpu_unquantized_gemm",
+            lambda layer, remove_weight, **kwargs: pack_for_cpu(layer, remove_weight=False, **kwargs),
+        ),
+    ):
+        yield
+
+
+def _checked_weights(config: VllmConfig) -> AbstractContextManager[None]:
+    load = DefaultModelLoader.load_weights
+
+    def load_weights(loader: Any, model: Any, model_config: ModelConfig) -> None:
+        checked = partial(load_checked, config, model, model.load_weights)
+        with (
+            replaced(loader, "_prepare_weights", partial(choose_files, config, loader._prepare_weights)),
+            # vLLM's own check would find nothing more, and its switch turns ours off.
+            replaced(model, "load_weights", checked) if loader.enable_weights_track is not False else nullcontext(),
+            replaced(loader, "enable_weights_track", False),
+        ):
+            load(loader, model, model_config)
+
+    return replaced(DefaultModelLoader, "load_weights", load_weights)
+
+
+def _whole_sums(config: VllmConfig) -> AbstractContextManager[None]:
+    """With FlashInfer, vLLM's CUDA code for Qwen3.5 leaves each branch's output as one partial sum on each rank."""
+    if config.parallel_config.tensor_parallel_size == 1 or "qwen3_5" not in config.model_config.hf_config.model_type:
+        return nullcontext()
+    code = sys.modules[get_model_cls(config.model_config).__module__]
+    fusion = "flashinfer_trtllm_fused_allreduce_norm"
+    return replaced(code, fusion, None) if hasattr(code, fusion) else nullcontext()
+
+
+@contextmanager
+def _llama4_as_saved(config: VllmConfig) -> Iterator[None]:
+    """vLLM reorders the dimensions of Llama 4's queries and keys to suit its usual rotation, and hooks show them."""
+    if config.model_config.hf_text_config.model_type != "llama4_text":
+        yield
+        return
+    from vllm.model_executor.models import llama4
+
+    get_rope = llama4.get_rope
+    with (
+        replaced(llama4, "get_rope", lambda *args, **kwargs: get_rope(*args, **kwargs | {"is_neox_style": False})),
+        replaced(llama4.Llama4ForCausalLM, "permute_qk_weight_for_rotary", lambda _, name, weight: (name, weight)),
+    ):
+        yield
+
+
+def fix_upstream_bugs(model: nn.Module) -> None:
+    """Mend what stock vLLM gets wrong in a loaded model."""
+    from vllm.model_executor.models.transformers.base import Base
+
+    if isinstance(model, Base):
+        _repair_backend(model)
+    _unshare_activations(model)
+    unembed_without_adapters(model)
+    module: Any
+    for module in model.modules():
+        # The Transformers backend hands Hugging Face's GPT-2 a shape that it flattens into one long row.
+        if type(module).__name__ == "GPT2Attention" and hasattr(module.c_proj, "nf"):
+            module.c_proj.register_forward_pre_hook(lambda linear, inputs: inputs[0].view(1, -1, linear.nx))
+        # The CPU's rotary kernel takes heads to lie side by side, and latent attention rotates a part of each.
+        is_latent = type(module).__name__ == "MultiHeadLatentAttentionWrapper"
+        if is_latent and module.rotary_emb is not None and current_platform.is_cpu():
+            module.rotary_emb._forward_method = module.rotary_emb.forward_native
+        # Hugging Face gives DeepSeek's latent norms this epsilon, whatever `rms_norm_eps` says.
+        if type(module).__name__ in ("DeepseekV2MLAAttention", "DeepseekV2Attention"):
+            for name, norm in module.named_children():
+                if name in ("q_a_layernorm", "kv_a_layernorm"):
+                    norm.variance_epsilon = 1e-6
+        # vLLM's own class of parameter serves loading, and sends every later operation through Python.
+        if isinstance(module, LinearBase) and not is_quantised(module):
+            module.weight.__class__ = nn.Parameter
+        # BLOOM was trained with the tanh form.
+        if type(module).__name__ == "BloomMLP" and isinstance(module.gelu_impl, nn.Module):
+            module.gelu_impl = nn.GELU(approximate="tanh")
+        # Hugging Face puts this floor under Nemotron-H's time steps.
+        if type(module).__name__ == "NemotronHMambaDecoderLayer" and module.config.time_step_min:
+            floor_time_steps(module.mixer, module.config.time_step_min)
+        # In a quantised model such a norm would quantise for the next layer, and never run its own `forward`.
+        if any(hasattr(child, "forward_fused") for child in module.children()):
+            for layer in module.modules():
+                if hasattr(layer, "_input_quant_key"):
+                    layer.requires_unquantized_input = True
+
+
+def _unshare_activations(model: nn.Module) -> None:
+    """vLLM gives all models of a process the same activation modules, and what we put on one would outlive us."""
+    own: dict[nn.Module, nn.Module] = {}
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child).__module__ == activation.__name__:
+                setattr(parent, name, own.setdefault(child, copy.copy(child)))
+
+
+def _repair_backend(backend: Any) -> None:
+    settings = backend.text_config
+    if settings.model_type.startswith("granite") and backend.pp_group.is_last_rank:
+        backend.logits_processor.scale = 1 / settings.logits_scaling
+    if backend.pp_group.is_first_rank:
+        return
+    # A later pipeline stage passes the stream in as embeddings, and Hugging Face adds positions or a factor again.
+    blocks = next(each for each in backend.model.get_decoder().modules() if isinstance(each, nn.ModuleList))
+    received: list[Any] = []
+
+    def keep(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        received[:] = [kwargs["inputs_embeds"]]
+
+    backend.model.register_forward_pre_hook(keep, with_kwargs=True)
+    first = next(block for block in blocks if not is_elsewhere(block))
+    first.register_forward_pre_hook(lambda block, args: (received.pop(), *args[1:]) if args else None)

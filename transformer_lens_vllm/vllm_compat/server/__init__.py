@@ -1,0 +1,1 @@
+"""The server's side: the parts of vLLM's API server that we serve."""

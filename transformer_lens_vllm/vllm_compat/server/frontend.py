@@ -1,0 +1,59 @@
+"""The parts of vLLM's API server that we serve, and their state."""
+
+import copy
+import importlib
+from argparse import Namespace
+from importlib.util import find_spec
+
+from fastapi import Depends, FastAPI
+from vllm.config import VllmConfig
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.openai.models import api_router as models
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
+from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
+from vllm.entrypoints.serve.instrumentator import basic, metrics
+from vllm.entrypoints.serve.tokenize import api_router as tokenize
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from ...server.openai.content import require_text
+from ...server.settings import ServerSettings
+from .client import LensEngineClient
+
+_MOVED_ARGUMENTS = "vllm.entrypoints.common.cli_args"
+
+
+def frontend_config(engine_config: VllmConfig, n_ctx: int, generation_config: str) -> VllmConfig:
+    """The engine's config as users must see it: without its spare position, and with sampling defaults."""
+    config = copy.copy(engine_config)
+    config.model_config = copy.copy(engine_config.model_config)
+    config.model_config.max_model_len = n_ctx
+    config.model_config.generation_config = generation_config
+    return config
+
+
+async def attach_frontend(app: FastAPI, client: LensEngineClient, settings: ServerSettings, names: list[str]) -> None:
+    """Only these of vLLM's routes: the others take paths, or would generate without a preset's edits."""
+    app.state.args = arguments = _arguments(settings, names, client.vllm_config)
+    app.include_router(basic.router)
+    app.include_router(tokenize.router, dependencies=[Depends(require_text)])
+    for module in (metrics, models):
+        module.attach_router(app)
+    init_exception_handler(app)
+    await init_app_state(client, app.state, arguments, ("generate",))
+
+
+def _arguments(settings: ServerSettings, names: list[str], config: VllmConfig) -> Namespace:
+    has_moved = find_spec(_MOVED_ARGUMENTS.rpartition(".")[0]) and find_spec(_MOVED_ARGUMENTS)
+    module = importlib.import_module(_MOVED_ARGUMENTS if has_moved else "vllm.entrypoints.launchers.cli_args")
+    arguments = module.make_arg_parser(FlexibleArgumentParser()).parse_args([])
+    vars(arguments).update(
+        settings.frontend,
+        model=settings.model_name,
+        served_model_name=names,
+        # The engine is told the folder later, so `/v1/models` shows no path.
+        lora_modules=[LoRAModulePath(name, name) for name in settings.loras],
+        structured_outputs_config=config.structured_outputs_config,
+        reasoning_parser=config.structured_outputs_config.reasoning_parser,
+    )
+    module.validate_parsed_serve_args(arguments)
+    return arguments

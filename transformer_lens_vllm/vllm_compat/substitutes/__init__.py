@@ -1,0 +1,1 @@
+"""What the direct lane runs in place of vLLM's layers: no KV cache, and a backward."""

@@ -1,0 +1,39 @@
+"""Fused GPU kernels that a model's own code calls, outside any custom op. None of them has a backward."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..._utils.wrapping import replaced
+from ...worker.direct.step import DirectStep
+from ...worker.direct.substitutes import Substitutes
+
+# With one of these off, its module runs plain torch: two in Qwen3.5's attention, and two in DeepSeek's.
+_SWITCHES = {"use_fused_qk_norm_rope_gate", "use_fused_output_gate", "fuse_qkv_rmsnorm", "_use_min_latency_gemm"}
+
+
+def substitute_fusions(model: nn.Module, substitutes: Substitutes) -> None:
+    for module in model.modules():
+        if switches := _SWITCHES & vars(module).keys():
+            substitutes.for_gradients(module, "forward", partial(_switched_off, module, switches))
+        if type(module).__name__ == "Qwen3_5RMSNorm" and hasattr(module, "forward_fused"):
+            substitutes.for_gradients(module, "forward", partial(_offset_norm, module))
+
+
+def _switched_off(
+    module: nn.Module, switches: set[str], step: DirectStep, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.enter_context(replaced(module, switch, False))
+        return original(*args, **kwargs)
+
+
+def _offset_norm(norm: Any, step: DirectStep, original: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    total = x.float() if residual is None else x.float() + residual
+    output = F.rms_norm(total, norm.weight.shape, norm.weight.float() + 1, norm.variance_epsilon).to(x.dtype)
+    return output if residual is None else (output, total.to(x.dtype))

@@ -1,0 +1,143 @@
+"""Linear layers, norms, activations and rotations in forms that have a backward."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+from ..._utils.autograd import suits_kernels
+from ...worker.direct.step import DirectStep
+from ...worker.direct.substitutes import Substitutes
+from ..worker.dispatch import native_ops
+from ..worker.modules import is_quantised
+
+
+def substitute_leaves(model: nn.Module, substitutes: Substitutes) -> None:
+    methods: set[int] = set()
+    module: Any
+    for path, module in model.named_modules():
+        if isinstance(module, LinearBase) and is_quantised(module):
+            substitutes.refuse_gradients(
+                f"{path!r} is quantised, and its kernel has no backward. Load an unquantised checkpoint"
+            )
+        elif isinstance(module, LinearBase) and id(module.quant_method) not in methods:
+            methods.add(id(module.quant_method))
+            substitutes.for_gradients(module.quant_method, "apply", _linear)
+        elif isinstance(module, CustomOp) and not isinstance(module, QuantizeMethodBase):
+            substitutes.for_gradients(module, "_forward_method", partial(_form_of(module), module))
+
+
+def _form_of(module: Any) -> Any:
+    """The commonest three have forms that launch fewer kernels than `forward_native`, and keep less for backward."""
+    native = type(module).forward_native
+    if native is RMSNorm.forward_native and module.variance_size_override is None:
+        return _rms_norm
+    if native is RotaryEmbedding.forward_native:
+        return _rotate
+    return _silu_and_mul if native is SiluAndMul.forward_native else _native
+
+
+def _linear(step: DirectStep, original: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    # Some CPUs keep the bias in float32.
+    return functional.linear(x, layer.weight, None if bias is None else bias.to(x.dtype))
+
+
+def _native(module: Any, step: DirectStep, original: Any, *args: Any, **kwargs: Any) -> Any:
+    with native_ops():
+        return module.forward_native(*args, **kwargs)
+
+
+def _rms_norm(module: Any, step: DirectStep, original: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    weight = module.weight if module.has_weight else None
+    if weight is not None and weight.dtype != x.dtype:
+        return _native(module, step, original, x, residual)
+    stream = x if residual is None else x + residual
+    output = functional.rms_norm(stream, stream.shape[-1:], weight, module.variance_epsilon)
+    return output if residual is None else (output, stream)
+
+
+def _rotate(
+    module: Any, step: DirectStep, original: Any, positions: Tensor, query: Tensor, key: Tensor | None = None
+) -> tuple[Tensor | None, ...]:
+    if key is None:
+        return _native(module, step, original, positions, query, key)
+    if module not in step.memo:
+        cos, sin = module.cos_sin_cache.to(query)[positions.flatten()].chunk(2, dim=-1)
+        rows = torch.arange(len(cos), device=cos.device)
+        step.memo[module] = rows, torch.cat([cos, sin], dim=-1), torch.cat([cos, -sin], dim=-1)
+    with step.trusted():
+        return _Rotate.apply(query, key, module, *step.memo[module])
+
+
+class _Rotate(torch.autograd.Function):
+    """vLLM's kernel. The gradient is rotated back by the same angles."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, module: Any, rows: Tensor, table: Tensor, inverse: Tensor) -> Any:
+        ctx.arguments = module.head_size, module.is_neox_style, rows, inverse
+        return _rotated(query, key, module.head_size, module.is_neox_style, rows, table)
+
+    @staticmethod
+    def backward(ctx: Any, of_query: Tensor, of_key: Tensor) -> tuple[Tensor | None, ...]:
+        rotate = _rotated if suits_kernels(of_query, of_key) else _rotated_in_torch
+        return *rotate(of_query, of_key, *ctx.arguments), None, None, None, None
+
+
+def _rotated(
+    query: Tensor, key: Tensor, d_head: int, in_halves: bool, rows: Tensor, table: Tensor
+) -> tuple[Tensor, ...]:
+    query, key = (x.clone(memory_format=torch.contiguous_format) for x in (query, key))
+    torch.ops._C.rotary_embedding(rows, query.view(len(rows), -1), key.view(len(rows), -1), d_head, table, in_halves)
+    return query, key
+
+
+def _rotated_in_torch(
+    query: Tensor, key: Tensor, d_head: int, in_halves: bool, rows: Tensor, table: Tensor
+) -> tuple[Tensor, ...]:
+    cos, sin = table[:, None].chunk(2, dim=-1)
+    n_pairs = cos.shape[-1]
+
+    def rotate(x: Tensor) -> Tensor:
+        heads = x.reshape(len(rows), -1, d_head)
+        turning, still = heads.split([2 * n_pairs, d_head - 2 * n_pairs], dim=-1)
+        first, second = turning.chunk(2, dim=-1) if in_halves else (turning[..., ::2], turning[..., 1::2])
+        pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=2 if in_halves else 3)
+        return torch.cat([pairs.reshape(turning.shape), still], dim=-1).reshape(x.shape)
+
+    return rotate(query), rotate(key)
+
+
+def _silu_and_mul(module: Any, step: DirectStep, original: Any, x: Tensor) -> Tensor:
+    with step.trusted():
+        return _SiluAndMul.apply(x, original)
+
+
+class _SiluAndMul(torch.autograd.Function):
+    """vLLM's kernel, and a backward that needs only its input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Any) -> Tensor:
+        ctx.save_for_backward(x)
+        return kernel(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        if x.is_cuda and suits_kernels(gradient):
+            from ...worker.kernels.elementwise import silu_and_mul_backward
+
+            with torch.cuda.device(x.device):
+                return silu_and_mul_backward(x.contiguous(), gradient.contiguous()), None
+        gate, linear = x.float().chunk(2, dim=-1)
+        sigmoid = gate.sigmoid()
+        activation = gate * sigmoid
+        slope = sigmoid + activation * (1 - sigmoid)
+        return torch.cat([gradient * (linear * slope), gradient * activation], dim=-1).to(x.dtype), None

@@ -1,0 +1,1 @@
+"""A rank's side: vLLM's worker, runner, layers and collectives."""

@@ -1,0 +1,211 @@
+"""The model runner: its steps, its order of rows, and its choice of CUDA graph."""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from vllm import SamplingParams
+from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from ..._utils.wrapping import replaced, wrap
+from ...protocol.ranks import KEY
+from .cuda_graphs import GraphMemory, can_run_unrecorded, decode_graph, unrecorded
+
+
+@dataclass
+class Schedule:
+    """One step as the scheduler planned it."""
+
+    finished: set[str]
+    # Request id -> (job, prompt), for our own requests only: vLLM's warm-up sends others.
+    new: dict[str, tuple[int, int]]
+    starts: dict[str, int]
+    lengths: dict[str, int]
+
+
+class StepListener(Protocol):
+    """What is told of each step, in the order of these methods."""
+
+    def begin_step(self, schedule: Schedule) -> None: ...
+    def rows_ordered(self, request_ids: Sequence[str]) -> None: ...
+    def needs_eager(self) -> bool: ...
+    def needs_own_shape(self) -> bool: ...
+    def dispatched(self, replays_graph: bool, is_padded: bool = False) -> None: ...
+    def run_pass(
+        self, shape: Hashable, forward: Callable[[], Any], memory: GraphMemory, cuts_attention: bool
+    ) -> Any: ...
+    def end_forward(self) -> None: ...
+    def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None: ...
+
+
+def follow_steps(runner: Any, listener: StepListener) -> None:
+    """Tell `listener` about each step of a model runner: V2, or the CPU build's V1, which has no graphs."""
+    is_v1 = hasattr(runner, "_prepare_inputs")
+    precision = ieee_float32 if runner.model_config.dtype == torch.float32 else nullcontext
+    has_logits = False
+
+    def execute_model(original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_logits
+        has_logits, dummy = False, kwargs.get("dummy_run", False)
+        listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output))
+        if not is_v1:
+            _follow_v2_dispatch(runner, listener)
+        # An empty step may run after a call has returned, when its caller would see the variable.
+        with precision() if dummy or output.num_scheduled_tokens else nullcontext():
+            result = original(output, *args, **kwargs)
+        listener.end_forward()
+        return result
+
+    def prepare_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        prepared = original(*args, **kwargs)
+        listener.rows_ordered((runner.input_batch if is_v1 else prepared).req_ids)
+        if is_v1:
+            listener.dispatched(replays_graph=False)
+        return prepared
+
+    def compute_logits(original: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_logits
+        logits = original(hidden, *args, **kwargs)
+        # A step's first logits are the sampler's. Any others are for the log-probabilities of a prompt.
+        if not has_logits:
+            has_logits = True
+            listener.logits_made(hidden, logits)
+        return logits
+
+    wrap(runner, "execute_model", execute_model)
+    wrap(runner, "_prepare_inputs" if is_v1 else "prepare_inputs", prepare_inputs)
+    if is_v1:
+        wrap(runner, "sample_tokens", partial(_sample_sparing_seeds, runner))
+    wrap(runner.get_model(), "compute_logits", compute_logits)
+
+
+def _sample_sparing_seeds(runner: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runner V1 samples for unfinished prompts too, and then rewinds their generators, which only CUDA's allow."""
+    generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+    withheld = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
+    try:
+        return original(*args, **kwargs)
+    finally:
+        generators.update(withheld)
+
+
+def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
+    # The manager is made, and may be made again, after the model has loaded.
+    manager = getattr(runner, "cudagraph_manager", None)
+    if manager is None or "dispatch" in vars(manager):
+        return
+
+    def dispatch(original: Callable[..., Any], num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
+        choice = original(num_reqs, num_tokens, *args, **kwargs)
+        if num_reqs == num_tokens:
+            choice = decode_graph(manager, choice)
+        has_graph, eager = choice.cg_mode != CUDAGraphMode.NONE, listener.needs_eager()
+        if has_graph and eager and (listener.needs_own_shape() or not can_run_unrecorded(manager, choice)):
+            unpadded = {"num_tokens": num_tokens, "num_reqs": num_reqs}
+            choice = replace(
+                choice, cg_mode=CUDAGraphMode.NONE, uniform_token_count=None, max_query_len=None, **unpadded
+            )
+        listener.dispatched(has_graph and not eager, choice.num_tokens > num_tokens)
+        return choice
+
+    def run_fullgraph(original: Callable[..., Any], graph: Any) -> Any:
+        with unrecorded(manager, graph, listener.run_pass) if listener.needs_eager() else nullcontext():
+            return original(graph)
+
+    wrap(manager, "dispatch", dispatch)
+    wrap(manager, "run_fullgraph", run_fullgraph)
+
+
+def _read_schedule(output: SchedulerOutput) -> Schedule:
+    cached = output.scheduled_cached_reqs
+    starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+    new = {}
+    for request in output.scheduled_new_reqs:
+        starts[request.req_id] = request.num_computed_tokens
+        extra = request.sampling_params and request.sampling_params.extra_args
+        if extra and KEY in extra:
+            new[request.req_id] = (extra[KEY][0], extra[KEY][1])
+    return Schedule(output.finished_req_ids, new, starts, output.num_scheduled_tokens)
+
+
+@contextmanager
+def ieee_float32() -> Iterator[None]:
+    """Triton multiplies float32 as TF32 unless told otherwise, which would cost float32 attention three digits."""
+    name = "TRITON_F32_DEFAULT"
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = "ieee"
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+
+
+def plain_sampler_warm_up() -> AbstractContextManager[None]:
+    """Runner V2 warms up every feature of its sampler, whose kernels take most of a first boot to compile."""
+    return replaced(SamplingParams, "for_sampler_warmup", staticmethod(lambda: SamplingParams(temperature=0.9)))
+
+
+def top_k_compiled_at_first_use() -> AbstractContextManager[None]:  # vllm>=0.35
+    """As it loads a model, runner V2 plans to compile the kernels of `top_k` and `top_p`, which take up to a minute."""
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    return replaced(topk_topp_sampler, "register_top_k_top_p_warmups", lambda: None)
+
+
+def rank_tokens_uncompiled(runner: Any) -> None:  # vllm<0.35
+    """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
+    if not hasattr(runner, "_prepare_inputs"):
+        return
+    # Runner V1's, which the CUDA releases lack.
+    from vllm.v1.sample import sampler
+
+    def count(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return (x >= values).count_nonzero(dim=-1)
+
+    def gather(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with replaced(sampler, "batched_count_greater_than", count):
+            return original(*args, **kwargs)
+
+    if isinstance(getattr(runner, "sampler", None), sampler.Sampler):
+        wrap(runner.sampler, "gather_logprobs", gather)
+
+
+def allocate_pipeline_input(runner: Any) -> None:
+    """The CPU build skips the profiling run that would allocate a later stage's input buffer."""
+    if hasattr(runner, "_prepare_inputs") and runner.intermediate_tensors is None:
+        runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
+            batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
+        )
+
+
+def clear_windowed_blocks_too(runner: Any) -> None:  # vllm<0.35
+    """Told to clear new KV blocks, the CPU build passes over layers that have a sliding window."""
+    layers = runner.compilation_config.static_forward_context
+
+    def clear(original: Callable[..., None], block_ids: list[int]) -> None:
+        original(block_ids)
+        for layer in layers.values():
+            if getattr(layer, "sliding_window", None):
+                layer.kv_cache[block_ids] = 0
+
+    if hasattr(runner, "_zero_block_ids"):
+        wrap(runner, "_zero_block_ids", clear)
+
+
+def kv_bytes(worker: Any, n_tokens: int) -> int:
+    """Roughly what this rank's layers need to keep that many tokens."""
+    if hasattr(worker.model_runner, "get_kv_cache_spec"):
+        specs = list(worker.get_kv_cache_spec().values())
+    else:
+        specs = [layer.spec for layer in worker.get_kv_cache_layer_configs().values()]
+    # However short it is, each running request holds a recurrent state and a block of that size in every other layer.
+    n_states = worker.scheduler_config.max_num_seqs * any(isinstance(spec, MambaSpec) for spec in specs)
+    return sum(spec.page_size_bytes * (max(n_tokens // spec.block_size, n_states) + 4) for spec in specs)

@@ -1,1 +1,0 @@
-"""The graph lane: taps as Triton kernels inside CUDA graphs."""
