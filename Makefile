@@ -4,12 +4,13 @@ VENV ?= .venv
 EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed-$(EXTRA)
+IN_TWO_PROCESSES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PINS_cpu := --override cpu-overrides.txt --constraint constraints.txt
 
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: install demo docs test test-quick lint check-vllm
+.PHONY: install demo docs test test-slow lint check-vllm
 
 install: $(READY)
 
@@ -26,14 +27,14 @@ docs: $(READY)
 	$(BIN)/mkdocs build --strict
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not alone" --numprocesses 2 --dist loadfile --no-loadscope-reorder
-	$(BIN)/pytest -m alone
+	$(IN_TWO_PROCESSES) -m "not slow"
 ifeq ($(EXTRA),cpu)
-	TRITON_INTERPRET=1 $(BIN)/pytest tests/test_kernels.py
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/worker/test_kernels.py
 endif
 
-test-quick: $(READY)
-	$(BIN)/pytest -m "not slow"
+test-slow: $(READY)
+	$(IN_TWO_PROCESSES) -m "slow and not alone"
+	$(BIN)/pytest -m alone
 
 lint: $(READY)
 	$(BIN)/ruff check

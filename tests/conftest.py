@@ -12,8 +12,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from .ranks import prepare_ranks
 from .support import HAS_GPU, SERVERS, STARTUP, TINY_CONFIGS, boot_oracle, python_path, save_tiny_model
+from .support.ranks import prepare_ranks
 
 os.environ["PYTHONPATH"] = python_path(STARTUP)
 

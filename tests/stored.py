@@ -13,8 +13,8 @@ from transformer_lens_vllm import VLLMBridge, edits, readouts
 from transformer_lens_vllm.harvest.storage.provenance import _overlay_digest
 from transformer_lens_vllm.protocol.overlay import load_overlay
 
-from .saes import random_sae
 from .support import TINY_CONFIGS, save_tiny_model
+from .support.saes import random_sae
 
 PRE, SCALE = "blocks.1.hook_resid_pre", "blocks.2.ln1.hook_scale"
 # The row of three tokens stops a harvest that refuses long ones.

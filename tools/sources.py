@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 # These take an object and then the name of one of its members.
+_PASS_VLLM_ON = ("vllm_compat.names", "vllm_compat.server.openai")
 _TAKE_A_MEMBER = ("wrap", "replaced", "always", "for_gradients", "getattr", "hasattr")
 _RELEASES = re.compile(r"# vllm([<>=][<>=\d.,]+)")
 
@@ -44,7 +45,7 @@ class Source:
         self._imported = dict(_imports(self.tree))
 
     def reaches_into_vllm(self) -> bool:
-        return "internals" in self.path.parts or "vllm" in self._imported.values()
+        return "vllm_compat" in self.path.parts or "vllm" in self._imported.values()
 
     def own_members(self) -> set[str]:
         """The fields and methods of its classes."""
@@ -126,7 +127,8 @@ def _imports(tree: ast.AST) -> Iterator[tuple[str, str]]:
     for node in ast.walk(tree):
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
             module = alias.name if isinstance(node, ast.Import) else "." * node.level + (node.module or "")
-            yield alias.asname or alias.name.partition(".")[0], module.partition(".")[0]
+            package = "vllm" if module.endswith(_PASS_VLLM_ON) else module.partition(".")[0]
+            yield alias.asname or alias.name.partition(".")[0], package
 
 
 def _functions(tree: ast.AST) -> list[ast.FunctionDef]:

@@ -1,0 +1,42 @@
+"""The families on a GPU, with CUDA graphs. Each test makes its own checkpoint, so that they can run side by side."""
+
+import pytest
+
+from transformer_lens_vllm.authoring.check import GRADIENT, compare
+from transformer_lens_vllm.authoring.tiny import save_tiny
+
+from ..support import random_tokens, relative_error
+from ..support.families import CONFIGS, assert_matches_hugging_face, boot
+
+pytestmark = pytest.mark.gpu
+
+SHORT_BOOT = {"cudagraph_capture_sizes": [1, 64], "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**29}
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "gemma3", "gemma3_wrapped", "qwen3_moe", "qwen3_5", "qwen3_5_wrapped"]
+)
+def test_family_matches_hugging_face(family, tmp_path):
+    folder = save_tiny(CONFIGS[family](), tmp_path)
+    with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
+        assert_matches_hugging_face(bridge, folder)
+        assert bridge.step_counts.graph_replays > 0
+
+
+def test_fp8_llama_is_near_bfloat16(tmp_path):
+    folder, tokens = save_tiny(CONFIGS["llama"](), tmp_path), random_tokens(1, 24)
+    with boot(folder, dtype="bfloat16", quantization="fp8", max_num_seqs=8, **SHORT_BOOT) as bridge:
+        logits, cache = bridge.run_with_cache(tokens, device="cpu")
+        with pytest.raises(NotImplementedError, match="quantised"):
+            _ = bridge.W_Q
+        assert {name.rpartition(".")[2] for name, _ in bridge.named_parameters()} == {"W_E", "W_U", "w"}
+        *rows, gradients = compare(bridge, folder)
+        assert "quantised" in gradients.refusal and not any(row.name.startswith(GRADIENT) for row in rows)
+    with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
+        exact_logits, exact = bridge.run_with_cache(tokens, device="cpu")
+    errors = {name: relative_error(cache[name], exact[name]) for name in cache}
+    assert {"blocks.3.hook_resid_post", "blocks.3.attn.hook_pattern", "blocks.3.mlp.hook_pre"} <= errors.keys()
+    # FP8 keeps three bits of each number: about 4% in one projection, which grows through random layers.
+    assert 0.005 < errors["blocks.0.attn.hook_q"] < 0.06
+    assert max(errors.values()) < 0.35, errors
+    assert relative_error(logits, exact_logits) < 0.25

@@ -1,0 +1,49 @@
+"""Engines on a GPU, and a record of which steps ran in CUDA graphs."""
+
+import pytest
+
+from transformer_lens_vllm import VLLMBridge
+
+from . import random_vector
+
+PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
+V, READ = random_vector(128), random_vector(128, seed=1) / 11
+ENGINES = {
+    "default": {},
+    # By default Llama runs through the Transformers backend. vLLM's own code carries the stream in two halves.
+    "native": {"model_class_overrides": {"LlamaForCausalLM": "vllm.model_executor.models.llama:LlamaForCausalLM"}},
+    # What FlashAttention 2 and FlashInfer get.
+    "piecewise-prompts": {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}},
+    "other-process": {"distributed_executor_backend": "mp"},
+}
+
+
+def in_graphs(name):
+    return "resid" in name or name.endswith(("attn_out", "mlp_out", "hook_embed", "unembed.hook_in"))
+
+
+def boot(folder, engine, **options):
+    return VLLMBridge.from_pretrained(folder, **ENGINES[engine], **options)
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def bridge(request, tiny):
+    with boot(tiny("llama"), request.param) as booted:
+        yield booted
+
+
+class Steps:
+    """Counts the steps of a `with` block. `replays` are of the graph lane, and `piecewise` ones are also `eager`."""
+
+    def __init__(self, bridge):
+        self.bridge = bridge
+
+    def __enter__(self):
+        self.before = self.bridge.step_counts
+        return self
+
+    def __exit__(self, *exception):
+        after = self.bridge.step_counts
+        self.piecewise = after.piecewise - self.before.piecewise
+        self.replays = after.graph_replays - self.before.graph_replays - self.piecewise
+        self.eager = after.eager - self.before.eager + self.piecewise
