@@ -56,5 +56,6 @@ class StopStrings:
     def ends_with(self, token: int) -> bool:
         n_seen = len(self._tail) + len(self._detokenizer.held)
         settled = self._tail + self._detokenizer.step(token)
-        text, self._tail = settled + self._detokenizer.held, settled[-self._longest :]
+        text = settled + self._detokenizer.held
+        self._tail = settled[-self._longest :]
         return any(string in text[max(n_seen - len(string) + 1, 0) :] for string in self._strings)

@@ -22,7 +22,8 @@ class Feed(Generic[_T]):
 
     async def until(self, done: Future[Any]) -> AsyncIterator[_T]:
         """Every item that was added before `done`."""
-        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        changed = asyncio.Event()
 
         def notify(*_: object) -> None:
             if not loop.is_closed():

@@ -14,7 +14,8 @@ def wrap(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Give an attribute another value for a while. It must exist, so that a rename in vLLM is noticed."""
-    original, was_own = vars(owner).get(name, getattr(owner, name)), name in vars(owner)
+    original = vars(owner).get(name, getattr(owner, name))
+    was_own = name in vars(owner)
     setattr(owner, name, value)
     try:
         yield

@@ -78,11 +78,13 @@ def relative_error(name: str, ours: Tensor, reference: Tensor, by_median: bool =
     if name.endswith("hook_attn_scores"):
         # A masked score is any huge negative number. If only one side is masked, it counts in full.
         both = (ours < -1e4) & (reference < -1e4)
-        ours, reference = ours.masked_fill(both, 0), reference.masked_fill(both, 0)
+        ours = ours.masked_fill(both, 0)
+        reference = reference.masked_fill(both, 0)
         if (reference < -1e30).any():
             return float("inf")
     if has_key_axis(name):
-        ours, reference = ours.transpose(0, 1), reference.transpose(0, 1)
+        ours = ours.transpose(0, 1)
+        reference = reference.transpose(0, 1)
     difference, size = ((x.flatten(1)).norm(dim=1) for x in (ours.double() - reference.double(), reference.double()))
     if not difference.isfinite().all():
         return float("inf")
@@ -93,7 +95,8 @@ def relative_error(name: str, ours: Tensor, reference: Tensor, by_median: bool =
 def _run_bridge(bridge: VLLMBridge) -> tuple[Tensor, Tensor, Values]:
     generator = torch.Generator().manual_seed(0)
     # Special tokens lie at the ends of a vocabulary.
-    d_vocab, length = bridge.cfg.d_vocab, min(_PROMPT_TOKENS, bridge.cfg.n_ctx - _NEW_TOKENS)
+    d_vocab = bridge.cfg.d_vocab
+    length = min(_PROMPT_TOKENS, bridge.cfg.n_ctx - _NEW_TOKENS)
     prompt = torch.randint(d_vocab // 8, d_vocab // 2, (1, length), generator=generator)
     stream = [name for name in bridge.coverage if split_site(name)[1] in STREAM_SITES]
     output = bridge.generate(

@@ -55,7 +55,8 @@ def final_norm(trace: Trace) -> Event | None:
 
 def norm_kind(norm: Event) -> str:
     """Told from what the norm makes of a constant, whose mean and root mean square are both 1."""
-    module, x = norm.module, norm.inputs[0]
+    module = norm.module
+    x = norm.inputs[0]
     weight = getattr(module, "weight", None)
     with torch.no_grad():
         ones = torch.ones_like(x, device=None if weight is None else weight.device)
@@ -84,7 +85,8 @@ class BlockReading:
 
     def _read_only_branch(self, o: Event) -> bool:
         """Whether this block has one norm and one branch."""
-        joining, ln1 = self._addition_to(self._pre), _reading(self._norms, self._pre)
+        joining = self._addition_to(self._pre)
+        ln1 = _reading(self._norms, self._pre)
         if not (joining and ln1 and same(joining[0].outputs[0], self.values["hook_resid_post"])):
             return False
         if "o" in self.roles and not same(o.outputs[0], joining[1]):
@@ -107,7 +109,8 @@ class BlockReading:
             # Linear attention ends with the last layer before anything is added to the stream.
             joining = self._addition_to(self._pre)
             return _of_kind(self._before(joining[0] if joining else self._events[-1]), "linear")[-1]
-        before, after = self._before(softmax), self._after(softmax)
+        before = self._before(softmax)
+        after = self._after(softmax)
         o = self.roles["o"] = _of_kind(after, "linear")[0]
         scores = softmax.inputs[0]
         if scores.shape[-1] != n_tokens:
@@ -174,7 +177,8 @@ class BlockReading:
             }
         elif router := next((each for each in _of_kind(self._events, "router") if len(each.outputs) == 2), None):
             # Llama 4's gives a weight for every expert.
-            self.roles["router"], (weights, logits) = router, router.outputs
+            self.roles["router"] = router
+            (weights, logits) = router.outputs
             self.values |= {
                 "mlp.hook_router_logits": logits,
                 "mlp.hook_expert_weights": weights,
@@ -201,7 +205,8 @@ class BlockReading:
                 "hook_mlp_out": _rows(self.roles["mlp_out"].outputs[0]),
             }
             return
-        second, norm = self._addition_to(mid), _reading(self._norms, mid)
+        second = self._addition_to(mid)
+        norm = _reading(self._norms, mid)
         if not second and norm and (second := self._addition_to(norm.outputs[0])):
             self.conventions["residual"] = "post_ln"
             mid = _rows(norm.outputs[0])

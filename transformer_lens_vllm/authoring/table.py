@@ -48,7 +48,8 @@ def renewed(page: str) -> str:
 def _groups_of(overlay: Overlay) -> list[str]:
     roles = {role for role, paths in (overlay.model | overlay.block).items() if any(paths)}
     conventions = overlay.conventions
-    heads, norms_first = "o" in roles and bool(roles & {"qkv", "q"}), conventions.residual != "post_ln"
+    heads = "o" in roles and bool(roles & {"qkv", "q"})
+    norms_first = conventions.residual != "post_ln"
     has = {
         "pos": "pos_embed" in roles,
         "mid": conventions.residual != "parallel",

@@ -125,7 +125,8 @@ def _shrink_text(config: PretrainedConfig) -> dict[str, Any]:
     settings = {layers: config.num_hidden_layers} | config.to_dict()
     # Llama 4 lists its layers of experts again from their step.
     settings.pop("moe_layers", None)
-    n_heads, d_model = settings[heads], settings[hidden]
+    n_heads = settings[heads]
+    d_model = settings[hidden]
     small = _lowered(settings, {**_CEILINGS, layers: _LAYERS, heads: _HEADS})
     sized_apart = settings.get("head_dim") or settings.get("v_head_dim")
     small[hidden] = min(d_model, 256) if sized_apart else d_model // n_heads * small[heads]

@@ -28,7 +28,8 @@ def _run(arguments: argparse.Namespace) -> int:
     from ..authoring.tiny import hub_options, load_config, options_for_copy, save_tiny
     from ..bridge import VLLMBridge
 
-    options, checkpoint = token_only_options(arguments), checkpoint_of(arguments.model)
+    options = token_only_options(arguments)
+    checkpoint = checkpoint_of(arguments.model)
     config = load_config(checkpoint, options)
     with ExitStack() as stack:
         if arguments.tiny:
@@ -40,7 +41,8 @@ def _run(arguments: argparse.Namespace) -> int:
         bridge = stack.enter_context(VLLMBridge.from_pretrained(checkpoint, overlay=arguments.overlay, **options))
         rows = compare(bridge, checkpoint, config=config, **hub_options(options))
 
-    refused, rows = [row for row in rows if row.refusal], [row for row in rows if not row.refusal]
+    refused = [row for row in rows if row.refusal]
+    rows = [row for row in rows if not row.refusal]
     # Of each hook's layers, the first that fails or else the one nearest to its limit.
     shown = {}
     for name in dict.fromkeys(_LAYER.sub("N", row.name) for row in rows):
@@ -49,7 +51,8 @@ def _run(arguments: argparse.Namespace) -> int:
         shown[name] = failing[0] if failing else max(own, key=lambda row: (row.error or 0) / row.limit)
     table = [("hook", "layer", "relative error", "limit", "")]
     for name, row in shown.items():
-        layer, error = _LAYER.search(row.name), "not found in Hugging Face" if row.error is None else f"{row.error:.1e}"
+        layer = _LAYER.search(row.name)
+        error = "not found in Hugging Face" if row.error is None else f"{row.error:.1e}"
         verdict = "ok" if row.passed else "MISMATCH"
         table.append((name, layer[0] if layer else "", error, f"{row.limit:.1e}", verdict))
     table += [(row.name, "", "", "", f"refused: {row.refusal}") for row in refused]

@@ -47,7 +47,8 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    settings, options = _settings(arguments), _engine_options(arguments)
+    settings = _settings(arguments)
+    options = _engine_options(arguments)
     # Before the model loads, so that a port that is taken is found at once.
     with _bind(arguments.host, arguments.port, has_keys=bool(settings.api_keys)) as listener:
         from ..bridge import VLLMBridge

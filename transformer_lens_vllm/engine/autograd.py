@@ -32,7 +32,8 @@ class HookGraph:
         self.begin_stage(0)
 
     def begin_stage(self, stage: int) -> None:
-        self._stage, self._n_cuts = _Stage(self._send_back, stage), 0
+        self._stage = _Stage(self._send_back, stage)
+        self._n_cuts = 0
         self._answer = self._link = torch.zeros(())
 
     def end(self) -> None:
@@ -90,12 +91,14 @@ class _Model(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         link = torch.zeros(())
         ctx.save_for_backward(lease, link)
-        ctx.place, ctx.device = place, answer.device
+        ctx.place = place
+        ctx.device = answer.device
         return rows.detach(), link
 
     @staticmethod
     def backward(ctx: Any, of_rows: Tensor | None, of_link: Tensor | None) -> tuple[Tensor | None, ...]:
-        (stage, cut), (_, link) = ctx.place, ctx.saved_tensors
+        (stage, cut) = ctx.place
+        (_, link) = ctx.saved_tensors
         sent = of_rows if of_rows is None or is_batched(of_rows) else of_rows.detach()
         # Only a later node of the same backward pass gives the link a gradient.
         gradients = stage.send_back(cut, sent, of_link is not None).to(ctx.device), torch.zeros(())

@@ -46,5 +46,7 @@ def boot_error(error: BaseException) -> BaseException:
         # These say nothing by themselves, and the latter holds its object.
         place = traceback.extract_tb(error.__traceback__)[-1]
         error = RuntimeError(f"vLLM cannot boot this model. {summary(error)}, in {place.name}: {place.line}")
-    error.__traceback__, error.__context__, error.__cause__ = None, None, trace
+    error.__traceback__ = None
+    error.__context__ = None
+    error.__cause__ = trace
     return error

@@ -71,7 +71,8 @@ class LocalHandle:
 
     def _tensors(self, number: int, filled: Padding | None, n_keys: int | None = None) -> dict[str, Tensor]:
         """A capture's result. `filled` is as much of its padding as the job reached."""
-        capture, buffers = self._spec.captures[number], self._take_buffers(number)
+        capture = self._spec.captures[number]
+        buffers = self._take_buffers(number)
         real = None if filled is None or filled.is_full else filled.mask()
         pads = None if real is None else (~real).nonzero(as_tuple=True)
 
@@ -97,7 +98,8 @@ class LocalHandle:
 
     def _take_buffers(self, number: int) -> dict[str, Tensor]:
         output = self._job.outputs[number]
-        buffers, output.buffers = output.buffers, {}
+        buffers = output.buffers
+        output.buffers = {}
         # Shared pages hold a file descriptor, too scarce a thing to spend on each small cache.
         unshares = self._job.shared and output.device.type == "cpu"
         return {
@@ -124,7 +126,8 @@ class GenerationHandle(LocalHandle):
             yield [self._event(prompt, index) for index in indices]
 
     def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
-        capture, buffers = self._spec.captures[number], self._job.outputs[number].buffers
+        capture = self._spec.captures[number]
+        buffers = self._job.outputs[number].buffers
         first = self._job.plan.first_rows[number][prompt] - capture.positions[prompt].start
         rows = {name: x[first + start : first + stop] for name, x in buffers.items()}
         if capture.readout:
@@ -138,7 +141,8 @@ class GenerationHandle(LocalHandle):
         }
 
     def _event(self, prompt: int, index: int) -> TokenEvent:
-        request, readouts = self._job.requests[prompt], {}
+        request = self._job.requests[prompt]
+        readouts = {}
         activations: dict[str, Tensor] = {}
         position = len(request.prompt.tokens) + index
         for number, capture in enumerate(self._spec.captures):

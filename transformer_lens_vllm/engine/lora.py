@@ -48,10 +48,12 @@ class LoraRegistry:
         if self._config is None:
             raise ValueError("To use `lora`, boot with from_pretrained(..., enable_lora=True).")
         folder = self._folder(location)
-        weights, config = folder / _WEIGHTS, folder / _CONFIG
+        weights = folder / _WEIGHTS
+        config = folder / _CONFIG
         # The name enters the prefix cache's keys, so an adapter that was changed is a new one. A copy can keep a
         # file's time of modification, but not its time of change.
-        stat, text = weights.stat(), config.read_bytes()
+        stat = weights.stat()
+        text = config.read_bytes()
         name = f"{folder}@{stat.st_ino}.{stat.st_mtime_ns}.{stat.st_ctime_ns}.{sha256(text).hexdigest()}"
         with self._lock:
             if name not in self._known:
@@ -106,7 +108,8 @@ def _is_targeted(module: str, config: dict[str, Any]) -> bool:
             return names == "all-linear" or bool(re.fullmatch(names, module))
         return any(f".{module}".endswith(f".{name}") for name in names)
 
-    layers, layer = config.get("layers_to_transform"), re.search(r"\.(\d+)\.", module)
+    layers = config.get("layers_to_transform")
+    layer = re.search(r"\.(\d+)\.", module)
     layers = [layers] if isinstance(layers, int) else layers
     targets = config.get("target_modules") or "all-linear"
     # PEFT takes a module that is named in full whatever its layer.

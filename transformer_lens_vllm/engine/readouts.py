@@ -27,9 +27,11 @@ class ReadoutUpload:
         for place, capture in enumerate(captures):
             if (readout := capture.readout) is None:
                 continue
-            weights, head = readout.weights or own_weights(), None
+            weights = readout.weights or own_weights()
+            head = None
             if readout.kind == "top_tokens":
-                is_layer_norm, eps = info.overlay.conventions.norm == "layer", info.norm_eps["ln_final"]
+                is_layer_norm = info.overlay.conventions.norm == "layer"
+                eps = info.norm_eps["ln_final"]
                 head = OutputHead(is_layer_norm, eps, centres_logits, info.logit_scale, info.logit_cap)
             readout = replace(readout, weights=ReadoutWeights(weights.key, {}), head=head)
             captures[place] = replace(capture, readout=readout)

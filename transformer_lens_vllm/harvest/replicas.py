@@ -84,7 +84,8 @@ class Replicas:
     def write(
         self, plans: Iterator[ShardPlan], manifest: Manifest, folder: Path, on_tokens: Callable[[int], object]
     ) -> None:
-        numbered, n_planned = enumerate(plans, start=len(manifest.shards)), len(manifest.shards)
+        numbered = enumerate(plans, start=len(manifest.shards))
+        n_planned = len(manifest.shards)
         waiting: dict[int, ShardPlan] = {}
         running: dict[ray.ObjectRef[Any], tuple[Any, int, ShardPlan]] = {}
         written: dict[int, tuple[Shard, Path]] = {}

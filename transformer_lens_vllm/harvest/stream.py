@@ -107,7 +107,8 @@ class ActivationStream:
         return Hook(list(info.shape), "float32" if self.pool == "mean" else info.dtype)
 
     def _describe_readout(self, readout: BoundReadout) -> dict[str, Hook]:
-        op, shape = readout.outline(self.context.info), self.context.info.sites[readout.site].shape
+        op = readout.outline(self.context.info)
+        shape = self.context.info.sites[readout.site].shape
         if self.pool == "mean" and op.kind == "top_tokens":
             raise ValueError(f"Readout {readout.name!r} gives tokens, which have no mean. Use pool='last', or no pool.")
         return {readout.names[part]: Hook(list(own), dtype) for part, (own, dtype) in op.parts(shape).items()}

@@ -89,7 +89,8 @@ class RunningTop:
         self._op = op
         self._shape = (*heads, op.d_out, k)
         self._from_position = from_position
-        n_features, n_facts = prod(heads) * op.d_out, 2 + 2 * context + 1
+        n_features = prod(heads) * op.d_out
+        n_facts = 2 + 2 * context + 1
         size = n_features * k * (4 + 8 * n_facts)
         require_memory(5 * size, device, "Keeping these examples", "Lower `k` or `context`")
         self._window = torch.arange(-context, context + 1, device=device)
@@ -101,7 +102,8 @@ class RunningTop:
 
     def add(self, batch: ActivationBatch, parts: dict[str, Tensor], first: int = 0) -> None:
         """`parts` are those of the batch's tokens from `first` on. Without indices, they hold every output."""
-        device, k = self._values.device, self._shape[-1]
+        device = self._values.device
+        k = self._shape[-1]
         ids, offsets, rows = (x.to(device) for x in (batch.token_ids, batch.offsets, batch.rows))
         prompts = torch.repeat_interleave(offsets.diff())
         positions = torch.arange(len(ids), device=device) - offsets[prompts]
@@ -122,7 +124,8 @@ class RunningTop:
         order, owners, ranks = (x[ranks < k] for x in (order, owners, ranks))
 
         tokens = tokens[order]
-        around, own = tokens[:, None] + self._window, prompts[tokens, None]
+        around = tokens[:, None] + self._window
+        own = prompts[tokens, None]
         inside = (offsets[own] <= around) & (around < offsets[own + 1])
         windows = ids[around.clamp(0, len(ids) - 1)].where(inside, _NOTHING)
         self._merge(
@@ -136,7 +139,8 @@ class RunningTop:
             first += len(piece)
 
     def result(self, text: TextCodec) -> TopActivations:
-        values, facts = self._values.cpu().view(self._shape), self._facts.cpu().view(*self._shape, -1)
+        values = self._values.cpu().view(self._shape)
+        facts = self._facts.cpu().view(*self._shape, -1)
         values = values.where(facts[..., 0] != _NOTHING, 0.0)
         return TopActivations(values, facts[..., 0], facts[..., 1], facts[..., 2:], text)
 
@@ -147,7 +151,8 @@ class RunningTop:
         self, values: Float[Tensor, "token n"], indices: Tensor | None, counts: Bool[Tensor, "token 1"]
     ) -> tuple[Int[Tensor, " found"], Int[Tensor, " found"], Float[Tensor, " found"]]:
         """The token, feature and value of whatever may be among the strongest, in the order of the tokens."""
-        strengths, weakest_kept = self._strength(values), self._strength(self._values[:, -1])
+        strengths = self._strength(values)
+        weakest_kept = self._strength(self._values[:, -1])
         if indices is not None:
             # Each head's features are numbered after those of the head before it.
             by_head = indices.reshape(len(values), -1, indices.shape[-1])
@@ -165,7 +170,8 @@ class RunningTop:
 
     def _merge(self, changed: Tensor, places: tuple[Tensor, Tensor], values: Tensor, facts: Tensor) -> None:
         """`places` are the new examples' among those of the `changed` features."""
-        old_values, old_facts = self._values[changed], self._facts[changed]
+        old_values = self._values[changed]
+        old_facts = self._facts[changed]
         both = torch.cat([old_values, torch.full_like(old_values, self._floor).index_put_(places, values)], dim=1)
         best = self._strength(both).argsort(dim=1, descending=True, stable=True)[:, : old_values.shape[1]]
         self._values[changed] = both.gather(1, best)

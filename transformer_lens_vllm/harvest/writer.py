@@ -32,7 +32,9 @@ _NEW_FOLDER = "Use the same as before to resume it, or harvest to a new folder."
 def write_harvest(
     harvester: Harvester, texts: Iterable[Any], folder: Path, shard_tokens: int | None, verbose: bool
 ) -> Harvest:
-    settings, batching, tokenization = harvester.settings, harvester.batching, harvester.tokenization
+    settings = harvester.settings
+    batching = harvester.batching
+    tokenization = harvester.tokenization
     if shard_tokens is None:
         fitting = _SHARD_TOKENS if settings.pool else min(_SHARD_TOKENS, _SHARD_BYTES // batching.entry_bytes)
         shard_tokens = max(fitting, batching.n_tokens)
@@ -72,7 +74,8 @@ def _resumed(folder: Path, wanted: Manifest, read_checkpoint: Callable[[], dict[
     if not found.complete and found.settings.too_long == "refuse":
         # No written prompt was too long, so choosing what to do with such prompts changes none of them.
         found.settings.too_long = wanted.settings.too_long
-    before, now = msgspec.to_builtins(found.settings), msgspec.to_builtins(wanted.settings)
+    before = msgspec.to_builtins(found.settings)
+    now = msgspec.to_builtins(wanted.settings)
     del now["digests"]
     if changes := [f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before[key] != now[key]]:
         raise ValueError(f"{folder} holds a harvest with other settings: {'; '.join(changes)}. {_NEW_FOLDER}")
@@ -109,7 +112,8 @@ def _unwritten(prompts: Iterator[Prompt], manifest: Manifest, folder: Path) -> I
 
 
 def _progress_bar(entry_bytes: int, manifest: Manifest, seen: Survey | None, folder: Path, verbose: bool) -> tqdm:
-    free, pool = shutil.disk_usage(folder).free, manifest.settings.pool
+    free = shutil.disk_usage(folder).free
+    pool = manifest.settings.pool
     if seen is None:
         size = f"{readable_bytes(entry_bytes * 10**6)} for each million {'prompts' if pool else 'tokens'}"
     else:

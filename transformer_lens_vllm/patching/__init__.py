@@ -310,7 +310,8 @@ def _stacked(
     for number, result in enumerate(results):
         grid = result.values.transpose(2, 3) if "dest_pos" in result.axis_names else result.values
         filled: tuple[Any, ...] = (number, *map(slice, grid.shape[1 : len(axes) + 1]))
-        values[(slice(None), *filled)], valid[filled] = grid, True
+        values[(slice(None), *filled)] = grid
+        valid[filled] = True
     if not (named or baseline or reduce == "none"):
         return values[0]
     return PatchingResult(

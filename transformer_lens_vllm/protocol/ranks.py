@@ -13,7 +13,8 @@ from .spec import Capture, GenerationSpec, JobSpec, SamplerSpec
 # The key in `additional_config` and in each request's `extra_args`.
 KEY = "transformer_lens_vllm"
 # The callbacks through which, in the direct lane, a pipeline stage hands the stream to the client and takes it back.
-STAGE_OUTPUT, STAGE_INPUT = -1, -2
+STAGE_OUTPUT = -1
+STAGE_INPUT = -2
 
 
 class BootSettings(Struct):

@@ -83,7 +83,8 @@ class ReadoutOp(Struct, frozen=True):
         is_top = 0 < self.top_k <= self.d_out and (self.n_active is None or self.n_active > 0)
         if self.weights is None or self.kind == "top_tokens":
             return self.kind == "top_tokens" and is_top and self.weights is None
-        tensors, outputs = self.weights.tensors, (self.d_out,)
+        tensors = self.weights.tensors
+        outputs = (self.d_out,)
         shapes = {"matrix": (self.d_in, self.d_out), "bias": outputs}
         if self.kind == "features":
             shapes |= {"centre": (self.d_in,), "scale": outputs, "threshold": outputs}
@@ -97,7 +98,8 @@ class ReadoutOp(Struct, frozen=True):
 
 def read(op: ReadoutOp, weights: dict[str, Tensor], x: Float[Tensor, "token ..."]) -> dict[str, Tensor]:
     """The parts of the result, by token."""
-    rows, (shape, _) = x.reshape(-1, op.d_in), op.parts(tuple(x.shape[1:]))[VALUES]
+    rows = x.reshape(-1, op.d_in)
+    (shape, _) = op.parts(tuple(x.shape[1:]))[VALUES]
     if op.kind == "linear":
         return {VALUES: affine(weights, rows).float().view(len(x), *shape)}
     tops = [
@@ -114,11 +116,13 @@ def in_pieces(rows: Tensor, d_out: int) -> tuple[Tensor, ...]:
 
 def pooled(parts: dict[str, Tensor], lengths: Int[Tensor, " prompt"], d_out: int) -> dict[str, Tensor]:
     """Each prompt's mean. Of sparse features, the largest means, where a feature that a token did not keep is 0."""
-    values, lengths = parts[VALUES], lengths.to(parts[VALUES].device)
+    values = parts[VALUES]
+    lengths = lengths.to(parts[VALUES].device)
     if INDICES not in parts:
         return {VALUES: torch.segment_reduce(values, "mean", lengths=lengths)}
     groups = in_pieces(lengths, d_out * prod(values.shape[1:-1]))
-    sizes, tops = [int(group.sum()) for group in groups], []
+    sizes = [int(group.sum()) for group in groups]
+    tops = []
     for group, own, indices in zip(groups, values.split(sizes), parts[INDICES].split(sizes), strict=True):
         sums = own.new_zeros(len(group), *own.shape[1:-1], d_out)
         starts = torch.arange(0, sums.numel(), d_out, device=own.device).view(*sums.shape[:-1], 1)

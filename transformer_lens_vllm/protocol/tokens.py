@@ -38,7 +38,8 @@ class Ranges(NamedTuple):
     def per_prompt(cls, positions: Sequence[Positions], first_places: Sequence[int]) -> Self:
         distinct = {each: number for number, each in enumerate(dict.fromkeys(positions))}
         tables = list(map(_ranges, distinct))
-        sizes, kinds = np.array(list(map(len, tables))), np.array(list(map(distinct.__getitem__, positions)))
+        sizes = np.array(list(map(len, tables)))
+        kinds = np.array(list(map(distinct.__getitem__, positions)))
         table = np.array([each for own in tables for each in own], dtype=np.int64)
         starts, stops, places = table[ragged_range((sizes.cumsum() - sizes)[kinds], sizes[kinds])].T
         prompts = np.arange(len(positions)).repeat(sizes[kinds])

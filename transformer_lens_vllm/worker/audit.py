@@ -40,7 +40,8 @@ def difference(ours: Tensor, models: Tensor, slack: float = 1.0) -> str | None:
         return f"shapes {tuple(ours.shape)} and {tuple(models.shape)}"
     # Wide enough for any kernel's rounding: a wrong path or convention is off by far more.
     tolerance = slack * (0.01 if models.dtype == torch.float32 else 0.04)
-    error, size = (ours.double() - models.double()).norm(), models.double().norm()
+    error = (ours.double() - models.double()).norm()
+    size = models.double().norm()
     allowed = tolerance * size + torch.finfo(models.dtype).tiny * models.numel() ** 0.5
     return None if allowed.isfinite() and error <= allowed else f"relative error {error / size:.2g}"
 
@@ -76,7 +77,8 @@ class Audit:
 
     def end(self) -> AuditReport:
         self._probes.close()
-        self._shown, self._kept = {}, {}
+        self._shown = {}
+        self._kept = {}
         return self.report
 
     def note(self, site: str, x: Tensor) -> None:
@@ -90,10 +92,12 @@ class Audit:
 
     def check_logits(self, step: Step, hidden: Tensor, logits: Tensor) -> None:
         """The client computes logits itself from what is captured, so check that this gives vLLM's."""
-        weights, final = self._taps.weights, self._shown[FINAL][-1:]
+        weights = self._taps.weights
+        final = self._shown[FINAL][-1:]
         self._compare(FINAL, "it is not what the model unembeds; see `ln_final`", final, hidden)
         if step.tp.rank == 0 and weights.is_readable("unembed.W_U"):
-            matrix, bias = weights.read("unembed.W_U")[0], weights.read("unembed.b_U")[0]
+            matrix = weights.read("unembed.W_U")[0]
+            bias = weights.read("unembed.b_U")[0]
             assert matrix is not None
             ours = unembed(final, matrix, bias, *self._logit_transform)
             models = logits[:, : ours.shape[1]]
@@ -130,7 +134,8 @@ class Audit:
 
     def _probe_embedding(self, roles: dict[str, NamedModule], first_block: NamedModule) -> None:
         """`W_E` is read from `embed`, though `hook_embed` may be taken further on, after a factor."""
-        embed, d_vocab = roles["embed"], self._taps.config.model_config.get_vocab_size()
+        embed = roles["embed"]
+        d_vocab = self._taps.config.model_config.get_vocab_size()
 
         def note(inputs: list[Tensor], output: Tensor) -> None:
             is_first = block_site(0, "hook_resid_pre") not in self.report.fired
@@ -154,7 +159,8 @@ class Audit:
         self._probe(first_block.module, EMBED, check)
 
     def _probe_norm(self, norm: Norm, reads_stream: bool) -> None:
-        site, kind = f"{norm.name}.hook_normalized", self._taps.conventions.norm
+        site = f"{norm.name}.hook_normalized"
+        kind = self._taps.conventions.norm
 
         def check(inputs: list[Tensor], output: Tensor) -> None:
             if reads_stream:
@@ -176,7 +182,8 @@ class Audit:
 
     def _probe_shared_norm(self, block: Block) -> None:
         """With no `ln2`, compatibility mode folds `ln1` into a parallel block's MLP."""
-        site, reader = block_site(block.layer, "hook_mlp_out"), block.roles.get("mlp", block.roles.get("mlp_in"))
+        site = block_site(block.layer, "hook_mlp_out")
+        reader = block.roles.get("mlp", block.roles.get("mlp_in"))
 
         def note(inputs: list[Tensor], output: Tensor) -> None:
             self._kept[site] = output.clone()
@@ -190,7 +197,9 @@ class Audit:
             self._probe(reader.module, site, check)
 
     def _probe_attention(self, block: Block, ln1: Norm | None) -> None:
-        taps, core, o = self._taps, block.attention(), block.roles.get("o")
+        taps = self._taps
+        core = block.attention()
+        o = block.roles.get("o")
         if core is None or o is None:
             return
         q, v, scores, pattern, result = (
@@ -206,13 +215,15 @@ class Audit:
 
         def check_queries(inputs: list[Tensor], output: Tensor) -> None:
             # Rotation leaves position 0 alone.
-            ours, (queries, keys) = self._kept.pop(q)[0], (x[0] for x in core.split_heads(inputs)[:2])
+            ours = self._kept.pop(q)[0]
+            (queries, keys) = (x[0] for x in core.split_heads(inputs)[:2])
             if torch.equal(ours, keys) and not torch.equal(queries, keys):
                 self.report.mismatches.append((q, "these are the keys that attention gets"))
 
         def check_pattern(inputs: list[Tensor], output: Tensor) -> None:
             step = taps.step
-            whole, owner = step.slices[0], core.kv_owner(taps.config)
+            whole = step.slices[0]
+            owner = core.kv_owner(taps.config)
             _, *heads = core.split_heads([inputs[0], *step.scratch.get(owner, inputs[1:3])])
             values = KeyLayout.of(whole).by_column(block.layer, *heads)[1]
             z = QueryLayout.of(whole, KeyLayout.of(whole)).mix(step.tp.own(self._shown[pattern], core.n_heads), values)
@@ -236,7 +247,8 @@ class Audit:
                 self._probe_head_input(block.layer, letter, projection, ln1)
 
     def _probe_head_input(self, layer: int, letter: str, projection: Projection, ln1: Norm) -> None:
-        site, path = block_site(layer, f"hook_{letter}_input"), projection.named.path
+        site = block_site(layer, f"hook_{letter}_input")
+        path = projection.named.path
 
         def check(inputs: list[Tensor], output: Tensor) -> None:
             if site not in self._shown:
@@ -251,18 +263,22 @@ class Audit:
 
     def _probe_neurons(self, block: Block) -> None:
         """Whatever the activation, a token's `post / pre_linear` must change smoothly with its `pre`."""
-        site, out = block_site(block.layer, "mlp.hook_pre"), block.roles.get("mlp_out")
+        site = block_site(block.layer, "mlp.hook_pre")
+        out = block.roles.get("mlp_out")
         if out is None or quantises_input(out.module):
             return
 
         def check(inputs: list[Tensor], output: Tensor) -> None:
-            pre, post = self._kept.pop((site, 0)).double(), inputs[0].double()
+            pre = self._kept.pop((site, 0)).double()
+            post = inputs[0].double()
             linear = self._kept.pop((site, 1), torch.ones_like(pre)).double()
             if not (pre.shape == linear.shape == post.shape and pre.shape[1] >= _FEWEST_NEURONS):
                 return
             order = pre.argsort(dim=1)
-            post, linear = post.gather(1, order), linear.gather(1, order)
-            a, b = post[:, 1:] * linear[:, :-1], post[:, :-1] * linear[:, 1:]
+            post = post.gather(1, order)
+            linear = linear.gather(1, order)
+            a = post[:, 1:] * linear[:, :-1]
+            b = post[:, :-1] * linear[:, 1:]
             if ((a - b).abs() / (a.abs() + b.abs())).nan_to_num().median() > _MOST_ROUGHNESS:
                 problem = "the neurons are no activation of it; see `mlp_gate` and `mlp_in`"
                 self.report.mismatches.append((site, problem))
@@ -277,7 +293,8 @@ def _is_multiple(x: Tensor, base: Tensor) -> bool:
     if x.shape != base.shape:
         return False
     rounding = max(2 * torch.finfo(x.dtype).eps, 1e-5)
-    x, base = x.double(), base.double()
+    x = x.double()
+    base = base.double()
     factor = ((x * base).sum() / base.square().sum()).nan_to_num()
     # Values that are not finite are reported elsewhere.
     return not (x - factor * base).norm() > rounding * x.norm()

@@ -35,7 +35,8 @@ class Grids:
         sizes = np.zeros_like(lengths) if is_even else np.ceil(np.log2(lengths))
         offsets = lengths.cumsum() - lengths
         self._grids = [Grid(np.flatnonzero(sizes == size), offsets, lengths, device) for size in np.unique(sizes)]
-        firsts, n_places = np.empty_like(lengths), 0
+        firsts = np.empty_like(lengths)
+        n_places = 0
         for grid in self._grids:
             firsts[grid.members] = n_places + grid.width * np.arange(len(grid.members))
             n_places += grid.width * len(grid.members)

@@ -82,7 +82,8 @@ _HOOK_OF_ROLE = {
 
 def choose_layout(model: nn.Module, overlays: list[Overlay], first_stage: bool, last_stage: bool) -> Layout:
     """The layout of whichever overlay fits the module tree best."""
-    layouts, errors = [], []
+    layouts = []
+    errors = []
     for overlay in overlays:
         try:
             layouts.append(_resolve(model, overlay, first_stage, last_stage))
@@ -117,7 +118,8 @@ def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: 
 
 def _embedding_reader(model: nn.Module, stack: NamedModule) -> NamedModule | None:
     """Gemma 4 projects the embedding into every block. No overlay names that layer, so none can leave it out."""
-    decoder_path, name = stack.path.rpartition(".")[0], "per_layer_model_projection"
+    decoder_path = stack.path.rpartition(".")[0]
+    name = "per_layer_model_projection"
     module = getattr(model.get_submodule(decoder_path), name, None)
     return None if module is None else NamedModule(module, f"{decoder_path}.{name}")
 

@@ -11,7 +11,8 @@ from .taps.registry import TapRegistry
 
 def missing_roles(taps: TapRegistry, block: Block) -> Iterator[tuple[str, str]]:
     """Each hook that would be wrong, with the cause."""
-    roles, core = block.roles, block.attention()
+    roles = block.roles
+    core = block.attention()
     if taps.conventions.one_branch and "attn" in roles and core is None:
         # Whatever mixes tokens keeps something of the earlier ones.
         mixes_tokens = any(hasattr(each, "kv_cache") for each in roles["attn"].module.modules())

@@ -44,7 +44,8 @@ def _rotates_a_part(s: Settings) -> bool:
 
 
 def _has_own_longrope_scale(s: Settings) -> bool:
-    rope, key = rope_of(s), "original_max_position_embeddings"
+    rope = rope_of(s)
+    key = "original_max_position_embeddings"
     if rope_type(rope) not in ("longrope", "su"):
         return False
     short = s.get(key) or rope.get(key)
@@ -71,7 +72,8 @@ def _does_not_alternate(s: Settings) -> bool:
 
 
 def _has_own_expert_layers(s: Settings) -> bool:
-    step, listed = s.get("interleave_moe_layer_step", 1), s.get("moe_layers")
+    step = s.get("interleave_moe_layer_step", 1)
+    listed = s.get("moe_layers")
     return listed is not None and sorted(listed) != list(range(step - 1, s.get("num_hidden_layers", 48), step))
 
 

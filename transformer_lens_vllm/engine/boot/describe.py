@@ -17,7 +17,8 @@ from .options import device_type
 def describe_model(name: str, config: VllmConfig, reports: list[RankReport], step_tokens: int) -> ModelInfo:
     if len(names := {report.overlay.name for report in reports}) > 1:
         raise OverlayError(f"The ranks matched different overlays ({sorted(names)}). Choose one with `overlay=`.")
-    model, n_layers = config.model_config, config.model_config.get_total_num_hidden_layers()
+    model = config.model_config
+    n_layers = config.model_config.get_total_num_hidden_layers()
     sites = {site: info for report in reports for site, info in report.sites.items()}
     ranks_of_weight: dict[str, list[int]] = {}
     for report in reports:

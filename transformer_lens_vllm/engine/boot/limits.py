@@ -154,11 +154,13 @@ def _refuse_misread_keys(settings: dict[str, Any], options: dict[str, Any]) -> N
 
 def _refuse_lost_rope_theta(settings: dict[str, Any], changes: dict[str, Any]) -> None:
     """An override replaces the rotary parameters whole, and one of `rope_theta` beside them has no effect."""
-    own, rope = rope_of(settings).get("rope_theta", settings.get("rope_theta")), rope_of(changes)
+    own = rope_of(settings).get("rope_theta", settings.get("rope_theta"))
+    rope = rope_of(changes)
     if "rope_theta" in rope or any(isinstance(each, dict) for each in rope.values()):
         return
     fallback = 1e6 if settings.get("model_type") in ("qwen2", "qwen3") else 1e4
-    wanted, used = changes.get("rope_theta", own), fallback if rope else own
+    wanted = changes.get("rope_theta", own)
+    used = fallback if rope else own
     if wanted not in (None, used):
         raise NotImplementedError(
             f"With these `hf_overrides` vLLM would not use rope_theta={wanted}. Put it inside 'rope_parameters'."
@@ -166,5 +168,6 @@ def _refuse_lost_rope_theta(settings: dict[str, Any], changes: dict[str, Any]) -
 
 
 def _short_rope_length(settings: dict[str, Any]) -> int | None:
-    key, rope = "original_max_position_embeddings", rope_of(settings)
+    key = "original_max_position_embeddings"
+    rope = rope_of(settings)
     return settings.get(key, rope.get(key)) if rope_type(rope) in ("longrope", "su") else None

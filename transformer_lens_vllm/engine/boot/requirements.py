@@ -20,7 +20,8 @@ _HOW_TO_INSTALL = """From a clone of transformer-lens-vllm, run one of these:
 def import_vllm() -> None:
     if find_spec("vllm") is None:
         raise ImportError(f"vLLM is not installed. {_HOW_TO_INSTALL}")
-    variables, disabled = dict(os.environ), logging.root.manager.disable
+    variables = dict(os.environ)
+    disabled = logging.root.manager.disable
     if "VLLM_LOGGING_LEVEL" not in variables:
         logging.disable(logging.WARNING)
     try:

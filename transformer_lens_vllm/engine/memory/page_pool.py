@@ -37,7 +37,8 @@ class PagePool:
             found = [self._take(size) if size in self._idle else None for size in sizes]
             missing = [size for size, pages in zip(sizes, found, strict=True) if pages is None]
             # Give up as much as is newly taken, so that idle pages never add to the peak.
-            surplus, owed = [], sum(missing)
+            surplus = []
+            owed = sum(missing)
             while self._idle and owed > 0:
                 surplus.append(self._take(next(iter(self._idle))))
                 owed -= surplus[-1].size

@@ -115,7 +115,8 @@ def read_csv(path: Path, encoding: str | None, column: str) -> Rows:
             number = n_skipped + reader.line_num + 1
             # Records of nothing but delimiters are rows, unless they only trail the table, as in a spreadsheet's.
             empty: list[int] = []
-            gap, has_warned = 0, False
+            gap = 0
+            has_warned = False
             for cells in reader:
                 is_filled = bool("".join(cells).strip())
                 if not is_filled and len(cells) > 1:

@@ -120,7 +120,8 @@ class _Source:
         return [self._file(self.name)]
 
     def _contents(self) -> list["_Source"]:
-        folder, listing = self.path, folders.Listing.of(self.path)
+        folder = self.path
+        listing = folders.Listing.of(self.path)
         if folder.is_dir() and not self.format:
             if self.subset is not None or self.split is not None or folders.is_dataset(folder, listing.data):
                 return [replace(self, format="dataset")]
@@ -171,7 +172,8 @@ class _Source:
     def _dataset(self) -> Iterator[Any]:
         import datasets
 
-        split, builder = self.split, None
+        split = self.split
+        builder = None
         if folders.is_saved_dataset(self.path):
             if self.subset is not None:
                 raise ValueError(f"{self.name} was saved with save_to_disk, so it has no `subset`. Leave it out.")

@@ -70,7 +70,8 @@ def grouped(items: Iterable[_T], size: Callable[[_T], int], most_size: int, most
     for item in items:
         if group and (total + size(item) > most_size or len(group) == most_items):
             yield group
-            group, total = [], 0
+            group = []
+            total = 0
         group.append(item)
         total += size(item)
     if group:

@@ -19,7 +19,8 @@ class RowError(ValueError):
 
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(row, problem)
-        self.row, self.problem = row, problem
+        self.row = row
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"Row {self.row} (counting from 0) {self.problem}"

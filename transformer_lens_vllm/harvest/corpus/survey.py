@@ -28,7 +28,9 @@ def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
     texts = rows_of(texts)
     if not (isinstance(texts, Sized) or (isinstance(texts, Texts) and texts.is_local)) or _is_iterator(texts):
         return None
-    whole, choose, n_rows = hashlib.sha256(), random.Random(0), 0
+    whole = hashlib.sha256()
+    choose = random.Random(0)
+    n_rows = 0
     sample: list[Any] = []
     for n_rows, row in enumerate(texts, start=1):
         if row is not Blank.ROW:

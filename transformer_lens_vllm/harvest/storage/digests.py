@@ -20,7 +20,8 @@ def digest(text: str) -> str:
 
 
 def file_digest(path: Path) -> str:
-    state, block = xxh3_128(), memoryview(bytearray(min(path.stat().st_size, _BLOCK_BYTES)))
+    state = xxh3_128()
+    block = memoryview(bytearray(min(path.stat().st_size, _BLOCK_BYTES)))
     with path.open("rb", buffering=0) as file:
         while size := file.readinto(block):
             state.update(block[:size])

@@ -43,7 +43,8 @@ _MODEL_FILE = re.compile(
 
 
 def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Settings:
-    context, info = stream.context, stream.context.info
+    context = stream.context
+    info = stream.context.info
     model, revision = _name_and_revision(info)
     digests = {"overlay": _overlay_digest(info.overlay)}
     if info.provenance.has_own_config:

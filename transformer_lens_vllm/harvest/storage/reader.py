@@ -86,11 +86,13 @@ class Harvest(Dataset[dict[str, Tensor]]):
         """One prompt's activations and tokens."""
         (number,) = _within(np.array([operator.index(number)]), self.n_prompts, "prompt").tolist()
         which = int(np.searchsorted(self._first_prompts, number, side="right")) - 1
-        shard, own = self._shard(which), number - self._first_prompts[which]
+        shard = self._shard(which)
+        own = number - self._first_prompts[which]
         start, stop = shard.offsets[own : own + 2].tolist()
         entries = slice(own, own + 1) if self._pooled else slice(start, stop)
         activations = {name: x[entries].clone() for name, x in shard.activations.items()}
-        ids, rows = shard.token_ids[start:stop].clone(), shard.rows[own : own + 1].clone()
+        ids = shard.token_ids[start:stop].clone()
+        rows = shard.rows[own : own + 1].clone()
         return ActivationBatch(activations, ids, torch.tensor([0, stop - start]), rows)
 
     def shards(self) -> Iterator[ActivationBatch]:
@@ -119,7 +121,8 @@ class Harvest(Dataset[dict[str, Tensor]]):
             items[name] = torch.empty(len(indices), dtype=torch.int64)
         owners = np.searchsorted(self._first_items, indices, side="right") - 1
         for which in np.unique(owners).tolist():
-            shard, places = self._shard(which), np.flatnonzero(owners == which)
+            shard = self._shard(which)
+            places = np.flatnonzero(owners == which)
             own = torch.from_numpy(indices[places] - self._first_items[which])
             found = {name: x[own] for name, x in shard.activations.items()}
             prompts = own if self._pooled else torch.searchsorted(shard.offsets, own, right=True) - 1

@@ -66,11 +66,15 @@ class OpenShard:
     """A shard's file while its batches arrive."""
 
     def __init__(self, path: Path, prompts: list[Prompt], settings: Settings) -> None:
-        index, hooks, pooled = index_of(prompts), settings.hooks, settings.pool is not None
+        index = index_of(prompts)
+        hooks = settings.hooks
+        pooled = settings.pool is not None
         n_tokens = len(index["token_ids"])
         layout = {name: ([len(x)], "int64") for name, x in index.items()}
         layout |= {name: ([len(prompts) if pooled else n_tokens, *h.shape], h.dtype) for name, h in hooks.items()}
-        entries, starts, size = {}, {}, 0
+        entries = {}
+        starts = {}
+        size = 0
         # Widest first, so that every tensor is aligned for mapping.
         for name, (shape, dtype) in sorted(layout.items(), key=lambda item: -dtype_named(item[1][1]).itemsize):
             starts[name], size = size, size + prod(shape) * dtype_named(dtype).itemsize

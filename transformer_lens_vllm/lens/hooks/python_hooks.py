@@ -60,7 +60,8 @@ class StepLayouts:
         """None unless the step holds each prompt whole, or after the first, each one's next token."""
         if self._last and self._last[:2] == (step, spans):
             return self._last[2]
-        lengths, (prompts, starts, counts) = np.array(self.batch.padding.lengths), np.array(spans).T
+        lengths = np.array(self.batch.padding.lengths)
+        (prompts, starts, counts) = np.array(spans).T
         if step == 0 and not starts.any() and np.array_equal(counts, lengths):
             layout = PaddedRows.of(self.batch, self.device)
         elif step and (counts == 1).all() and np.array_equal(starts, lengths[prompts] + step - 1):
@@ -82,13 +83,15 @@ class PythonHook:
         self._n_calls = 0
 
     def __call__(self, spans: Spans, rows: Tensor) -> Tensor | None:
-        site, layout = self._hook.site, self._layouts.of(self._n_calls, spans)
+        site = self._hook.site
+        layout = self._layouts.of(self._n_calls, spans)
         if layout is None:
             raise RuntimeError(
                 f"vLLM split the batch that the hook on {self._hook.point.name} must see whole. "
                 "Boot with enable_prefix_caching=False, or use `edits`."
             )
-        rows, key_axis = rows.to(self._layouts.device), has_key_axis(site)
+        rows = rows.to(self._layouts.device)
+        key_axis = has_key_axis(site)
         # The rows have room for every key that the call will make.
         given = rows[..., : self._layouts.batch.padding.width + self._n_calls] if key_axis else rows
         self._n_calls += 1
@@ -107,7 +110,8 @@ class PythonHook:
 
     def _warn_of_padding_edits(self, differs: Tensor) -> None:
         by_position = differs.transpose(1, 2) if has_key_axis(self._hook.site) else differs
-        changed, real = by_position[..., None].flatten(2).any(dim=-1).cpu(), self._layouts.batch.mask()
+        changed = by_position[..., None].flatten(2).any(dim=-1).cpu()
+        real = self._layouts.batch.mask()
         missed = (changed & ~real).any(dim=1) & ~(changed & real).any(dim=1)
         if prompts := missed.nonzero().flatten().tolist():
             warnings.warn(

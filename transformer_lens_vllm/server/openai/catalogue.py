@@ -73,13 +73,15 @@ def _load_sae(folder: Path) -> tuple[_ServedSAE, str | None]:
     if (folder / "sae.safetensors").is_file():
         from sparsify import SparseCoder
 
-        sae, hook = SparseCoder.load_from_disk(folder, device="cpu"), None
+        sae = SparseCoder.load_from_disk(folder, device="cpu")
+        hook = None
     else:
         from sae_lens import SAE
 
         sae = SAE.load_from_disk(folder, device="cpu")
         hook = sae.cfg.metadata.hook_name
-    op, training = as_readout(sae, top_k=1), Training.of(sae)
+    op = as_readout(sae, top_k=1)
+    training = Training.of(sae)
     if not isinstance(op, ReadoutOp) or training.head is not None:
         raise ValueError(f"The engine cannot run the encoder in {folder}. Use readouts.Features on a connected bridge.")
     centred = _shared(centring(op)) if training.steps.get("center_writing_weights") else None

@@ -53,7 +53,8 @@ class ReplyEditor:
         # A chat's first chunk has only the role, and may come before its prompt has run. An echo counts no token too.
         if not usage["completion_tokens"] and not own.get("finish_reason"):
             return
-        choice, n_tokens = choices[own["index"]], 0 if self._hides_tokens else usage["completion_tokens"]
+        choice = choices[own["index"]]
+        n_tokens = 0 if self._hides_tokens else usage["completion_tokens"]
         if choice.n_positions_sent:
             own["lens"] = choice.lens(n_tokens, is_chunk=True)
         else:

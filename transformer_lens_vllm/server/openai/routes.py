@@ -74,7 +74,8 @@ async def _answer(route: Callable[..., Awaitable[Any]], request: Any, raw_reques
         is_small = len(await raw_request.body()) <= _SMALL_BODY_BYTES
         with refusing_bad_input():
             plan = make_plan() if is_small else await asyncio.to_thread(make_plan)
-        choices, editor = Choices(group, plan, state.metrics), ReplyEditor(request, preset, plan.has_outputs)
+        choices = Choices(group, plan, state.metrics)
+        editor = ReplyEditor(request, preset, plan.has_outputs)
         CURRENT.set(choices)
         response = await route(request, raw_request)
         # There is none for a client that has gone.

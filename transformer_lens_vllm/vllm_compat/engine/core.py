@@ -131,7 +131,8 @@ class Core:
         manager = self._scheduler.kv_cache_manager
 
         def get_computed_blocks(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
-            needed, find = request.sampling_params.extra_args[KEY][2], manager.coordinator.find_longest_cache_hit
+            needed = request.sampling_params.extra_args[KEY][2]
+            find = manager.coordinator.find_longest_cache_hit
 
             def find_shorter(hashes: Any, longest: int, *args: Any, **kwargs: Any) -> Any:
                 return find(hashes, min(longest, needed), *args, **kwargs)
@@ -153,7 +154,8 @@ class Core:
 
         Only the async scheduler waits for that. The other relies on a full pipeline, which we may hold empty.
         """
-        scheduler, n_stages = self._scheduler, self.config.parallel_config.pipeline_parallel_size
+        scheduler = self._scheduler
+        n_stages = self.config.parallel_config.pipeline_parallel_size
 
         def update(original: Callable[..., None], output: Any) -> None:
             original(output)
@@ -276,7 +278,8 @@ def _sparing_cublas_workspaces() -> AbstractContextManager[None]:
 
 def _without_collections() -> AbstractContextManager[None]:
     """vLLM collects garbage three times as it shuts down, for up to a second each. The engine does so once, after."""
-    collect, thread = gc.collect, threading.current_thread()
+    collect = gc.collect
+    thread = threading.current_thread()
 
     def collect_on_other_threads(generation: int = 2) -> int:
         return 0 if threading.current_thread() is thread else collect(generation)

@@ -110,10 +110,12 @@ def undisturbed_process(defaults: dict[str, str], fixed: dict[str, str]) -> Iter
 
 @contextmanager
 def _restoring_process(environment: dict[str, str], quiet: bool) -> Iterator[None]:
-    variables, main = dict(os.environ), sys.modules["__main__"]
+    variables = dict(os.environ)
+    main = sys.modules["__main__"]
     seeds = random.getstate(), np.random.get_state(), torch.get_rng_state()
     cuda_seeds = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
-    set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
+    set_num_threads = torch.set_num_threads
+    threads = torch.get_num_threads()
     precision = torch.get_float32_matmul_precision()
     logger = logging.getLogger("vllm")
     level = logger.level

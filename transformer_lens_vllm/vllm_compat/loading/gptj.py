@@ -24,8 +24,10 @@ class _Attention(nn.Module):
 
     def __init__(self, config: Any, prefix: str) -> None:
         super().__init__()
-        settings, quant = config.model_config.hf_config, config.quant_config
-        d_model, d_head = settings.n_embd, settings.n_embd // settings.n_head
+        settings = config.model_config.hf_config
+        quant = config.quant_config
+        d_model = settings.n_embd
+        d_head = settings.n_embd // settings.n_head
         self.qkv_proj = linear.QKVParallelLinear(
             d_model, d_head, settings.n_head, bias=False, quant_config=quant, prefix=f"{prefix}.qkv_proj"
         )
@@ -53,8 +55,10 @@ class _MLP(nn.Module):
 
     def __init__(self, config: Any, prefix: str) -> None:
         super().__init__()
-        settings, quant = config.model_config.hf_config, config.quant_config
-        d_model, d_mlp = settings.n_embd, settings.n_inner or 4 * settings.n_embd
+        settings = config.model_config.hf_config
+        quant = config.quant_config
+        d_model = settings.n_embd
+        d_mlp = settings.n_inner or 4 * settings.n_embd
         self.fc_in = linear.ColumnParallelLinear(d_model, d_mlp, quant_config=quant, prefix=f"{prefix}.fc_in")
         self.fc_out = linear.RowParallelLinear(d_mlp, d_model, quant_config=quant, prefix=f"{prefix}.fc_out")
         self.act = get_act_fn(settings.activation_function)

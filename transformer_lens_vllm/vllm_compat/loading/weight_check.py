@@ -40,7 +40,8 @@ class CheckpointError(ValueError):
 
 def load_checked(config: VllmConfig, model: nn.Module, load: Callable[[Weights], Any], weights: Weights) -> Any:
     """In place of the model's `load_weights`."""
-    copies, loaded = _Copies(model), None
+    copies = _Copies(model)
+    loaded = None
     try:
         with copies:
             loaded = load(copies.follow(weights))
@@ -85,16 +86,19 @@ class _Copies(TorchDispatchMode):
         self.shapes: dict[str, list[int]] = defaultdict(list)
         self.sizes: dict[str, int] = {}
         self.unembeddings: dict[str, torch.Tensor] = {}
-        self.name, self._source = "", 0
+        self.name = ""
+        self._source = 0
 
     def follow(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
             self.name, self._source = name, _memory(tensor)
-            self.shapes[name], self.sizes[name] = list(tensor.shape), tensor.nbytes
+            self.shapes[name] = list(tensor.shape)
+            self.sizes[name] = tensor.nbytes
             if name.endswith(_UNEMBEDDINGS):
                 self.unembeddings[name] = tensor
             yield name, tensor
-            self.name, self._source = "", 0
+            self.name = ""
+            self._source = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -167,7 +171,8 @@ def _unfilled(model: nn.Module, copies: _Copies, loaded: set[str]) -> list[str]:
         if filled[name] >= parameter.nbytes or (not filled[name] and name in loaded):
             continue
         path, _, kind = name.rpartition(".")
-        module, fused = model.get_submodule(path), path.rpartition(".")[2]
+        module = model.get_submodule(path)
+        fused = path.rpartition(".")[2]
         parts = getattr(model, "packed_modules_mapping", {}).get(fused, [fused]) if fused != "experts" else [fused]
         twins = [
             twin
@@ -190,7 +195,8 @@ def _unfilled(model: nn.Module, copies: _Copies, loaded: set[str]) -> list[str]:
 
 def _absent_from_all_layers(config: VllmConfig, model: nn.Module, copies: _Copies) -> list[str]:
     """Layers with gaps may all have the same one. So hold each matrix against its scales, and count experts."""
-    parameters, absent = _checked_parameters(model, copies), []
+    parameters = _checked_parameters(model, copies)
+    absent = []
     method = (getattr(config.model_config.hf_config, "quantization_config", None) or {}).get("quant_method")
     for name, matrix in parameters.items():
         sources = sorted(filter(None, copies.writers[_memory(matrix)]))

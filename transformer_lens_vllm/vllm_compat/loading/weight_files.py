@@ -56,7 +56,8 @@ def _tensor_names(path: str) -> list[str]:
 
 
 def _hugging_faces_files(config: VllmConfig) -> list[str] | None:
-    model, load = config.model_config, config.load_config
+    model = config.model_config
+    load = config.load_config
     hub = {"revision": model.revision, "token": model.hf_token, "cache_dir": load.download_dir}
     find = partial(
         hf.cached_file,

@@ -145,7 +145,8 @@ def _core_output(events: list[TokenEvent], request: EngineCoreRequest) -> Engine
     event = events[-1]
     if event.stop_reason == "stop_when":
         # With STOP, vLLM would take the last token for an end marker, and leave its text out.
-        output.finish_reason, output.stop_reason = FinishReason.LENGTH, event.stop_reason
+        output.finish_reason = FinishReason.LENGTH
+        output.stop_reason = event.stop_reason
     elif event.stop_reason == "stop_token":
         output.finish_reason = FinishReason.STOP
         output.stop_reason = None if event.token == params.eos_token_id else event.token

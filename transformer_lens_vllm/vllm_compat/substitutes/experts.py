@@ -23,7 +23,8 @@ def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def _clamped_swiglu(x: Tensor) -> Tensor:
     """gpt-oss's, whose constants vLLM's kernels fix."""
-    gate, up = x[:, ::2].clamp(max=7.0), x[:, 1::2].clamp(-7.0, 7.0)
+    gate = x[:, ::2].clamp(max=7.0)
+    up = x[:, 1::2].clamp(-7.0, 7.0)
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
@@ -137,7 +138,8 @@ def _mix(
 
     inputs = x[order // top_k]
     if weighs_inputs:
-        inputs, weights = inputs * weights.flatten()[order, None].to(x.dtype), torch.ones_like(weights)
+        inputs = inputs * weights.flatten()[order, None].to(x.dtype)
+        weights = torch.ones_like(weights)
     outputs = apply(second, activation(apply(first, inputs).float()).to(x.dtype))
     by_token = outputs.new_zeros(n_tokens * top_k, outputs.shape[-1]).index_copy(0, order, outputs)
     return (by_token.view(n_tokens, top_k, -1) * weights[..., None].float()).sum(dim=1).to(x.dtype)

@@ -77,7 +77,8 @@ def _updates(manager: Any, step: DirectStep) -> dict[str, list[Update]]:
 
 def _copy_adapter(manager: Any, number: int) -> dict[str, list[tuple[Tensor, Tensor]]]:
     """vLLM scales an adapter and cuts out this rank's share as it puts it in a slot."""
-    slot, copies = put_in_slot(manager, number), {}
+    slot = put_in_slot(manager, number)
+    copies = {}
     adapter = manager.get_adapter(number)
     for name, layer in manager.modules.items():
         if not manager._get_lora_layer_weights(adapter, name):

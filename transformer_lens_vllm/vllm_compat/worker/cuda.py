@@ -27,11 +27,13 @@ class Worker(ReportsFailures, LensWorker, GPUWorker):
             return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> Any:
-        rank, runner = self._lens, self.model_runner
+        rank = self._lens
+        runner = self.model_runner
         if rank is None:
             return super().compile_or_warm_up_model()
         if self._lens_graphs_prompts:
-            layers, is_forced = rank.layout.plain_attention(), self._lens_settings().piecewise_prompts
+            layers = rank.layout.plain_attention()
+            is_forced = self._lens_settings().piecewise_prompts
             plan_piecewise_prompts(runner, layers, is_forced, rank.graph_pass, rank.run_pass)
         record_carefully(runner)
         with keeping_passes(runner, rank.graph_pass), quiet_recording(runner), quick_tuning():

@@ -127,12 +127,14 @@ def plan_piecewise_prompts(
 
     def run(**inputs: Any) -> Any:
         batch = get_forward_context().batch_descriptor
-        shape, forward = (batch.num_tokens, batch.num_active_loras), partial(runner.model, **inputs)
+        shape = (batch.num_tokens, batch.num_active_loras)
+        forward = partial(runner.model, **inputs)
         with kernels():
             return run_pass(shape, forward, manager.lens_memory, True)
 
     manager.cudagraph_mode = runner.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
-    manager.use_breakable_cg, manager.breakable_cg_runner = True, run
+    manager.use_breakable_cg = True
+    manager.breakable_cg_runner = run
     manager.lens_is_piecewise = True
     manager._candidates.clear()
     manager._capture_descs.clear()
@@ -162,7 +164,9 @@ def _allocate_lasting_workspaces() -> None:
 
     Memory that is first taken inside a graph stays mapped for as long as that graph lives.
     """
-    x, stream, graph = torch.ones(64, 64, device="cuda", dtype=torch.float16), torch.cuda.current_stream(), CUDAGraph()
+    x = torch.ones(64, 64, device="cuda", dtype=torch.float16)
+    stream = torch.cuda.current_stream()
+    graph = CUDAGraph()
     stream.synchronize()
     with torch.cuda.stream(torch.cuda.default_stream()):
         # This thread's handles cannot be made inside a graph.

@@ -52,7 +52,8 @@ class LensWorker:
             wrap(self, "load_model", self._lens_outlive_bad_checkpoint)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        config, settings = self.vllm_config, self._lens_settings()
+        config = self.vllm_config
+        settings = self._lens_settings()
         if not settings.in_process:
             # tqdm's own lock is a file in /dev/shm, which a killed worker would leave behind.
             tqdm.set_lock(threading.RLock())
@@ -64,7 +65,8 @@ class LensWorker:
         if not settings.in_process and threading.current_thread() is threading.main_thread():
             # Ctrl-C reaches the whole process group, and is meant for the user's call alone.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-        model, stage = self.model_runner.get_model(), get_pp_group()
+        model = self.model_runner.get_model()
+        stage = get_pp_group()
         fix_upstream_bugs(model)
         try:
             layout = choose_layout(model, settings.overlays, stage.is_first_rank, stage.is_last_rank)
@@ -91,7 +93,8 @@ class LensWorker:
 
     def determine_available_memory(self) -> int:
         if self._lens_settings().size_kv_cache:
-            kind, config = self.device.type, self.vllm_config
+            kind = self.device.type
+            config = self.vllm_config
             if kind == "cuda":
                 torch.cuda.empty_cache()
             free = torch.cuda.mem_get_info(self.device)[0] if kind == "cuda" else host_bytes_free()

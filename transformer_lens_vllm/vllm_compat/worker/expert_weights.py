@@ -52,7 +52,8 @@ def expert_matrices(experts: Any, memo: dict[Any, Any]) -> tuple[ExpertMatrices,
 
 def _find_places(experts: Any) -> list[Tensor]:
     """Have vLLM pack matrices that hold their elements' own numbers, one digit at a time, and see where they go."""
-    like, d_model = experts.w2_weight, experts.moe_config.hidden_dim
+    like = experts.w2_weight
+    d_model = experts.moe_config.hidden_dim
     d_mlp = like[0].numel() // d_model
     n_first = experts.w13_weight[0].numel() // d_model
     numbers = [

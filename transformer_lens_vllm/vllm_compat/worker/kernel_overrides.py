@@ -78,7 +78,8 @@ class KernelOverrides:
             tables.tap(sites, hidden, residual, 1.0)
 
     def _override_of(self, module: Any) -> Callable[..., Any] | None:
-        kind, method = type(module), getattr(getattr(module, "_forward_method", None), "__func__", None)
+        kind = type(module)
+        method = getattr(getattr(module, "_forward_method", None), "__func__", None)
         if method is RotaryEmbedding.forward_cuda:
             return partial(self._rotate, module)
         if not isinstance(module, CustomOp) or method is not kind.forward_cuda:

@@ -19,7 +19,8 @@ Widths = tuple[int, set[int]]
 
 
 def add_whole_adapter(runner: Any, request: Any, add: Callable[[Any], bool]) -> bool:
-    problem, homeless = None, set()
+    problem = None
+    homeless = set()
     try:
         homeless = _tensors_without_module(runner.lora_manager._adapter_manager, Path(request.lora_path))
     except Exception as error:
@@ -74,7 +75,8 @@ def _tensors_without_module(manager: Any, folder: Path) -> set[str]:
     mapper = mapper and mapper.get_rename_mapper()
     # Text never passes through these.
     towers = tuple(f"{name}." for name in getattr(manager.model, "_tower_model_names", ()))
-    widths, homeless = dict(_adaptable_modules(manager)), set()
+    widths = dict(_adaptable_modules(manager))
+    homeless = set()
     with safe_open(folder / "adapter_model.safetensors", "pt") as file:
         for key in file.keys():  # noqa: SIM118
             name, is_a = parse_fine_tuned_lora_name(key, mapper)
@@ -90,7 +92,8 @@ def _tensors_without_module(manager: Any, folder: Path) -> set[str]:
 def _adaptable_modules(manager: Any) -> Iterator[tuple[str, Widths]]:
     """This rank's modules that would apply an adapter in full, each part of a fused one under its own name."""
     for name, module in manager.modules.items():
-        layer, parts = module.base_layer, manager.packed_modules.get(name, [name])
+        layer = module.base_layer
+        parts = manager.packed_modules.get(name, [name])
         if experts := getattr(layer, "moe_config", None):
             d_model = experts.hidden_dim_unpadded
             d_mlp = experts.intermediate_size_per_partition_unpadded * experts.tp_size

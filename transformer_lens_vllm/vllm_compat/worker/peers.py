@@ -15,7 +15,8 @@ def absent_ranks() -> list[int]:
     world = get_world_group()
     if world.world_size == 1:
         return []
-    store, deadline = torch.distributed.distributed_c10d._get_default_store(), time.monotonic() + _ARRIVAL_SECONDS
+    store = torch.distributed.distributed_c10d._get_default_store()
+    deadline = time.monotonic() + _ARRIVAL_SECONDS
     store.set(f"{__package__}/{world.rank}", "")
     while True:
         absent = [rank for rank in range(world.world_size) if not store.check([f"{__package__}/{rank}"])]

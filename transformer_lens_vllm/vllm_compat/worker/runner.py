@@ -52,7 +52,8 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
 
     def execute_model(original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal has_logits
-        has_logits, dummy = False, kwargs.get("dummy_run", False)
+        has_logits = False
+        dummy = kwargs.get("dummy_run", False)
         listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output))
         if not is_v1:
             _follow_v2_dispatch(runner, listener)
@@ -87,7 +88,8 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
 
 def _sample_sparing_seeds(runner: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runner V1 samples for unfinished prompts too, and then rewinds their generators, which only CUDA's allow."""
-    generators, unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+    generators = runner.input_batch.generators
+    unfinished = runner.discard_request_mask.np
     withheld = {row: generators.pop(row) for row in list(generators) if unfinished[row]}
     try:
         return original(*args, **kwargs)
@@ -105,7 +107,8 @@ def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
         choice = original(num_reqs, num_tokens, *args, **kwargs)
         if num_reqs == num_tokens:
             choice = decode_graph(manager, choice)
-        has_graph, eager = choice.cg_mode != CUDAGraphMode.NONE, listener.needs_eager()
+        has_graph = choice.cg_mode != CUDAGraphMode.NONE
+        eager = listener.needs_eager()
         if has_graph and eager and (listener.needs_own_shape() or not can_run_unrecorded(manager, choice)):
             unpadded = {"num_tokens": num_tokens, "num_reqs": num_reqs}
             choice = replace(

@@ -124,7 +124,9 @@ class PiecewiseGraphs:
         self, shape: Hashable, record: Callable[[frozenset[str]], _PiecewiseGraph]
     ) -> _PiecewiseGraph | None:
         """To record costs a pass, so not at first. It is cut in every layer, so that a sweep over layers needs one."""
-        taps, step, graphs = self._taps, self._taps.step, self._for_taps
+        taps = self._taps
+        step = self._taps.step
+        graphs = self._for_taps
         if not step.sites.isdisjoint(taps.uncut_sites):
             return None
         if not all(taps.uncut_writes.isdisjoint(job_slice.writes) for job_slice in step.slices):
@@ -132,7 +134,8 @@ class PiecewiseGraphs:
         # A generation has many steps, and each cut costs it one more launch.
         generates = all(job_slice.job.generates for job_slice in step.slices)
         names = step.sites if generates else frozenset().union(*(job_slice.job.roles for job_slice in step.slices))
-        has_come, graph = (shape, names) in graphs, graphs.pop((shape, names), None)
+        has_come = (shape, names) in graphs
+        graph = graphs.pop((shape, names), None)
         if has_come and graph is None and all(job_slice.job.plan.may_record for job_slice in step.slices):
             # If one rank has no room for the graph, all of them do without it.
             with suppress(torch.OutOfMemoryError, PeerError):
@@ -145,7 +148,8 @@ class PiecewiseGraphs:
     def _record(
         self, forward: Callable[[], Any], memory: GraphMemory, cuts_attention: bool, sites: frozenset[str]
     ) -> _PiecewiseGraph:
-        graph, tp = _PiecewiseGraph(memory), self._taps.step.tp
+        graph = _PiecewiseGraph(memory)
+        tp = self._taps.step.tp
         with (
             # NCCL may wait for the other ranks even as it is recorded.
             recording_collectives(before_each=tp.wait_for_peers),
@@ -161,7 +165,8 @@ class PiecewiseGraphs:
             self._outputs[layer] = output.shape[1:], output.dtype
             return output
         # As in the warm-up pass.
-        (shape, dtype), query = self._outputs[layer], args[0] if args else kwargs["query"]
+        (shape, dtype) = self._outputs[layer]
+        query = args[0] if args else kwargs["query"]
         output = query.new_empty(len(query), *shape, dtype=dtype)
         self._cuts_attention.cut(lambda out, args, kwargs: out.copy_(original(*args, **kwargs)), output, args, kwargs)
         return output

@@ -75,7 +75,8 @@ class TapTables:
         self.send()
         self._program = self._routes = self._copy_batch = self._armed_order = None
         kept = {each: part for each in step.slices if (part := self._parts.get(each)) and part.age < part.lifetime}
-        self._parts, new = kept, [each for each in step.slices if each not in kept]
+        self._parts = kept
+        new = [each for each in step.slices if each not in kept]
         if step.n_tokens > len(self._cells) or any(each.needs_eager() for each in new):
             return False
         demands = list(map(demand_of, new))
@@ -94,7 +95,8 @@ class TapTables:
         if self._armed_order == step.request_ids:
             return
         if self._armed_order is None and program.vectors:
-            entries, vectors = program.entries, torch.cat(program.vectors)
+            entries = program.entries
+            vectors = torch.cat(program.vectors)
             self._entries[: len(entries)] = upload(entries, self._device)
             self._vectors[: len(vectors)] = vectors
         self._armed_order = step.request_ids

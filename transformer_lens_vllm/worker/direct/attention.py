@@ -88,13 +88,16 @@ def _attend_grid(step: DirectStep, core: AttentionCore, grid: Grid, *heads: Tens
 
 
 def _fused(q: Heads, k: Heads, v: Heads, scale: float, window: int | None) -> Heads:
-    width, mask = q.shape[2], None
+    width = q.shape[2]
+    mask = None
     if window and window < width:
         mask = q.new_ones(width, width, dtype=torch.bool).tril().triu(1 - window)
     group = q.shape[1] // k.shape[1]
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # The only kernel for these cases cannot share keys between heads.
-        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+        k = k.repeat_interleave(group, dim=1)
+        v = v.repeat_interleave(group, dim=1)
+        group = 1
     return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=group > 1)
 
 

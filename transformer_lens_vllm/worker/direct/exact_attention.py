@@ -34,11 +34,13 @@ def unfused_attention(q: Heads, k: Heads, v: Heads, scale: float, window: int | 
     q = q * scale
     if q.shape[2] <= _QUERIES_AT_ONCE:
         return attend(q, k, v)
-    parts, stop = [], 0
+    parts = []
+    stop = 0
     for queries in q.split(_QUERIES_AT_ONCE, dim=2):
         first = max(stop + 1 - window, 0) if window else 0
         stop += queries.shape[2]
-        keys, values = k[:, :, first:stop], v[:, :, first:stop]
+        keys = k[:, :, first:stop]
+        values = v[:, :, first:stop]
         parts.append(checkpoint(attend, queries, keys, values, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(parts, dim=2)
 

@@ -19,7 +19,8 @@ def _activate(  # type: ignore[no-untyped-def]
 ):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, given = columns < WIDTH, x + row * (1 + GATED) * WIDTH + columns
+    inside = columns < WIDTH
+    given = x + row * (1 + GATED) * WIDTH + columns
     wait_for_inputs(EARLY)
     y = tl.load(given, inside).to(tl.float32)
     if KIND == "silu":
@@ -49,8 +50,10 @@ def activate(x: torch.Tensor, kind: Activation, gated: bool) -> torch.Tensor:
 def _silu_and_mul_backward(x, given, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, row * 2 * WIDTH + columns
-    gate, linear = tl.load(x + places, inside).to(tl.float32), tl.load(x + places + WIDTH, inside).to(tl.float32)
+    inside = columns < WIDTH
+    places = row * 2 * WIDTH + columns
+    gate = tl.load(x + places, inside).to(tl.float32)
+    linear = tl.load(x + places + WIDTH, inside).to(tl.float32)
     gradient = tl.load(given + row * WIDTH + columns, inside).to(tl.float32)
     sigmoid = 1 / (1 + tl.exp(-gate))
     tl.store(out + places, gradient * linear * sigmoid * (1 + gate * (1 - sigmoid)), inside)
@@ -59,7 +62,8 @@ def _silu_and_mul_backward(x, given, out, WIDTH: tl.constexpr, BLOCK: tl.constex
 
 def silu_and_mul_backward(x: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     """The gradient at `x`, in one pass over memory where torch takes four. Both are contiguous."""
-    width, out = gradient.shape[-1], torch.empty_like(x)
+    width = gradient.shape[-1]
+    out = torch.empty_like(x)
     grid = gradient.numel() // width, triton.cdiv(width, _NEURONS_AT_ONCE)
     _silu_and_mul_backward[grid](x, gradient, out, width, _NEURONS_AT_ONCE)
     return out
@@ -108,7 +112,8 @@ def _rotate(  # type: ignore[no-untyped-def]
     row = tl.program_id(0).to(tl.int64)
     # Key heads are numbered after the query heads.
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    is_query, is_head = heads < N_QUERIES, heads < N_QUERIES + N_KEYS
+    is_query = heads < N_QUERIES
+    is_head = heads < N_QUERIES + N_KEYS
     key_heads = heads - N_QUERIES
     given_queries = query + row * query_stride + heads * query_head_stride
     given = tl.where(is_query, given_queries, key + row * key_stride + key_heads * key_head_stride)
@@ -128,7 +133,8 @@ def _rotate(  # type: ignore[no-untyped-def]
     sin_y = tl.load(sines + angles + ANGLE_GAP, is_pair).to(tl.float32)
     if positions is not None:
         wait_for_inputs(EARLY)
-    first, inside = pairs * STEP, is_head & is_pair
+    first = pairs * STEP
+    inside = is_head & is_pair
     x = tl.load(given + first, inside).to(tl.float32)
     y = tl.load(given + first + GAP, inside).to(tl.float32)
     tl.store(out + first, x * cos_x - y * sin_x, inside)
@@ -151,7 +157,8 @@ def rotate(
 
     `cos` and `sin` have the same strides, and a row for each token, or with `positions` for each position.
     """
-    (n_tokens, n_queries, d_head), n_keys = query.shape, key.shape[1]
+    (n_tokens, n_queries, d_head) = query.shape
+    n_keys = key.shape[1]
     rotated = query.new_empty(query.shape), key.new_empty(key.shape)
     _rotate[n_tokens, triton.cdiv(n_queries + n_keys, _HEADS_AT_ONCE)](
         query,

@@ -46,9 +46,11 @@ def _rms_norm(  # type: ignore[no-untyped-def]
     OFFSET: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     columns = tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, (token * tl.num_programs(1) + head) * WIDTH + columns
+    inside = columns < WIDTH
+    places = (token * tl.num_programs(1) + head) * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside, other=0.0)
     wait_for_inputs(EARLY)
     x = tl.load(x_ptr + token * token_stride + head * head_stride + columns, inside, other=0.0).to(tl.float32)

@@ -95,7 +95,8 @@ class Pending(Tensor):
     @classmethod
     def of(cls, plain: Tensor, work: Work) -> "Pending":
         pending = plain.as_subclass(cls)
-        pending.plain, pending.work = plain, work
+        pending.plain = plain
+        pending.work = work
         return pending
 
     @classmethod

@@ -139,7 +139,8 @@ def _tap(  # type: ignore[no-untyped-def]
     wait_for_inputs(EARLY)
     if is_busy:
         columns = tl.arange(0, BLOCK)
-        inside, hidden_row = columns < WIDTH, hidden_ptr + row * hidden_stride + columns
+        inside = columns < WIDTH
+        hidden_row = hidden_ptr + row * hidden_stride + columns
         hidden = tl.load(hidden_row, inside, other=0.0)
         if FUSED:
             residual_row = residual_ptr + row * residual_stride + columns
@@ -199,8 +200,11 @@ def _tap_add_norm(  # type: ignore[no-untyped-def]
     ROUNDS_SUM: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    cell, inside, places = cells + row * cells_stride + first_site * 2, columns < WIDTH, row * WIDTH + columns
+    row = tl.program_id(0)
+    columns = tl.arange(0, BLOCK)
+    cell = cells + row * cells_stride + first_site * 2
+    inside = columns < WIDTH
+    places = row * WIDTH + columns
     is_busy = _is_busy(cell, n_sites)
     if NORM:
         weight = tl.load(weight_ptr + columns, inside, other=0.0)

@@ -14,7 +14,8 @@ from ..._utils.wrapping import replaced
 @contextmanager
 def quick_tuning() -> Iterator[None]:
     """Triton would compile about a hundred candidates, one after another. Have it compile fewer, side by side."""
-    prune, bench = Autotuner.prune_configs, Autotuner._bench
+    prune = Autotuner.prune_configs
+    bench = Autotuner._bench
 
     def prune_further(tuner: Autotuner, kwargs: dict[str, Any]) -> list[triton.Config]:
         return fewest_stages(prune(tuner, kwargs))

@@ -16,7 +16,8 @@ def tap_experts(taps: TapRegistry, block: Block) -> None:
         block_site(block.layer, f"mlp.hook_{leaf}") for leaf in ("router_logits", "expert_weights", "expert_indices")
     ]
     logits_site, weights_site, indices_site = sites
-    named, router = block.roles.get("experts"), block.roles.get("router")
+    named = block.roles.get("experts")
+    router = block.roles.get("router")
     if named is None or router is None:
         taps.refuse(sites, "this layer is not a mixture of experts")
         return

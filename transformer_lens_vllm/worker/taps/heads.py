@@ -32,7 +32,9 @@ def tap_projections(
     for letter, projection in projections.items():
         site = block_site(block.layer, f"attn.hook_{letter}")
         taps.tap_projection(site, projection, (projection.total, d_head))
-        name, named, total = block_site(block.layer, "attn"), projection.named, projection.total
+        name = block_site(block.layer, "attn")
+        named = projection.named
+        total = projection.total
         taps.weights.add(f"{name}.W_{letter.upper()}", named, partial(_by_head, projection), total=total)
         taps.weights.add(f"{name}.b_{letter.upper()}", named, projection.bias, total=total)
 
@@ -41,7 +43,8 @@ def project_heads(
     projection: Projection, inputs: Float[Tensor, "token head d_model"]
 ) -> Float[Tensor, "token head d_head"]:
     """Each head from its own input, in float32."""
-    projected, bias = torch.einsum("thm,mhd->thd", inputs, projection.weight().float()), projection.bias()
+    projected = torch.einsum("thm,mhd->thd", inputs, projection.weight().float())
+    bias = projection.bias()
     return projected if bias is None else projected + bias
 
 
@@ -70,7 +73,8 @@ def _tap_head_inputs(taps: TapRegistry, layer: int, projections: dict[str, Proje
                 step.scratch[site] = copies, stream
 
     def project(letter: str, step: Step, output: torch.Tensor, _: None) -> None:
-        site, projection = own_sites[letter], projections[letter]
+        site = own_sites[letter]
+        projection = projections[letter]
         if site not in step.scratch:
             return
         copies, stream = step.scratch.pop(site)

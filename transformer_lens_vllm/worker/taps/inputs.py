@@ -54,9 +54,11 @@ class _Input:
         self, taps: TapRegistry, path: str, named: NamedModule, norm: Norm | None, within: "_Input | None"
     ) -> None:
         """`within` is the input of the module that holds this one."""
-        self._norm, self._within = norm, within
+        self._norm = norm
+        self._within = within
         self._centres = taps.conventions.norm == "layer"
-        self.site, self.twin = f"{path}.hook_in", f"{path}.{FOLDED_INPUT}"
+        self.site = f"{path}.hook_in"
+        self.twin = f"{path}.{FOLDED_INPUT}"
         taps.declare(self.site, named, (taps.d_model,))
         if norm:
             taps.declare(self.twin, named, (taps.d_model,), torch.float32)
@@ -82,7 +84,8 @@ class _Input:
 
 def tap_inputs(taps: TapRegistry, block: Block, norms: dict[str, Norm]) -> None:
     """Install first, so that the other taps see what comes of these edits. `norms` learn who reads them."""
-    roles, before_branches = block.roles, taps.conventions.residual != "post_ln"
+    roles = block.roles
+    before_branches = taps.conventions.residual != "post_ln"
     ln1 = norms.get("ln1") if before_branches else None
     ln2 = norms.get("ln2", ln1 if taps.conventions.residual == "parallel" else None) if before_branches else None
     attn, mlp = (block_site(block.layer, name) for name in ("attn", "mlp"))

@@ -55,7 +55,8 @@ class Norm:
         return x / scale, scale
 
     def finish(self, normalized: torch.Tensor) -> torch.Tensor:
-        gain, bias = self.gain(), self.bias()
+        gain = self.gain()
+        bias = self.bias()
         scaled = normalized if gain is None else normalized * gain
         return scaled if bias is None else scaled + bias
 

@@ -57,7 +57,8 @@ class PatternTap:
             step.scratch[self._kv_owner] = [x.clone() for x in inputs[1:3]]
 
     def _recompute(self, step: Step, inputs: list[torch.Tensor]) -> list[tuple[JobSlice, torch.Tensor, torch.Tensor]]:
-        core, rewrites = self._core, []
+        core = self._core
+        rewrites = []
         q, k, v = core.split_heads([inputs[0], *step.scratch.get(self._kv_owner, inputs[1:3])])
         for whole in step.slices_wanting(self._sites):
             keys, values = KeyLayout.of(whole).by_column(self._layer, k, v)

@@ -83,7 +83,8 @@ class _StreamTap:
         wrap(named.module, "forward", forward)
 
     def _visit(self, step: Step, hidden: torch.Tensor, residual: torch.Tensor | None) -> None:
-        hidden, residual = step.unpadded(hidden), None if residual is None else step.unpadded(residual)
+        hidden = step.unpadded(hidden)
+        residual = None if residual is None else step.unpadded(residual)
         value = hidden if residual is None else hidden + residual
         if self._scale != 1.0:
             value = value * self._scale
@@ -114,7 +115,8 @@ def tap_stream(taps: TapRegistry, layout: Layout) -> None:
         entry = _StreamTap(taps, block.named, [pre] if previous else [*at_first_input, pre])
         leave = _StreamTap(taps, block.named, [post, *at_last_output] if block is layout.blocks[-1] else [post])
         if previous:
-            previous.following, entry.is_served = [pre], True
+            previous.following = [pre]
+            entry.is_served = True
             previous.reader = block.roles.get("ln1") if taps.conventions.residual == "sequential" else None
         _tap_branches(taps, block)
         _tap_block(taps, block, entry, leave)

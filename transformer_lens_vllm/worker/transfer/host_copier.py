@@ -116,7 +116,8 @@ class DecodeCopyBatch:
             if self._is_sent:
                 return
             steps = np.arange(self._n_loaded)[:, None]
-            rows, addresses = self._rows + steps * len(self._source), self._addresses + steps * self._source[0].nbytes
+            rows = self._rows + steps * len(self._source)
+            addresses = self._addresses + steps * self._source[0].nbytes
             with torch.cuda.stream(self._model_stream):
                 for reader in self._readers:
                     reader(self._staged[: self._n_loaded])
