@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from .support import HAS_GPU, SERVERS, STARTUP, TINY_CONFIGS, boot_oracle, python_path, save_tiny_model
+from .support import HAS_GPU, SERVERS, STARTUP, TINY_CONFIGS, boot_oracle, python_path, restored, save_tiny_model
 from .support.ranks import prepare_ranks
 
 os.environ["PYTHONPATH"] = python_path(STARTUP)
@@ -74,9 +74,9 @@ def _llama(tiny):
 
 @pytest.fixture
 def llama(_llama):
-    """A bridge on the tiny Llama, shared by all tests. Leave it as you found it."""
-    yield _llama
-    _llama.reset_hooks(including_permanent=True)
+    """A bridge on the tiny Llama, shared by all tests."""
+    with restored(_llama):
+        yield _llama
 
 
 @pytest.fixture(scope="session")

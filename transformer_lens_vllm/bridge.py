@@ -645,10 +645,10 @@ class VLLMBridge(FixedModule):
         return cast(Tensor, stream), batch.tokens.to(device), None, attention_mask
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """From now on, give every activation and result a graph in grad mode. The weights stay frozen.
+        """From now on, put every activation and result under autograd in grad mode. The weights stay frozen.
 
         Args:
-            requires_grad: False goes back to building a graph only for calls that need one.
+            requires_grad: False goes back to using autograd only for calls that need it.
 
         Returns:
             The bridge.
@@ -663,9 +663,9 @@ class VLLMBridge(FixedModule):
 
     @property
     def recompute(self) -> bool | None:
-        """Whether a backward pass runs each block again, which saves most of a graph's memory for a third more time.
+        """Whether a backward pass runs each block again, which saves most of its memory for a third more time.
 
-        None, the default, does so where the graph would take more than half of the free memory.
+        None, the default, does so where autograd would keep more than half of the free memory.
         """
         return self._context.recompute
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from transformer_lens_vllm import edits, readouts
 from transformer_lens_vllm.harvest import ActivationBatch, Harvest
-from transformer_lens_vllm.harvest.corpus.prompts import Prompt
+from transformer_lens_vllm.harvest.corpus.prompts import RowPrompt
 from transformer_lens_vllm.harvest.top_activations import RunningTop
 from transformer_lens_vllm.protocol.readouts import ReadoutOp
 
@@ -184,7 +184,7 @@ def test_a_search_holds_no_more_for_ten_times_the_corpus(llama):
 def test_any_batches_give_the_earliest_of_the_largest(prompts, k):
     top = RunningTop(ReadoutOp("linear", 1, 2), (), k, 0, 0, torch.device("cpu"))
     for row, values in enumerate(prompts):
-        top.add(ActivationBatch.of([Prompt(row, [0] * len(values))], {}), {"values": torch.tensor(values).float()})
+        top.add(ActivationBatch.of([RowPrompt(row, [0] * len(values))], {}), {"values": torch.tensor(values).float()})
     found = top.result(None)
     for feature in range(2):
         every = sorted((-x[feature], row, at) for row, values in enumerate(prompts) for at, x in enumerate(values))

@@ -14,7 +14,7 @@ from pyarrow import parquet
 
 from transformer_lens_vllm.cli import main
 from transformer_lens_vllm.harvest import Texts
-from transformer_lens_vllm.harvest.corpus.prompts import Prompt, fitted, grouped, packed
+from transformer_lens_vllm.harvest.corpus.prompts import RowPrompt, fitted, grouped, packed
 from transformer_lens_vllm.harvest.corpus.rows import Blank
 
 PROMPTS = ["The cat sat", "Café, naïve; ok", 'He said "hi"\nand left']
@@ -125,7 +125,7 @@ bodies = st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=20), max_size
 
 @given(bodies, st.integers(2, 9), st.booleans())
 def test_packing_loses_and_doubles_nothing(bodies, length, with_bos):
-    rows = [Prompt(row, [BOS] * with_bos + body) for row, body in enumerate(bodies)]
+    rows = [RowPrompt(row, [BOS] * with_bos + body) for row, body in enumerate(bodies)]
     contexts = list(packed(rows, length, BOS))
     assert [token for _, ids in contexts for token in ids if token != BOS] == list(chain(*bodies))
     assert all(len(ids) == length for _, ids in contexts[:-1])
@@ -134,7 +134,7 @@ def test_packing_loses_and_doubles_nothing(bodies, length, with_bos):
 
 @given(bodies, st.integers(2, 9))
 def test_splitting_keeps_each_row_whole_and_apart(bodies, limit):
-    pieces = list(fitted([Prompt(row, [BOS, *body]) for row, body in enumerate(bodies)], limit, "split", BOS))
+    pieces = list(fitted([RowPrompt(row, [BOS, *body]) for row, body in enumerate(bodies)], limit, "split", BOS))
     assert all(1 < len(ids) <= limit and ids[0] == BOS for _, ids in pieces)
     for row, body in enumerate(bodies):
         assert [token for piece in pieces if piece.row == row for token in piece.ids[1:]] == body

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -127,3 +128,17 @@ def python_path(*folders):
 
 def engine_of(bridge):
     return bridge._context.backend.engine
+
+
+@contextmanager
+def restored(bridge):
+    """Undo whatever a test did to a bridge that others share."""
+    processing = bridge._context.processing
+    settings = dict(vars(bridge.cfg))
+    yield
+    bridge.reset_hooks(including_permanent=True)
+    bridge.reset_saes()
+    bridge.reset_weights()
+    bridge.requires_grad_(False)
+    bridge._context = bridge._context.with_processing(processing, warn=False)
+    vars(bridge.cfg).update(settings)

@@ -12,7 +12,7 @@ from transformer_lens_vllm.protocol.model_info import ModelInfo
 from transformer_lens_vllm.protocol.spec import JobSpec
 from transformer_lens_vllm.transport import wire
 
-from . import SERVERS
+from . import SERVERS, restored
 
 
 def through_bytes(message, kind=Any):
@@ -90,5 +90,5 @@ def through_the_wire(bridge):
 def llama_on_both_backends(request, _llama):
     """A module that imports this runs each of its tests of `llama` on both."""
     bridge = through_the_wire(_llama) if request.param == "encoded" else _llama
-    yield bridge
-    bridge.reset_hooks(including_permanent=True)
+    with restored(bridge):
+        yield bridge

@@ -1,4 +1,4 @@
-"""The user's part of a graph whose model is in other processes.
+"""The user's part of an autograd graph whose model is in other processes.
 
 Each time that a rank asks a hook, the hook's rows get a node that stands for the model since the hook before.
 """
@@ -21,7 +21,7 @@ _NO_SECOND_DERIVATIVES = (
 )
 
 
-class HookGraph:
+class HookAutograd:
     """One job's. The ranks' graphs are released once `end` has been called and autograd has let go of every node."""
 
     def __init__(self, send_back: SendBack, release: Callable[[], None]) -> None:

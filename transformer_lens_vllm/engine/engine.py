@@ -26,7 +26,7 @@ from ..transport.messages import CountSteps
 from ..transport.rank_messages import DescribeRank, ForgetPages, ReleaseAutogradGraph, SendGradient, TakeGradient
 from ..vllm_compat.engine.core import Core
 from ..vllm_compat.engine.isolation import THREAD_NAME, Isolation, undisturbed_process
-from .autograd import HookGraph
+from .autograd import HookAutograd
 from .boot import options
 from .boot.check import check_boot
 from .boot.configuration import Configuration
@@ -146,10 +146,10 @@ class Engine:
         stream = None
         if self._in_process and device.type == "cuda":
             stream = torch.cuda.current_stream(device)
-        graph = None
+        autograd = None
         if plan.spec.gradients and not self._in_process:
-            graph = HookGraph(partial(self._send_back, plan.id), partial(self._release_graph, plan.id))
-        return DirectRun(plan, self.runtime.lanes.pieces(plan.spec), self.runtime.info, stream, graph)
+            autograd = HookAutograd(partial(self._send_back, plan.id), partial(self._release_autograd, plan.id))
+        return DirectRun(plan, self.runtime.lanes.pieces(plan.spec), self.runtime.info, stream, autograd)
 
     def _send_back(self, job: int, stage: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> torch.Tensor:
         """Take a gradient through the model from one hook to the one before, on ranks in other processes."""
@@ -172,7 +172,7 @@ class Engine:
             self._inbox.put(task)
         return task.done
 
-    def _release_graph(self, job: int) -> None:
+    def _release_autograd(self, job: int) -> None:
         """A garbage collection may call this on any thread, so it takes no lock."""
         self._inbox.put(RankTask(lambda: [rank.call(ReleaseAutogradGraph(job)) for rank in self.runtime.loop.ranks]))
 

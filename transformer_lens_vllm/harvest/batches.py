@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
-from .corpus.prompts import Prompt
+from .corpus.prompts import RowPrompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class ActivationBatch:
     rows: Int[Tensor, " prompt"]
 
     @classmethod
-    def of(cls, prompts: list[Prompt], activations: dict[str, Tensor]) -> Self:
+    def of(cls, prompts: list[RowPrompt], activations: dict[str, Tensor]) -> Self:
         offsets = [0, *accumulate(len(prompt.ids) for prompt in prompts)]
         ids = np.fromiter(chain.from_iterable(prompt.ids for prompt in prompts), np.int64, offsets[-1])
         rows = torch.tensor([prompt.row for prompt in prompts], device="cpu")

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
-from .corpus.prompts import Batching, Prompt
+from .corpus.prompts import Batching, RowPrompt
 from .corpus.tokenization import Tokenization
 from .storage.manifest import MANIFEST, Manifest, Settings
 from .storage.provenance import FEATURES_RULE, checkpoint_digest, settings_of
@@ -15,7 +15,7 @@ from .storage.shards import ShardWriter
 from .stream import ActivationStream
 
 # The prompts of one shard, batch by batch.
-ShardPlan = list[list[Prompt]]
+ShardPlan = list[list[RowPrompt]]
 
 
 class Harvester(Protocol):
@@ -67,7 +67,7 @@ class BridgeHarvester:
     def write(
         self, plans: Iterator[ShardPlan], manifest: Manifest, folder: Path, on_tokens: Callable[[int], object]
     ) -> None:
-        def announced() -> Iterator[list[Prompt]]:
+        def announced() -> Iterator[list[RowPrompt]]:
             for batches in plans:
                 writer.begin(list(chain.from_iterable(batches)))
                 yield from batches

@@ -22,7 +22,7 @@ from ..protocol.readouts import ReadoutOp
 from ..protocol.sites import FINAL, LOGITS, has_key_axis
 from ..protocol.spec import Capture
 from .batches import ActivationBatch
-from .corpus.prompts import Batching, Prompt
+from .corpus.prompts import Batching, RowPrompt
 from .storage.manifest import Hook
 
 Pool = Literal["last", "mean"] | None
@@ -73,10 +73,10 @@ class ActivationStream:
         n_tokens = fitting if batch_tokens is None else check_int("batch_tokens", batch_tokens, 1)
         self.batching = Batching(n_tokens, limits.step_prompts, entry_bytes)
 
-    def run(self, batches: Iterable[list[Prompt]]) -> Generator[ActivationBatch, None, None]:
+    def run(self, batches: Iterable[list[RowPrompt]]) -> Generator[ActivationBatch, None, None]:
         return prefetch(map(self._call, batches))
 
-    def _call(self, prompts: list[Prompt]) -> Call[ActivationBatch]:
+    def _call(self, prompts: list[RowPrompt]) -> Call[ActivationBatch]:
         batch = self.context.text.batch([prompt.ids for prompt in prompts], check=False)
         forward = ForwardPass(self.context, batch, self.attached, None, return_type=None)
         positions = [Positions(length - 1 if self.pool == "last" else 0, length) for length in batch.padding.lengths]

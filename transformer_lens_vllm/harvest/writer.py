@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from .._utils.checks import check_int
 from .._utils.hints import readable_bytes
 from .._utils.version import __version__
-from .corpus.prompts import Prompt, grouped
+from .corpus.prompts import RowPrompt, grouped
 from .corpus.survey import Survey, survey
 from .harvester import Harvester
 from .storage.manifest import LOCK, MANIFEST, Manifest, check_folder
@@ -97,7 +97,7 @@ def _resumed(folder: Path, wanted: Manifest, read_checkpoint: Callable[[], dict[
     return found
 
 
-def _unwritten(prompts: Iterator[Prompt], manifest: Manifest, folder: Path) -> Iterator[Prompt]:
+def _unwritten(prompts: Iterator[RowPrompt], manifest: Manifest, folder: Path) -> Iterator[RowPrompt]:
     """The prompts after those on disk, which must be the very ones that the input begins with."""
     for shard in manifest.shards:
         again = list(islice(prompts, shard.n_prompts))
@@ -128,5 +128,5 @@ def _progress_bar(entry_bytes: int, manifest: Manifest, seen: Survey | None, fol
     return tqdm(total=seen and seen.n_tokens, initial=done, unit="token", unit_scale=True, disable=not verbose)
 
 
-def _n_tokens(batch: list[Prompt]) -> int:
+def _n_tokens(batch: list[RowPrompt]) -> int:
     return sum(len(prompt.ids) for prompt in batch)

@@ -14,7 +14,7 @@ from .spec import JobSpec
 
 # (prompt, first position, length), in the order of the prompts.
 Spans = list[tuple[int, int, int]]
-# A step's rows at one site -> other rows, or None to keep them. In a job with gradients, both have a graph.
+# A step's rows at one site -> other rows, or None to keep them. In a job with gradients, both are under autograd.
 # One with a true attribute `runs_anywhere` holds no code of the user's, and need not wait for the caller's thread.
 HookCallback = Callable[[Spans, Shaped[Tensor, "token ..."]], Shaped[Tensor, "token ..."] | None]
 # A prompt's new tokens so far, and the logits for the next -> other logits.

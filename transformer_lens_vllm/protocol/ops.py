@@ -143,7 +143,7 @@ class CallbackOp(Struct, frozen=True, tag=True):
     """Hand the site's rows to the job's callback of this number, and go on with its answer."""
 
     callback: int
-    # Its answer has the values that it was given, and differs only in its graph.
+    # Its answer has the values that it was given, and differs only in its gradient.
     keeps_values: bool = False
 
 

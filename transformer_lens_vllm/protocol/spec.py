@@ -199,7 +199,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     first_layer: int = 0
     # What the position embeddings are given, in place of each prompt's 0, 1, 2.
     position_ids: list[list[int]] | None = None
-    # Whether callbacks get rows that have a graph, which their answers continue. Captures never have one.
+    # Whether callbacks get rows under autograd, as their answers then are. Captures never are.
     gradients: bool = False
     # Whether the backward pass runs each block again, to save memory. None: where memory is short.
     recompute: bool | None = None

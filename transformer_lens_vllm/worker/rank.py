@@ -184,15 +184,15 @@ class Rank:
         return None
 
     def send_back(self, job: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> None:
-        self.direct.graphs[job].send_back(cut, gradient, resumes)
+        self.direct.autograds[job].send_back(cut, gradient, resumes)
 
     def gradient_reached(self, job: int) -> torch.Tensor | None:
-        return self.direct.graphs[job].gradient_reached()
+        return self.direct.autograds[job].gradient_reached()
 
-    def release_graph(self, job: int) -> None:
-        graph = self.direct.graphs.pop(job, None)
-        if graph:
-            graph.end_pass()
+    def release_autograd(self, job: int) -> None:
+        autograd = self.direct.autograds.pop(job, None)
+        if autograd:
+            autograd.end_pass()
 
     def begin_audit(self) -> None:
         """The next job must be one step of one prompt, with a Python hook on every site."""

@@ -13,7 +13,7 @@ from ...protocol.model_info import ModelInfo
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT, RankPlan
 from ...protocol.sites import block_site
 from ...protocol.spec import JobSpec
-from ..autograd import HookGraph
+from ..autograd import HookAutograd
 from ..errors import out_of_memory
 
 _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
@@ -31,12 +31,12 @@ class DirectRun:
         pieces: list[range],
         info: ModelInfo,
         stream: torch.cuda.Stream | None,
-        graph: HookGraph | None,
+        autograd: HookAutograd | None,
     ) -> None:
         """A rank in this process runs on the caller's `stream`. With others, `graph` is the hooks' autograd graph."""
         self.pieces = deque(pieces)
         self.stream = stream
-        self.graph = graph
+        self.autograd = autograd
         self._plan = plan
         last = block_site(info.n_layers - 1 if plan.depth is None else plan.depth, "hook_resid_pre")
         self._n_stages = 1 + max(rank.pp_rank for rank in info.ranks if last in rank.sites)
@@ -48,8 +48,8 @@ class DirectRun:
         try:
             with self._on_callers_stream():
                 for stage in range(self._n_stages):
-                    if self.graph:
-                        self.graph.begin_stage(stage)
+                    if self.autograd:
+                        self.autograd.begin_stage(stage)
                     errors = ask_workers("lens_run_direct", self._plan.id, piece.start, piece.stop, stage)
                     for rank, error in enumerate(errors):
                         if error:
@@ -67,8 +67,8 @@ class DirectRun:
                 return self._between_stages
             return callbacks[hook](spans, rows)
 
-        if self.graph and rows.is_floating_point():
-            return self.graph.through(answer, rows)
+        if self.autograd and rows.is_floating_point():
+            return self.autograd.through(answer, rows)
         return answer(rows)
 
     @contextmanager

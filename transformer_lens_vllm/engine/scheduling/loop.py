@@ -361,8 +361,8 @@ class Loop:
             error = rank.call(CloseJob(job.plan.id))
             if error:
                 self.fail_job(rank.number, job.plan.id, error)
-        if job.direct and job.direct.graph:
-            job.direct.graph.end()
+        if job.direct and job.direct.autograd:
+            job.direct.autograd.end()
         del self._jobs[job.plan.id]
         del self._started[job.plan.id]
         job.done.set_result(None)

@@ -10,7 +10,7 @@ TooLong = Literal["refuse", "truncate", "split", "skip"]
 _T = TypeVar("_T")
 
 
-class Prompt(NamedTuple):
+class RowPrompt(NamedTuple):
     """The ids that run as one prompt, and the row of the input that they begin in."""
 
     row: int
@@ -29,14 +29,14 @@ def length_of(row: Any) -> int:
     return len(row) if isinstance(row, Sized) and getattr(row, "ndim", 1) > 0 else 0
 
 
-def fitted(rows: Iterable[Prompt], limit: int, too_long: TooLong, bos: int | None) -> Iterator[Prompt]:
+def fitted(rows: Iterable[RowPrompt], limit: int, too_long: TooLong, bos: int | None) -> Iterator[RowPrompt]:
     for row, ids in rows:
         if not ids:
             raise RowError(row, "has no tokens. Give it text, or leave it out.")
         if len(ids) <= limit or too_long == "truncate":
-            yield Prompt(row, ids[:limit])
+            yield RowPrompt(row, ids[:limit])
         elif too_long == "split":
-            yield from packed([Prompt(row, ids)], limit, bos)
+            yield from packed([RowPrompt(row, ids)], limit, bos)
         elif too_long == "refuse":
             raise RowError(
                 row,
@@ -45,20 +45,20 @@ def fitted(rows: Iterable[Prompt], limit: int, too_long: TooLong, bos: int | Non
             )
 
 
-def packed(rows: Iterable[Prompt], length: int, bos: int | None) -> Iterator[Prompt]:
+def packed(rows: Iterable[RowPrompt], length: int, bos: int | None) -> Iterator[RowPrompt]:
     """Contexts of `length` tokens, and a shorter last one. A row that began with BOS has one again after each cut."""
-    context = Prompt(0, [])
+    context = RowPrompt(0, [])
     for row, ids in rows:
         start = 0
         while start < len(ids):
             if not context.ids:
-                context = Prompt(row, ids[:1] if start and ids[0] == bos else [])
+                context = RowPrompt(row, ids[:1] if start and ids[0] == bos else [])
             taken = ids[start : start + length - len(context.ids)]
             context.ids.extend(taken)
             start += len(taken)
             if len(context.ids) == length:
                 yield context
-                context = Prompt(0, [])
+                context = RowPrompt(0, [])
     if context.ids:
         yield context
 
@@ -85,5 +85,5 @@ class Batching(NamedTuple):
     n_prompts: int
     entry_bytes: int
 
-    def batches(self, prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
+    def batches(self, prompts: Iterable[RowPrompt]) -> Iterator[list[RowPrompt]]:
         return grouped(prompts, lambda prompt: len(prompt.ids), self.n_tokens, self.n_prompts)

@@ -10,7 +10,7 @@ import numpy as np
 from ..._utils.checks import check_int
 from ...lens.text.codec import TextCodec
 from ...lens.text.prompts import TemplateKwargs
-from .prompts import Prompt, TooLong, fitted, grouped, length_of, packed
+from .prompts import RowPrompt, TooLong, fitted, grouped, length_of, packed
 from .rows import Blank, RowError, checked_kind, rows_of
 
 # How much is tokenized at once: enough for the tokenizer's threads, and little to hold.
@@ -39,7 +39,7 @@ class Tokenization:
         if self.pack and (self.max_length or self.too_long != "refuse"):
             raise ValueError("`pack` already cuts long rows. Leave out `max_length` and `too_long`.")
 
-    def prompts(self, texts: Iterable[Any]) -> Iterator[Prompt]:
+    def prompts(self, texts: Iterable[Any]) -> Iterator[RowPrompt]:
         rows = self._rows(rows_of(texts))
         if self.pack:
             return packed(rows, self.pack, self._bos())
@@ -48,7 +48,7 @@ class Tokenization:
     def _bos(self) -> int | None:
         return None if self.prepend_bos is False else getattr(self.text.tokenizer, "bos_token_id", None)
 
-    def _rows(self, texts: Iterable[Any]) -> Iterator[Prompt]:
+    def _rows(self, texts: Iterable[Any]) -> Iterator[RowPrompt]:
         numbered = ((number, row) for number, row in enumerate(texts) if row is not Blank.ROW)
         for chunk in grouped(numbered, lambda pair: length_of(pair[1]), _CHUNK_LENGTH, _CHUNK_ROWS):
             for kind, group in groupby(chunk, lambda pair: checked_kind(*pair)):
@@ -68,13 +68,13 @@ class Tokenization:
                 raise RowError(numbers[0], f"cannot be tokenized: {error}") from error
         return [self._encoded([number], [row], kind)[0] for number, row in zip(numbers, rows, strict=True)]
 
-    def _separated(self, number: int, ids: list[int]) -> Prompt:
+    def _separated(self, number: int, ids: list[int]) -> RowPrompt:
         """In a packed context, texts that have no BOS between them get an EOS."""
         eos = self.text.require_tokenizer().eos_token_id
         needs_eos = self.pack and ids and ids[0] != self._bos() and eos is not None
-        return self._in_vocabulary(Prompt(number, [*ids, eos] if needs_eos else ids))
+        return self._in_vocabulary(RowPrompt(number, [*ids, eos] if needs_eos else ids))
 
-    def _checked_ids(self, number: int, row: Any) -> Prompt:
+    def _checked_ids(self, number: int, row: Any) -> RowPrompt:
         try:
             ids = np.asarray(row.tolist() if hasattr(row, "tolist") else row)
         except ValueError:
@@ -83,9 +83,9 @@ class Tokenization:
             raise RowError(number, "must be a flat list of integer token ids.")
         if self.prepend_bos and ids[:1].tolist() != [self._bos()]:
             raise RowError(number, "has no BOS, and token ids run as given. Add one, or leave out `prepend_bos`.")
-        return self._in_vocabulary(Prompt(number, ids.tolist()))
+        return self._in_vocabulary(RowPrompt(number, ids.tolist()))
 
-    def _in_vocabulary(self, prompt: Prompt) -> Prompt:
+    def _in_vocabulary(self, prompt: RowPrompt) -> RowPrompt:
         d_vocab = self.text.cfg.d_vocab
         if prompt.ids and not 0 <= min(prompt.ids) <= max(prompt.ids) < d_vocab:
             raise RowError(prompt.row, f"holds an id outside 0 to {d_vocab - 1}.")

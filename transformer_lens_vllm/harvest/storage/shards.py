@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..._utils.tensors import dtype_named, raw_bytes
 from ..batches import ActivationBatch
-from ..corpus.prompts import Prompt
+from ..corpus.prompts import RowPrompt
 from .digests import file_digest, in_threads
 from .manifest import PARTIAL, Manifest, Settings, Shard, remove_partial_shards, shard_name
 
@@ -32,7 +32,7 @@ _PENDING_BATCHES = 4
 _PENDING_SHARDS = 2
 
 
-def index_of(prompts: list[Prompt]) -> dict[str, torch.Tensor]:
+def index_of(prompts: list[RowPrompt]) -> dict[str, torch.Tensor]:
     batch = ActivationBatch.of(prompts, {})
     return {name: getattr(batch, name) for name in INDEX}
 
@@ -65,7 +65,7 @@ def verify_shards(folder: Path, shards: list[Shard]) -> None:
 class OpenShard:
     """A shard's file while its batches arrive."""
 
-    def __init__(self, path: Path, prompts: list[Prompt], settings: Settings) -> None:
+    def __init__(self, path: Path, prompts: list[RowPrompt], settings: Settings) -> None:
         index = index_of(prompts)
         hooks = settings.hooks
         pooled = settings.pool is not None
@@ -144,7 +144,7 @@ class ShardWriter:
         if kind is None:
             self._last_commit.result()
 
-    def begin(self, prompts: list[Prompt]) -> None:
+    def begin(self, prompts: list[RowPrompt]) -> None:
         self._open.append(OpenShard(self._folder / shard_name(self._n_begun), prompts, self._manifest.settings))
         self._n_begun += 1
 

@@ -102,8 +102,8 @@ class ForwardPass:
     ) -> None:
         """`backward_hooks` is None for a pass that can have no gradients."""
         refuse_others(unsupported)
-        self._keeps_graph = backward_hooks is not None
-        self.builder = JobBuilder(context, batch, keeps_graph=self._keeps_graph)
+        self._allows_gradients = backward_hooks is not None
+        self.builder = JobBuilder(context, batch, allows_gradients=self._allows_gradients)
         self._context = context
         self._batch = batch
         self._extent = extent
@@ -152,12 +152,12 @@ class ForwardPass:
         builder.add_recorders(with_logits=not self._logit_hooks)
         # The logits are made after the job, and their hooks run then.
         self._backward_at_logits = backward.pop(LOGITS, [])
-        copier = EditCopier(self._keeps_graph)
+        copier = EditCopier(self._allows_gradients)
         inputs = {site: copier.hook(edit) for site, edit in self._extent.edits(self._context, self._batch).items()}
         builder.add_writes(self._hooks, self._lora, inputs=inputs, backward=backward)
 
     def finish(self, result: JobResult) -> ModelOutput | tuple[ModelOutput, ActivationCache]:
-        with torch.set_grad_enabled(self._keeps_graph):
+        with torch.set_grad_enabled(self._allows_gradients):
             output, uncapped = self._finish_output(result)
             self.builder.deliver_recordings(result, uncapped if self._logit_hooks else None)
             if self._cached is None or self._options is None:
@@ -259,7 +259,7 @@ class ForwardPass:
     def _run_logit_hooks(self, logits: Tensor) -> Tensor:
         for hook in self._logit_hooks:
             logits = run_hook(hook, logits.clone() if logits.requires_grad else logits)
-        return logits if self._keeps_graph else logits.detach()
+        return logits if self._allows_gradients else logits.detach()
 
     def _cached_tensors(self, cached: NamedCapture, result: JobResult, logits: Tensor | None) -> dict[str, Tensor]:
         selection = Selection.of(cached.capture)
@@ -350,7 +350,10 @@ class ForwardPass:
             ),
             (wants_loss and not self._batch.has_ids, "A loss needs token ids. Pass the logits to `bridge.loss_fn`."),
             (incl_bwd and not self._cached_sites, "Readouts have no gradient. For incl_bwd, pass a names_filter too."),
-            (incl_bwd and not self._keeps_graph, "incl_bwd needs gradients, which are off. Leave torch.no_grad()."),
+            (
+                incl_bwd and not self._allows_gradients,
+                "incl_bwd needs gradients, which are off. Leave torch.no_grad().",
+            ),
             (
                 incl_bwd and (self._return_type != "loss" or self._loss_per_token),
                 "incl_bwd takes the gradient of one number. Pass return_type='loss', or use backward hooks.",

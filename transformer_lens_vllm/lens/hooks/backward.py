@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .graph_start import starting_graph
+from .autograd_start import starting_autograd
 from .padded_rows import PaddedRows
 from .python_hooks import checked_result, untupled
 from .registry import AttachedHook
@@ -49,7 +49,7 @@ def with_backward_hooks(x: Tensor, forward: Callable[[Tensor], Tensor], hooks: l
     if hooks and not x.requires_grad:
         # No leaf, since a hook may edit it in place.
         x = x.detach().requires_grad_().clone()
-        with starting_graph():
+        with starting_autograd():
             y = forward(x)
     else:
         y = forward(x)

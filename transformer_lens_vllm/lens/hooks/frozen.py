@@ -12,8 +12,8 @@ from ...protocol.ops import map_directions
 class EditCopier:
     """Copies each edit and tensor once, however many hooks and prompts share it."""
 
-    def __init__(self, keeps_graph: bool) -> None:
-        self._keeps_graph = keeps_graph
+    def __init__(self, allows_gradients: bool) -> None:
+        self._allows_gradients = allows_gradients
         # The original is held too, so that its id stays its own.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
@@ -33,7 +33,7 @@ class EditCopier:
 
     def _make(self, original: Any) -> Any:
         if isinstance(original, Tensor):
-            if self._keeps_graph and original.requires_grad:
+            if self._allows_gradients and original.requires_grad:
                 return original.clone()
             return original.detach().to("cpu", copy=True)
         frozen = copy.copy(original)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...protocol.backend import Spans
 from ...protocol.sites import has_key_axis
 from ..text.batch import Batch
-from .graph_start import as_shown
+from .autograd_start import as_shown
 from .padded_rows import PaddedRows
 from .registry import AttachedHook
 
@@ -76,10 +76,10 @@ class StepLayouts:
 class PythonHook:
     """Called with the whole prompt once, and in generation with one position at each later step."""
 
-    def __init__(self, hook: AttachedHook, layouts: StepLayouts, keeps_graph: bool) -> None:
+    def __init__(self, hook: AttachedHook, layouts: StepLayouts, allows_gradients: bool) -> None:
         self._hook = hook
         self._layouts = layouts
-        self._keeps_graph = keeps_graph
+        self._allows_gradients = allows_gradients
         self._n_calls = 0
 
     def __call__(self, spans: Spans, rows: Tensor) -> Tensor | None:
@@ -100,7 +100,7 @@ class PythonHook:
         after = run_hook(self._hook, shown)
         # Comparing waits for the device, and is worth that only for a hook that seems to have just looked.
         may_be_same = after is shown and _version(shown) == version and not given.requires_grad
-        after = after.detach() if after.requires_grad and not self._keeps_graph else after
+        after = after.detach() if after.requires_grad and not self._allows_gradients else after
         if not layout.is_full and self._n_calls == 1:
             self._warn_of_padding_edits(after != layout.pad(site, given.detach()))
         answer = layout.unpad(site, after)

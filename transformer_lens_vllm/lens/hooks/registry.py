@@ -125,9 +125,9 @@ class HookRegistry:
             resolved += [AttachedHook(site, points[name], function) for name, site in selected.items()]
         return resolved
 
-    def snapshot(self, extra: HookList = (), keeps_graph: bool = False) -> list[AttachedHook]:
+    def snapshot(self, extra: HookList = (), allows_gradients: bool = False) -> list[AttachedHook]:
         """The attached hooks, in the order in which they run at each site, and then a call's own. Edits are copies."""
-        copier = EditCopier(keeps_graph)
+        copier = EditCopier(allows_gradients)
         hooks = self._attached() + self.resolve(extra)
         return [replace(hook, function=copier.hook(hook.function)) for hook in hooks]
 

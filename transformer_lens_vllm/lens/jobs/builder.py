@@ -59,18 +59,18 @@ def refuse_others(arguments: dict[str, Any]) -> None:
 class JobBuilder:
     """Makes one batch's `Call`, in three steps: add the captures, `add_writes`, and `build`."""
 
-    def __init__(self, context: BridgeContext, batch: Batch, n_new: int = 0, keeps_graph: bool = False) -> None:
-        """`n_new` is the most tokens that each prompt may generate. With `keeps_graph`, a pass may have gradients."""
+    def __init__(self, context: BridgeContext, batch: Batch, n_new: int = 0, allows_gradients: bool = False) -> None:
+        """`n_new` is the most tokens that each prompt may generate."""
         context.sync_weights()
-        self.writes = Writes(batch, n_new, context.info.sites, context.device(), keeps_graph)
+        self.writes = Writes(batch, n_new, context.info.sites, context.device(), allows_gradients)
         self.loras: dict[int, str] = {}
         # Whether the cache, and every hook's input, is a part of the autograd graph.
-        self.attaches_cache = keeps_graph and context.requires_grad
+        self.attaches_cache = allows_gradients and context.requires_grad
         self._context = context
         self._batch = batch
         self._n_new = n_new
-        self._keeps_graph = keeps_graph
-        self._saes = SAERun(context, batch, n_new, keeps_graph)
+        self._allows_gradients = allows_gradients
+        self._saes = SAERun(context, batch, n_new, allows_gradients)
         self._captures: list[Capture] = []
         # Of the two captures that callbacks may have to take.
         self._cache_number: int | None = None
@@ -187,7 +187,7 @@ class JobBuilder:
 
     def needs_gradients(self) -> bool:
         """Whether anything is known to call for an autograd graph."""
-        if not self._keeps_graph:
+        if not self._allows_gradients:
             return False
         if self._backward or self.attaches_cache or self._saes.needs_gradients():
             return True
@@ -209,7 +209,7 @@ class JobBuilder:
             writes = differentiable_writes(
                 writes, self._first_hooks, self._backward, self._answers, self.attaches_cache
             )
-        elif self._keeps_graph and writes.callbacks:
+        elif self._allows_gradients and writes.callbacks:
             writes = watched_writes(writes, self._answers)
 
         captures = list(self._captures)

@@ -98,15 +98,17 @@ class OwnCapture:
     That serves what a backend cannot: tensors with an autograd graph, gradients, a mask's gaps, and sites in an SAE.
     """
 
-    def __init__(self, capture: Capture, batch: Batch, is_attached: bool = False, starts_graph: bool = False) -> None:
-        """With `is_attached`, the gradient passes through what is kept. With `starts_graph`, that always has one."""
+    def __init__(
+        self, capture: Capture, batch: Batch, is_attached: bool = False, starts_autograd: bool = False
+    ) -> None:
+        """With `is_attached`, the gradient passes through what is kept. With `starts_autograd`, that always has one."""
         self.sites = capture.model_sites()
         self._capture = capture
         self._selection = Selection.of(capture)
         self._device = torch.device(capture.device)
         self._batch = batch
         self._is_attached = is_attached
-        self._starts_graph = starts_graph
+        self._starts_autograd = starts_autograd
         self._kept: dict[str, Tensor] = {}
 
     def watch(self, site: str, spans: Spans, rows: Tensor) -> None:
@@ -118,7 +120,7 @@ class OwnCapture:
         if not (self._is_attached and rows.is_floating_point()):
             self._keep(site, rows.detach())
             return None
-        if self._starts_graph and not rows.requires_grad:
+        if self._starts_autograd and not rows.requires_grad:
             rows = rows.clone().requires_grad_()
         self._keep(site, rows)
         if site not in self._capture.sites:

@@ -124,7 +124,12 @@ class _Writer:
 
     @torch.enable_grad()
     def run(
-        self, writes: list[Write], on_gradient: list[GradientCallback], starts_graph: bool, spans: Spans, rows: Tensor
+        self,
+        writes: list[Write],
+        on_gradient: list[GradientCallback],
+        starts_autograd: bool,
+        spans: Spans,
+        rows: Tensor,
     ) -> Tensor | None:
         def forward(x: Tensor) -> Tensor:
             return run_writes(x, writes, self._tensors, lambda: self._tokens, partial(self._hook, spans))
@@ -134,7 +139,7 @@ class _Writer:
             return None if answer is rows else answer
         # The backend goes on to write to the memory of its rows, and autograd may keep what an edit reads.
         x = rows.to(self._device, copy=True)
-        if starts_graph and not x.requires_grad:
+        if starts_autograd and not x.requires_grad:
             x.requires_grad_()
         return with_backward_hooks(x, forward, on_gradient)
 

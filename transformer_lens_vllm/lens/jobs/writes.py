@@ -37,9 +37,9 @@ class Writes:
     """A job's writes by site, with the tensors and callbacks that they name."""
 
     def __init__(
-        self, batch: Batch, n_new: int, sites: dict[str, SiteInfo], device: torch.device, keeps_graph: bool
+        self, batch: Batch, n_new: int, sites: dict[str, SiteInfo], device: torch.device, allows_gradients: bool
     ) -> None:
-        """`n_new` is the most tokens that each prompt may generate. Without `keeps_graph`, answers are detached."""
+        """`n_new` is the most tokens that each prompt may generate. Without gradients, answers are detached."""
         self.at: dict[str, list[Write]] = {}
         self.tensors: list[torch.Tensor] = []
         self.callbacks: list[Callback] = []
@@ -47,12 +47,12 @@ class Writes:
         self._n_new = n_new
         self._sites = sites
         self.layouts = StepLayouts(batch, device)
-        self._keeps_graph = keeps_graph
+        self._allows_gradients = allows_gradients
         self._values: dict[tuple[object, ...], int] = {}
 
     def blank(self) -> "Writes":
         """For the same batch, with nothing in it."""
-        return Writes(self._batch, self._n_new, self._sites, self.layouts.device, self._keeps_graph)
+        return Writes(self._batch, self._n_new, self._sites, self.layouts.device, self._allows_gradients)
 
     def add(self, site: str, write: Write) -> None:
         self.at.setdefault(site, []).append(write)
@@ -68,7 +68,7 @@ class Writes:
         function = hook.function
         is_writable = self._sites[hook.site].writable
         if not isinstance(function, Edit | PerPrompt):
-            callback: HookCallback = PythonHook(hook, self.layouts, self._keeps_graph)
+            callback: HookCallback = PythonHook(hook, self.layouts, self._allows_gradients)
             if not is_writable:
                 callback = _read_only(callback, hook.site)
             self.add_callback_at(hook.site, callback)

@@ -30,13 +30,13 @@ from .training import refuse_unmet, unmet_steps
 class SAERun:
     """The part of a call that lies inside its SAEs. The job knows only of their callbacks."""
 
-    def __init__(self, context: BridgeContext, batch: Batch, n_new: int, keeps_graph: bool) -> None:
+    def __init__(self, context: BridgeContext, batch: Batch, n_new: int, allows_gradients: bool) -> None:
         self.saes: list[AttachedSAE] = []
         self._context = context
         self._batch = batch
         self._n_new = n_new
-        self._keeps_graph = keeps_graph
-        self._starts_graphs = keeps_graph and context.requires_grad
+        self._allows_gradients = allows_gradients
+        self._starts_autograd = allows_gradients and context.requires_grad
         self._captures: list[OwnCapture | StepCapture] = []
         self._backward: dict[str, list[GradientCallback]] = {}
         # What each transcoder has read, until it runs.
@@ -53,7 +53,7 @@ class SAERun:
         if self._n_new:
             own = StepCapture(capture, self._batch)
         elif is_cache:
-            own = OwnCapture(capture, self._batch, is_attached=self._starts_graphs)
+            own = OwnCapture(capture, self._batch, is_attached=self._starts_autograd)
         else:
             own = OwnCapture(capture, replace(self._batch, gapped_mask=None))
         self._captures.append(own)
@@ -111,7 +111,7 @@ class SAERun:
     @cached_property
     def _writes(self) -> Writes:
         sites = {site: info for sae in self.saes for site, info in sae.inner.items()}
-        return Writes(self._batch, self._n_new, sites, self._context.device(), self._keeps_graph)
+        return Writes(self._batch, self._n_new, sites, self._context.device(), self._allows_gradients)
 
     def _is_transcoder(self, sae: AttachedSAE) -> bool:
         return self._context.actual_site(sae.source) != self._context.actual_site(sae.site)
@@ -135,7 +135,7 @@ class SAERun:
         return [False] * len(tokens) if criteria is None else criteria(tokens, scores)
 
     def _read(self, sae: AttachedSAE, spans: Spans, rows: Tensor) -> None:
-        with torch.set_grad_enabled(self._keeps_graph):
+        with torch.set_grad_enabled(self._allows_gradients):
             self._inputs[sae] = rows.to(self._context.device(), copy=True)
 
     def _run(self, sae: AttachedSAE, steps: "count[int]", spans: Spans, rows: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ class SAERun:
             )
         device = next(sae.sae.parameters()).device
         visit = partial(self._visit, sae.site, layout, spans)
-        with torch.set_grad_enabled(self._keeps_graph):
+        with torch.set_grad_enabled(self._allows_gradients):
             given = [self._inputs.pop(sae), rows] if self._is_transcoder(sae) else [rows]
             padded = [layout.pad(sae.site, x.to(layouts.device).flatten(1)).to(device) for x in given]
             bypassed = self._bypassed(sae, step).to(device) if sae.excluded else None
@@ -174,9 +174,9 @@ class SAERun:
         if not (backward or captures or site in self._writes.at):
             return x
         # SAELens makes the error term with gradients off.
-        with torch.set_grad_enabled(self._keeps_graph):
+        with torch.set_grad_enabled(self._allows_gradients):
             rows = layout.unpad(site, x.to_dense().to(self._writes.layouts.device))
-            if self._starts_graphs and not rows.requires_grad:
+            if self._starts_autograd and not rows.requires_grad:
                 rows = rows.detach().requires_grad_().clone()
             rows = with_backward_hooks(rows, partial(self._write, site, spans), backward)
             for capture in captures:

@@ -1,4 +1,4 @@
-"""A rank's part of a graph whose hooks are in another process.
+"""A rank's part of an autograd graph whose hooks are in another process.
 
 The graph is cut at each hook. A backward pass runs on a thread of its own, and waits at each cut while the user's
 process takes the gradient through that hook. Between cuts the engine is free.
@@ -70,7 +70,7 @@ class _Cut(torch.autograd.Function):
         return ctx.passes[0].exchange(of_answer), of_link, None, None
 
 
-class SplitGraph:
+class RankAutograd:
     """One job's graph on one rank. It is kept until the client releases it."""
 
     def __init__(self, tp: TensorParallel) -> None:

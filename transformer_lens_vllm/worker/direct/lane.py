@@ -24,7 +24,7 @@ from ..rows import Rows, upload
 from ..step import AskUser, Lane
 from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
-from .autograd import SplitGraph
+from .autograd import RankAutograd
 from .install import install_substitutes
 from .step import DirectStep, EarlyExit
 from .substitutes import Substitutes
@@ -33,7 +33,7 @@ from .substitutes import Substitutes
 _VECTORS_PER_BLOCK = 20
 _SCORE_ROWS_PER_BLOCK = 3
 # Asking what is free takes longer than a small pass does.
-_SMALL_GRAPH_BYTES = 2**28
+_FEW_KEPT_BYTES = 2**28
 
 
 class DirectLane:
@@ -45,7 +45,7 @@ class DirectLane:
         self.support = substitutes.support
         # In the user's process a graph reaches the hooks by itself, and its backward pass must wait for any step.
         self.between_steps: Callable[[], AbstractContextManager[object]] | None = None
-        self.graphs: dict[int, SplitGraph] = {}
+        self.autograds: dict[int, RankAutograd] = {}
         self._model = model
         self._taps = taps
         self._tp = tp
@@ -64,8 +64,8 @@ class DirectLane:
         step = DirectStep(job_slice, self._tp, ask_user, partial(self._resumed, self._taps.weights.n_writes))
         self._fit_memory(step, job)
         if spec.gradients and self.between_steps is None:
-            step.graph = SplitGraph(self._tp)
-            self.graphs[job.plan.id] = step.graph
+            step.autograd = RankAutograd(self._tp)
+            self.autograds[job.plan.id] = step.autograd
         ids = _flattened(prompt.tokens for prompt in spec.prompts[own])
         positions = job_slice.tokens.positions
         if spec.position_ids is not None:
@@ -77,7 +77,7 @@ class DirectLane:
                 has_finished = True
         finally:
             step.scratch.clear()
-            step.graph = None
+            step.autograd = None
         if step.watch and step.watch.finding:
             raise NotImplementedError(step.watch.finding)
         return not has_finished
@@ -116,15 +116,15 @@ class DirectLane:
             block += _SCORE_ROWS_PER_BLOCK * n_heads * job.n_keys * torch.float32.itemsize * step.n_tokens
         stop = layers.stop if step.depth is None else min(layers.stop, step.depth)
         n_blocks = len(range(max(layers.start, spec.first_layer), stop))
-        graph = block * n_blocks if spec.gradients else 0
+        kept = block * n_blocks if spec.gradients else 0
         # Keys that later blocks read would be gone by the time that those run again.
-        if graph and not self._shares_keys:
-            is_short = graph > _SMALL_GRAPH_BYTES and graph > bytes_free(job.device) / 2
+        if kept and not self._shares_keys:
+            is_short = kept > _FEW_KEPT_BYTES and kept > bytes_free(job.device) / 2
             step.recomputes = self._tp.any(is_short) if spec.recompute is None else spec.recompute
         if step.recomputes:
-            graph = 3 * taps.d_model * taps.dtype.itemsize * step.n_tokens * n_blocks
+            kept = 3 * taps.d_model * taps.dtype.itemsize * step.n_tokens * n_blocks
         if job.device.type == "cpu":
-            require_memory(block + graph, job.device, f"A pass over {step.n_tokens} tokens", "")
+            require_memory(block + kept, job.device, f"A pass over {step.n_tokens} tokens", "")
 
     @contextmanager
     def _entered(self, step: DirectStep) -> Iterator[None]:

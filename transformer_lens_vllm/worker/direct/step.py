@@ -14,7 +14,7 @@ from ..grids import Grids
 from ..job_slice import JobSlice
 from ..step import AskUser, Step
 from ..tensor_parallel import TensorParallel
-from .autograd import SplitGraph
+from .autograd import RankAutograd
 from .kernel_watch import KernelWatch
 
 # A hook's answer with no graph (None if it had the values of its rows), and whether it had a graph.
@@ -45,7 +45,7 @@ class DirectStep(Step):
         self.memo = job_slice.memo
         self.recomputes = False
         # Where the hooks are in another process.
-        self.graph: SplitGraph | None = None
+        self.autograd: RankAutograd | None = None
         self.watch = KernelWatch() if plan.watches_kernels else None
         self._resume = resume
         # Those of the block that is running, if it may run again.
@@ -104,11 +104,11 @@ class DirectStep(Step):
         return answer
 
     def _answer(self, job_slice: JobSlice, callback: CallbackOp, rows: Tensor) -> Tensor | None:
-        if self.graph is None or not rows.is_floating_point():
+        if self.autograd is None or not rows.is_floating_point():
             return super().call_back(job_slice, callback, rows)
         answer = super().call_back(job_slice, callback, rows.detach())
         assert answer is not None
-        return self.graph.cut(rows, answer)
+        return self.autograd.cut(rows, answer)
 
     def _capture(self, job_slice: JobSlice, site: str, x: Tensor, in_step: bool) -> None:
         if self.watch:
@@ -120,7 +120,7 @@ class DirectStep(Step):
 def _repeated(recorded: _Answer, rows: Tensor) -> Tensor | None:
     if recorded is None:
         return None
-    answer, had_graph = recorded
+    answer, required_grad = recorded
     if answer is None:
         answer = rows.clone()
-    return answer.detach().requires_grad_(had_graph)
+    return answer.detach().requires_grad_(required_grad)

@@ -32,7 +32,7 @@ class Substitutes:
         wrap(owner, method, choose)
 
     def for_gradients(self, owner: object, method: str, substitute: Substitute) -> None:
-        """In direct passes that build a graph."""
+        """In direct passes with gradients."""
         taps = self._taps
 
         def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -39,7 +39,7 @@ def handlers_of(rank: Rank) -> Handlers:
         messages.CloseJob: rank.close,
         messages.SendGradient: rank.send_back,
         messages.TakeGradient: rank.gradient_reached,
-        messages.ReleaseAutogradGraph: rank.release_graph,
+        messages.ReleaseAutogradGraph: rank.release_autograd,
         messages.ReadShard: rank.weight,
         messages.WriteShard: rank.set_weight,
         messages.ResetWeights: rank.reset_weights,

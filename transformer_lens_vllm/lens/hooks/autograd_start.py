@@ -24,7 +24,7 @@ class _FirstActivation(Tensor):
 
 
 @contextmanager
-def starting_graph() -> Iterator[None]:
+def starting_autograd() -> Iterator[None]:
     """Around the forward hooks of the point at which a graph starts."""
     token = _is_at_start.set(True)
     try:
