@@ -55,7 +55,7 @@ from .lens.interface import structure
 from .lens.interface.module import FixedModule
 from .lens.interface.structure import Adapter
 from .lens.jobs.call import Call, awaitable
-from .lens.jobs.readouts import Readouts, bind_readouts, select_beside
+from .lens.jobs.readouts import Readouts, bind_readouts
 from .lens.loading import Checkpoint
 from .lens.recorder import Recorder, RecordRequest
 from .lens.saes import attaching
@@ -897,7 +897,7 @@ class VLLMBridge(FixedModule):
         """
         context = self._context
         bound = bind_readouts(context, readouts)
-        sites = select_beside(context, names_filter, bound)
+        sites = context.names.select_beside(bound, names_filter)
         request = RecordRequest(sites, pos_slice, context.device(device), bound)
         recorder = Recorder(request, context.recorders)
         context.recorders.append(recorder)

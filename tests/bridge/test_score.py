@@ -12,9 +12,9 @@ from transformer_lens_vllm import VLLMBridge, edits
 from transformer_lens_vllm.lens.text.completions import divided
 from transformer_lens_vllm.protocol import logits
 from transformer_lens_vllm.protocol.ops import Positions
-from transformer_lens_vllm.protocol.padding import Padding
 from transformer_lens_vllm.protocol.sites import LOGITS
 from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Prompt, Targets
+from transformer_lens_vllm.protocol.tokens import Padding
 from transformer_lens_vllm.protocol.validation import validate_job
 
 from ..support import D_VOCAB, assert_close, boot_oracle, random_tokens, random_vector, relative_error

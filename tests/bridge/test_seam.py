@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from transformer_lens_vllm import VLLMBridge
 from transformer_lens_vllm.protocol.ops import CallbackOp, EditOp, Positions
-from transformer_lens_vllm.protocol.padding import Padding
 from transformer_lens_vllm.protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, SamplerSpec
+from transformer_lens_vllm.protocol.tokens import Padding
 
 from ..public_api import public_api
 from ..support import D_VOCAB, ROOT, assert_close, random_tokens

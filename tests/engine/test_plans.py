@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from transformer_lens_vllm.engine.scheduling.lanes import Lanes
 from transformer_lens_vllm.protocol.model_info import DirectSupport, Limits
 from transformer_lens_vllm.protocol.ops import EditOp, Positions
-from transformer_lens_vllm.protocol.ranks import RankPlan
 from transformer_lens_vllm.protocol.sites import FINAL, LOGITS
-from transformer_lens_vllm.protocol.spec import Capture, GenerationSpec, SamplerSpec, Targets
+from transformer_lens_vllm.protocol.spec import Capture, GenerationSpec, RankPlan, SamplerSpec, Targets
 from transformer_lens_vllm.worker.job import RankJob
 
 from ..support.tap_programs import CPU, SITES, plan_of, spec_of

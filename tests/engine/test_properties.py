@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from transformer_lens_vllm import edits
 from transformer_lens_vllm.engine.scheduling.salts import cache_salts
-from transformer_lens_vllm.lens.text.batch import padding_of_mask
+from transformer_lens_vllm.lens.text.codec import padding_of_mask
 from transformer_lens_vllm.protocol.ops import EditOp, Positions
-from transformer_lens_vllm.protocol.padding import Padding
 from transformer_lens_vllm.protocol.spec import Capture
+from transformer_lens_vllm.protocol.tokens import Padding
 from transformer_lens_vllm.transport import wire
 from transformer_lens_vllm.transport.sockets import SocketChannel
 from transformer_lens_vllm.worker.job import RankJob

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from transformer_lens_vllm.protocol.ops import Bounds, Condition, EditOp, Positions
-from transformer_lens_vllm.protocol.padding import Padding
-from transformer_lens_vllm.protocol.ranks import RankPlan
-from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Prompt
+from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Prompt, RankPlan
+from transformer_lens_vllm.protocol.tokens import Padding
 from transformer_lens_vllm.worker.cuda_graphs.program import EDIT_CODES, SliceProgram, TapProgram, demand_of
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.job_slice import JobSlice, Span

@@ -1,5 +1,6 @@
-"""The two ways in which we alter vLLM's objects."""
+"""Altering other libraries' objects and settings, for good or for a while."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,3 +25,17 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, original)
         else:
             delattr(owner, name)
+
+
+@contextmanager
+def ieee_float32() -> Iterator[None]:
+    """Triton multiplies float32 as TF32 unless told otherwise, which would cost float32 attention three digits."""
+    name = "TRITON_F32_DEFAULT"
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = "ieee"
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)

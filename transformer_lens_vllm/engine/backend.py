@@ -1,22 +1,26 @@
-"""The `Backend` that runs jobs on a vLLM engine of this process."""
+"""The `Backend` that runs jobs on a vLLM engine of this process, and the handles that make their results."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from einops import rearrange
 from jaxtyping import Shaped
 from msgspec.structs import replace
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from .._utils.checks import check_int
-from ..protocol.backend import Callback, StepCounts, TokenizerFiles, Usage, WeightUpdate
-from ..protocol.logits import Unembedding
+from ..protocol.backend import Callback, JobResult, StepCounts, TokenEvent, TokenizerFiles, Usage, WeightUpdate
+from ..protocol.logits import Unembedding, capture_result
 from ..protocol.model_info import READOUT_BYTES
+from ..protocol.sites import FINAL, LOGITS, has_key_axis, pad_value
 from ..protocol.spec import JobSpec
+from ..protocol.tokens import Padding
 from ..protocol.validation import validate_job
 from ..vllm_compat.names import VllmConfig
 from .boot.describe import hugging_face_config
@@ -26,13 +30,173 @@ from .boot.options import device_type
 from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer, tokenizer_files
 from .engine import Engine
 from .generation.decoding import Decoding, with_decoding
-from .handle import GenerationHandle, LocalHandle
 from .job import Job
 from .lora import LoraRegistry
 from .lora_digest import lora_digest
+from .memory.buffers import OWN_PAGES_BYTES, plain_copy
 from .readouts import ReadoutUpload
 from .scheduling.request import requests_of
 from .weights import EngineWeights
+
+_NO_EVENTS = "Only a generation that streams has events."
+
+
+class LocalHandle:
+    """The `JobHandle` of a job on the local engine. Its tensors are the very buffers that the ranks wrote to."""
+
+    def __init__(self, spec: JobSpec, job: Job, unembedding: Unembedding) -> None:
+        self._spec = spec
+        self._job = job
+        self._unembedding = unembedding
+
+    def result(self, on_progress: Callable[[int], None] | None = None) -> JobResult:
+        self._job.wait(on_progress)
+        return self._assemble()
+
+    def __await__(self) -> Generator[Any, None, JobResult]:
+        yield from self._job.finished().__await__()
+        return self._assemble()
+
+    def events(self) -> AsyncIterator[TokenEvent]:
+        raise ValueError(_NO_EVENTS)
+
+    def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
+        raise ValueError(_NO_EVENTS)
+
+    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
+        raise ValueError(_NO_EVENTS)
+
+    def cancel(self) -> None:
+        self._job.cancel()
+
+    def discard(self) -> None:
+        self.cancel()
+        outputs = self._job.outputs
+
+        def release(_: object) -> None:
+            for output in outputs:
+                output.buffers = {}
+
+        self._job.done.add_done_callback(release)
+
+    @property
+    def done(self) -> Future[None]:
+        """Set once the engine has let go of the job."""
+        return self._job.done
+
+    @property
+    def n_finished(self) -> int:
+        return self._job.n_finished
+
+    def _assemble(self) -> JobResult:
+        return JobResult([self._tensors(number, each.padding) for number, each in enumerate(self._spec.captures)], [])
+
+    def _tensors(self, number: int, filled: Padding | None, n_keys: int | None = None) -> dict[str, Tensor]:
+        """A capture's result. `filled` is as much of its padding as the job reached."""
+        capture = self._spec.captures[number]
+        buffers = self._take_buffers(number)
+        real = None if filled is None or filled.is_full else filled.mask()
+        pads = None if real is None else (~real).nonzero(as_tuple=True)
+
+        def finish(site: str, x: Tensor) -> Tensor:
+            if pads is not None:
+                x[pads] = pad_value(site)
+            return rearrange(x, "batch query head key -> batch head query key") if has_key_axis(site) else x
+
+        def shaped(site: str, x: Tensor) -> Tensor:
+            if capture.padding is None or filled is None:
+                return x
+            x = x.view(len(filled.lengths), capture.padding.width, *x.shape[1:])
+            if filled.width < capture.padding.width or (n_keys and has_key_axis(site) and n_keys < x.shape[-1]):
+                # A copy, so that the room that was kept for tokens never made is let go.
+                x = x[:, : filled.width, ..., : n_keys if has_key_axis(site) else None].clone()
+            return finish(site, x)
+
+        tensors = {site: shaped(site, x) for site, x in buffers.items()}
+        tokens = None
+        if filled is not None and capture.reduction == "loss":
+            tokens = filled.pad([prompt.tokens for prompt in self._spec.prompts], 0)
+        return capture_result(capture, tensors, self._unembedding, real, tokens)
+
+    def _take_buffers(self, number: int) -> dict[str, Tensor]:
+        output = self._job.outputs[number]
+        buffers = output.buffers
+        output.buffers = {}
+        # Shared pages hold a file descriptor, too scarce a thing to spend on each small cache.
+        unshares = self._job.shared and output.device.type == "cpu"
+        return {
+            site: plain_copy(x) if unshares and x.nbytes < OWN_PAGES_BYTES else x.to(output.device)
+            for site, x in buffers.items()
+        }
+
+
+class GenerationHandle(LocalHandle):
+    """The handle of a job that generates, whose captures end where its sequences do."""
+
+    def __init__(self, spec: JobSpec, job: Job, unembedding: Unembedding, decoding: Decoding) -> None:
+        super().__init__(spec, job, unembedding)
+        self._decoding = decoding
+
+    async def events(self) -> AsyncIterator[TokenEvent]:
+        async for prompt, indices in self._decoding.ready.until(self._job.done):
+            for index in indices:
+                yield self._event(prompt, index)
+
+    async def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
+        """One prompt's events as the engine hands them over: one at a time, unless many jobs stream."""
+        async for prompt, indices in self._decoding.ready.until(self._job.done):
+            yield [self._event(prompt, index) for index in indices]
+
+    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
+        capture = self._spec.captures[number]
+        buffers = self._job.outputs[number].buffers
+        first = self._job.plan.first_rows[number][prompt] - capture.positions[prompt].start
+        rows = {name: x[first + start : first + stop] for name, x in buffers.items()}
+        if capture.readout:
+            return rows
+        if LOGITS in capture.sites:
+            rows[LOGITS] = self._unembedding.uncapped(rows[FINAL], capture.logit_tokens)
+        column = self._spec.padding.columns[prompt]
+        return {
+            site: rows[site][..., column : column + stop] if has_key_axis(site) else rows[site]
+            for site in capture.sites
+        }
+
+    def _event(self, prompt: int, index: int) -> TokenEvent:
+        request = self._job.requests[prompt]
+        readouts = {}
+        activations: dict[str, Tensor] = {}
+        position = len(request.prompt.tokens) + index
+        for number, capture in enumerate(self._spec.captures):
+            if capture.streamed:
+                rows = self.rows(number, prompt, position, position + 1)
+                own = {name: x[0].to(capture.device, copy=True) for name, x in rows.items()}
+                if capture.readout:
+                    readouts[number] = own
+                else:
+                    activations |= own
+        is_last = request.ended and index == len(request.generated) - 1
+        reason = request.stop_reason if is_last else None
+        event = TokenEvent(prompt, position, request.generated[index], is_last, activations, readouts, reason)
+        event.logprobs = request.logprobs[index] if request.logprobs else None
+        event.prompt_logprobs = None if index else request.prompt_logprobs or None
+        return event
+
+    def _assemble(self) -> JobResult:
+        generated = [request.generated for request in self._job.requests]
+        whole = self._spec.padding.grown(list(map(len, generated)))
+        n_run = [length - (not self._decoding.runs_last_token) for length in whole.lengths]
+        captures = []
+        for number, capture in enumerate(self._spec.captures):
+            assert capture.padding is not None
+            counts = [len(each.within(0, stop)[0]) for each, stop in zip(capture.positions, n_run, strict=True)]
+            filled = Padding([0] * len(counts), capture.padding.columns, 0).grown(counts)
+            captures.append(self._tensors(number, filled, whole.width))
+        result = JobResult(captures, generated, [each.stop_reason or "length" for each in self._job.requests])
+        for request, tokens in zip(self._job.requests, generated, strict=True):
+            result.logprobs.append(request.logprobs[: len(tokens)])
+            result.prompt_logprobs.append(request.prompt_logprobs)
+        return result
 
 
 class LocalBackend:
@@ -103,7 +267,8 @@ class LocalBackend:
             job = Job(with_decoding(spec, callbacks), self.info, callbacks, loras)
             decoding = Decoding(job, self, unembedding, runtime.loop)
             handle = GenerationHandle(spec, job, unembedding, decoding)
-        job.readouts = ReadoutUpload(job.plan, self.info, spec.centre_logits, self._weights.for_logit_lens)
+        if any(capture.readout for capture in spec.captures):
+            job.readouts = ReadoutUpload(job.plan, self.info, spec.centre_logits, self._weights.for_logit_lens)
         self.engine.submit(job, blocking)
         return handle
 

@@ -21,7 +21,8 @@ from .._utils.memory import return_free_memory
 from ..protocol.backend import CLOSED, IN_HOOK, EngineDeadError, StepCounts
 from ..protocol.model_info import ModelInfo
 from ..protocol.overlay import Overlay, load_overlay
-from ..protocol.ranks import RankPlan, RankReport
+from ..protocol.ranks import RankReport
+from ..protocol.spec import RankPlan
 from ..transport.messages import CountSteps
 from ..transport.rank_messages import DescribeRank, ForgetPages, ReleaseAutogradGraph, SendGradient, TakeGradient
 from ..vllm_compat.engine.core import Core
@@ -37,8 +38,7 @@ from .errors import boot_error, summary, trace_of
 from .job import Job, engines_in_user_code
 from .memory.buffers import Allocator
 from .ranks import connect
-from .scheduling.direct import DirectRun
-from .scheduling.lanes import Lanes
+from .scheduling.lanes import DirectRun, Lanes
 from .scheduling.loop import Loop, RankTask
 
 _FORKED = (

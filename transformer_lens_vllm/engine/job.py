@@ -15,13 +15,12 @@ import torch
 from .._utils.pages import SharedTensor
 from ..protocol.backend import Callback, Spans
 from ..protocol.model_info import ModelInfo
-from ..protocol.ranks import RankPlan
 from ..protocol.sites import SAMPLER
-from ..protocol.spec import JobSpec
+from ..protocol.spec import JobSpec, RankPlan
 from ..vllm_compat.names import LoRARequest
 from .ranks import Link
 from .readouts import ReadoutUpload
-from .scheduling.direct import DirectRun
+from .scheduling.lanes import DirectRun
 from .scheduling.request import Request, requests_of
 
 # What `on_token` is given where the logits left nothing to sample.

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ..protocol.model_info import ModelInfo
-from ..protocol.ranks import RankPlan
 from ..protocol.readouts import OutputHead, ReadoutWeights
+from ..protocol.spec import RankPlan
 from ..transport.rank_messages import AddReadout, MakeRoomForReadouts
 
 if TYPE_CHECKING:

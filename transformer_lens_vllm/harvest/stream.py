@@ -11,11 +11,10 @@ from ..edits import PerPrompt
 from ..lens.calls.forward import ForwardPass
 from ..lens.calls.prefetch import prefetch
 from ..lens.context import BridgeContext, Device
-from ..lens.hooks.names import NamesFilter
+from ..lens.hooks.names import NamesFilter, is_sae_hook
 from ..lens.hooks.registry import AttachedHook
 from ..lens.jobs.call import Call
-from ..lens.jobs.readouts import BoundReadout, Readouts, bind_readouts, select_beside
-from ..lens.saes.names import is_sae_hook
+from ..lens.jobs.readouts import BoundReadout, Readouts, bind_readouts
 from ..protocol.backend import JobResult
 from ..protocol.ops import Positions
 from ..protocol.readouts import ReadoutOp
@@ -59,7 +58,7 @@ class ActivationStream:
         self.differs_from_0_2 = not as_in_0_2 and _may_differ(
             self.readouts, bind_readouts(self.context, readouts, True)
         )
-        self.sites = select_beside(self.context, names_filter, self.readouts)
+        self.sites = self.context.names.select_beside(self.readouts, names_filter)
         # Of every tensor of a batch, the readouts' too.
         self.hooks = {name: self._describe(name, site) for name, site in self.sites.items()}
         for readout in self.readouts:

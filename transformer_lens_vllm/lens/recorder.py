@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from transformer_lens.utilities import SliceInput
 
-from ..protocol.padding import Padding
 from ..protocol.sites import has_key_axis
+from ..protocol.tokens import Padding
 
 
 @dataclass(frozen=True)

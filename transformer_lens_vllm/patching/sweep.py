@@ -22,11 +22,11 @@ from ..lens.jobs.builder import JobBuilder
 from ..lens.jobs.call import Call
 from ..lens.jobs.captures import Selection
 from ..lens.jobs.writes import Patch
-from ..lens.text.batch import Batch
+from ..lens.text.codec import Batch
 from ..protocol.ops import EditOp, Positions
-from ..protocol.padding import Padding
 from ..protocol.sites import FINAL, LOGITS, has_key_axis
 from ..protocol.spec import Capture
+from ..protocol.tokens import Padding
 
 # The logits of several cells come from one product, up to this size. One cell's may be larger.
 LOGIT_BYTES = 256 * 2**20

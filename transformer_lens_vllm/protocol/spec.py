@@ -1,18 +1,19 @@
-"""One call as plain data."""
+"""One call as plain data: its spec, and the plan in which the ranks get that."""
 
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Float
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from .model_info import ModelInfo
 from .ops import UNBOUNDED, CallbackOp, Positions, Write, lengths_of
-from .padding import Padding
 from .readouts import ReadoutOp
-from .sites import FINAL, LOGITS, SAMPLER, has_key_axis
+from .sites import FINAL, LOGITS, SAMPLER, depth_of, has_key_axis
+from .tokens import Padding
 
 # Model Runner V2 keeps these in tables of a fixed width, and dies of a longer list.
 MOST_LISTED = {"allowed_token_ids": 1024, "logit_bias": 1024, "stop_tokens": 128}
@@ -251,3 +252,63 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         if self.hooked_sites() or any(map(has_key_axis, self.sites())):
             return [0] * len(self.padding.lengths)
         return self.first_captured()
+
+
+class RankPlan(Struct, kw_only=True):
+    """A job's spec, with what the engine has decided for it. vLLM's requests carry only its id and a prompt's index."""
+
+    spec: JobSpec
+    # For each capture, the row of its buffers at which each prompt starts.
+    first_rows: list[list[int]]
+    id: int = 0
+    # Blocks from this one on need not run.
+    depth: int | None = None
+    is_direct: bool = False
+    # In the direct lane, vLLM's id of each prompt's adapter, or 0.
+    lora_ids: list[int] = []
+    # Whether a rank may record a CUDA graph for it, during which nobody in its process may wait for the whole device.
+    may_record: bool = False
+    # For the boot check: whether to take no CUDA graph, and whether to look for kernels that have no backward.
+    eager: bool = False
+    watches_kernels: bool = False
+
+    @classmethod
+    def of(cls, spec: JobSpec, n_layers: int, is_direct: bool = False) -> Self:
+        return cls(
+            spec=_for_ranks(spec, is_direct),
+            first_rows=[capture.first_rows() for capture in spec.captures],
+            depth=_depth(spec, n_layers),
+            is_direct=is_direct,
+        )
+
+
+def _for_ranks(spec: JobSpec, is_direct: bool) -> JobSpec:
+    """Without what the engine alone reads, since it may travel to every rank."""
+    captures = [Capture(each.model_sites(), each.positions, None, readout=each.readout) for each in spec.captures]
+    generation = None
+    if spec.generation:
+        generation = GenerationSpec(max_new_tokens=spec.n_new, sampler=SamplerSpec(), seeds=[])
+    return replace(
+        spec,
+        # The scheduler brings the tokens of its jobs.
+        prompts=spec.prompts if is_direct else [],
+        # These go beside the plan, which a rank's last step still holds when the job is closed.
+        tensors=[],
+        captures=captures,
+        generation=generation,
+        loras={},
+        centre_logits=False,
+        early_exit=False,
+    )
+
+
+def _depth(spec: JobSpec, n_layers: int) -> int | None:
+    if spec.generation or not spec.early_exit:
+        return None
+    deepest = 0
+    for site in spec.hooked_sites() | spec.captured_sites():
+        depth = depth_of(site, n_layers)
+        if depth is None:
+            return None
+        deepest = max(deepest, depth)
+    return deepest

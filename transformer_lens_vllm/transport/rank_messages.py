@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from .._utils.pages import SharedHandle
-from ..protocol.ranks import AuditReport, RankPlan, RankReport
+from ..protocol.ranks import AuditReport, RankReport
+from ..protocol.spec import RankPlan
 from .messages import Request
 
 # At boot.

@@ -10,9 +10,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ..vllm_compat.worker.modules import AttentionCore
-from .grids import Grids
 from .job_slice import JobSlice
-from .rows import Rows, upload
+from .rows import Grids, Rows, upload
 
 ByColumn = Float[Tensor, "slot column kv_head d_head"]
 Scores = Float[Tensor, "token head column"]

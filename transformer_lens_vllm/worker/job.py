@@ -9,9 +9,9 @@ import torch
 from msgspec.structs import replace
 
 from ..protocol.ops import UNBOUNDED, CallbackOp, EditOp
-from ..protocol.ranks import RankPlan
 from ..protocol.readouts import read
 from ..protocol.sites import SAMPLER, has_key_axis, split_site
+from ..protocol.spec import RankPlan
 from ..protocol.tokens import Ranges, SpanTable
 from .rows import Rows, upload
 from .transfer.sink import BufferSink, Sink

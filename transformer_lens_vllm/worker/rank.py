@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from ..protocol.backend import StepCounts
-from ..protocol.ranks import AuditReport, RankPlan, RankReport
+from ..protocol.ranks import AuditReport, RankReport
 from ..protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, all_sites, split_site
+from ..protocol.spec import RankPlan
 from ..transport.wire import PAGE_BYTES
 from ..vllm_compat.names import VllmConfig, get_pp_group
 from ..vllm_compat.worker.cuda_graphs import GraphMemory, graph_rows, records_prompts

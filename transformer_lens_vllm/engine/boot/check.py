@@ -10,10 +10,10 @@ from ...protocol.backend import EngineDeadError
 from ...protocol.model_info import ModelInfo
 from ...protocol.ops import CallbackOp, Positions
 from ...protocol.overlay import OverlayError
-from ...protocol.padding import Padding
 from ...protocol.ranks import RankReport
 from ...protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, is_hook, is_module_hook, split_site
 from ...protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, SamplerSpec
+from ...protocol.tokens import Padding
 from ...transport.rank_messages import BeginAudit, EndAudit
 from ..job import Job
 from ..ranks import Link

@@ -17,7 +17,7 @@ from ...vllm_compat.engine.sampling import RequestStep, has_broken_grammar, keep
 from ..job import NO_TOKEN, Job
 from ..ranks import Link, LocalRank
 from .admission import Admission
-from .direct import PassError
+from .lanes import PassError
 from .salts import cache_salts
 
 # Streams are read in this interpreter, and to serve more of them after each step would hold up the next.

@@ -19,10 +19,9 @@ from ...protocol.backend import JobResult
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
 from ..context import BridgeContext, Device
-from ..hooks.activations import Activations
 from ..hooks.backward import GradientCallback, run_backward_hook, with_backward_hooks
 from ..hooks.frozen import EditCopier
-from ..hooks.names import GRADIENT, NamesFilter
+from ..hooks.names import GRADIENT, Activations, NamesFilter
 from ..hooks.padded_rows import PaddedRows
 from ..hooks.python_hooks import run_hook
 from ..hooks.registry import AttachedHook, HookList
@@ -30,9 +29,9 @@ from ..jobs.builder import JobBuilder, Lora, refuse_others
 from ..jobs.call import Call
 from ..jobs.captures import NamedCapture, OwnCapture, Selection
 from ..jobs.extent import Extent, position_rows
-from ..jobs.readouts import Readouts, bind_readouts, select_beside
+from ..jobs.readouts import Readouts, bind_readouts
 from ..saes.attached import AttachedSAE
-from ..text.batch import Batch
+from ..text.codec import Batch
 
 # The logits, the loss, both or nothing; with `stop_at_layer`, the residual stream.
 ModelOutput = Float[Tensor, "..."] | tuple[Float[Tensor, "batch pos d_vocab"], Float[Tensor, "..."]] | None
@@ -121,7 +120,9 @@ class ForwardPass:
         self._hooks = [hook for hook in hooks if hook.site != LOGITS]
         self._logit_hooks = [hook for hook in hooks if hook.site == LOGITS]
         self._backward_hooks = self._reached(backward_hooks or [])
-        self._readouts = bind_readouts(context, cache.readouts) if cache else []
+        self._readouts = []
+        if cache and cache.readouts is not None:
+            self._readouts = bind_readouts(context, cache.readouts)
         self._cached_sites = self._select(cache.names_filter, cache.incl_bwd) if cache else {}
         self._check_combination(positions)
         self._chosen = Selection.whole(batch.padding) if positions is None else Selection.per_prompt(batch, positions)
@@ -152,8 +153,10 @@ class ForwardPass:
         builder.add_recorders(with_logits=not self._logit_hooks)
         # The logits are made after the job, and their hooks run then.
         self._backward_at_logits = backward.pop(LOGITS, [])
-        copier = EditCopier(self._allows_gradients)
-        inputs = {site: copier.hook(edit) for site, edit in self._extent.edits(self._context, self._batch).items()}
+        inputs = self._extent.edits(self._context, self._batch)
+        if inputs:
+            copier = EditCopier(self._allows_gradients)
+            inputs = {site: copier.hook(edit) for site, edit in inputs.items()}
         builder.add_writes(self._hooks, self._lora, inputs=inputs, backward=backward)
 
     def finish(self, result: JobResult) -> ModelOutput | tuple[ModelOutput, ActivationCache]:
@@ -242,7 +245,10 @@ class ForwardPass:
             if not self._loss_per_token:
                 value = value.sum() / int(counted.sum())
             return value, None
-        value = with_backward_hooks(value, self._run_logit_hooks, self._backward_at_logits)
+        if self._logit_hooks or self._backward_at_logits:
+            value = with_backward_hooks(value, self._run_logit_hooks, self._backward_at_logits)
+        if not self._allows_gradients:
+            value = value.detach()
         logits = self._context.unembedding.apply_output_logits_transform(value)
         if self._return_type is None:
             return None, value
@@ -259,7 +265,7 @@ class ForwardPass:
     def _run_logit_hooks(self, logits: Tensor) -> Tensor:
         for hook in self._logit_hooks:
             logits = run_hook(hook, logits.clone() if logits.requires_grad else logits)
-        return logits if self._allows_gradients else logits.detach()
+        return logits
 
     def _cached_tensors(self, cached: NamedCapture, result: JobResult, logits: Tensor | None) -> dict[str, Tensor]:
         selection = Selection.of(cached.capture)
@@ -290,7 +296,7 @@ class ForwardPass:
 
     def _select(self, names_filter: NamesFilter, with_gradients: bool) -> dict[str, str]:
         # A module's own input has the value of an earlier hook, and a gradient that no other hook has.
-        sites = select_beside(self._context, names_filter, self._readouts, every_point=with_gradients)
+        sites = self._context.names.select_beside(self._readouts, names_filter, every_point=with_gradients)
         if not sites or (not self._extent.inputs and self._extent.stop is None):
             return sites
         reasons = {name: self._extent.why_not_reached(site) for name, site in sites.items()}

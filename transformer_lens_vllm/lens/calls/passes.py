@@ -12,9 +12,8 @@ from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 from ..context import BridgeContext, Device
 from ..hooks.names import NamesFilter
 from ..jobs.call import Call
-from ..jobs.extent import Extent
+from ..jobs.extent import Extent, ScoreMask
 from ..jobs.readouts import Readouts
-from ..jobs.score_mask import ScoreMask
 from ..text.prompts import Prompts, TemplateKwargs
 from .forward import CacheOptions, ForwardPass, ModelOutput
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...protocol.backend import JobResult
 from ...protocol.ops import EditOp, Positions
-from ...protocol.padding import Padding
 from ...protocol.sites import LOGITS, has_key_axis
 from ...protocol.spec import Capture, Targets
+from ...protocol.tokens import Padding
 from ..context import BridgeContext
 from ..hooks.registry import HookList
 from ..jobs.builder import Lora

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ...protocol.backend import StopCallback
-from ..text.batch import Batch
+from ..text.codec import Batch
 
 LogitsProcessor = Callable[[list[int], torch.Tensor], torch.Tensor]
 LogitsProcessors = Sequence[LogitsProcessor] | Sequence[Sequence[LogitsProcessor] | None] | None

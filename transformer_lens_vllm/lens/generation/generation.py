@@ -16,9 +16,9 @@ from ..._utils.detokenizer import Detokenizer, added_text
 from ...edits.kinds import is_plain
 from ...protocol.backend import JobResult, StopReason
 from ...protocol.ops import choosing_positions
-from ...protocol.padding import Padding
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, StopRule
+from ...protocol.tokens import Padding
 from ...readouts import Threshold
 from ..context import BridgeContext, Device
 from ..hooks.names import NamesFilter
@@ -26,8 +26,8 @@ from ..hooks.registry import AttachedHook, HookList
 from ..jobs.builder import JobBuilder, Lora, refuse_others
 from ..jobs.call import Call
 from ..jobs.captures import NamedCapture, Selection
-from ..jobs.readouts import BoundReadout, Readouts, bind_readouts, select_beside
-from ..text.batch import Batch
+from ..jobs.readouts import BoundReadout, Readouts, bind_readouts
+from ..text.codec import Batch
 from ..text.prompts import Prompts, TemplateKwargs
 from .callbacks import LogitsProcessors, StoppingCriteria, processors_by_row, run_processors, stop_callback
 from .logprobs import TokenLogprobs
@@ -138,7 +138,7 @@ class Generation:
         if options.return_cache:
             readouts = bind_readouts(context, options.readouts)
             like = whole.capture(context.device(options.device), streamed=streams)
-            sites = select_beside(context, options.names_filter, readouts)
+            sites = context.names.select_beside(readouts, options.names_filter)
             self._cached = builder.add_named(sites, readouts, like, is_cache=True)
         builder.add_recorders(whole)
         self._spec = GenerationSpec(

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...protocol.backend import Logprobs
-from ...protocol.padding import Padding
+from ...protocol.tokens import Padding
 
 
 @dataclass(frozen=True)

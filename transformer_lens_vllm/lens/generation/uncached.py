@@ -9,7 +9,7 @@ from ..._utils.detokenizer import StopStrings
 from ...edits.kinds import Edit, is_plain
 from ...protocol.backend import JobResult
 from ..jobs.builder import JobBuilder
-from ..text.batch import Batch
+from ..text.codec import Batch
 from .generation import Generation, GenerationOutput
 
 # They follow a sequence from step to step inside one job.

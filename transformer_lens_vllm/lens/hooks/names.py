@@ -1,6 +1,8 @@
-"""From the names that users write to sites."""
+"""From the names that users write to sites, and caches that answer to each name of a hook."""
 
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any
 
 from transformer_lens.config import TransformerBridgeConfig
 
@@ -18,7 +20,26 @@ from ...protocol.sites import (
     split_site,
 )
 from ..interface.refusals import HOOKS
-from ..saes.names import ERROR, is_sae_hook, site_named
+
+SAE_PREFIX = "hook_sae_"
+SAE_ERROR = "hook_sae_error"
+
+
+def is_sae_hook(name: str) -> bool:
+    return f".{SAE_PREFIX}" in name
+
+
+def site_named(name: str, aliases: Mapping[str, str]) -> str:
+    """What either spelling of a model's hook, or of an SAE's, stands for."""
+    base, mark, leaf = name.partition(f".{SAE_PREFIX}")
+    return aliases.get(base, base) + mark + leaf
+
+
+def bridge_spelling(name: str, names_of_site: list[str]) -> str:
+    """Of one site's names, that which TransformerBridge resolves this one to."""
+    has_alias = name == names_of_site[0] and len(names_of_site) > 1 and not name.endswith((".hook_in", ".hook_out"))
+    return names_of_site[1] if has_alias else name
+
 
 NamesFilter = str | Iterable[str] | Callable[[str], bool] | None
 # What follows a hook's name in a cache, for its gradient.
@@ -76,6 +97,12 @@ class HookNames:
         if not names:
             raise HookNameError("The list of hook names is empty. Name at least one, or pass None for all.")
         return {name: self.site_of(name) for name in names}
+
+    def select_beside(self, readouts: Sized, names_filter: NamesFilter, every_point: bool = False) -> dict[str, str]:
+        """The hooks that are kept beside these readouts: with no filter, none."""
+        if readouts and names_filter is None:
+            return {}
+        return self.select(names_filter, every_point)
 
     def site_of(self, name: str) -> str:
         if not isinstance(name, str):
@@ -136,7 +163,7 @@ class HookNames:
 
     def _explain(self, name: str) -> str:
         if is_sae_hook(name):
-            remedy = "with use_error_term=True" if name.endswith(ERROR) else "first"
+            remedy = "with use_error_term=True" if name.endswith(SAE_ERROR) else "first"
             hint = nearest(name, [each for names in self.of_sae_site().values() for each in names])
             return f"No attached SAE has the hook {name!r}. Attach one {remedy}. {hint}"
         info = self._info
@@ -157,3 +184,36 @@ def _spells_out(names_filter: Callable[[str], bool], name: str) -> bool:
     """Whether it asks for this very hook, and not for all of a module's or for every `hook_in`."""
     *path, module, leaf = name.split(".")
     return not any(names_filter(".".join([*path, *end])) for end in (("other", leaf), (module, "hook_other")))
+
+
+class Activations(dict[str, Any]):
+    """A cache's entries. Looking one up under another name of the same site finds it too."""
+
+    def __init__(self, entries: Any = (), spellings: dict[str, list[str]] | None = None) -> None:
+        """`spellings` has, for each name of a hook, all the names of its site."""
+        super().__init__(entries)
+        self.spellings = spellings or {}
+
+    def __reduce__(self) -> Any:
+        # Saved as a type that `torch.load` accepts by default, and that needs none of this package.
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or self._stored_name(name) is not None
+
+    def __missing__(self, name: str) -> Any:
+        stored = self._stored_name(name)
+        if stored is not None:
+            return self[stored]
+        hint = "To keep it, name it in the filter." if name in self.spellings else nearest(str(name), self)
+        raise HookNameError(f"{name!r} is not in this cache. {hint}")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _stored_name(self, name: object) -> str | None:
+        if not isinstance(name, str):
+            return None
+        base = name.removesuffix(GRADIENT).partition(f".{SAE_PREFIX}")[0]
+        others = (spelling + name.removeprefix(base) for spelling in self.spellings.get(base, ()))
+        return next(filter(super().__contains__, others), None)

@@ -8,7 +8,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from ...protocol.sites import has_key_axis, pad_value
-from ..text.batch import Batch
+from ..text.codec import Batch
 
 
 class PaddedRows:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...protocol.backend import Spans
 from ...protocol.sites import has_key_axis
-from ..text.batch import Batch
+from ..text.codec import Batch
 from .autograd_start import as_shown
 from .padded_rows import PaddedRows
 from .registry import AttachedHook

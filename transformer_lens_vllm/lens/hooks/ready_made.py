@@ -7,8 +7,7 @@ from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
 from ...edits import Edit, PerPrompt
-from .activations import Activations
-from .names import GRADIENT, HookNames, NamesFilter
+from .names import GRADIENT, Activations, HookNames, NamesFilter
 from .python_hooks import untupled
 from .registry import HookFunction, HookList
 

@@ -10,10 +10,9 @@ from typing import Any, Literal, Self
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
-from ..saes.names import site_named
 from ..saes.registry import SAERegistry
 from .frozen import EditCopier
-from .names import HookNames
+from .names import HookNames, site_named
 from .points import LOCK, BridgeHookPoint, Direction, Scopes, refuse_other_threads_block
 
 HookFunction = Callable[..., Any]
@@ -127,8 +126,10 @@ class HookRegistry:
 
     def snapshot(self, extra: HookList = (), allows_gradients: bool = False) -> list[AttachedHook]:
         """The attached hooks, in the order in which they run at each site, and then a call's own. Edits are copies."""
-        copier = EditCopier(allows_gradients)
         hooks = self._attached() + self.resolve(extra)
+        if not hooks:
+            return []
+        copier = EditCopier(allows_gradients)
         return [replace(hook, function=copier.hook(hook.function)) for hook in hooks]
 
     def backward_hooks(self, extra: HookList = ()) -> list[AttachedHook]:

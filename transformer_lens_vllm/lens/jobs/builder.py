@@ -15,19 +15,19 @@ from ...edits.positions import pick
 from ...protocol.backend import JobResult
 from ...protocol.logits import Unembedding
 from ...protocol.ops import Positions
-from ...protocol.padding import Padding
 from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, StopRule
+from ...protocol.tokens import Padding
 from ..adapters import AdaptedCache, Lora, location_of
 from ..context import BridgeContext
-from ..hooks.activations import Activations
 from ..hooks.backward import GradientCallback
+from ..hooks.names import Activations, is_sae_hook
 from ..hooks.registry import AttachedHook
 from ..recorder import Recorder
-from ..saes.names import is_sae_hook
+from ..saes.attached import AttachedSAE
 from ..saes.run import SAERun
-from ..text.batch import Batch
+from ..text.codec import Batch
 from .call import Call
 from .captures import NamedCapture, OwnCapture, Selection
 from .gradients import Answers, differentiable_writes, watched_writes
@@ -70,7 +70,8 @@ class JobBuilder:
         self._batch = batch
         self._n_new = n_new
         self._allows_gradients = allows_gradients
-        self._saes = SAERun(context, batch, n_new, allows_gradients)
+        # Made when an SAE, or a site inside one, is first met.
+        self._saes: SAERun | None = None
         self._captures: list[Capture] = []
         # Of the two captures that callbacks may have to take.
         self._cache_number: int | None = None
@@ -112,7 +113,8 @@ class JobBuilder:
         """
         actual = self.actual_sites(sites)
         wanted = [site for site in dict.fromkeys(actual.values()) if with_logits or site != LOGITS]
-        of_saes = self._saes.capture(list(filter(is_sae_hook, wanted)), like, is_cache)
+        inside_saes = list(filter(is_sae_hook, wanted))
+        of_saes = self._sae_run().capture(inside_saes, like, is_cache) if inside_saes else None
         capture = replace(like, sites=[site for site in wanted if not is_sae_hook(site)])
         number = self.add(capture)
         if is_cache:
@@ -157,13 +159,18 @@ class JobBuilder:
         The built-in edits depend on which hooks are seen, so all of those must have their captures by now.
         """
         context = self._context
-        self._backward = self._saes.take_backward_hooks(backward or {})
-        outside_saes = self._saes.take_hooks(hooks)
-        hooks = [AttachedHook(context.actual_site(hook.site), hook.point, hook.function) for hook in outside_saes]
+        self._backward = backward or {}
+        read: set[str] = set()
+        written: set[str] = set()
+        if self._saes or _involve_saes(hooks, self._backward):
+            saes = self._sae_run()
+            self._backward = saes.take_backward_hooks(self._backward)
+            hooks = saes.take_hooks(hooks)
+            read, written = saes.sites()
+        hooks = [AttachedHook(context.actual_site(hook.site), hook.point, hook.function) for hook in hooks]
         inputs = {context.actual_site(site): edit for site, edit in (inputs or {}).items()}
         patches = {context.actual_site(site): patch for site, patch in (patches or {}).items()}
 
-        read, written = self._saes.sites()
         written.update((hook.site for hook in hooks), inputs, patches, self._backward)
         seen = written.union(read, *(capture.sites for capture in self._captures))
         if self.attaches_cache:
@@ -174,7 +181,8 @@ class JobBuilder:
 
         for site, edit in (*built_in, *inputs.items()):
             self.writes.add_edit(site, edit)
-        self._saes.add_to(self.writes)
+        if self._saes:
+            self._saes.add_to(self.writes)
         self._first_hooks = {site: len(writes) for site, writes in self.writes.at.items()}
         for hook in hooks:
             self.writes.add_hook(hook)
@@ -189,7 +197,7 @@ class JobBuilder:
         """Whether anything is known to call for an autograd graph."""
         if not self._allows_gradients:
             return False
-        if self._backward or self.attaches_cache or self._saes.needs_gradients():
+        if self._backward or self.attaches_cache or (self._saes and self._saes.needs_gradients()):
             return True
         tensors = [*self.writes.tensors, *self._answers.values()]
         return any(x is not None and x.requires_grad for x in tensors)
@@ -218,9 +226,10 @@ class JobBuilder:
             self._add_callbacks(own, writes)
             # It keeps its number, and leaves the backend nothing to do.
             captures[number] = replace(captures[number], sites=[], reduction=None, logit_tokens=None, targets=None)
-        self._saes.add_transcoder_inputs(writes)
-        if generation is not None:
-            generation = self._saes.with_sampled_tokens(generation, writes)
+        if self._saes:
+            self._saes.add_transcoder_inputs(writes)
+            if generation is not None:
+                generation = self._saes.with_sampled_tokens(generation, writes)
 
         spec = JobSpec(
             prompts=list(map(Prompt, self._batch.rows)),
@@ -281,6 +290,11 @@ class JobBuilder:
             tensors = named.hook_tensors(result, logits) | named.readout_tensors(result, filled)
             recorder._keep(first_request, rows, tensors, places, keys)
 
+    def _sae_run(self) -> SAERun:
+        if self._saes is None:
+            self._saes = SAERun(self._context, self._batch, self._n_new, self._allows_gradients)
+        return self._saes
+
     def _own_captures(self, has_gradients: bool) -> dict[int, OwnCapture]:
         """By number, those that the backend cannot take. At one site they run in this order."""
         has_gaps = self._batch.gapped_mask is not None
@@ -325,6 +339,11 @@ class JobBuilder:
             if source is not None
             for row in batch.rows_of(prompt)
         }
+
+
+def _involve_saes(hooks: list[AttachedHook], backward: dict[str, list[GradientCallback]]) -> bool:
+    sites = [*(hook.site for hook in hooks), *backward]
+    return any(map(is_sae_hook, sites)) or any(isinstance(hook.function, AttachedSAE) for hook in hooks)
 
 
 def _finish_with(

@@ -14,12 +14,11 @@ from ...edits.positions import pick
 from ...protocol.backend import JobResult, Spans, TokenEvent
 from ...protocol.logits import Unembedding, capture_result
 from ...protocol.ops import Positions, lengths_of
-from ...protocol.padding import Padding
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
-from ...protocol.tokens import Ranges, TokenTable
+from ...protocol.tokens import Padding, Ranges, TokenTable
 from ..hooks.padded_rows import PaddedRows, key_columns
-from ..text.batch import Batch
+from ..text.codec import Batch
 from .readouts import BoundReadout
 
 

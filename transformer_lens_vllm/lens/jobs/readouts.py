@@ -13,15 +13,14 @@ from torch import Tensor
 from ...protocol.backend import TokenEvent
 from ...protocol.model_info import B_U, ModelInfo
 from ...protocol.ops import Positions, lengths_of
-from ...protocol.padding import Padding
 from ...protocol.readouts import INDICES, VALUES, ReadoutOp
 from ...protocol.sites import LOGITS, is_hook
 from ...protocol.spec import Capture
+from ...protocol.tokens import Padding
 from ...readouts import Features, Linear, Readout
 from ...readouts.encoders import Encoder, ModuleEncoder, as_module
 from ..context import BridgeContext
-from ..hooks.names import NamesFilter
-from ..saes.names import is_sae_hook
+from ..hooks.names import is_sae_hook
 from ..saes.training import centring_suffices, refuse_unmet, unmet_steps
 
 Readouts = Mapping[str, Readout] | None
@@ -174,12 +173,3 @@ def bind_readouts(context: BridgeContext, readouts: Readouts, as_in_0_2: bool = 
     if len(set(names)) < len(names):
         raise ValueError(f"Two readouts have a result called {max(names, key=names.count)!r}. Rename one.")
     return bound
-
-
-def select_beside(
-    context: BridgeContext, names_filter: NamesFilter, readouts: list[BoundReadout], every_point: bool = False
-) -> dict[str, str]:
-    """The hooks that are kept beside these readouts: with no filter, none."""
-    if readouts and names_filter is None:
-        return {}
-    return context.names.select(names_filter, every_point)

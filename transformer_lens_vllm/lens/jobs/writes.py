@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import msgspec
@@ -19,7 +19,7 @@ from ...protocol.ops import Bounds, CallbackOp, Condition, EditOp, Positions, Wr
 from ...protocol.sites import has_key_axis
 from ..hooks.python_hooks import PythonHook, StepLayouts
 from ..hooks.registry import AttachedHook
-from ..text.batch import Batch
+from ..text.codec import Batch
 
 _JOINED_SHARE = 1 / 4
 # Where an edit acts in a prompt, and the row and the place at which it starts to read its value.
@@ -46,13 +46,17 @@ class Writes:
         self._batch = batch
         self._n_new = n_new
         self._sites = sites
-        self.layouts = StepLayouts(batch, device)
+        self.device = device
         self._allows_gradients = allows_gradients
         self._values: dict[tuple[object, ...], int] = {}
 
+    @cached_property
+    def layouts(self) -> StepLayouts:
+        return StepLayouts(self._batch, self.device)
+
     def blank(self) -> "Writes":
         """For the same batch, with nothing in it."""
-        return Writes(self._batch, self._n_new, self._sites, self.layouts.device, self._allows_gradients)
+        return Writes(self._batch, self._n_new, self._sites, self.device, self._allows_gradients)
 
     def add(self, site: str, write: Write) -> None:
         self.at.setdefault(site, []).append(write)
@@ -247,7 +251,7 @@ class Writes:
         return self._values[key]
 
     def _keep(self, key: tuple[object, ...], value: Tensor) -> None:
-        device = self.layouts.device if value.requires_grad else "cpu"
+        device = self.device if value.requires_grad else "cpu"
         self._values[key] = len(self.tensors)
         self.tensors.append(value.to(device, torch.float32).contiguous())
 

@@ -15,8 +15,8 @@ from ..._utils.tensors import dtype_name
 from ...protocol.model_info import SiteInfo
 from ...protocol.sites import LOGITS, all_sites, has_key_axis
 from ..context import BridgeContext
+from ..hooks.names import SAE_PREFIX, bridge_spelling
 from .attached import AttachedSAE
-from .names import PREFIX, bridge_spelling
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -166,7 +166,7 @@ def _hooks_that_fire(sae: "SAE", d_out: int, use_error_term: bool) -> dict[str, 
     fired = {}
 
     def note(leaf: str, x: Tensor) -> Tensor:
-        if leaf.startswith(PREFIX):
+        if leaf.startswith(SAE_PREFIX):
             fired[leaf] = SiteInfo(leaf, tuple(x.shape[2:]), dtype_name(x.dtype))
         return x
 

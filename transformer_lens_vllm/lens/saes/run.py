@@ -16,14 +16,14 @@ from ...protocol.tokens import TokenTable
 from ...readouts.training import Training
 from ..context import BridgeContext
 from ..hooks.backward import GradientCallback, with_backward_hooks
+from ..hooks.names import is_sae_hook
 from ..hooks.padded_rows import PaddedRows
 from ..hooks.registry import AttachedHook
 from ..jobs.captures import OwnCapture, StepCapture
 from ..jobs.gradients import run_writes
 from ..jobs.writes import Writes
-from ..text.batch import Batch
+from ..text.codec import Batch
 from .attached import AttachedSAE
-from .names import is_sae_hook
 from .training import refuse_unmet, unmet_steps
 
 
@@ -44,10 +44,8 @@ class SAERun:
         # Each step's sampled tokens, where an SAE excludes some.
         self._sampled: list[list[int | None]] = []
 
-    def capture(self, sites: list[str], like: Capture, is_cache: bool) -> OwnCapture | StepCapture | None:
+    def capture(self, sites: list[str], like: Capture, is_cache: bool) -> OwnCapture | StepCapture:
         """Only the call's own cache has a mask's gaps, and any gradient."""
-        if not sites:
-            return None
         capture = msgspec.structs.replace(like, sites=sites)
         own: OwnCapture | StepCapture
         if self._n_new:

@@ -6,9 +6,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from ..._utils.detokenizer import decode
-from ...protocol.padding import Padding
-from .batch import Batch
-from .codec import TextCodec
+from ...protocol.tokens import Padding
+from .codec import Batch, TextCodec
 from .prompts import Prompts, TemplateKwargs, as_list, checked_text, id_rows, with_longer_reply
 
 # How much of a prompt's end a text is tokenised after.

@@ -82,6 +82,8 @@ class WeightCopies:
                 yield f"{prefix}.{inner}" if prefix else inner, self._unloaded(name)
 
     def built_in_edits(self, seen: Set[str], written: Set[str]) -> list[tuple[str, Edit]]:
+        if not (self._editor.is_processed or self.edit_log.added):
+            return []
         return self._editor.built_in_edits(seen, written)
 
     def apply_edits(self) -> None:

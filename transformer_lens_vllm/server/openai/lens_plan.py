@@ -15,9 +15,9 @@ from ...lens.jobs.builder import JobBuilder
 from ...lens.jobs.readouts import bind_readouts
 from ...protocol.backend import JobHandle
 from ...protocol.ops import Positions
-from ...protocol.padding import Padding
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, JobSpec
+from ...protocol.tokens import Padding
 from .catalogue import Catalogue
 from .schema import FeaturesReadout, Lens, LensCapture, LensReadout, LinearReadout, decode_tensor, encode_tensor
 

@@ -10,8 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from ...worker.direct.step import DirectStep
-from ...worker.direct.substitutes import Substitutes
+from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.expert_weights import ExpertMatrices, expert_matrices, unquantised_method
 from .routing import substitute_gates, substitute_router
 

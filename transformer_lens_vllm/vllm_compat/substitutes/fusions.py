@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..._utils.wrapping import replaced
-from ...worker.direct.step import DirectStep
-from ...worker.direct.substitutes import Substitutes
+from ...worker.direct.step import DirectStep, Substitutes
 
 # With one of these off, its module runs plain torch: two in Qwen3.5's attention, and two in DeepSeek's.
 _SWITCHES = {"use_fused_qk_norm_rope_gate", "use_fused_output_gate", "fuse_qkv_rmsnorm", "_use_min_latency_gemm"}

@@ -14,8 +14,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from ..._utils.autograd import suits_kernels
-from ...worker.direct.step import DirectStep
-from ...worker.direct.substitutes import Substitutes
+from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.dispatch import native_ops
 from ..worker.modules import is_quantised
 

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
-from ...worker.direct.step import DirectStep
-from ...worker.direct.substitutes import Substitutes
+from ...worker.direct.step import DirectStep, Substitutes
 from .mamba import causal_convolution, mamba2_forward
 
 

@@ -13,8 +13,7 @@ from vllm.lora.layers import FusedMoEWithLoRA, VocabParallelEmbeddingWithLoRA
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
 from ..._utils.wrapping import replaced
-from ...worker.direct.step import DirectStep
-from ...worker.direct.substitutes import Substitutes
+from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.lora import put_in_slot
 
 # One adapter in one layer: the rows of its prompts, and A and B for each of the layer's fused parts.

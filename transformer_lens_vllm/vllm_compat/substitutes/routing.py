@@ -10,8 +10,7 @@ from vllm.model_executor.layers.fused_moe.router.cpu_router import _grouped_topk
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from ...worker.direct.step import DirectStep
-from ...worker.direct.substitutes import Substitutes
+from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.experts import Choice
 
 _TOP_K_ROUTERS = ("CPURouter", "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")

@@ -15,7 +15,7 @@ from vllm.utils.network_utils import get_ip
 
 from ..._utils.memory import host_bytes_free
 from ..._utils.version import __version__
-from ..._utils.wrapping import wrap
+from ..._utils.wrapping import ieee_float32, wrap
 from ...protocol.overlay import OverlayError
 from ...protocol.ranks import KEY, BootSettings
 from ...transport.server import Handlers
@@ -27,7 +27,7 @@ from ..loading.weight_check import CheckpointError
 from .communicator import unlink_exchange_memory
 from .lora import add_whole_adapter
 from .peers import absent_ranks
-from .runner import follow_steps, ieee_float32, kv_bytes, plain_sampler_warm_up
+from .runner import follow_steps, kv_bytes, plain_sampler_warm_up
 
 # What the KV cache holds unless the user sizes it, memory allowing. The rest stays free for activations.
 _KV_TOKENS = {"cuda": 2**17, "cpu": 2**14}

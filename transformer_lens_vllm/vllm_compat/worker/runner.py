@@ -1,8 +1,7 @@
 """The model runner: its steps, its order of rows, and its choice of CUDA graph."""
 
-import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -13,7 +12,7 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from ..._utils.wrapping import replaced, wrap
+from ..._utils.wrapping import ieee_float32, replaced, wrap
 from ...protocol.ranks import KEY
 from .cuda_graphs import GraphMemory, can_run_unrecorded, decode_graph, unrecorded
 
@@ -135,20 +134,6 @@ def _read_schedule(output: SchedulerOutput) -> Schedule:
         if extra and KEY in extra:
             new[request.req_id] = (extra[KEY][0], extra[KEY][1])
     return Schedule(output.finished_req_ids, new, starts, output.num_scheduled_tokens)
-
-
-@contextmanager
-def ieee_float32() -> Iterator[None]:
-    """Triton multiplies float32 as TF32 unless told otherwise, which would cost float32 attention three digits."""
-    name = "TRITON_F32_DEFAULT"
-    if name in os.environ:
-        yield
-        return
-    os.environ[name] = "ieee"
-    try:
-        yield
-    finally:
-        os.environ.pop(name, None)
 
 
 def plain_sampler_warm_up() -> AbstractContextManager[None]:

@@ -12,13 +12,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ...vllm_compat.worker.modules import AttentionCore
 from ..attention import KeyLayout, QueryLayout
-from ..grids import Grid
 from ..layout import Layout
-from ..rows import upload
+from ..rows import Grid, upload
 from ..taps.registry import tensor_arguments
 from .exact_attention import Heads, unfused_attention, without_common_part
-from .step import DirectStep
-from .substitutes import Substitutes
+from .step import DirectStep, Substitutes
 
 
 def substitute_attention(layout: Layout, substitutes: Substitutes) -> list[AttentionCore]:

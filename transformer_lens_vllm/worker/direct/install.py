@@ -13,8 +13,7 @@ from ...vllm_compat.substitutes.lora import substitute_lora
 from ...vllm_compat.worker.modules import AttentionCore
 from ..layout import Layout
 from .attention import substitute_attention
-from .step import DirectStep
-from .substitutes import Substitutes
+from .step import DirectStep, Substitutes
 
 
 def install_substitutes(model: nn.Module, layout: Layout, substitutes: Substitutes) -> list[AttentionCore]:

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..._utils.memory import bytes_free, require_memory
-from ..._utils.wrapping import replaced
+from ..._utils.wrapping import ieee_float32, replaced
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
 from ...protocol.sites import has_key_axis
 from ...protocol.tokens import TokenTable
 from ...vllm_compat.names import IntermediateTensors, get_pp_group, set_forward_context
-from ...vllm_compat.worker.runner import ieee_float32
 from ..job import RankJob
 from ..job_slice import JobSlice
 from ..layout import Layout
@@ -26,8 +25,7 @@ from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
 from .autograd import RankAutograd
 from .install import install_substitutes
-from .step import DirectStep, EarlyExit
-from .substitutes import Substitutes
+from .step import DirectStep, EarlyExit, Substitutes
 
 # What a block makes of one token, in vectors of the stream's width, and in float32 rows of attention scores.
 _VECTORS_PER_BLOCK = 20

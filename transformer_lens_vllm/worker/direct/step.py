@@ -1,4 +1,4 @@
-"""One pass of the direct lane."""
+"""One pass of the direct lane, and the substitutes that it runs for kernels that need a KV cache or lack a backward."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from ..._utils.wrapping import wrap
+from ...protocol.model_info import DirectSupport
 from ...protocol.ops import CallbackOp
-from ..grids import Grids
 from ..job_slice import JobSlice
+from ..rows import Grids
 from ..step import AskUser, Step
+from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
 from .autograd import RankAutograd
 from .kernel_watch import KernelWatch
@@ -124,3 +127,48 @@ def _repeated(recorded: _Answer, rows: Tensor) -> Tensor | None:
     if answer is None:
         answer = rows.clone()
     return answer.detach().requires_grad_(required_grad)
+
+
+# (step, the original method, its arguments) -> its result.
+Substitute = Callable[..., Any]
+
+
+class Substitutes:
+    """Installs substitutes, before the taps so that those enclose them, and notes what this model cannot do."""
+
+    def __init__(self, taps: TapRegistry) -> None:
+        self.config = taps.config
+        self.support = DirectSupport()
+        self._taps = taps
+
+    def always(self, owner: object, method: str, substitute: Substitute) -> None:
+        """In every direct pass."""
+        taps = self._taps
+
+        def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if isinstance(step := taps.step, DirectStep):
+                return substitute(step, original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        wrap(owner, method, choose)
+
+    def for_gradients(self, owner: object, method: str, substitute: Substitute) -> None:
+        """In direct passes with gradients."""
+        taps = self._taps
+
+        def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if (step := taps.step).gradients:
+                return substitute(step, original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        wrap(owner, method, choose)
+
+    def refuse(self, reason: str) -> None:
+        self.support.why_not = self.support.why_not or reason
+
+    def refuse_gradients(self, reason: str) -> None:
+        self.support.why_no_gradients = self.support.why_no_gradients or reason
+
+    def prefer_scheduler(self) -> None:
+        """A substitute is slower than its kernel, so only calls that need the direct lane should take it."""
+        self.support.is_slower = True

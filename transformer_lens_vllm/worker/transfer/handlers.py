@@ -14,7 +14,7 @@ import torch
 
 from ..._utils.pages import Pages, SharedHandle, SharedTensor, shared_bytes_free, tensor_on
 from ...protocol.backend import Spans
-from ...protocol.ranks import RankPlan
+from ...protocol.spec import RankPlan
 from ...transport import rank_messages as messages
 from ...transport import sockets
 from ...transport.client import Client
