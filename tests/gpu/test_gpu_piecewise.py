@@ -9,7 +9,7 @@ from transformer_lens_vllm import edits
 
 from ..support import assert_caches_close, assert_close, random_tokens
 from ..support.generation import GREEDY, assert_rows_equal_one_pass
-from ..support.gpu_engines import PRE, Steps, V, boot, bridge, in_graphs  # noqa: F401
+from ..support.gpu_engines import PRE, Steps, V, boot, in_graphs
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +18,7 @@ def square(x, hook):
     return x + 0.3 * x.square()
 
 
-def test_python_hooks_on_the_stream_see_what_came_before_them(bridge, llama_oracle):  # noqa: F811
+def test_python_hooks_on_the_stream_see_what_came_before_them(bridge, llama_oracle):
     prompts, seen = [random_tokens(length, seed=length).tolist() for length in (5, 9, 2)], []
 
     def watch(x, hook):
@@ -36,7 +36,7 @@ def test_python_hooks_on_the_stream_see_what_came_before_them(bridge, llama_orac
     assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row: hooks)
 
 
-def test_a_head_is_zeroed_and_neurons_are_kept_while_decoding(bridge, llama_oracle):  # noqa: F811
+def test_a_head_is_zeroed_and_neurons_are_kept_while_decoding(bridge, llama_oracle):
     kept = torch.ones(bridge.cfg.n_heads, 1)
     kept[1] = 0
     for layer in range(3):
@@ -48,7 +48,7 @@ def test_a_head_is_zeroed_and_neurons_are_kept_while_decoding(bridge, llama_orac
         assert_rows_equal_one_pass(llama_oracle, tokens, cache, lambda row, hooks=hooks: hooks)
 
 
-def test_a_sweep_over_layers_needs_one_recording(bridge, llama_oracle):  # noqa: F811
+def test_a_sweep_over_layers_needs_one_recording(bridge, llama_oracle):
     tokens = random_tokens(2, 9)
     with Steps(bridge) as steps:
         for layer in range(4):
@@ -61,7 +61,7 @@ def test_a_sweep_over_layers_needs_one_recording(bridge, llama_oracle):  # noqa:
     "name",
     [*(f"attn.hook_{leaf}" for leaf in ("q", "rot_k", "pattern", "result")), "ln1.hook_normalized", "hook_resid_mid"],
 )
-def test_a_replay_gives_the_bits_of_the_eager_pass(bridge, name):  # noqa: F811
+def test_a_replay_gives_the_bits_of_the_eager_pass(bridge, name):
     def run(tokens):
         return bridge.run_with_cache(tokens, fwd_hooks=[(f"blocks.1.{name}", lambda x, hook: x.mul_(0.5))])
 
@@ -81,7 +81,7 @@ def test_a_replay_gives_the_bits_of_the_eager_pass(bridge, name):  # noqa: F811
     assert not torch.allclose(logits, bridge(tokens), atol=1e-3)
 
 
-def test_an_edit_of_a_modules_input_is_never_replayed(bridge, llama_oracle):  # noqa: F811
+def test_an_edit_of_a_modules_input_is_never_replayed(bridge, llama_oracle):
     tokens, hooks = random_tokens(2, 11), [("blocks.1.mlp.hook_in", square)]
     for _ in range(2):
         plain = bridge.run_with_cache(tokens, names_filter=hooks[0][0])[1]

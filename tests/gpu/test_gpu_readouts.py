@@ -9,7 +9,7 @@ from transformer_lens_vllm import VLLMBridge, edits
 
 from ..support import assert_close, random_tokens, random_vector
 from ..support.generation import GREEDY
-from ..support.gpu_engines import Steps, bridge  # noqa: F401
+from ..support.gpu_engines import Steps
 from ..support.readouts import POST, PRE, assert_cache_matches, assert_replies_stop_where_they_fire, every_kind, named
 
 pytestmark = pytest.mark.gpu
@@ -17,7 +17,7 @@ KINDS = every_kind()
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_readouts_of_the_stream_leave_no_graph(bridge, llama_oracle, device):  # noqa: F811
+def test_readouts_of_the_stream_leave_no_graph(bridge, llama_oracle, device):
     prompts = [random_tokens(length, seed=length).tolist() for length in (3, 11, 6)]
     hooks = [(PRE, edits.When(random_vector(128), 0.0, edits.Add(random_vector(128, seed=1), 0.3, slice(9, 50))))]
     options = {"readouts": named(KINDS), "fwd_hooks": hooks, "device": device}
@@ -37,7 +37,7 @@ def test_readouts_of_the_stream_leave_no_graph(bridge, llama_oracle, device):  #
     assert_close(rows, generated["probe"][1, 11:20])
 
 
-def test_a_vector_for_each_request_leaves_no_graph(bridge, llama_oracle):  # noqa: F811
+def test_a_vector_for_each_request_leaves_no_graph(bridge, llama_oracle):
     own = edits.PerPrompt(
         [edits.When(random_vector(128), 0.0, edits.Add(x, 0.3)) for x in random_vector(16, 128, seed=1)]
     )
@@ -50,7 +50,7 @@ def test_a_vector_for_each_request_leaves_no_graph(bridge, llama_oracle):  # noq
         assert_close(cache[POST], llama_oracle.run_with_cache(tokens.cpu(), names_filter=POST)[1][POST])
 
 
-def test_a_reply_ends_where_it_fired_whatever_was_scheduled_ahead(bridge):  # noqa: F811
+def test_a_reply_ends_where_it_fired_whatever_was_scheduled_ahead(bridge):
     with Steps(bridge) as steps:
         assert_replies_stop_where_they_fire(bridge, random_tokens(5, 4, seed=3), 20)
     assert steps.eager == 0

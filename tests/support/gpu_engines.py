@@ -1,7 +1,5 @@
 """Engines on a GPU, and a record of which steps ran in CUDA graphs."""
 
-import pytest
-
 from transformer_lens_vllm import VLLMBridge
 
 from . import random_vector
@@ -24,12 +22,6 @@ def in_graphs(name):
 
 def boot(folder, engine, **options):
     return VLLMBridge.from_pretrained(folder, **ENGINES[engine], **options)
-
-
-@pytest.fixture(scope="module", params=ENGINES)
-def bridge(request, tiny):
-    with boot(tiny("llama"), request.param) as booted:
-        yield booted
 
 
 class Steps:
