@@ -13,6 +13,8 @@ from torch import Tensor
 
 from .ops import UNBOUNDED, EditOp, Positions
 
+_POSITION_BITS = 32
+
 
 @dataclass(frozen=True)
 class Padding:
@@ -54,9 +56,6 @@ class Padding:
         grid = np.full((len(rows), self.width), filler, dtype=np.int64)
         grid[self.mask().numpy()] = np.fromiter(chain.from_iterable(rows), np.int64)
         return torch.from_numpy(grid)
-
-
-_POSITION_BITS = 32
 
 
 class SpanTable(NamedTuple):

@@ -26,6 +26,10 @@ _LONG_PREFIX = 128
 # Beyond these a CUDA graph saves little: the device is busy anyway, or requests cost what launching kernels would.
 _SMALL_TOKENS = 512
 _SMALL_PROMPTS = 24
+_OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
+_LESS = "Pass fewer or shorter prompts"
+_LESS_WITH_HOOKS = f"Python hooks see the whole batch at once. {_LESS}, or use `edits`, whose batches run in pieces"
+_LESS_WITH_GRADIENTS = f"{_LESS}, hook fewer names, drop earlier results, or set bridge.recompute = True"
 
 
 @dataclass(frozen=True)
@@ -116,12 +120,6 @@ def _need(spec: JobSpec, is_too_large: bool) -> str | None:
         "a Python hook on a batch larger than one step": is_too_large,
     }
     return next((need for need, applies in needs.items() if applies), None)
-
-
-_OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
-_LESS = "Pass fewer or shorter prompts"
-_LESS_WITH_HOOKS = f"Python hooks see the whole batch at once. {_LESS}, or use `edits`, whose batches run in pieces"
-_LESS_WITH_GRADIENTS = f"{_LESS}, hook fewer names, drop earlier results, or set bridge.recompute = True"
 
 
 class DirectRun:

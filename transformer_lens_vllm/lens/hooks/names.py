@@ -23,6 +23,9 @@ from ..interface.refusals import HOOKS
 
 SAE_PREFIX = "hook_sae_"
 SAE_ERROR = "hook_sae_error"
+NamesFilter = str | Iterable[str] | Callable[[str], bool] | None
+# What follows a hook's name in a cache, for its gradient.
+GRADIENT = "_grad"
 
 
 def is_sae_hook(name: str) -> bool:
@@ -39,11 +42,6 @@ def bridge_spelling(name: str, names_of_site: list[str]) -> str:
     """Of one site's names, that which TransformerBridge resolves this one to."""
     has_alias = name == names_of_site[0] and len(names_of_site) > 1 and not name.endswith((".hook_in", ".hook_out"))
     return names_of_site[1] if has_alias else name
-
-
-NamesFilter = str | Iterable[str] | Callable[[str], bool] | None
-# What follows a hook's name in a cache, for its gradient.
-GRADIENT = "_grad"
 
 
 class HookNameError(KeyError, ValueError):

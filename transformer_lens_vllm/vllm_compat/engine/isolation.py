@@ -45,6 +45,9 @@ _MADE_AT_FIRST_USE = {  # vllm's names
         *("_TRITON_BUFFER_CACHE", "_TRITON_SPLIT_CACHE"),  # vllm<0.36
     ),
 }
+THREAD_NAME = "tl-vllm-engine"
+# A boot changes what belongs to the whole process, and then puts back what it found.
+_BOOTING = threading.RLock()
 
 
 class EngineGlobals:
@@ -94,11 +97,6 @@ def _fresh_values() -> dict[tuple[object, str], object]:
         # vLLM freezes its view of the environment at boot by wrapping this function.
         (envs, "__getattr__"): getattr(envs.__getattr__, "__wrapped__", envs.__getattr__),
     }
-
-
-THREAD_NAME = "tl-vllm-engine"
-# A boot changes what belongs to the whole process, and then puts back what it found.
-_BOOTING = threading.RLock()
 
 
 class Isolation:

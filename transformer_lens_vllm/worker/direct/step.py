@@ -22,6 +22,8 @@ from .kernel_watch import KernelWatch
 
 # A hook's answer with no graph (None if it had the values of its rows), and whether it had a graph.
 _Answer = tuple[Tensor | None, bool] | None
+# (step, the original method, its arguments) -> its result.
+Substitute = Callable[..., Any]
 
 
 class EarlyExit(Exception):
@@ -127,10 +129,6 @@ def _repeated(recorded: _Answer, rows: Tensor) -> Tensor | None:
     if answer is None:
         answer = rows.clone()
     return answer.detach().requires_grad_(required_grad)
-
-
-# (step, the original method, its arguments) -> its result.
-Substitute = Callable[..., Any]
 
 
 class Substitutes:
