@@ -20,6 +20,7 @@ from .corpus.prompts import RowPrompt, grouped
 from .corpus.survey import Survey, survey
 from .harvester import Harvester
 from .storage.manifest import LOCK, MANIFEST, Manifest, check_folder
+from .storage.provenance import EMBEDDING_RULE
 from .storage.reader import Harvest
 from .storage.shards import digest_of, index_of, verify_shards
 
@@ -81,6 +82,11 @@ def _resumed(folder: Path, wanted: Manifest, read_checkpoint: Callable[[], dict[
         raise ValueError(f"{folder} holds a harvest with other settings: {'; '.join(changes)}. {_NEW_FOLDER}")
     if found.input_sha256 and wanted.input_sha256 and found.input_sha256 != wanted.input_sha256:
         raise ValueError(f"{folder} holds a harvest of another input. {_NEW_FOLDER}")
+    if EMBEDDING_RULE in wanted.settings.digests.keys() - found.settings.digests.keys():
+        raise ValueError(
+            f"An earlier release began {folder}, in which an edit at hook_embed missed this model's per-layer "
+            "embeddings. Its values are wrong, so harvest to a new folder."
+        )
     if recorded := found.settings.digests:
         digests = wanted.settings.digests | read_checkpoint()
         if changed := [key for key in recorded | digests if recorded.get(key) != digests.get(key)]:

@@ -23,6 +23,7 @@ from ...lens.weights.edit_log import EditLog
 from ...protocol.model_info import CheckpointIdentity, ModelInfo
 from ...protocol.overlay import Conventions, Overlay
 from ...protocol.readouts import ReadoutOp, ReadoutWeights
+from ...protocol.sites import EMBED, block_site
 from ...readouts.encoders import CopiedSAE
 from ..corpus.tokenization import Tokenization
 from ..stream import ActivationStream
@@ -34,6 +35,8 @@ from .shards import INDEX
 _RESERVED = frozenset([*INDEX, "row", "token_id", "position", "__metadata__"])
 # Among the digests of a harvest whose SAEs may have other values than release 0.2 gave them.
 FEATURES_RULE = "features_rule"
+# Among those of a harvest whose edit of the embedding reaches per-layer embeddings, as it did not up to that release.
+EMBEDDING_RULE = "embedding_rule"
 _WINDOWS, _WINDOW_BYTES = 64, 4096
 # Weights, configs and code. The tokenizer's effect is in each shard's token ids, and a trainer's state has none.
 _MODEL_FILE = re.compile(
@@ -60,6 +63,9 @@ def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Setting
         digests["readouts"] = digest(json.dumps(sorted(map(_describe_readout, stream.readouts))))
     if stream.differs_from_0_2:
         digests[FEATURES_RULE] = "2"
+    edits_embedding = any(hook.site == EMBED for hook in stream.attached)
+    if edits_embedding and block_site(0, "hook_per_layer_out") in info.sites:
+        digests[EMBEDDING_RULE] = "2"
     engine = {"overlay": info.overlay.name, **info.provenance.options}
     for location, adapter_digest in context.adapter_digests.items():
         # As of the model, a folder's own name, so that it may move.
