@@ -38,8 +38,7 @@ from .harvest.writer import write_harvest
 from .lens import tl_internals
 from .lens.adapters import Lora
 from .lens.calls import passes
-from .lens.calls.forward import ModelOutput
-from .lens.calls.passes import CacheOutput
+from .lens.calls.passes import CacheOutput, ModelOutput
 from .lens.calls.scoring import Scores, score_completions
 from .lens.config import make_cfg
 from .lens.context import BridgeContext, Device

@@ -156,7 +156,7 @@ def test_generation_with_edits_hooks_and_logits_processors(both):
 
 
 def test_captures_are_right_when_shared_memory_is_too_small(both, monkeypatch):
-    monkeypatch.setattr("transformer_lens_vllm.engine.memory.page_pool.shared_bytes_free", lambda: 0)
+    monkeypatch.setattr("transformer_lens_vllm.engine.page_pool.shared_bytes_free", lambda: 0)
     tokens = random_tokens(30, 100)
     assert_caches_close(*(bridge.run_with_cache(tokens, return_type=None)[1] for bridge in both))
 

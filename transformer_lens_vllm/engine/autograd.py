@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._utils.autograd import is_batched, is_in_forward_mode, one_at_a_time
+from .._utils.tensors import is_batched, is_in_forward_mode, one_at_a_time
 
 # (pipeline stage, cut, the gradient at its rows, whether a pass is waiting there) -> that at the answer before.
 SendBack = Callable[[int, int, Tensor | None, bool], Tensor]

@@ -30,10 +30,9 @@ from .boot.options import device_type
 from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer, tokenizer_files
 from .engine import Engine
 from .generation.decoding import Decoding, with_decoding
-from .job import Job
+from .job import OWN_PAGES_BYTES, Job, plain_copy
 from .lora import LoraRegistry
 from .lora_digest import lora_digest
-from .memory.buffers import OWN_PAGES_BYTES, plain_copy
 from .readouts import ReadoutUpload
 from .scheduling.request import requests_of
 from .weights import EngineWeights

@@ -35,8 +35,7 @@ from .boot.describe import describe_lanes, describe_model
 from .boot.direct_check import direct_problem
 from .boot.stages import Stage, showing_stages
 from .errors import boot_error, summary, trace_of
-from .job import Job, engines_in_user_code
-from .memory.buffers import Allocator
+from .job import Allocator, Job, engines_in_user_code
 from .ranks import connect
 from .scheduling.lanes import DirectRun, Lanes
 from .scheduling.loop import Loop, RankTask

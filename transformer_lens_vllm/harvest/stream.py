@@ -8,7 +8,7 @@ from typing import Literal
 from .._utils.checks import check_int
 from .._utils.tensors import dtype_named
 from ..edits import PerPrompt
-from ..lens.calls.forward import ForwardPass
+from ..lens.calls.passes import ForwardPass
 from ..lens.calls.prefetch import prefetch
 from ..lens.context import BridgeContext, Device
 from ..lens.hooks.names import NamesFilter, is_sae_hook

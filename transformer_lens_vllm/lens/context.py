@@ -82,7 +82,9 @@ class BridgeContext:
 
     def actual_site(self, site: str) -> str:
         """The engine's site that has this one's value under the current processing."""
-        return self.processing.actual_site(site, self.info)
+        if not self.processing.fold_ln:
+            return site
+        return self.processing.folded_site(site, self.info)
 
     def with_processing(self, wanted: Processing, warn: bool) -> Self:
         """With those of the wanted steps that this model allows."""

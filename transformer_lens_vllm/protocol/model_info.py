@@ -4,22 +4,10 @@ from msgspec import Struct
 
 from .overlay import Overlay
 from .readouts import ReadoutOp
-from .sites import FINAL, has_key_axis
+from .sites import FINAL, SiteInfo, has_key_axis
 
 W_E, W_U, B_U = "embed.W_E", "unembed.W_U", "unembed.b_U"
 READOUT_BYTES = 4 * 2**30
-
-
-class SiteInfo(Struct, frozen=True):
-    """One token's value at a site. In scores and patterns, a key axis of the job's width follows `shape`."""
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    writable: bool = True
-
-    def token_shape(self, site: str, n_keys: int) -> tuple[int, ...]:
-        return (*self.shape, n_keys) if has_key_axis(site) else self.shape
 
 
 class WeightInfo(Struct, frozen=True):

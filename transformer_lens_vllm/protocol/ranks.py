@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from .model_info import DirectSupport, SiteInfo
+from .model_info import DirectSupport
 from .overlay import Overlay
+from .sites import SiteInfo
 
 # The key in `additional_config` and in each request's `extra_args`.
 KEY = "transformer_lens_vllm"

@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec import Struct
+
 EMBED = "hook_embed"
 POS_EMBED = "hook_pos_embed"
 FINAL = "unembed.hook_in"
@@ -115,6 +117,18 @@ FLAGS = {
 }
 
 _IN_BLOCK = re.compile(r"blocks\.(\d+)\.(.+)")
+
+
+class SiteInfo(Struct, frozen=True):
+    """One token's value at a site. In scores and patterns, a key axis of the job's width follows `shape`."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    writable: bool = True
+
+    def token_shape(self, site: str, n_keys: int) -> tuple[int, ...]:
+        return (*self.shape, n_keys) if has_key_axis(site) else self.shape
 
 
 def block_site(layer: int, role: str) -> str:

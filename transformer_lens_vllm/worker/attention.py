@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ..vllm_compat.worker.modules import AttentionCore
-from .job_slice import JobSlice
 from .rows import Grids, Rows, upload
+from .step import JobSlice
 
 ByColumn = Float[Tensor, "slot column kv_head d_head"]
 Scores = Float[Tensor, "token head column"]

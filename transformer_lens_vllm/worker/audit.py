@@ -16,11 +16,10 @@ from ..protocol.sites import BLOCK_NORMS, EMBED, FINAL, LOGITS, block_site, spli
 from ..protocol.unembed import unembed
 from ..vllm_compat.worker.modules import bias_of, input_width, quantises_input, without_lora
 from .attention import KeyLayout, QueryLayout
-from .job_slice import JobSlice
 from .layout import Block, Layout, NamedModule
 from .missing_roles import missing_roles
 from .projections import Projection, head_projections, neuron_projections
-from .step import Step
+from .step import JobSlice, Step
 from .taps.heads import project_heads
 from .taps.norms import Norm, norm_input
 from .taps.registry import TapRegistry, main_output, tensor_arguments

@@ -1,4 +1,4 @@
-"""One rank: it follows the runner's steps, and answers the client."""
+"""One rank: it follows the runner's steps, answers the client, and reports failures that vLLM would keep quiet."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -18,18 +18,17 @@ from ..vllm_compat.names import VllmConfig, get_pp_group
 from ..vllm_compat.worker.cuda_graphs import GraphMemory, graph_rows, records_prompts
 from ..vllm_compat.worker.modules import logit_transform
 from ..vllm_compat.worker.runner import Schedule
+from ..vllm_compat.worker.sampler import flag_unusable_logits
 from .audit import Audit, AuditStep
 from .direct.lane import DirectLane
-from .job import RankJob
-from .job_slice import JobSlice, Span
+from .job import BufferSink, OutboxSink, RankJob, RowChunk, Sink
 from .layout import Layout
 from .readout_store import ReadoutStore
-from .step import LAST_OUTPUT, AskUser, Lane, Step
+from .step import LAST_OUTPUT, AskUser, JobSlice, Lane, Span, Step
 from .taps.install import install_taps
 from .taps.registry import TapRegistry
 from .tensor_parallel import CollectiveError, PeerError, TensorParallel
 from .transfer.host_copier import DecodeCopyBatch, HostCopier
-from .transfer.sink import BufferSink, OutboxSink, RowChunk, Sink
 
 
 class Rank:
@@ -307,3 +306,32 @@ def _table_sites(config: VllmConfig, layout: Layout) -> frozenset[str]:
     roles = (*STREAM_SITES, EMBED, POS_EMBED, *(() if projected else (FINAL,)))
     sites = all_sites(config.model_config.get_total_num_hidden_layers())
     return frozenset(site for site in sites if split_site(site)[1] in roles)
+
+
+class ReportsFailures:
+    """A worker mixin that tells the client why a step failed."""
+
+    model_runner: Any
+    _lens: Rank | None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)  # type: ignore[misc]
+        flag_unusable_logits(self.model_runner)
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        return self._reporting(super().execute_model, *args, **kwargs)  # type: ignore[misc]
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return self._reporting(super().sample_tokens, *args, **kwargs)  # type: ignore[misc]
+
+    def lens_run_direct(self, *args: int) -> tuple[str, str] | None:
+        assert self._lens is not None
+        return self._reporting(self._lens.run_direct, *args)
+
+    def _reporting(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            if self._lens is not None:
+                self._lens.on_failure(error)
+            raise

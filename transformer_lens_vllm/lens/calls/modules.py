@@ -7,7 +7,7 @@ from torch import Tensor
 from ...protocol.sites import block_site
 from ..context import BridgeContext
 from ..jobs.extent import Extent, checked_vectors
-from .forward import CacheOptions, ForwardPass
+from .passes import CacheOptions, ForwardPass
 
 
 def run_block(context: BridgeContext, path: str, x: Tensor, **options: Any) -> Tensor:

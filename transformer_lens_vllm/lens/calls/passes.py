@@ -1,21 +1,378 @@
-"""From the arguments of `forward` and `run_with_cache` to a call, which then blocks or is awaited."""
+"""A forward pass: from its arguments to a job, and from the job's result to what the user gets."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Self
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 
+from ..._utils.checks import raise_first, token_ids
+from ...edits import Edit, PerPrompt
+from ...protocol.backend import JobResult
+from ...protocol.sites import LOGITS
+from ...protocol.spec import Capture
 from ..context import BridgeContext, Device
-from ..hooks.names import NamesFilter
+from ..hooks.backward import GradientCallback, run_backward_hook, with_backward_hooks
+from ..hooks.frozen import EditCopier
+from ..hooks.names import GRADIENT, Activations, NamesFilter
+from ..hooks.padded_rows import PaddedRows
+from ..hooks.python_hooks import run_hook
+from ..hooks.registry import AttachedHook, HookList
+from ..jobs.builder import JobBuilder, Lora, refuse_others
 from ..jobs.call import Call
-from ..jobs.extent import Extent, ScoreMask
-from ..jobs.readouts import Readouts
+from ..jobs.captures import NamedCapture, OwnCapture, Selection
+from ..jobs.extent import Extent, ScoreMask, position_rows
+from ..jobs.readouts import Readouts, bind_readouts
+from ..saes.attached import AttachedSAE
+from ..text.codec import Batch
 from ..text.prompts import Prompts, TemplateKwargs
-from .forward import CacheOptions, ForwardPass, ModelOutput
+
+# The logits, the loss, both or nothing; with `stop_at_layer`, the residual stream.
+ModelOutput = Float[Tensor, "..."] | tuple[Float[Tensor, "batch pos d_vocab"], Float[Tensor, "..."]] | None
+_RETURN_TYPES = ("logits", "loss", "both", None)
+
+
+class _Output(Enum):
+    """What the backend is asked for, to make the call's output from."""
+
+    NOTHING = auto()
+    STREAM = auto()
+    LOSSES = auto()
+    LOGITS = auto()
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    """The arguments that `run_with_cache` has and `forward` has not."""
+
+    names_filter: NamesFilter = None
+    pos_slice: SliceInput = None
+    device: Device = None
+    remove_batch_dim: bool = False
+    return_cache_object: bool = True
+    incl_bwd: bool = False
+    readouts: Readouts = None
+
+
+class ForwardPass:
+    """Checks the arguments of one pass, and makes its output and its cache from the job's result."""
+
+    @classmethod
+    def of(
+        cls,
+        context: BridgeContext,
+        batch: Batch,
+        extent: Extent,
+        cache: CacheOptions | None,
+        /,
+        fwd_hooks: HookList = (),
+        bwd_hooks: HookList = (),
+        **options: Any,
+    ) -> Self:
+        """With the hooks that are attached now, and in grad mode with gradients if anything calls for them."""
+        in_grad_mode = torch.is_grad_enabled()
+        hooks = context.hooks.snapshot(fwd_hooks, in_grad_mode)
+        backward = context.hooks.backward_hooks(bwd_hooks)
+        return cls(context, batch, hooks, cache, extent, backward if in_grad_mode else None, **options)
+
+    def __init__(
+        self,
+        context: BridgeContext,
+        batch: Batch,
+        hooks: list[AttachedHook],
+        cache: CacheOptions | None,
+        extent: Extent = Extent(),  # noqa: B008
+        backward_hooks: list[AttachedHook] | None = None,
+        /,
+        *,
+        return_type: str | None = "logits",
+        loss_per_token: bool = False,
+        positions: Sequence[int | Sequence[int]] | None = None,
+        logit_tokens: Sequence[int] | None = None,
+        position_ids: Any = None,
+        lora: Lora = None,
+        **unsupported: Any,
+    ) -> None:
+        """`backward_hooks` is None for a pass that can have no gradients."""
+        refuse_others(unsupported)
+        self._allows_gradients = backward_hooks is not None
+        self.builder = JobBuilder(context, batch, allows_gradients=self._allows_gradients)
+        self._context = context
+        self._batch = batch
+        self._extent = extent
+        self._return_type = return_type
+        self._loss_per_token = loss_per_token
+        self._options = cache
+        self._lora = lora
+        self._position_ids = None
+        if position_ids is not None:
+            self._position_ids = position_rows(context, batch, position_ids)
+        self._logit_tokens = None
+        if logit_tokens is not None:
+            self._logit_tokens = token_ids("logit_tokens", logit_tokens, context.cfg.d_vocab)
+        hooks = self._reached(hooks)
+        self._hooks = [hook for hook in hooks if hook.site != LOGITS]
+        self._logit_hooks = [hook for hook in hooks if hook.site == LOGITS]
+        self._backward_hooks = self._reached(backward_hooks or [])
+        self._readouts = []
+        if cache and cache.readouts is not None:
+            self._readouts = bind_readouts(context, cache.readouts)
+        self._cached_sites = self._select(cache.names_filter, cache.incl_bwd) if cache else {}
+        self._check_combination(positions)
+        self._chosen = Selection.whole(batch.padding) if positions is None else Selection.per_prompt(batch, positions)
+        self._output = self._choose_output()
+        # Where the output is all of the logits, a cache shares them.
+        self._shares_logits = self._output is _Output.LOGITS and self._logit_tokens is None
+        # `fill_builder` sets these.
+        self._output_number: int | None = None
+        self._cached: NamedCapture | None = None
+        self._gradients: OwnCapture | None = None
+        self._gradient_sites: dict[str, str] = {}
+        self._backward_at_logits: list[GradientCallback] = []
+
+    def call(self) -> Call[Any]:
+        self.fill_builder()
+        return self.builder.build(self.finish, first_layer=self._extent.start or 0, position_ids=self._position_ids)
+
+    def fill_builder(self) -> None:
+        """Give the builder this pass's captures and writes."""
+        builder = self.builder
+        backward = self._backward_callbacks()
+        if self._output is not _Output.NOTHING:
+            self._output_number = builder.add_output(self._output_capture())
+        if self._options is not None:
+            self._cached = self._add_cache(self._options)
+            if self._options.incl_bwd:
+                self._keep_gradients(self._cached, backward)
+        builder.add_recorders(with_logits=not self._logit_hooks)
+        # The logits are made after the job, and their hooks run then.
+        self._backward_at_logits = backward.pop(LOGITS, [])
+        inputs = self._extent.edits(self._context, self._batch)
+        if inputs:
+            copier = EditCopier(self._allows_gradients)
+            inputs = {site: copier.hook(edit) for site, edit in inputs.items()}
+        builder.add_writes(self._hooks, self._lora, inputs=inputs, backward=backward)
+
+    def finish(self, result: JobResult) -> ModelOutput | tuple[ModelOutput, ActivationCache]:
+        with torch.set_grad_enabled(self._allows_gradients):
+            output, uncapped = self._finish_output(result)
+            self.builder.deliver_recordings(result, uncapped if self._logit_hooks else None)
+            if self._cached is None or self._options is None:
+                return output
+            entries = self._cached_tensors(self._cached, result, uncapped if self._shares_logits else None)
+        entries |= self._gradients_of(output)
+        return output, self._cache(self._options, self._cached, entries)
+
+    def _add_cache(self, options: CacheOptions) -> NamedCapture:
+        selection = self._chosen
+        if options.pos_slice is not None:
+            selection = Selection.sliced(self._batch, options.pos_slice)
+        like = selection.capture(self._context.device(options.device))
+        return self.builder.add_named(
+            self._cached_sites, self._readouts, like, with_logits=not self._shares_logits, is_cache=True
+        )
+
+    def _keep_gradients(self, cached: NamedCapture, backward: dict[str, list[GradientCallback]]) -> None:
+        """For `incl_bwd`: at the cache's hooks and positions, after the user's backward hooks."""
+        names = self._context.names.with_gradients(self._cached_sites)
+        self._gradient_sites = {name + GRADIENT: cached.sites[name] for name in names}
+        self._gradients = OwnCapture(cached.capture, self._batch)
+        for site in dict.fromkeys(self._gradient_sites.values()):
+            backward.setdefault(site, []).append(partial(self._gradients.take_gradient, site))
+
+    def _gradients_of(self, loss: Any) -> dict[str, Tensor]:
+        """Run the backward pass, if any. A hook that it does not reach, because a later one detached, has no entry."""
+        if self._gradients is None:
+            return {}
+        loss.backward()
+        kept = self._gradients.hand_over()
+        return {name: kept[site] for name, site in self._gradient_sites.items() if site in kept}
+
+    def _backward_callbacks(self) -> dict[str, list[GradientCallback]]:
+        callbacks: dict[str, list[GradientCallback]] = {}
+        layout = PaddedRows.of(self._batch, self._context.device()) if self._backward_hooks else None
+        for hook in self._backward_hooks:
+            site = self._context.actual_site(hook.site)
+            callbacks.setdefault(site, []).append(partial(run_backward_hook, hook, None if site == LOGITS else layout))
+        return callbacks
+
+    def _choose_output(self) -> _Output:
+        if self._needs_all_logits():
+            return _Output.LOGITS
+        if self._return_type is None:
+            return _Output.NOTHING
+        if self._extent.output_site():
+            return _Output.STREAM
+        return _Output.LOSSES if self._return_type == "loss" else _Output.LOGITS
+
+    def _needs_all_logits(self) -> bool:
+        """Whether a hook is to see them, or a gradient to pass through those of the cache."""
+        has_gradients = self._options is not None and (self._options.incl_bwd or self.builder.attaches_cache)
+        is_cached = has_gradients and LOGITS in self._cached_sites.values() and self._return_type == "loss"
+        return is_cached or self._has_logit_hooks()
+
+    def _has_logit_hooks(self) -> bool:
+        return bool(self._logit_hooks) or any(hook.site == LOGITS for hook in self._backward_hooks)
+
+    def _output_capture(self) -> Capture:
+        return Capture(
+            [self._extent.output_site() or LOGITS],
+            self._chosen.positions,
+            self._chosen.padding,
+            self._context.info.device,
+            reduction="loss" if self._output is _Output.LOSSES else None,
+            logit_tokens=self._logit_tokens,
+        )
+
+    def _finish_output(self, result: JobResult) -> tuple[ModelOutput, Tensor | None]:
+        """What `return_type` asks for, and the value of `unembed.hook_out` if that is what it was made from."""
+        if self._output_number is None:
+            return None, None
+        (value,) = result.captures[self._output_number].values()
+        if self._output is _Output.STREAM:
+            return value, None
+        if self._output is _Output.LOSSES:
+            real = self._extent.scored(self._batch)
+            counted = real[:, :-1] & real[:, 1:]
+            if self._extent.score_mask is not None:
+                value = value.masked_fill(~counted.to(value.device), 0.0)
+            if not self._loss_per_token:
+                value = value.sum() / int(counted.sum())
+            return value, None
+        if self._logit_hooks or self._backward_at_logits:
+            value = with_backward_hooks(value, self._run_logit_hooks, self._backward_at_logits)
+        if not self._allows_gradients:
+            value = value.detach()
+        logits = self._context.unembedding.apply_output_logits_transform(value)
+        if self._return_type is None:
+            return None, value
+        if self._return_type == "logits":
+            return logits, value
+        real = self._extent.scored(self._batch).to(logits.device)
+        # A masked place may hold any id.
+        tokens = self._batch.tokens.to(logits.device) * real
+        loss = lm_cross_entropy_loss(logits, tokens, real, self._loss_per_token)
+        if self._return_type == "loss":
+            return loss, value
+        return (logits, loss), value
+
+    def _run_logit_hooks(self, logits: Tensor) -> Tensor:
+        for hook in self._logit_hooks:
+            logits = run_hook(hook, logits.clone() if logits.requires_grad else logits)
+        return logits
+
+    def _cached_tensors(self, cached: NamedCapture, result: JobResult, logits: Tensor | None) -> dict[str, Tensor]:
+        selection = Selection.of(cached.capture)
+        batch = self._batch
+        if logits is not None and LOGITS in cached.sites.values():
+            if not self.builder.attaches_cache:
+                logits = logits.detach()
+            if selection.positions is not self._chosen.positions:
+                logits = selection.take(batch.gaps_closed(logits), batch.padding)
+            elif self._logit_hooks and not batch.padding.is_full:
+                # A hook may have written to the padding, where a cache holds zeros.
+                logits = logits.masked_fill(~batch.mask()[..., None].to(logits.device), 0.0)
+        readouts = cached.readout_tensors(result)
+        if readouts and batch.gapped_mask is not None and selection.padding is batch.padding:
+            layout = PaddedRows.of(batch, cached.device)
+            readouts = {name: layout.pad(name, x[batch.padding.mask()]) for name, x in readouts.items()}
+        return cached.hook_tensors(result, logits) | readouts
+
+    def _cache(
+        self, options: CacheOptions, cached: NamedCapture, entries: dict[str, Tensor]
+    ) -> ActivationCache | Activations:
+        padding = Selection.of(cached.capture).padding
+        cache = self.builder.cache(entries, padding, self._batch.tokens, cached.device)
+        if options.remove_batch_dim:
+            cache.remove_batch_dim(batch_size=1)
+            cache.attention_mask = cache.attention_mask[0]
+        return cache if options.return_cache_object else Activations(cache.cache_dict, self._context.names.spellings)
+
+    def _select(self, names_filter: NamesFilter, with_gradients: bool) -> dict[str, str]:
+        # A module's own input has the value of an earlier hook, and a gradient that no other hook has.
+        sites = self._context.names.select_beside(self._readouts, names_filter, every_point=with_gradients)
+        if not sites or (not self._extent.inputs and self._extent.stop is None):
+            return sites
+        reasons = {name: self._extent.why_not_reached(site) for name, site in sites.items()}
+        missed = {name: why for name, why in reasons.items() if why}
+        named = names_filter is not None and not callable(names_filter)
+        if len(missed) == len(sites) or (named and missed):
+            name, why = next(iter(missed.items()))
+            raise ValueError(f"{name} {why}. Change that, or leave it out.")
+        return {name: site for name, site in sites.items() if name not in missed}
+
+    def _reached(self, hooks: list[AttachedHook]) -> list[AttachedHook]:
+        reasons = [self._extent.why_not_reached(hook.site) for hook in hooks]
+        missed = [f"{hook.point.name} {why}" for hook, why in zip(hooks, reasons, strict=True) if why]
+        # Whoever calls a module expects no hook of another to run.
+        if missed and not self._extent.output:
+            warnings.warn(f"The hook on {missed[0]}, and does not run.", stacklevel=1)
+        return [hook for hook, why in zip(hooks, reasons, strict=True) if not why]
+
+    def _check_combination(self, positions: object) -> None:
+        wants_loss = self._return_type in ("loss", "both")
+        narrowed = positions is not None or self._logit_tokens
+        stops = self._extent.stop is not None
+        options = self._options
+        incl_bwd = options is not None and options.incl_bwd
+        recorded: list[str] = []
+        for recorder in self._context.recorders.copy():
+            recorded += recorder._request.sites.values()
+            recorded += [readout.site for readout in recorder._request.readouts]
+        for readout in self._readouts:
+            why = self._extent.why_not_reached(readout.site)
+            if why:
+                raise ValueError(f"Readout {readout.name!r} reads {readout.site}, which {why}.")
+        read = (hook.function.source for hook in self._hooks if isinstance(hook.function, AttachedSAE))
+        edits_logits = any(isinstance(hook.function, Edit | PerPrompt) for hook in self._logit_hooks)
+        problems = [
+            (edits_logits and not self._batch.padding.is_full, f"An edit on {LOGITS} needs prompts of one length."),
+            (self._logit_tokens == [], "logit_tokens is empty. Name at least one token, or leave it out."),
+            (self._return_type not in _RETURN_TYPES, f"return_type must be one of {_RETURN_TYPES}."),
+            (self._loss_per_token and not wants_loss, "loss_per_token needs return_type='loss' or 'both'."),
+            (wants_loss and stops, "stop_at_layer returns the residual stream, so there is no loss."),
+            (wants_loss and narrowed, "A loss needs all logits. Leave out `positions` and `logit_tokens`."),
+            (
+                self._has_logit_hooks() and narrowed,
+                f"A hook on {LOGITS} needs all logits. Leave out `positions` and `logit_tokens`.",
+            ),
+            (
+                self._logit_tokens and (self._return_type is None or stops),
+                "logit_tokens needs logits to be returned.",
+            ),
+            (
+                options and options.pos_slice is not None and positions is not None,
+                "Pass pos_slice or positions, not both.",
+            ),
+            (
+                options and options.remove_batch_dim and len(self._batch) > 1,
+                f"remove_batch_dim needs one prompt, not {len(self._batch)}.",
+            ),
+            (wants_loss and not self._batch.has_ids, "A loss needs token ids. Pass the logits to `bridge.loss_fn`."),
+            (incl_bwd and not self._cached_sites, "Readouts have no gradient. For incl_bwd, pass a names_filter too."),
+            (
+                incl_bwd and not self._allows_gradients,
+                "incl_bwd needs gradients, which are off. Leave torch.no_grad().",
+            ),
+            (
+                incl_bwd and (self._return_type != "loss" or self._loss_per_token),
+                "incl_bwd takes the gradient of one number. Pass return_type='loss', or use backward hooks.",
+            ),
+            (
+                not all(map(self._extent.has_value, recorded)),
+                "A recorder wants a hook that this call skips. Close the recorder first.",
+            ),
+            (not all(map(self._extent.has_value, read)), "A transcoder reads a hook that this call skips. Detach it."),
+        ]
+        raise_first(problems)
+
 
 CacheOutput = tuple[ModelOutput, ActivationCache]
 

@@ -18,7 +18,7 @@ from ..jobs.builder import Lora
 from ..jobs.extent import Extent
 from ..text.completions import refuse_padding, untrimmed, with_completions
 from ..text.prompts import Prompts, TemplateKwargs
-from .forward import ForwardPass
+from .passes import ForwardPass
 
 Scores = Float[Tensor, "batch completion_pos"]
 

@@ -14,9 +14,8 @@ from torch import Tensor
 from ..._utils.tensors import raw_bytes
 from ...edits.kinds import Edit, PerPrompt, is_plain
 from ...protocol.backend import Callback, HookCallback, Spans
-from ...protocol.model_info import SiteInfo
 from ...protocol.ops import Bounds, CallbackOp, Condition, EditOp, Positions, Write, map_directions
-from ...protocol.sites import has_key_axis
+from ...protocol.sites import SiteInfo, has_key_axis
 from ..hooks.python_hooks import PythonHook, StepLayouts
 from ..hooks.registry import AttachedHook
 from ..text.codec import Batch

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ...protocol.model_info import SiteInfo
+from ...protocol.sites import SiteInfo
 
 if TYPE_CHECKING:
     from sae_lens import SAE

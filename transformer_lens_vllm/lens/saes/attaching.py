@@ -12,8 +12,7 @@ from torch import Tensor
 from ..._utils.checks import token_ids
 from ..._utils.hints import nearest
 from ..._utils.tensors import dtype_name
-from ...protocol.model_info import SiteInfo
-from ...protocol.sites import LOGITS, all_sites, has_key_axis
+from ...protocol.sites import LOGITS, SiteInfo, all_sites, has_key_axis
 from ..context import BridgeContext
 from ..hooks.names import SAE_PREFIX, bridge_spelling
 from .attached import AttachedSAE

@@ -46,7 +46,7 @@ def refuse_unmet(unmet: dict[str, bool], hook: str) -> ValueError:
 def _changes(flag: str, site: str, info: ModelInfo) -> bool:
     layer, role = split_site(site)
     if flag == "fold_ln":
-        return Processing(fold_ln=True).actual_site(site, info) != site
+        return Processing(fold_ln=True).folded_site(site, info) != site
     if flag == "center_writing_weights":
         return role in _CENTRED
     if flag == "fold_value_biases":

@@ -13,8 +13,8 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.utilities import get_attention_mask
 from transformers import PreTrainedTokenizerBase
 
-from ..._utils.autograd import refuse_transforms
 from ..._utils.detokenizer import decode
+from ..._utils.tensors import refuse_transforms
 from ...protocol.backend import Backend
 from ...protocol.tokens import Padding
 from .prompts import (

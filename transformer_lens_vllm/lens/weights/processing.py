@@ -65,10 +65,8 @@ class Processing:
     def folds(self, norm: str) -> bool:
         return self.fold_ln and norm.rpartition(".")[2] in _FOLDED_NORMS
 
-    def actual_site(self, site: str, info: ModelInfo) -> str:
+    def folded_site(self, site: str, info: ModelInfo) -> str:
         """A folded norm has no gain or bias, so its output is its `hook_normalized`."""
-        if not self.fold_ln:
-            return site
         norm, _, leaf = site.rpartition(".")
         folded = f"{norm}.{FOLDED_INPUT}"
         if leaf == "hook_in" and folded in info.sites:

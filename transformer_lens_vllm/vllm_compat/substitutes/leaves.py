@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from ..._utils.autograd import suits_kernels
+from ..._utils.tensors import suits_kernels
 from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.dispatch import native_ops
 from ..worker.modules import is_quantised

@@ -9,7 +9,7 @@ from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from ..._utils.wrapping import replaced
-from ...worker.failures import ReportsFailures
+from ...worker.rank import ReportsFailures
 from .entry import LensWorker
 from .runner import allocate_pipeline_input, clear_windowed_blocks_too, rank_tokens_uncompiled
 

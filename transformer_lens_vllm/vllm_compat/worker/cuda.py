@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker as GPUWorker
 
-from ...worker.failures import ReportsFailures
 from ...worker.kernels.tuning import quick_tuning
+from ...worker.rank import ReportsFailures
 from .communicator import reduce_as_rows
 from .cuda_graphs import keeping_passes, plan_piecewise_prompts, quiet_recording, record_carefully, wants_whole_graphs
 from .entry import LensWorker

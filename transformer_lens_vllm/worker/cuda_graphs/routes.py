@@ -9,9 +9,9 @@ from einops import rearrange
 from torch import Tensor
 
 from ...protocol.readouts import VALUES, affine
+from ..job import BufferSink
 from ..rows import Rows, upload
 from ..transfer.host_copier import DecodeCopyBatch, HostCopier
-from ..transfer.sink import BufferSink
 from .program import CaptureSlots, TapProgram
 
 # Linear readouts up to this size are copied side by side, so that one product serves them all.

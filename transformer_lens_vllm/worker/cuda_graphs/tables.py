@@ -3,13 +3,12 @@
 import numpy as np
 import torch
 
-from ..job_slice import JobSlice
+from ..job import OutboxSink
 from ..kernels import taps as kernels
 from ..kernels.norms import Gain
 from ..rows import Rows, upload
-from ..step import Step
+from ..step import JobSlice, Step
 from ..transfer.host_copier import DecodeCopyBatch, HostCopier
-from ..transfer.sink import OutboxSink
 from .program import ENTRY_SIZE, Demand, SliceProgram, TapProgram, demand_of
 from .routes import Routes
 

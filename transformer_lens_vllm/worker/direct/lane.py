@@ -17,10 +17,9 @@ from ...protocol.sites import has_key_axis
 from ...protocol.tokens import TokenTable
 from ...vllm_compat.names import IntermediateTensors, get_pp_group, set_forward_context
 from ..job import RankJob
-from ..job_slice import JobSlice
 from ..layout import Layout
 from ..rows import Rows, upload
-from ..step import AskUser, Lane
+from ..step import AskUser, JobSlice, Lane
 from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
 from .autograd import RankAutograd

@@ -12,9 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from ..._utils.wrapping import wrap
 from ...protocol.model_info import DirectSupport
 from ...protocol.ops import CallbackOp
-from ..job_slice import JobSlice
 from ..rows import Grids
-from ..step import AskUser, Step
+from ..step import AskUser, JobSlice, Step
 from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
 from .autograd import RankAutograd

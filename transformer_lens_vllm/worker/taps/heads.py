@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ...protocol.sites import HEAD_INPUTS, block_site
 from ...vllm_compat.worker.modules import bias_of, is_quantised, matrix_of
-from ..job_slice import JobSlice
 from ..layout import Block, NamedModule
 from ..projections import Projection
-from ..step import Step
+from ..step import JobSlice, Step
 from .norms import Norm, norm_input
 from .registry import TapRegistry
 

@@ -5,9 +5,8 @@ import torch
 from ...protocol.sites import block_site
 from ...vllm_compat.worker.modules import AttentionCore
 from ..attention import KeyLayout, QueryLayout
-from ..job_slice import JobSlice
 from ..layout import NamedModule
-from ..step import Step
+from ..step import JobSlice, Step
 from .registry import TapRegistry
 
 

@@ -10,9 +10,8 @@ from torch import nn
 from ..._utils.hints import nearest
 from ..._utils.tensors import dtype_name
 from ..._utils.wrapping import wrap
-from ...protocol.model_info import SiteInfo
 from ...protocol.overlay import Overlay, OverlayError
-from ...protocol.sites import split_site
+from ...protocol.sites import SiteInfo, split_site
 from ...vllm_compat.names import VllmConfig
 from ..layout import NamedModule
 from ..projections import Projection

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from ..._utils.pages import Pages, shared_bytes_free
+from .._utils.pages import Pages, shared_bytes_free
 
 
 class PagePool:

@@ -1,1 +1,0 @@
-"""The memory that captures land in."""
