@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from transformer_lens_vllm.vllm_compat.substitutes.experts import _mix
-from transformer_lens_vllm.vllm_compat.worker.expert_weights import ExpertMatrices
+from transformer_lens_vllm.worker.direct.experts import Experts, mix, with_backward
 
 from ..support import assert_close, random_tokens, random_vector
 from ..support.families import NO_FLOAT32_ROUTER, assert_matches_hugging_face, assert_own_gradients, boot, save_family
@@ -47,17 +46,35 @@ def test_hooks_see_a_batch_of_many_steps_at_once(pair):
     assert_close(logits, model(tokens).logits, tolerance)
 
 
-@given(st.lists(st.lists(st.integers(-1, 2), min_size=2, max_size=2), min_size=1, max_size=4), st.booleans())
-def test_a_rank_runs_its_own_experts_and_stays_in_the_graph_with_none(choices, weighs_inputs):
-    chosen, first, second = torch.tensor(choices), random_vector(3, 5, 4), random_vector(3, 4, 5, seed=1)
+@given(
+    st.lists(st.lists(st.integers(-1, 2), min_size=2, max_size=2), min_size=1, max_size=4),
+    st.booleans(),
+    st.sampled_from([None, 1, 2, 3]),
+)
+def test_grouped_experts_have_the_derivatives_of_their_formula(choices, weighs_inputs, at_once):
+    """A rank that has none of the chosen experts stays in the graph."""
+    chosen = torch.tensor(choices).clamp(min=-1 if at_once else 0)
+    first, second = random_vector(3, 8, 4) / 2, random_vector(3, 4, 8, seed=1)
+    first_bias, second_bias = random_vector(3, 8, seed=2), random_vector(3, 4, seed=3)
     inputs = x, weights = [random_vector(len(chosen), width, seed=width).requires_grad_() for width in (4, 2)]
-    matrices = [ExpertMatrices(each, None, None) for each in (first, second)]
-    ours = _mix(*matrices, torch.tanh, weighs_inputs, *inputs, chosen)
+
+    def take(run):
+        return [(first[run], first_bias[run]), (second[run], second_bias[run])]
+
+    experts = Experts(3, lambda: take, at_once, torch.tanh, weighs_inputs)
+    ours = with_backward(lambda: mix(experts, *inputs, chosen), experts, *inputs, chosen)
     before, after = (weights, weights**0) if weighs_inputs else (weights**0, weights)
-    hidden = torch.einsum("tkhd,td,tk->tkh", first[chosen], x, before).tanh()
-    expected = torch.einsum("tkdh,tkh,tk->td", second[chosen], hidden, after * (chosen >= 0))
-    results = [(y, *torch.autograd.grad(y.sum(), inputs)) for y in (ours, expected)]
-    for own, right in zip(*results, strict=True):
+    hidden = (torch.einsum("tkhd,td,tk->tkh", first[chosen], x, before) + first_bias[chosen]).tanh()
+    outputs = torch.einsum("tkdh,tkh->tkd", second[chosen], hidden) + second_bias[chosen]
+    expected = torch.einsum("tkd,tk->td", outputs, after * (chosen >= 0))
+
+    def derivatives(y):
+        batched = torch.autograd.grad(y, inputs, random_vector(3, *y.shape), retain_graph=True, is_grads_batched=True)
+        plain = torch.autograd.grad(y.square().sum(), inputs, create_graph=True)
+        total = sum(each.square().sum() for each in plain) + y.sum()
+        return y, *batched, *plain, *torch.autograd.grad(total, inputs)
+
+    for own, right in zip(derivatives(ours), derivatives(expected), strict=True):
         assert_close(own, right)
 
 

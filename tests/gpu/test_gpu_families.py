@@ -2,7 +2,6 @@
 
 import pytest
 
-from transformer_lens_vllm.authoring.check import GRADIENT, compare
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
 from ..support import random_tokens, relative_error
@@ -27,13 +26,10 @@ def test_fp8_llama_is_near_bfloat16(tmp_path):
     folder, tokens = save_tiny(CONFIGS["llama"](), tmp_path), random_tokens(1, 24)
     with boot(folder, dtype="bfloat16", quantization="fp8", max_num_seqs=8, **SHORT_BOOT) as bridge:
         logits, cache = bridge.run_with_cache(tokens, device="cpu")
-        with pytest.raises(NotImplementedError, match="quantised"):
-            _ = bridge.W_Q
-        assert {name.rpartition(".")[2] for name, _ in bridge.named_parameters()} == {"W_E", "W_U", "w"}
-        *rows, gradients = compare(bridge, folder)
-        assert "quantised" in gradients.refusal and not any(row.name.startswith(GRADIENT) for row in rows)
+        queries = bridge.W_Q.clone()
     with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
         exact_logits, exact = bridge.run_with_cache(tokens, device="cpu")
+        assert 0.005 < relative_error(queries, bridge.W_Q) < 0.04
     errors = {name: relative_error(cache[name], exact[name]) for name in cache}
     assert {"blocks.3.hook_resid_post", "blocks.3.attn.hook_pattern", "blocks.3.mlp.hook_pre"} <= errors.keys()
     # FP8 keeps three bits of each number: about 4% in one projection, which grows through random layers.

@@ -14,7 +14,7 @@ from ..protocol.ops import CallbackOp
 from ..protocol.ranks import AuditReport
 from ..protocol.sites import BLOCK_NORMS, EMBED, FINAL, LOGITS, block_site, split_site
 from ..protocol.unembed import unembed
-from ..vllm_compat.worker.modules import bias_of, input_width, quantises_input, without_lora
+from ..vllm_compat.worker.modules import bias_of, input_width, is_quantised, without_lora
 from .attention import KeyLayout, QueryLayout
 from .layout import Block, Layout, NamedModule
 from .missing_roles import missing_roles
@@ -27,6 +27,8 @@ from .taps.registry import TapRegistry, main_output, tensor_arguments
 # Between neighbouring neurons a sound overlay has about a hundredth, and a missed or swapped gate over a fifth.
 _MOST_ROUGHNESS = 0.12
 _FEWEST_NEURONS = 64
+# A quantised layer may round its inputs to eight bits, which our heads' results do not.
+_QUANTISED_SLACK = 8
 _RESIDUAL = ("hook_resid_pre", "hook_resid_mid", "hook_resid_post")
 
 # Gets copies of a module's inputs, and its output.
@@ -232,7 +234,8 @@ class Audit:
         def check_result(inputs: list[Tensor], output: Tensor) -> None:
             bias = bias_of(o.module)
             summed = self._shown[result].float().sum(dim=1) + (0 if bias is None else bias)
-            self._compare(result, "the heads do not sum to its output", summed, output)
+            slack = _QUANTISED_SLACK if is_quantised(o.module) else 1
+            self._compare(result, "the heads do not sum to its output", summed, output, slack)
 
         if "v" in projections:
             for site, letter, check in ((v, "v", check_values), (q, "q", check_queries)):
@@ -253,9 +256,14 @@ class Audit:
             if site not in self._shown:
                 self.report.mismatches.append((site, f"it runs after {path!r}, which should read it"))
                 return
+            claim = f"{path!r} does not project the normalised stream"
+            if is_quantised(projection.named.module):
+                # Its weights are held against its kernel when they are first read.
+                self._compare(site, claim, ln1(self._shown[site][:, 0]), inputs[0])
+                return
             heads = projection.select(output)
             ours = project_heads(projection, ln1(self._taps.step.tp.own(self._shown[site], heads.shape[1])))
-            self._compare(site, f"{path!r} does not project the normalised stream", ours, heads)
+            self._compare(site, claim, ours, heads)
 
         for each in _first_declared(self._taps, site, block_site(layer, "hook_attn_in")):
             self._probe(projection.named.module, each, check)
@@ -264,7 +272,7 @@ class Audit:
         """Whatever the activation, a token's `post / pre_linear` must change smoothly with its `pre`."""
         site = block_site(block.layer, "mlp.hook_pre")
         out = block.roles.get("mlp_out")
-        if out is None or quantises_input(out.module):
+        if out is None:
             return
 
         def check(inputs: list[Tensor], output: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..protocol.model_info import W_E, W_U
 from ..protocol.ranks import WeightShard
-from ..vllm_compat.worker.modules import is_quantised
+from ..vllm_compat.worker.modules import is_quantised, shapes_only, why_unreadable
 from ..vllm_compat.worker.weight_edits import Head, repack
 from .layout import NamedModule
 
@@ -25,6 +25,8 @@ class _Entry:
 
     def is_writable(self, tensor: torch.Tensor) -> bool:
         """Whether what was read is the module's own memory, and not computed from it."""
+        if is_quantised(self.named.module):
+            return False
         address = tensor.untyped_storage().data_ptr()
         return any(each.untyped_storage().data_ptr() == address for each in self.named.module.parameters())
 
@@ -59,24 +61,25 @@ class Weights:
 
     def shards(self) -> dict[str, WeightShard]:
         """Of the weights that the model has and that can be read."""
-        return {
-            name: WeightShard(tuple(tensor.shape), entry.axis, entry.total, entry.is_writable(tensor))
-            for name, entry in self._entries.items()
-            if self.is_readable(name) and (tensor := entry.read()) is not None
-        }
+        shards = {}
+        for name, entry in self._entries.items():
+            with shapes_only(entry.named.module):
+                tensor = entry.read() if self.is_readable(name) else None
+            if tensor is not None:
+                shards[name] = WeightShard(tuple(tensor.shape), entry.axis, entry.total, entry.is_writable(tensor))
+        return shards
 
     def is_tied(self) -> bool:
-        return self._head is not None and self.is_readable(W_U) and self._head.is_tied()
+        return self._head is not None and self._is_plain(W_U) and self._head.is_tied()
 
     def is_readable(self, name: str) -> bool:
-        return not is_quantised(self._entries[name].named.module)
+        return why_unreadable(self._entries[name].named.module) is None
 
     def read(self, name: str) -> tuple[torch.Tensor | None, int, int | None]:
         entry = self._entries[name]
-        if not self.is_readable(name):
-            raise NotImplementedError(
-                f"{name} lives in {entry.named.path!r}, which is quantised. Load an unquantised checkpoint to read it."
-            )
+        reason = why_unreadable(entry.named.module, after_trying=True)
+        if reason:
+            raise NotImplementedError(f"{name} is not available: {reason}. Load a checkpoint in another format.")
         return entry.read(), entry.axis, entry.total
 
     def write(self, name: str, shard: torch.Tensor, tied: bool) -> None:
@@ -118,6 +121,9 @@ class Weights:
         assert tensor is not None
         return tensor
 
+    def _is_plain(self, name: str) -> bool:
+        return not is_quantised(self._entries[name].named.module)
+
     def _shares_vocabulary(self) -> bool:
-        both = [name for name in (W_E, W_U) if name in self._entries and self.is_readable(name)]
+        both = [name for name in (W_E, W_U) if name in self._entries and self._is_plain(name)]
         return len(both) == 2 and self._memory(W_E).data_ptr() == self._memory(W_U).data_ptr()

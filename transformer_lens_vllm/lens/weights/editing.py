@@ -47,8 +47,11 @@ class Editor:
             has_post_norm = layer is not None and block_site(layer, "ln2_post") in self._info.norm_eps
             if role != "attn.b_O" and (role != "mlp.b_out" or has_post_norm):
                 return "the engine's model does not have it. A hook can add to that layer's output"
+            matrix = self._info.weights.get(name.replace(".b_", ".W_"))
+            if self._processing.center_writing_weights and not (matrix and matrix.writable):
+                return "the engine would need that layer's centred matrix, and holds it quantised. Use a hook"
         elif not self._info.weights[name].writable:
-            return "the engine holds it in another form. A hook can change that layer's output"
+            return "the engine holds it quantised, or in another form. A hook can change that layer's output"
         if self._store.is_folded(name):
             return "compatibility mode has folded, centred or refactored it. Edit it before `enable_compatibility_mode`"
         return None

@@ -19,6 +19,8 @@ from ..._utils.wrapping import replaced
 from ..substitutes.mamba import floor_time_steps
 from ..worker.lora import unembed_without_adapters
 from ..worker.modules import is_elsewhere, is_quantised
+from .quantised import load_recorded
+from .replay import CheckpointFiles
 from .weight_check import load_checked
 from .weight_files import choose_files
 
@@ -69,11 +71,21 @@ def _checked_weights(config: VllmConfig) -> AbstractContextManager[None]:
     load = DefaultModelLoader.load_weights
 
     def load_weights(loader: Any, model: Any, model_config: ModelConfig) -> None:
-        checked = partial(load_checked, config, model, model.load_weights)
+        files = CheckpointFiles()
+        choose = partial(choose_files, config, loader._prepare_weights)
+
+        def prepare(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+            found = choose(*args, **kwargs)
+            files.add(found[1])
+            return found
+
+        fill = model.load_weights
+        # vLLM's own check would find nothing more, and its switch turns ours off.
+        if loader.enable_weights_track is not False:
+            fill = partial(load_checked, config, model, fill)
         with (
-            replaced(loader, "_prepare_weights", partial(choose_files, config, loader._prepare_weights)),
-            # vLLM's own check would find nothing more, and its switch turns ours off.
-            replaced(model, "load_weights", checked) if loader.enable_weights_track is not False else nullcontext(),
+            replaced(loader, "_prepare_weights", prepare),
+            replaced(model, "load_weights", partial(load_recorded, model, files, fill)),
             replaced(loader, "enable_weights_track", False),
         ):
             load(loader, model, model_config)
@@ -137,11 +149,6 @@ def fix_upstream_bugs(model: nn.Module) -> None:
         # Hugging Face puts this floor under Nemotron-H's time steps.
         if type(module).__name__ == "NemotronHMambaDecoderLayer" and module.config.time_step_min:
             floor_time_steps(module.mixer, module.config.time_step_min)
-        # In a quantised model such a norm would quantise for the next layer, and never run its own `forward`.
-        if any(hasattr(child, "forward_fused") for child in module.children()):
-            for layer in module.modules():
-                if hasattr(layer, "_input_quant_key"):
-                    layer.requires_unquantized_input = True
 
 
 def _unshare_activations(model: nn.Module) -> None:

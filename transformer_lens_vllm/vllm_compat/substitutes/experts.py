@@ -1,18 +1,24 @@
-"""vLLM's mixture of experts in the direct lane: its kernels on any number of tokens, and plain torch for gradients."""
+"""vLLM's mixture of experts in the direct lane: its kernels on any number of tokens, and with a backward."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from ...worker.direct.experts import Experts, mix, with_backward
 from ...worker.direct.step import DirectStep, Substitutes
-from ..worker.expert_weights import ExpertMatrices, expert_matrices, unquantised_method
+from ..worker.expert_weights import experts_at_once, open_experts, unquantised_method
+from ..worker.modules import reader_of
+from ..worker.quantised import Tensors, relative_errors
 from .routing import substitute_gates, substitute_router
+
+# Of the median token. FP8 kernels round two activations, and a wrong layout is off by far more.
+_TOLERANCE = 0.15
 
 
 def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -48,19 +54,19 @@ def substitute_experts(model: nn.Module, substitutes: Substitutes) -> None:
         if hasattr(runner, "_moe_state"):
             substitutes.for_gradients(runner, "forward", partial(_forward_with_choice, runner))
         substitute_router(runner.router, model.get_submodule(path.rpartition(".")[0]), substitutes)
-        if reason := _why_no_gradients(runner):
-            substitutes.refuse_gradients(f"the experts at `{path}` {reason}")
+        reason = _why_no_gradients(path, runner)
+        if reason:
+            substitutes.refuse_gradients(reason)
 
 
-def _why_no_gradients(runner: Any) -> str | None:
+def _why_no_gradients(path: str, runner: Any) -> str | None:
     experts = runner.routed_experts
-    if unquantised_method(experts) is None:
-        return f"are quantised ({type(experts.quant_method).__name__}), and their kernel has no backward"
+    name = f"the experts at `{path}`"
     if experts.activation.value not in _ACTIVATIONS or experts.swiglu_limit is not None:
-        return f"use a form of the activation {experts.activation.value!r} that has no backward here"
+        return f"{name} use a form of the activation {experts.activation.value!r} that has no backward here"
     if runner.shared_expert_gate is not None:
-        return "apply their routing weights in a way that has no backward here"
-    return None
+        return f"{name} apply their routing weights in a way that has no backward here"
+    return None if unquantised_method(experts) else reader_of(experts).why_unreadable
 
 
 def _in_pieces(limit: int, step: DirectStep, kernel: Callable[..., Tensor], **arguments: Any) -> Tensor:
@@ -95,50 +101,65 @@ def _forward(
     *_: Any,
 ) -> Any:
     """Stands for the custom op that finds its layer by counting calls. vLLM goes on to scale and to sum over ranks."""
-    shared = runner._shared_experts
+    kernel = partial(_by_kernel, runner, x, logits, shared_input, input_ids)
     if not step.gradients:
-        try:
-            return runner._forward_impl(x, logits, shared_input, input_ids)
-        finally:
-            # Left behind by a pass that ran out of memory, it would fail every later one.
-            if shared is not None:
-                shared._output = [None, None]
+        return kernel()
     if runner.gate is not None:
         logits = runner.gate(x)[0]
     weights, chosen = runner.router.select_experts(hidden_states=x, router_logits=logits, input_ids=input_ids)
-    experts = runner.routed_experts
-    if experts.expert_map is not None:
-        chosen = experts.expert_map[chosen.long()]
-    activation = _ACTIVATIONS[experts.activation.value]
-    mix = partial(_mix, *expert_matrices(experts, step.memo), activation, experts.apply_router_weight_on_input)
-    # Run again in the backward pass, so that the graph holds no unpacked weights, and no row for each choice.
-    routed = checkpoint(mix, x, weights, chosen.long(), use_reentrant=False, preserve_rng_state=False)
+    layer = runner.routed_experts
+    own = chosen if layer.expert_map is None else layer.expert_map[chosen.long()]
+    experts = Experts(
+        layer.local_num_experts,
+        partial(open_experts, layer, step.memo),
+        experts_at_once(layer),
+        _ACTIVATIONS[layer.activation.value],
+        layer.apply_router_weight_on_input,
+    )
+    # A monolithic kernel chooses for itself, and may break a tie otherwise than the backward would.
+    if step.watch or runner.is_monolithic:
+        output = partial(mix, experts, x, weights, own)
+    else:
+        output = partial(_given_choice, layer, x, weights, chosen)
+    with step.trusted():
+        if step.watch and not unquantised_method(layer):
+            _choose_tensors(reader_of(layer), experts, kernel, x, weights, own)
+        routed = with_backward(output, experts, x, weights, own)
+    shared = runner._shared_experts
     return routed if shared is None else (shared._layer(shared_input), routed)
 
 
-def _mix(
-    first: ExpertMatrices,
-    second: ExpertMatrices,
-    activation: Callable[[Tensor], Tensor],
-    weighs_inputs: bool,
-    x: Tensor,
-    weights: Tensor,
-    chosen: Tensor,
-) -> Tensor:
-    """Each token's weighted sum of its experts' outputs. In `chosen`, -1 is an expert on another rank."""
-    n_tokens, top_k = chosen.shape
-    n_elsewhere, *counts = torch.bincount(chosen.flatten() + 1, minlength=2).tolist()
-    order = chosen.flatten().argsort(stable=True)[n_elsewhere:]
-    # The first expert runs even on no rows, so that on every rank the result depends on the input.
-    used = {expert: count for expert, count in enumerate(counts) if count or expert == 0}
+def _by_kernel(runner: Any, *inputs: Tensor | None) -> Any:
+    try:
+        return runner._forward_impl(*inputs)
+    finally:
+        # Left behind by a pass that ran out of memory, it would fail every later one.
+        if runner._shared_experts is not None:
+            runner._shared_experts._output = [None, None]
 
-    def apply(matrices: ExpertMatrices, rows: Tensor) -> Tensor:
-        return torch.cat([matrices.apply(*pair) for pair in zip(used, rows.split(list(used.values())), strict=True)])
 
-    inputs = x[order // top_k]
-    if weighs_inputs:
-        inputs = inputs * weights.flatten()[order, None].to(x.dtype)
-        weights = torch.ones_like(weights)
-    outputs = apply(second, activation(apply(first, inputs).float()).to(x.dtype))
-    by_token = outputs.new_zeros(n_tokens * top_k, outputs.shape[-1]).index_copy(0, order, outputs)
-    return (by_token.view(n_tokens, top_k, -1) * weights[..., None].float()).sum(dim=1).to(x.dtype)
+def _given_choice(layer: Any, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    """Kernels may write to any of their inputs, unseen by autograd, and leave their result in a workspace."""
+    copy = partial(Tensor.to, copy=True, memory_format=torch.contiguous_format)
+    ids = copy(chosen, layer.quant_method.topk_indices_dtype or torch.int32)
+    output = layer.forward_modular(x=copy(x, x.dtype), topk_weights=copy(weights, torch.float32), topk_ids=ids)
+    # Some leave out the padding of their input. This also copies.
+    return F.pad(output, (0, x.shape[-1] - output.shape[-1]))
+
+
+@torch.no_grad()
+def _choose_tensors(reader: Any, experts: Experts, kernel: Callable[[], Any], *inputs: Tensor) -> None:
+    """Have quantised experts settle on tensors that give their kernel's output on these tokens."""
+    x, weights, chosen = (each.clone() for each in inputs)
+    result = kernel()
+    expected = result[1] if isinstance(result, tuple) else result
+    # The others went to other ranks alone.
+    served = (chosen >= 0).any(dim=1)
+
+    def error_of(tensors: Tensors) -> float:
+        ours = mix(replace(experts, open=lambda: partial(reader.matrices, tensors)), x, weights, chosen)
+        return relative_errors(ours[served, : expected.shape[-1]], expected[served]).median().item()
+
+    reader.choose(error_of, _TOLERANCE)
+    if reader.why_unreadable:
+        raise NotImplementedError(reader.why_unreadable)

@@ -16,22 +16,27 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from ..._utils.tensors import suits_kernels
 from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.dispatch import native_ops
-from ..worker.modules import is_quantised
+from ..worker.modules import is_quantised, reader_of
 
 
 def substitute_leaves(model: nn.Module, substitutes: Substitutes) -> None:
     methods: set[int] = set()
     module: Any
-    for path, module in model.named_modules():
-        if isinstance(module, LinearBase) and is_quantised(module):
-            substitutes.refuse_gradients(
-                f"{path!r} is quantised, and its kernel has no backward. Load an unquantised checkpoint"
-            )
-        elif isinstance(module, LinearBase) and id(module.quant_method) not in methods:
-            methods.add(id(module.quant_method))
-            substitutes.for_gradients(module.quant_method, "apply", _linear)
+    for module in model.modules():
+        if isinstance(module, LinearBase):
+            _substitute_linear(module, methods, substitutes)
         elif isinstance(module, CustomOp) and not isinstance(module, QuantizeMethodBase):
             substitutes.for_gradients(module, "_forward_method", partial(_form_of(module), module))
+
+
+def _substitute_linear(layer: Any, methods: set[int], substitutes: Substitutes) -> None:
+    """Layers may share their method, and `methods` has those that are done."""
+    is_plain = not is_quantised(layer)
+    if not is_plain and reader_of(layer).why_unreadable:
+        substitutes.refuse_gradients(reader_of(layer).why_unreadable)
+    if id(layer.quant_method) not in methods:
+        methods.add(id(layer.quant_method))
+        substitutes.for_gradients(layer.quant_method, "apply", _linear if is_plain else _quantised_linear)
 
 
 def _form_of(module: Any) -> Any:
@@ -47,6 +52,28 @@ def _form_of(module: Any) -> Any:
 def _linear(step: DirectStep, original: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     # Some CPUs keep the bias in float32.
     return functional.linear(x, layer.weight, None if bias is None else bias.to(x.dtype))
+
+
+def _quantised_linear(step: DirectStep, original: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    reader = reader_of(layer)
+    with step.trusted():
+        if step.watch and reader.verify():
+            raise NotImplementedError(reader.why_unreadable)
+        return _QuantisedLinear.apply(x, partial(original, layer, bias=bias), reader)
+
+
+class _QuantisedLinear(torch.autograd.Function):
+    """vLLM's kernel. The gradient is that of the dequantised weights, and takes no notice of any rounding of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Any, reader: Any) -> Tensor:
+        ctx.reader = reader
+        # Taps write to it, which autograd forbids if it is a view.
+        return kernel(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ ctx.reader.matrix(), None, None
 
 
 def _native(module: Any, step: DirectStep, original: Any, *args: Any, **kwargs: Any) -> Any:

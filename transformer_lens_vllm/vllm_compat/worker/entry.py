@@ -23,6 +23,7 @@ from ...worker.layout import choose_layout
 from ...worker.rank import Rank
 from ...worker.transfer.handlers import RankServer, handlers_of
 from ..loading.loader import careful_loading, fix_upstream_bugs
+from ..loading.quantised import add_readers
 from ..loading.weight_check import CheckpointError
 from .communicator import unlink_exchange_memory
 from .lora import add_whole_adapter
@@ -68,6 +69,7 @@ class LensWorker:
         model = self.model_runner.get_model()
         stage = get_pp_group()
         fix_upstream_bugs(model)
+        add_readers(model, config.model_config.dtype, self.device)
         try:
             layout = choose_layout(model, settings.overlays, stage.is_first_rank, stage.is_last_rank)
             self._lens = Rank(config, model, layout, self.rank, self.device)

@@ -1,34 +1,23 @@
-"""Reading one expert's matrices, in whatever order its kernel has packed them."""
+"""Reading experts' matrices, in whatever order or format their kernel has packed them."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import convert_to_unquantized_kernel_format
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
+from ...worker.direct.experts import Matrices
+from .modules import reader_of
+
 # Every dtype holds a byte's values exactly.
 _BASE = 256
-
-
-@dataclass
-class ExpertMatrices:
-    """One linear layer of each of this rank's experts."""
-
-    packed: Tensor
-    bias: Tensor | None
-    # `[out, in]`: where each element lies in an expert's packed matrix. None where nothing is packed.
-    places: Tensor | None
-
-    def apply(self, expert: int, x: Tensor) -> Tensor:
-        weight = self.packed[expert]
-        if self.places is not None:
-            weight = weight.flatten().index_select(0, self.places.flatten()).view_as(self.places)
-        return F.linear(x, weight, None if self.bias is None else self.bias[expert].to(x.dtype))
+# Of the weights that are unpacked or dequantised at a time.
+_MOST_ELEMENTS = 2**27
 
 
 def unquantised_method(experts: Any) -> Any:
@@ -37,17 +26,41 @@ def unquantised_method(experts: Any) -> Any:
     return method if isinstance(method, UnquantizedFusedMoEMethod) else None
 
 
-def expert_matrices(experts: Any, memo: dict[Any, Any]) -> tuple[ExpertMatrices, ExpertMatrices]:
-    """The layers before and after the activation. Layers of one shape share their places, through `memo`."""
-    backend = unquantised_method(experts).unquantized_backend
-    key = ("expert places", backend, experts.activation, experts.w2_weight.shape)
+def experts_at_once(experts: Any) -> int | None:
+    """None where all can be used as they lie, and no token goes to another rank."""
+    config = experts.moe_config
+    if _lie_plainly(experts):
+        return None if experts.expert_map is None else experts.local_num_experts
+    return max(_MOST_ELEMENTS // (3 * config.hidden_dim * config.intermediate_size_per_partition), 1)
+
+
+def open_experts(experts: Any, memo: dict[Any, Any]) -> Callable[[slice], Matrices]:
+    """Unquantised layers of one shape share their places, through `memo`."""
+    method = unquantised_method(experts)
+    if method is None:
+        reader = reader_of(experts)
+        return partial(reader.matrices, reader.tensors())
+    key = ("expert places", method.unquantized_backend, experts.activation, experts.w2_weight.shape)
     if key not in memo:
-        memo[key] = (None, None) if backend.name.endswith("TRITON") else _find_places(experts)
-    first, second = memo[key]
-    return (
-        ExpertMatrices(experts.w13_weight, getattr(experts, "w13_bias", None), first),
-        ExpertMatrices(experts.w2_weight, getattr(experts, "w2_bias", None), second),
-    )
+        memo[key] = [None, None] if _lie_plainly(experts) else _find_places(experts)
+    return partial(_unpacked, experts, memo[key])
+
+
+def _lie_plainly(experts: Any) -> bool:
+    method = unquantised_method(experts)
+    return method is not None and method.unquantized_backend.name.endswith("TRITON")
+
+
+def _unpacked(experts: Any, all_places: list[Tensor | None], run: slice) -> Matrices:
+    """Places are `[out, in]`, and say where each element lies in an expert's packed matrix."""
+    matrices = []
+    for part, places in zip(("w13", "w2"), all_places, strict=True):
+        weight = getattr(experts, f"{part}_weight")[run]
+        bias = getattr(experts, f"{part}_bias", None)
+        if places is not None:
+            weight = weight.flatten(1).index_select(1, places.flatten()).unflatten(1, places.shape)
+        matrices.append((weight, None if bias is None else bias[run]))
+    return matrices
 
 
 def _find_places(experts: Any) -> list[Tensor]:

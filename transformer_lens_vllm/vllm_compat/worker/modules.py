@@ -1,6 +1,7 @@
 """vLLM's layers: their weights, their shards and their settings."""
 
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -168,11 +169,25 @@ def is_quantised(module: nn.Module) -> bool:
     return method is not None and not type(method).__name__.startswith("Unquantized")
 
 
-def quantises_input(linear: nn.Module) -> bool:
-    """Whether the layer before hands this one an activation that is quantised already."""
-    if getattr(linear, "requires_unquantized_input", False):
-        return False
-    return any("input_quant_key" in name and key is not None for name, key in vars(without_lora(linear)).items())
+def reader_of(module: nn.Module) -> Any:
+    """A quantised layer's `QuantisedLinear` or `QuantisedExperts`."""
+    return vars(without_lora(module)).get("lens_quantised")
+
+
+def why_unreadable(module: nn.Module, after_trying: bool = False) -> str | None:
+    """Why `matrix_of` cannot give this layer's weight. Without trying, only its format is looked at."""
+    if not is_quantised(module):
+        return None
+    reader = reader_of(module)
+    if reader is None:
+        return f"a quantised {type(module).__name__} cannot be read"
+    return reader.verify() if after_trying else reader.why_unreadable
+
+
+def shapes_only(module: nn.Module) -> AbstractContextManager[None]:
+    """Meanwhile `matrix_of` dequantises nothing, and gives a tensor with no values."""
+    reader = reader_of(module)
+    return reader.shapes_only() if reader else nullcontext()
 
 
 def is_regrouped_qkv(module: nn.Module) -> bool:
@@ -190,14 +205,16 @@ def total_kv_heads(attn: nn.Module, core: AttentionCore, config: VllmConfig) -> 
 
 
 def matrix_of(linear: nn.Module) -> torch.Tensor:
-    """This rank's weight as `[in, out]`."""
+    """This rank's weight as `[in, out]`. It is the layer's own memory, unless that is quantised."""
     layer = without_lora(linear)
+    if "lens_quantised" in vars(layer):
+        return layer.lens_quantised.matrix().T
     # Hugging Face's Conv1D, which the Transformers backend may keep, is stored that way already.
     return layer.weight.detach() if hasattr(layer, "nf") else layer.weight.detach().T
 
 
 def bias_of(module: nn.Module) -> torch.Tensor | None:
-    bias = getattr(without_lora(module), "bias", None)
+    bias = getattr(reader_of(module) or without_lora(module), "bias", None)
     return bias.detach() if isinstance(bias, torch.Tensor) else None
 
 

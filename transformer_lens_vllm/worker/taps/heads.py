@@ -8,24 +8,25 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...protocol.sites import HEAD_INPUTS, block_site
-from ...vllm_compat.worker.modules import bias_of, is_quantised, matrix_of
+from ...vllm_compat.worker.modules import bias_of, is_quantised, matrix_of, why_unreadable
 from ..layout import Block, NamedModule
 from ..projections import Projection
 from ..step import JobSlice, Step
 from .norms import Norm, norm_input
 from .registry import TapRegistry
 
-_NEEDS_WEIGHTS = "it is computed from weights, and this model's are quantised"
+_NEEDS_WEIGHTS = "it is computed from weights, and {}"
 
 
 def tap_projections(
     taps: TapRegistry, block: Block, projections: dict[str, Projection], d_head: int, ln1: Norm | None
 ) -> None:
     input_sites = [block_site(block.layer, role) for role in HEAD_INPUTS]
+    reasons = list(filter(None, (why_unreadable(each.named.module) for each in projections.values())))
     if ln1 is None:
         taps.refuse(input_sites, "this model's attention does not read the stream through a norm")
-    elif is_quantised(projections["q"].named.module):
-        taps.refuse(input_sites, _NEEDS_WEIGHTS)
+    elif reasons:
+        taps.refuse(input_sites, _NEEDS_WEIGHTS.format(reasons[0]))
     else:
         _tap_head_inputs(taps, block.layer, projections, ln1)
     for letter, projection in projections.items():
@@ -80,6 +81,10 @@ def _tap_head_inputs(taps: TapRegistry, layer: int, projections: dict[str, Proje
         heads = projection.select(output)
         copies = step.tp.own(copies, heads.shape[1])
         projected = project_heads(projection, ln1(copies))
+        if is_quantised(projection.named.module):
+            # Its kernel may round the stream, so only the edit's effect is added to what that gave.
+            unedited = project_heads(projection, ln1(stream.detach()).expand_as(copies))
+            projected = projected - unedited + heads.detach()
         heads.copy_(torch.where(step.changed_rows((copies, stream)), projected.to(heads.dtype), heads))
 
     taps.tap(ln1.named.module, [shared_site, *own_sites.values()], before=fork)
@@ -120,8 +125,9 @@ def tap_output(taps: TapRegistry, layer: int, o: NamedModule, d_head: int, n_hea
     taps.weights.add(block_site(layer, "attn.b_O"), o, partial(bias_of, o.module))
     taps.declare(z_site, o, (n_heads, d_head))
     taps.declare(result_site, o, (n_heads, taps.d_model))
-    if is_quantised(o.module):
-        taps.refuse([result_site], _NEEDS_WEIGHTS)
+    reason = why_unreadable(o.module, after_trying=True)
+    if reason:
+        taps.refuse([result_site], _NEEDS_WEIGHTS.format(reason))
     taps.tap(o.module, [result_site], lambda step, inputs: by_head(inputs), add_head_edits)
     reader_site = block_site(layer, "attn.o.reader_input")
     taps.declare(reader_site, o, (n_heads, d_head))

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...protocol.sites import block_site
-from ...vllm_compat.worker.modules import bias_of, input_width, matrix_of, quantises_input
+from ...vllm_compat.worker.modules import bias_of, input_width, matrix_of
 from ..layout import Block
 from ..projections import neuron_projections
 from .registry import TapRegistry
@@ -36,6 +36,4 @@ def tap_neurons(taps: TapRegistry, block: Block) -> None:
     taps.weights.add(f"{name}.b_out", out, partial(bias_of, out.module))
     taps.tap_output(f"{name}.out.hook_out", out)
     taps.declare(post, out, (d_mlp,))
-    if quantises_input(out.module):
-        taps.refuse([post], "this model's kernels quantise the neurons as they compute them")
     taps.tap_input(post, out.module, d_mlp)
