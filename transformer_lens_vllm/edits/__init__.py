@@ -12,8 +12,8 @@ Examples:
 """
 
 from .files import load, save
-from .kinds import Add, Clamp, PerPrompt, ProjectOut, Scale, Set, When
+from .kinds import Add, Clamp, MaskAttention, PerPrompt, ProjectOut, Scale, Set, When
 from .kinds import Edit as Edit
 from .positions import Where as Where
 
-__all__ = ["Add", "Clamp", "PerPrompt", "ProjectOut", "Scale", "Set", "When", "load", "save"]
+__all__ = ["Add", "Clamp", "MaskAttention", "PerPrompt", "ProjectOut", "Scale", "Set", "When", "load", "save"]

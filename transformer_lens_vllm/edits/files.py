@@ -15,7 +15,7 @@ from xxhash import xxh3_128
 
 from .._utils.tensors import raw_bytes
 from ..protocol.ops import Bounds, Condition, EditKind, map_directions
-from .kinds import Edit, PerPrompt, is_plain, make_edit
+from .kinds import Edit, MaskAttention, PerPrompt, is_plain, make_edit
 
 _FORMAT = "transformer-lens-vllm edits"
 _VERSION = "1"
@@ -30,12 +30,15 @@ class _Slice(Struct):
     step: int | None
 
 
+_Where = int | list[int] | _Slice | Literal["prompt", "generated"] | None
+
+
 class _Edit(Struct, tag="edit", omit_defaults=True, forbid_unknown_fields=True):
     """Tensors are given by their names in the file."""
 
     kind: EditKind
     value: str
-    positions: int | list[int] | _Slice | Literal["prompt", "generated"] | None = None
+    positions: _Where = None
     scale: float = 1.0
     part: tuple[int, ...] = ()
     min: float | None = None
@@ -45,13 +48,22 @@ class _Edit(Struct, tag="edit", omit_defaults=True, forbid_unknown_fields=True):
     when: tuple[tuple[str, float], ...] = ()
 
 
+class _Mask(Struct, tag="mask_attention", forbid_unknown_fields=True):
+    """The arguments of a `MaskAttention`."""
+
+    keys: _Where
+    queries: _Where
+    heads: list[int] | None
+
+
 class _PerPrompt(Struct, tag="per_prompt", forbid_unknown_fields=True):
     """An edit, or none, for each prompt of a batch."""
 
-    edits: list[_Edit | None]
+    edits: list[_Edit | _Mask | None]
 
 
-_Hooks = list[tuple[str | list[str], _Edit | _PerPrompt]]
+_Saved = _Edit | _Mask | _PerPrompt
+_Hooks = list[tuple[str | list[str], _Saved]]
 
 
 def save(path: str | os.PathLike[str], fwd_hooks: Iterable[tuple[str | Sequence[str], Edit | PerPrompt]]) -> None:
@@ -152,7 +164,7 @@ class _Writer:
         # A tensor's hash is its identity.
         self._names: dict[Tensor, str] = {}
 
-    def hook(self, pair: Any) -> tuple[str | list[str], _Edit | _PerPrompt]:
+    def hook(self, pair: Any) -> tuple[str | list[str], _Saved]:
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(f"fwd_hooks is a list of (name, edit) pairs, and holds {pair!r}.")
         name, edit = pair
@@ -163,22 +175,21 @@ class _Writer:
             return name, _PerPrompt([None if each is None else self._edit(name, each) for each in edit.edits])
         return name, self._edit(name, edit)
 
-    def _edit(self, name: str, edit: Any) -> _Edit:
+    def _edit(self, name: str, edit: Any) -> _Edit | _Mask:
         if not (isinstance(edit, Edit) and is_plain(edit)):
             raise TypeError(f"The hook on {name} is Python code, which a file cannot hold. Use one of the edits.")
+        if isinstance(edit, MaskAttention):
+            return _Mask(_saved_where(edit.keys), _saved_where(edit.positions), edit.heads)
         scale = float(edit.scale.detach() if isinstance(edit.scale, Tensor) else edit.scale)
         if not math.isfinite(scale):
             raise ValueError(f"The edit on {name} has the scale {scale}. Give it a finite one.")
-        positions: Any = edit.positions
-        if isinstance(positions, slice):
-            positions = _Slice(positions.start, positions.stop, positions.step)
         value = self._name(edit.value)
         bounds, conditions = map_directions(self._name, edit.bounds, edit.conditions)
         read, low, high = bounds or Bounds(None, -math.inf, math.inf)
         return _Edit(
             edit.kind,
             value,
-            positions,
+            _saved_where(edit.positions),
             scale,
             edit.part,
             min=None if math.isinf(low) else low,
@@ -194,16 +205,27 @@ class _Writer:
         return self._names[x]
 
 
-def _built(saved: _Edit | _PerPrompt, tensors: dict[str, Tensor]) -> Any:
+def _saved_where(where: Any) -> _Where:
+    if isinstance(where, slice):
+        return _Slice(where.start, where.stop, where.step)
+    return where
+
+
+def _built_where(saved: _Where) -> Any:
+    if isinstance(saved, _Slice):
+        return slice(saved.start, saved.stop, saved.step)
+    return saved
+
+
+def _built(saved: _Saved, tensors: dict[str, Tensor]) -> Any:
     if isinstance(saved, _PerPrompt):
         return PerPrompt([None if each is None else _built(each, tensors) for each in saved.edits])
-    positions: Any = saved.positions
-    if isinstance(positions, _Slice):
-        positions = slice(positions.start, positions.stop, positions.step)
+    if isinstance(saved, _Mask):
+        return MaskAttention(_built_where(saved.keys), _built_where(saved.queries), saved.heads)
     return make_edit(
         saved.kind,
         tensors[saved.value],
-        positions,
+        _built_where(saved.positions),
         scale=saved.scale,
         min=saved.min,
         max=saved.max,

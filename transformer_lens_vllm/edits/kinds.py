@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from einops import rearrange
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from .._utils.checks import finite
+from .._utils.checks import check_int, finite
 from ..protocol.ops import Bounds, Condition, EditKind, Positions, apply_edit, directions_of
 from ..protocol.sites import has_key_axis
-from .positions import CheckedWhere, Where, checked_positions, resolve_positions
+from .positions import CheckedWhere, Where, checked_positions, refuse_outside_bridge, resolve_positions
 
 if TYPE_CHECKING:
     from transformer_lens.hook_points import HookPoint
@@ -49,8 +49,7 @@ class Edit:
     def __call__(
         self, activation: Float[Tensor, "batch ..."], hook: "HookPoint | None" = None
     ) -> Float[Tensor, "batch ..."]:
-        if self.positions == "generated":
-            raise ValueError("Only a VLLMBridge knows which positions were generated. Here, give an absolute slice.")
+        refuse_outside_bridge(self.positions)
         key_axis = has_key_axis(getattr(hook, "name", None) or "")
         edited = activation.clone()
         by_position = _query_first(edited) if key_axis else edited
@@ -255,9 +254,66 @@ class When(Edit):
             raise TypeError(
                 f"When takes one of this module's edits, not {edit!r}. To vary it by prompt, put it inside PerPrompt."
             )
+        if isinstance(edit, MaskAttention):
+            raise TypeError("When reads along a direction, and attention scores have none. Use a Python hook.")
         vars(self).update(vars(edit))
         own = Condition(_readable("direction", direction).detach(), finite("above", above))
         self.conditions = (own, *edit.conditions)
+
+
+class MaskAttention(Edit):
+    """Knock out attention from some queries to some keys. Attach it at a block's `attn.hook_attn_scores`.
+
+    Their scores become -inf, so the other keys share their weight. A query that loses every key attends to nothing.
+
+    Args:
+        keys: The positions that are hidden, in any form that `Add` takes as `positions`.
+        queries: The positions that they are hidden from. By default, all.
+        heads: The number of a query head, or several. By default, all.
+
+    Examples:
+        >>> knockout = edits.MaskAttention(keys=slice(1, 3), queries=-1, heads=[0, 7])
+        >>> logits = bridge(tokens, fwd_hooks=[("blocks.5.attn.hook_attn_scores", knockout)])
+    """
+
+    def __init__(self, keys: Where, queries: Where = None, heads: int | Sequence[int] | Tensor | None = None) -> None:
+        super().__init__("mask", 1.0, checked_positions(queries, "queries"))
+        self.keys: CheckedWhere = checked_positions(keys, "keys")
+        self.heads: list[int] | None = None if heads is None else _checked_heads(heads)
+
+    def __repr__(self) -> str:
+        return f"MaskAttention(keys={self.keys!r}, queries={self.positions!r}, heads={self.heads!r})"
+
+    def __call__(
+        self, activation: Float[Tensor, "batch head query key"], hook: "HookPoint | None" = None
+    ) -> Float[Tensor, "batch head query key"]:
+        self.check_site(getattr(hook, "name", None) or "hook_attn_scores")
+        _, n_heads, n_queries, n_keys = activation.shape
+        is_query, is_key = torch.zeros(2, n_keys, dtype=torch.bool, device="cpu")
+        for flags, where in ((is_query, self.positions), (is_key, self.keys)):
+            refuse_outside_bridge(where)
+            flags[list(resolve_positions(where, n_keys, n_keys, self).below(n_keys))] = True
+        # With a KV cache, the queries are the last of the keys.
+        masked = self.chosen_heads(n_heads)[:, None, None] & is_query[-n_queries:, None] & is_key
+        return apply_edit(self.kind, activation, masked, 1.0)
+
+    def selects_all(self) -> bool:
+        return super().selects_all() and self.keys is None
+
+    def check_site(self, site: str) -> None:
+        if not site.endswith("hook_attn_scores"):
+            raise ValueError(f"{self!r} is on {site}. Attach it at a block's attn.hook_attn_scores.")
+
+    def chosen_heads(self, n_heads: int) -> Bool[Tensor, " head"]:
+        """One flag stands for all."""
+        if self.heads is None:
+            return torch.ones(1, dtype=torch.bool, device="cpu")
+        chosen = torch.zeros(n_heads, dtype=torch.bool, device="cpu")
+        for head in self.heads:
+            if not -n_heads <= head < n_heads:
+                raise IndexError(f"{self!r} names head {head}, and the layer has {n_heads}.")
+            chosen[head] = True
+        return chosen
 
 
 class PerPrompt:
@@ -347,8 +403,18 @@ def make_edit(
 
 
 def _replaces(edit: Edit, method: str) -> bool:
-    """Whether the edit's class, or the edit itself, has a method of its own in place of `Edit`'s."""
-    return method in vars(edit) or getattr(type(edit), method) is not getattr(Edit, method)
+    """Whether the edit's class, or the edit itself, has a method of its own in place of ours."""
+    ours = MaskAttention if isinstance(edit, MaskAttention) else Edit
+    return method in vars(edit) or getattr(type(edit), method) is not getattr(ours, method)
+
+
+def _checked_heads(heads: Any) -> list[int]:
+    heads = heads.tolist() if hasattr(heads, "tolist") else heads
+    if not isinstance(heads, list | tuple | range):
+        heads = [heads]
+    if not heads:
+        raise ValueError("`heads` is empty. Name at least one, or leave it out for all.")
+    return [check_int("heads", head) for head in heads]
 
 
 def _with_axes(x: Tensor, rank: int) -> Tensor:

@@ -14,22 +14,28 @@ Where = int | Sequence[int] | Tensor | slice | Literal["prompt", "generated"] | 
 CheckedWhere = int | list[int] | slice | str | None
 
 
-def checked_positions(positions: Any) -> CheckedWhere:
+def checked_positions(positions: Any, name: str = "positions") -> CheckedWhere:
     if hasattr(positions, "tolist"):
         positions = positions.tolist()
     if positions is None or positions in ("prompt", "generated"):
         return positions
     if isinstance(positions, slice):
         if positions.step is not None and positions.step < 1:
-            raise ValueError(f"`positions` takes slices that run forwards, not {positions!r}.")
+            raise ValueError(f"`{name}` takes slices that run forwards, not {positions!r}.")
         parts = (positions.start, positions.stop, positions.step)
         return slice(*(None if part is None else operator.index(part) for part in parts))
     try:
         if isinstance(positions, list | tuple | range):
-            return [check_int("positions", index) for index in positions]
-        return check_int("positions", positions)
+            return [check_int(name, index) for index in positions]
+        return check_int(name, positions)
     except TypeError:
-        raise TypeError(f"`positions` takes indices, a slice, 'prompt' or 'generated', not {positions!r}.") from None
+        raise TypeError(f"`{name}` takes indices, a slice, 'prompt' or 'generated', not {positions!r}.") from None
+
+
+def refuse_outside_bridge(where: CheckedWhere) -> None:
+    """An edit that runs as an ordinary hook has only the activation to go by."""
+    if where == "generated":
+        raise ValueError("Only a VLLMBridge knows which positions were generated. Here, give an absolute slice.")
 
 
 def pick(index: int | list[int] | slice | np.ndarray, n_prompt: int, n_total: int) -> Sequence[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 UNBOUNDED = 2**31
 
-EditKind = Literal["add", "add_matched", "set", "scale", "project_out", "clamp", "matmul"]
+EditKind = Literal["add", "add_matched", "set", "scale", "project_out", "clamp", "matmul", "mask"]
 # A tensor, or its number among a job's tensors.
 _Vector = TypeVar("_Vector")
 _Other = TypeVar("_Other")
@@ -115,7 +115,7 @@ class EditOp(Struct, frozen=True, tag=True):
     `value` indexes the job's tensors, each `[rows, places, *features]`. The edit reads row `row`, or with
     `by_prompt` row `row + prompt`. With more than one place, its n-th position reads place `offset + n`.
     `feature_index` narrows it, for instance to one head. The tensors of `bounds` and `conditions` have one row and
-    one place.
+    one place. A "mask" is an edit of attention scores with one place, whose value is not 0 at the keys that it hides.
     """
 
     kind: EditKind
@@ -150,6 +150,10 @@ class CallbackOp(Struct, frozen=True, tag=True):
 Write = EditOp | CallbackOp
 
 
+def is_mask(write: Write) -> bool:
+    return isinstance(write, EditOp) and write.kind == "mask"
+
+
 def group_writes(
     writes: Sequence[Write], are_alike: Callable[[EditOp, EditOp], bool] = lambda first, edit: True
 ) -> list[list[EditOp] | CallbackOp]:
@@ -181,6 +185,8 @@ def apply_edit(
     conditions: Sequence[Condition[Tensor]] = (),
 ) -> Float[Tensor, "..."]:
     """The arithmetic of every edit. For `add_matched` and `project_out`, `value` has unit length."""
+    if kind == "mask":
+        return _knocked_out(x, value.to(x.device) != 0)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     value = value.to(wide)
     if kind == "add":
@@ -204,6 +210,13 @@ def apply_edit(
     for direction, above in conditions:
         edited = torch.where(_along(wide, direction) > above, edited, wide)
     return edited.to(x.dtype)
+
+
+def _knocked_out(scores: Tensor, masked: Tensor) -> Tensor:
+    """A row that loses its last key is -inf throughout. Else it would attend to those that have the least number."""
+    seen = scores > torch.finfo(scores.dtype).min
+    loses_all = seen.any(dim=-1, keepdim=True) & ~(seen & ~masked).any(dim=-1, keepdim=True)
+    return scores.masked_fill((masked & seen) | loses_all, -torch.inf)
 
 
 def _along(x: Tensor, direction: Tensor) -> Tensor:

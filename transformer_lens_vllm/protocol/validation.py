@@ -107,8 +107,15 @@ def _check_writes(spec: JobSpec, info: ModelInfo, n_callbacks: int) -> None:
                 _refuse(f"an edit at {site} is of the unknown kind {write.kind!r}. Use one of {', '.join(_EDIT_KINDS)}")
             elif not info.sites[site].writable:
                 _refuse(f"{site} can be read and not written")
+            elif write.kind == "mask" and not _is_knockout(write, spec, site):
+                _refuse(f"a mask at {site} must be on whole attention scores, with one place and no condition")
             elif not _edit_fits(write, spec, shape):
                 _refuse(f"an edit at {site} names a prompt, position, feature or value that is not there")
+
+
+def _is_knockout(edit: EditOp, spec: JobSpec, site: str) -> bool:
+    has_one_place = 0 <= edit.value < len(spec.tensors) and spec.tensors[edit.value].shape[1] == 1
+    return site.endswith("hook_attn_scores") and has_one_place and not (edit.feature_index or edit.conditions)
 
 
 def _edit_fits(edit: EditOp, spec: JobSpec, shape: tuple[int, ...]) -> bool:

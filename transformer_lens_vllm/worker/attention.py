@@ -2,16 +2,24 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from einops import rearrange
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from ..protocol.tokens import TokenTable
 from ..vllm_compat.worker.modules import AttentionCore
 from .rows import Grids, Rows, upload
 from .step import JobSlice
+
+if TYPE_CHECKING:
+    from .kernels.attention import AttentionKernels
+
+# With fewer scores than this, torch's passes over them cost less than compiling a kernel.
+_FEWEST_FUSED = 2**22
 
 ByColumn = Float[Tensor, "slot column kv_head d_head"]
 Scores = Float[Tensor, "token head column"]
@@ -55,30 +63,51 @@ class KeyLayout:
 class QueryLayout:
     """Which keys each of a slice's tokens meets."""
 
-    def __init__(self, job_slice: JobSlice, keys: KeyLayout) -> None:
-        self._job = job = job_slice.job
-        self._tokens = tokens = job_slice.tokens
+    def __init__(self, tokens: TokenTable, keys: KeyLayout, n_columns: int) -> None:
+        self._job = keys.job
+        self._tokens = tokens
         self._keys = keys
-        self._grids = Grids(tokens.spans.lengths, job.device)
-        slots = keys.slots[keys.spans.prompts.searchsorted(tokens.spans.prompts)]
-        self._slots = [Rows(slots[grid.members], job.device) for grid in self._grids]
-        # The position that each column has in each token's prompt.
-        self._positions = torch.arange(job.n_keys, device=job.device) - self._per_token(job.columns[tokens.prompts])
+        self._n_columns = n_columns
+        self._slots = keys.slots[keys.spans.prompts.searchsorted(tokens.spans.prompts)]
+        # Both by a layer's window and chunk size.
         self._unseen: dict[tuple[int | None, int | None], Tensor] = {}
+        self._kernels: dict[tuple[int | None, int | None], AttentionKernels] = {}
 
     @staticmethod
     def of(job_slice: JobSlice, keys: KeyLayout) -> "QueryLayout":
-        return job_slice.memo.get(QueryLayout) or job_slice.memo.setdefault(QueryLayout, QueryLayout(job_slice, keys))
+        if QueryLayout not in job_slice.memo:
+            job_slice.memo[QueryLayout] = QueryLayout(job_slice.tokens, keys, keys.job.n_keys)
+        return job_slice.memo[QueryLayout]
+
+    def kernels(self, core: AttentionCore) -> "AttentionKernels":
+        # Only a GPU build is sure to have Triton.
+        from .kernels.attention import AttentionKernels, Queries
+
+        reach = (core.window, core.chunk_size)
+        if reach not in self._kernels:
+            tokens = self._tokens
+            columns = self._job.columns
+            bounds = columns[tokens.prompts] + [core.first_keys(tokens.positions), tokens.positions, self._ends]
+            queries = Queries(tokens.spans, self._slots, columns[tokens.spans.prompts], *bounds)
+            self._kernels[reach] = AttentionKernels(queries, self._job.device)
+        return self._kernels[reach]
+
+    def is_fused(self, core: AttentionCore) -> bool:
+        """Whether the kernels should form these scores and mix by them. They have no backward."""
+        is_large = len(self._tokens) * core.n_heads * self._n_columns >= _FEWEST_FUSED
+        return is_large and self._job.device.type == "cuda" and not self._job.spec.gradients
 
     def scores(self, core: AttentionCore, queries: Float[Tensor, "token head d_head"], keys: ByColumn) -> Scores:
+        masked = torch.finfo(torch.float32).min if self._job.spec.finite_mask else -torch.inf
+        if self.is_fused(core):
+            return self.kernels(core).scores(core, queries, keys, masked)
         scores = self._by_grid(partial(_scaled_scores, core.scale), queries, keys)
         if core.soft_cap:
             scores = core.soft_cap * torch.tanh(scores / core.soft_cap)
         if core.alibi_slopes is not None:
             scores = scores + core.alibi_slopes.to(scores)[:, None] * self._positions
-        masked = torch.finfo(torch.float32).min if self._job.spec.finite_mask else -torch.inf
         fill = scores.masked_fill if scores.requires_grad else scores.masked_fill_
-        return fill(self._unseen_by(core), masked)
+        return fill(self.unseen_by(core), masked)
 
     def softmax(self, core: AttentionCore, scores: Scores, is_edited: bool = False) -> Scores:
         if is_edited:
@@ -98,22 +127,25 @@ class QueryLayout:
     def without_padding(self, pattern: Scores) -> Scores:
         return pattern.masked_fill(self._padding, 0)
 
+    @cached_property
+    def has_whole_prompts(self) -> bool:
+        """Whether every token of these prompts has run by this step."""
+        return bool((self._n_run >= self._job.lengths[self._tokens.prompts]).all())
+
     def reads_later_steps(self, pattern: Scores) -> bool:
         """Whether a pattern attends to tokens of the prompt that have not run yet."""
-        spans = self._keys.spans
-        n_run = (spans.starts + spans.lengths)[spans.prompts.searchsorted(self._tokens.prompts)]
-        if (n_run >= self._job.lengths[self._tokens.prompts]).all():
+        if self.has_whole_prompts:
             return False
-        return bool(pattern.masked_fill(self._positions < self._per_token(n_run), 0).any())
+        return bool(pattern.masked_fill(self._positions < self._per_token(self._n_run), 0).any())
 
     def _by_grid(self, product: Callable[[Tensor, Tensor], Tensor], rows: Tensor, by_column: ByColumn) -> Tensor:
         """`product` gets the query heads in groups, each of which shares a key."""
         rows = rows.unflatten(1, (by_column.shape[2], -1))
-        pairs = zip(self._grids, self._slots, strict=True)
+        pairs = zip(self._grids, self._grid_slots, strict=True)
         products = [product(grid.pad(rows), slots.of(by_column)) for grid, slots in pairs]
         return self._grids.join(products).flatten(1, 2)
 
-    def _unseen_by(self, core: AttentionCore) -> Bool[Tensor, "token 1 column"]:
+    def unseen_by(self, core: AttentionCore) -> Bool[Tensor, "token 1 column"]:
         reach = (core.window, core.chunk_size)
         if reach not in self._unseen:
             first, last = map(self._per_token, (core.first_keys(self._tokens.positions), self._tokens.positions))
@@ -122,8 +154,30 @@ class QueryLayout:
 
     @cached_property
     def _padding(self) -> Bool[Tensor, "token 1 column"]:
-        ends = np.maximum(self._tokens.positions + 1, self._job.lengths[self._tokens.prompts])
-        return (self._positions < 0) | (self._positions >= self._per_token(ends))
+        return (self._positions < 0) | (self._positions >= self._per_token(self._ends))
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.maximum(self._tokens.positions + 1, self._job.lengths[self._tokens.prompts])
+
+    @cached_property
+    def _n_run(self) -> np.ndarray:
+        spans = self._keys.spans
+        return (spans.starts + spans.lengths)[spans.prompts.searchsorted(self._tokens.prompts)]
+
+    @cached_property
+    def _positions(self) -> Int[Tensor, "token 1 column"]:
+        """The position that each column has in each token's prompt."""
+        columns = torch.arange(self._n_columns, device=self._job.device)
+        return columns - self._per_token(self._job.columns[self._tokens.prompts])
+
+    @cached_property
+    def _grids(self) -> Grids:
+        return Grids(self._tokens.spans.lengths, self._job.device)
+
+    @cached_property
+    def _grid_slots(self) -> list[Rows]:
+        return [Rows(self._slots[grid.members], self._job.device) for grid in self._grids]
 
     def _per_token(self, numbers: np.ndarray) -> Tensor:
         return upload(numbers, self._job.device)[:, None, None]

@@ -15,7 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 from xxhash import xxh3_128
 
 from ..._utils.tensors import raw_bytes
-from ...edits.kinds import Edit, is_plain
+from ...edits.kinds import Edit, MaskAttention, is_plain
 from ...lens.hooks.registry import AttachedHook
 from ...lens.jobs.readouts import BoundReadout
 from ...lens.saes.attached import AttachedSAE
@@ -172,6 +172,8 @@ def _describe(hook: AttachedHook) -> str:
             f"A Python hook is attached to {hook.point.name}, and a manifest cannot record what it does. "
             "Detach it, use `edits`, or stream with iter_activations."
         )
+    if isinstance(edit, MaskAttention):
+        return f"{hook.site}: {edit!r}"
     value, *directions = (
         hashlib.sha256(raw_bytes(x.detach().cpu().float().contiguous())).hexdigest()[:32]
         for x in (edit.value, *edit.directions())

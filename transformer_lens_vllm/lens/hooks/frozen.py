@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...edits.kinds import Edit, PerPrompt, is_plain
+from ...edits.kinds import Edit, MaskAttention, PerPrompt, is_plain
 from ...protocol.ops import map_directions
 
 
@@ -42,6 +42,9 @@ class EditCopier:
             return frozen
         frozen.value = self._copy(original.value)
         frozen.positions = copy.copy(original.positions)
+        if isinstance(original, MaskAttention):
+            frozen.keys = copy.copy(original.keys)
+            frozen.heads = copy.copy(original.heads)
         frozen.bounds, frozen.conditions = map_directions(self._copy, original.bounds, original.conditions)
         if isinstance(original.scale, Tensor):
             scale = self._copy(original.scale)

@@ -1,5 +1,6 @@
 """Between the packed rows that the model runs and the padded tensors that users see."""
 
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -41,6 +42,17 @@ class PaddedRows:
         # Batched gradients have no `unflatten` or `flatten`.
         x = rows.reshape(*self.shape, *rows.shape[1:])
         return (x.transpose(1, 2) if key_axis else x).clone(memory_format=torch.contiguous_format)
+
+    def padding_of(self, site: str, x: Shaped[Tensor, "batch ..."]) -> Shaped[Tensor, "place ..."]:
+        """The rows that `unpad` leaves out, prompt by prompt."""
+        by_position = x.transpose(1, 2) if has_key_axis(site) else x
+        return by_position[self._is_padding]
+
+    @cached_property
+    def _is_padding(self) -> tuple[Tensor, ...]:
+        assert self._places is not None
+        flags = self._places.new_ones(self.shape[0] * self.shape[1], dtype=torch.bool).index_fill_(0, self._places, 0)
+        return flags.view(self.shape).nonzero(as_tuple=True)
 
     def unpad(self, site: str, x: Shaped[Tensor, "batch ..."]) -> Shaped[Tensor, "token ..."]:
         key_axis = has_key_axis(site)

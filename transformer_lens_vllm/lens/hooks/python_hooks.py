@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...protocol.backend import Spans
-from ...protocol.sites import has_key_axis
+from ...protocol.sites import has_key_axis, pad_value
 from ..text.codec import Batch
 from .autograd_start import as_shown
 from .padded_rows import PaddedRows
@@ -101,17 +101,19 @@ class PythonHook:
         # Comparing waits for the device, and is worth that only for a hook that seems to have just looked.
         may_be_same = after is shown and _version(shown) == version and not given.requires_grad
         after = after.detach() if after.requires_grad and not self._allows_gradients else after
-        if not layout.is_full and self._n_calls == 1:
-            self._warn_of_padding_edits(after != layout.pad(site, given.detach()))
         answer = layout.unpad(site, after)
+        if not layout.is_full and self._n_calls == 1:
+            self._warn_of_padding_edits(layout.padding_of(site, after.detach()) != pad_value(site), answer != given)
         if may_be_same and not answer.requires_grad and torch.equal(answer, given):
             return None
         return torch.cat([answer, rows[..., answer.shape[-1] :]], dim=-1) if answer.shape != rows.shape else answer
 
-    def _warn_of_padding_edits(self, differs: Tensor) -> None:
-        by_position = differs.transpose(1, 2) if has_key_axis(self._hook.site) else differs
-        changed = by_position[..., None].flatten(2).any(dim=-1).cpu()
+    def _warn_of_padding_edits(self, at_padding: Tensor, at_tokens: Tensor) -> None:
+        """Each says which numbers of its rows the hook has changed."""
         real = self._layouts.batch.mask()
+        changed = torch.empty_like(real)
+        changed[~real] = at_padding.reshape(len(at_padding), -1).any(dim=1).cpu()
+        changed[real] = at_tokens.reshape(len(at_tokens), -1).any(dim=1).cpu()
         missed = (changed & ~real).any(dim=1) & ~(changed & real).any(dim=1)
         if prompts := missed.nonzero().flatten().tolist():
             warnings.warn(

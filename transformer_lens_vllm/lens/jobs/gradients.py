@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...protocol.backend import HookCallback, Spans
-from ...protocol.ops import CallbackOp, EditOp, Write, group_writes
+from ...protocol.ops import CallbackOp, EditOp, Write, group_writes, is_mask
 from ...protocol.tokens import TokenTable
 from ..hooks.backward import GradientCallback, with_backward_hooks
 from .call import Restart
@@ -54,6 +54,8 @@ def differentiable_writes(
         has_hook = any(isinstance(each, CallbackOp) for each in own)
         # A rank would make these one by one, and the backward pass would copy the batch's gradient for each.
         varies_by_prompt = sum(isinstance(each, EditOp) and each.prompts is not None for each in own) > 1
+        # Masks it makes at once, and a callback would need the scores.
+        varies_by_prompt &= not all(map(is_mask, own))
         if on_gradient or has_hook or varies_by_prompt or any(map(writer.is_learned, own)):
             callback = partial(writer.run, own, on_gradient, everywhere and has_hook)
             vars(callback)["runs_anywhere"] = not has_hook

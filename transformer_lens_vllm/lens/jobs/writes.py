@@ -7,12 +7,14 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ..._utils.tensors import raw_bytes
-from ...edits.kinds import Edit, PerPrompt, is_plain
+from ...edits.kinds import Edit, MaskAttention, PerPrompt, is_plain
+from ...edits.positions import resolve_positions
 from ...protocol.backend import Callback, HookCallback, Spans
 from ...protocol.ops import Bounds, CallbackOp, Condition, EditOp, Positions, Write, map_directions
 from ...protocol.sites import SiteInfo, has_key_axis
@@ -111,14 +113,17 @@ class Writes:
     def _lowered(self, site: str, edit: Edit, only_prompt: int | None) -> list[EditOp]:
         """One for each group of rows in which the edit has the same placement."""
         batch = self._batch
-        value = self._value(site, edit)
-        n_rows, n_places = self.tensors[value].shape[:2]
         if only_prompt is None:
             n_edited = batch.n_prompts
             rows = range(len(batch))
         else:
             n_edited = 1
             rows = batch.rows_of(only_prompt)
+        if isinstance(edit, MaskAttention):
+            value = self._masked_keys(site, edit, rows[:: batch.n_samples])
+        else:
+            value = self._value(site, edit)
+        n_rows, n_places = self.tensors[value].shape[:2]
         if n_rows not in (1, n_edited):
             raise ValueError(f"{edit!r} on {site} has values for {n_rows} prompts, and edits {n_edited}.")
         # A prompt's samples share its row of the value, which `by_prompt` cannot say.
@@ -247,6 +252,29 @@ class Writes:
                 # Only additions have a scale.
                 value = value.to(learned_scale.device) * learned_scale.reshape(())
             self._keep(key, value)
+        return self._values[key]
+
+    def _masked_keys(self, site: str, edit: MaskAttention, rows: Sequence[int]) -> int:
+        """The number of a value that is 1 at the keys' columns, with one row for each of these or one for all."""
+        edit.check_site(site)
+        n_heads, n_keys = self._features(site, edit)
+        key = (edit, rows, n_heads)
+        if key in self._values:
+            return self._values[key]
+        batch = self._batch
+        is_key = np.zeros((len(rows), n_keys), dtype=bool)
+        for own, row in zip(is_key, rows, strict=True):
+            n_total = batch.padding.lengths[row] + self._n_new
+            try:
+                keys = resolve_positions(edit.keys, batch.prompt_lengths[row], n_total, edit)
+            except IndexError as error:
+                raise IndexError(f"Prompt {row // batch.n_samples}, on {site}: {error}") from None
+            own[batch.padding.columns[row] :][keys.below(n_total)] = True
+        if not is_key.any():
+            warnings.warn(f"{edit!r} on {site} selects no key of this call.", stacklevel=1)
+        if (is_key == is_key[0]).all():
+            is_key = is_key[:1]
+        self._keep(key, torch.from_numpy(is_key)[:, None, None] & edit.chosen_heads(n_heads)[:, None])
         return self._values[key]
 
     def _keep(self, key: tuple[object, ...], value: Tensor) -> None:

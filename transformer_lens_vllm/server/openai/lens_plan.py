@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ... import readouts
-from ...edits import Edit
+from ...edits import Edit, MaskAttention
 from ...edits.positions import CheckedWhere, resolve_positions
 from ...lens.context import BridgeContext
 from ...lens.jobs.builder import JobBuilder
@@ -65,6 +65,8 @@ class LensPlan:
         builder = JobBuilder(self._context, batch, generation.max_new_tokens)
         for _, edit in self._edits:
             _chosen(edit.positions, edit, n_prompt, n_total)
+            if isinstance(edit, MaskAttention):
+                _chosen(edit.keys, edit, n_prompt, n_total)
         only_scores = generation.sampler.prompt_logprobs is not None and generation.max_new_tokens == 1
         if only_scores and not self.has_outputs:
             self._require_effect_on_scores(n_prompt)

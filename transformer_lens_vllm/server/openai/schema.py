@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from ..._utils.tensors import dtype_name, dtype_named
-from ...edits.kinds import Edit, make_edit
+from ...edits.kinds import Edit, MaskAttention, make_edit
 from ...edits.positions import CheckedWhere
 from ...protocol.ops import Condition
 
@@ -61,14 +61,22 @@ class PositionSlice(_Strict):
     step: Annotated[_Position, Field(ge=1)] | None = None
 
 
+_Where = _Position | list[_Position] | PositionSlice | Literal["prompt", "generated"] | None
+
+
+def _where(given: _Where) -> Any:
+    if isinstance(given, PositionSlice):
+        return slice(given.start, given.stop, given.step)
+    return given
+
+
 class _AtPositions(_Strict):
     """By default, at every position."""
 
-    positions: _Position | list[_Position] | PositionSlice | Literal["prompt", "generated"] | None = None
+    positions: _Where = None
 
     def where(self) -> CheckedWhere:
-        given = self.positions
-        return slice(given.start, given.stop, given.step) if isinstance(given, PositionSlice) else given
+        return _where(self.positions)
 
 
 class EditCondition(_Strict):
@@ -79,7 +87,7 @@ class EditCondition(_Strict):
 
 
 class _LensEdit(_AtPositions):
-    """What all edits have."""
+    """What the edits that have a value share."""
 
     hook: str
     value: JsonTensor
@@ -132,6 +140,19 @@ class ClampEdit(_LensEdit):
         return {"kind": self.op, "min": self.min, "max": self.max, "read": read, "bias": self.bias}
 
 
+class MaskAttentionEdit(_Strict):
+    """Knock out attention from `queries` to `keys`, at a block's `attn.hook_attn_scores`. By default, in every head."""
+
+    op: Literal["mask_attention"]
+    hook: str
+    keys: _Where
+    queries: _Where = None
+    heads: int | list[int] | None = None
+
+    def built(self) -> Edit:
+        return MaskAttention(_where(self.keys), _where(self.queries), self.heads)
+
+
 class LensCapture(_AtPositions):
     """A hook's activation at some positions."""
 
@@ -178,7 +199,7 @@ class StopWhen(_Strict):
 class Lens(_Strict):
     """Edits of the model's activations, and what is returned of them. It applies to each choice."""
 
-    edits: list[Annotated[AddEdit | ValueEdit | ClampEdit, Field(discriminator="op")]] = []
+    edits: list[Annotated[AddEdit | ValueEdit | ClampEdit | MaskAttentionEdit, Field(discriminator="op")]] = []
     capture: list[str | LensCapture] = []
     readouts: dict[str, LensReadout] = {}
     stop_when: StopWhen | None = None

@@ -13,10 +13,10 @@ from ..._utils.memory import bytes_free, require_memory
 from ..._utils.wrapping import ieee_float32, replaced
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
-from ...protocol.sites import has_key_axis
 from ...protocol.tokens import TokenTable
 from ...vllm_compat.names import IntermediateTensors, get_pp_group, set_forward_context
 from ..job import RankJob
+from ..knockout import scored_layers
 from ..layout import Layout
 from ..rows import Rows, upload
 from ..step import AskUser, JobSlice, Lane
@@ -108,7 +108,7 @@ class DirectLane:
         layers = self._layers
         spec = job.spec
         block = _VECTORS_PER_BLOCK * taps.d_model * taps.dtype.itemsize * step.n_tokens
-        if any(core.needs_scores for core in self._cores) or any(map(has_key_axis, job.sites)):
+        if any(core.needs_scores for core in self._cores) or scored_layers(step.slices[0]):
             n_heads = max((core.n_heads for core in self._cores), default=0)
             block += _SCORE_ROWS_PER_BLOCK * n_heads * job.n_keys * torch.float32.itemsize * step.n_tokens
         stop = layers.stop if step.depth is None else min(layers.stop, step.depth)

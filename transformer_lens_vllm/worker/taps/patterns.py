@@ -1,10 +1,14 @@
 """Rotated queries and keys, and the scores and patterns that attention kernels never form."""
 
+from typing import cast
+
 import torch
 
+from ...protocol.ops import EditOp
 from ...protocol.sites import block_site
 from ...vllm_compat.worker.modules import AttentionCore
 from ..attention import KeyLayout, QueryLayout
+from ..knockout import Attended, Masks, attend_masked, scored_layers
 from ..layout import NamedModule
 from ..step import JobSlice, Step
 from .registry import TapRegistry
@@ -63,22 +67,48 @@ class PatternTap:
             keys, values = KeyLayout.of(whole).by_column(self._layer, k, v)
             if (job_slice := whole.narrowed(self._sites)) is None:
                 continue
-            layout = QueryLayout.of(job_slice, KeyLayout.of(whole))
-            scores = layout.scores(core, job_slice.rows.of(q), keys)
-            own_scores = step.visit_shard(self._scores_site, scores, self._n_heads, job_slice)
-            pattern = layout.softmax(core, own_scores, own_scores is not scores).to(q.dtype)
-            own_pattern = step.visit_shard(self._pattern_site, pattern, self._n_heads, job_slice)
-            if own_scores is scores and own_pattern is pattern:
-                continue
-            changed = step.changed_rows((own_scores, scores), (own_pattern, pattern))
-            own_pattern = layout.without_padding(own_pattern)
-            if layout.reads_later_steps(own_pattern):
-                job_slice.job.fail(
-                    f"an edit makes {self._pattern_site} attend to later tokens, which run in a later step. "
-                    "Pass fewer prompts, or raise max_num_batched_tokens."
-                )
-            rewrites.append((job_slice, changed, layout.mix(own_pattern, values)))
+            heads = [job_slice.rows.of(q), keys, values]
+            if self._layer in scored_layers(whole):
+                attended = self._visit_scores(step, job_slice, KeyLayout.of(whole), heads)
+            else:
+                attended = self._knock_out(step, job_slice, KeyLayout.of(whole), heads)
+            if attended is not None:
+                rewrites.append((job_slice, *attended))
         return rewrites
+
+    def _knock_out(self, step: Step, job_slice: JobSlice, keys: KeyLayout, heads: list[torch.Tensor]) -> Attended:
+        edits = cast(list[EditOp], job_slice.writes[self._scores_site])
+        masks = Masks.of(job_slice, edits, step.tp, self._core.n_heads)
+        return attend_masked(job_slice, keys, self._core, heads, masks)
+
+    def _visit_scores(
+        self, step: Step, job_slice: JobSlice, keys: KeyLayout, heads: list[torch.Tensor]
+    ) -> Attended | None:
+        """None if nothing wrote."""
+        core = self._core
+        q, k, v = heads
+        layout = QueryLayout.of(job_slice, keys)
+        is_fused = layout.is_fused(core) and layout.has_whole_prompts
+        scores = layout.scores(core, q, k)
+        own_scores = step.visit_shard(self._scores_site, scores, self._n_heads, job_slice)
+        if is_fused and self._pattern_site not in job_slice.job.sites:
+            if own_scores is scores:
+                return None
+            return layout.kernels(core).mix_edited(core, own_scores, scores, v, are_scores=True)
+        pattern = layout.softmax(core, own_scores, own_scores is not scores).to(q.dtype)
+        own_pattern = step.visit_shard(self._pattern_site, pattern, self._n_heads, job_slice)
+        if own_scores is scores and own_pattern is pattern:
+            return None
+        if is_fused and own_scores is scores:
+            return layout.kernels(core).mix_edited(core, own_pattern, pattern, v, are_scores=False)
+        changed = step.changed_rows((own_scores, scores), (own_pattern, pattern))
+        own_pattern = layout.without_padding(own_pattern)
+        if layout.reads_later_steps(own_pattern):
+            job_slice.job.fail(
+                f"an edit makes {self._pattern_site} attend to later tokens, which run in a later step. "
+                "Pass fewer prompts, or raise max_num_batched_tokens."
+            )
+        return changed, layout.mix(own_pattern, v)
 
     def _write_back(
         self, step: Step, output: torch.Tensor, rewrites: list[tuple[JobSlice, torch.Tensor, torch.Tensor]]
