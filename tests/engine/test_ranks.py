@@ -15,6 +15,7 @@ from transformer_lens_vllm import VLLMBridge, edits
 from ..support import assert_caches_close, assert_close, engine_of, random_tokens, random_vector
 from ..support.failing_hooks import assert_failing_hooks_lose_nothing
 from ..support.generation import GREEDY, assert_logits_processors_keep_to_their_prompts
+from ..support.knockouts import scores_of
 from ..support.parity import perturb
 from ..support.ranks import FULL_MEMORY, workers, workers_of
 from ..support.readouts import assert_cache_matches, assert_replies_stop_where_they_fire, every_kind, named
@@ -109,6 +110,19 @@ def test_readouts_conditional_edits_and_stop_when(both):
     for call in (bridge.run_with_cache, partial(bridge.generate, return_cache=True, **GREEDY)):
         assert_cache_matches(kinds, call(TEXTS, **options)[1], single, hooks)
     assert_replies_stop_where_they_fire(bridge, random_tokens(5, 4, seed=3), 20)
+
+
+def test_knockouts_reach_each_ranks_heads(both):
+    hooks = [
+        (scores_of(0), edits.MaskAttention(0, slice(1, None), 3)),
+        (scores_of(3), edits.MaskAttention(-1, heads=1)),
+    ]
+    for names in (POST, [POST, scores_of(3)]):
+        assert_same_run(both, names_filter=names, fwd_hooks=hooks)
+    options = {"fwd_hooks": hooks, "return_cache": True, "names_filter": POST, **GREEDY}
+    assert_caches_close(*(bridge.generate(TEXTS, 4, **options)[1] for bridge in both))
+    options = {"fwd_hooks": hooks, "names_filter": "blocks.0.hook_resid_pre", "incl_bwd": True, "return_type": "loss"}
+    assert_caches_close(*(bridge.run_with_cache(TEXTS, **options)[1] for bridge in both))
 
 
 def test_every_hook_and_weight_comes_back_whole(both):
