@@ -89,6 +89,10 @@ class StepCounts(Struct):
     recomputed_tokens: int = 0
     # Of the graph replays, those that stopped between pieces for hooks that no kernel serves.
     piecewise: int = 0
+    # Tokens that did not run, because the direct lane took them from another prompt of their call.
+    shared_tokens: int = 0
+    # Over the tokens that ran, the lower blocks that they took from another prompt.
+    shared_blocks: int = 0
 
 
 class Usage(Struct, frozen=True):

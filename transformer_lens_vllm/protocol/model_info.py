@@ -57,6 +57,13 @@ class DirectSupport(Struct):
     why_no_gradients: str | None = None
     # Whether the lane runs a layer in plain torch that has a far faster kernel.
     is_slower: bool = False
+    # Whether a prompt may take from another the blocks below a layer, and the positions before one.
+    shares_layers: bool = False
+    shares_positions: bool = False
+    # Of one token's keys and values on one rank, in the layer where they are largest.
+    key_bytes: int = 0
+    # Whether some layer's attention holds all its scores at once.
+    forms_scores: bool = False
 
 
 class RankInfo(Struct, frozen=True):

@@ -175,6 +175,14 @@ def is_legacy(site: str) -> bool:
     return is_hook(site) and not is_module_hook(site) and (site == LOGITS or not site.endswith(".hook_out"))
 
 
+def layer_of(site: str, n_layers: int) -> int:
+    """The block that a site is in. Those before the blocks count to the first, and those after them have `n_layers`."""
+    layer, _ = split_site(site)
+    if layer is None:
+        return 0 if site in BEFORE_BLOCKS else n_layers
+    return layer
+
+
 def depth_of(site: str, n_layers: int) -> int | None:
     """How many blocks must run for this site to have its value; None if the whole model must."""
     layer, role = split_site(site)

@@ -254,6 +254,23 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         return self.first_captured()
 
 
+class Piece(Struct, frozen=True):
+    """The prompts of one pass of the direct lane.
+
+    Where they share work, each is the same as its source at the positions before its start, and in the blocks below
+    `first_layer`. A source comes earlier in the piece, or is the prompt itself. A piece that `follows` has its sources
+    in its lead, the last piece that does not, and has their tokens.
+    """
+
+    prompts: list[int]
+    sources: list[int] = []
+    starts: list[int] = []
+    first_layer: int = 0
+    follows: bool = False
+    # For the boot check, in place of the plan's.
+    depth: int | None = None
+
+
 class RankPlan(Struct, kw_only=True):
     """A job's spec, with what the engine has decided for it. vLLM's requests carry only its id and a prompt's index."""
 
@@ -264,7 +281,8 @@ class RankPlan(Struct, kw_only=True):
     # Blocks from this one on need not run.
     depth: int | None = None
     is_direct: bool = False
-    # In the direct lane, vLLM's id of each prompt's adapter, or 0.
+    # In the direct lane: its passes, and vLLM's id of each prompt's adapter, or 0.
+    pieces: list[Piece] = []
     lora_ids: list[int] = []
     # Whether a rank may record a CUDA graph for it, during which nobody in its process may wait for the whole device.
     may_record: bool = False
@@ -277,7 +295,7 @@ class RankPlan(Struct, kw_only=True):
         return cls(
             spec=_for_ranks(spec, is_direct),
             first_rows=[capture.first_rows() for capture in spec.captures],
-            depth=_depth(spec, n_layers),
+            depth=depth_needed(spec, n_layers),
             is_direct=is_direct,
         )
 
@@ -302,7 +320,8 @@ def _for_ranks(spec: JobSpec, is_direct: bool) -> JobSpec:
     )
 
 
-def _depth(spec: JobSpec, n_layers: int) -> int | None:
+def depth_needed(spec: JobSpec, n_layers: int) -> int | None:
+    """How many blocks must run; None if the whole model must."""
     if spec.generation or not spec.early_exit:
         return None
     deepest = 0
