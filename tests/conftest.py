@@ -2,10 +2,15 @@ import os
 import signal
 import sys
 from functools import cache
+from tempfile import TemporaryDirectory
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 if "TESTS_SERVERS" in os.environ:
     sys.modules["vllm"] = None
+if "TESTS_ASSETS" not in os.environ:
+    # Verdicts on untested families go by the package's version, and would outlast a change to its code.
+    _assets = TemporaryDirectory()
+    os.environ.update(TESTS_ASSETS="1", HF_ASSETS_CACHE=_assets.name)
 
 import huggingface_hub
 import pytest

@@ -23,7 +23,7 @@ from transformer_lens_vllm.protocol.overlay import (
 )
 
 from ..support import ROOT
-from ..support.families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot
+from ..support.families import CONFIGS, NO_FLOAT32_ROUTER, boot
 
 DOCS = ROOT / "docs"
 LIKE_LLAMA = 'schema = 1\nextends = "llama"\n'
@@ -169,25 +169,6 @@ def test_another_packages_overlay_is_found_by_its_entry_point(starcoder2, tmp_pa
             bridge.run_with_cache([[1, 2]], names_filter="blocks.0.attn.hook_rot_k")
 
 
-def test_an_unknown_model_with_a_known_structure_boots_with_a_warning(tmp_path):
-    folder = save_tiny(transformers.Ernie4_5Config(head_dim=64), tmp_path)
-    with pytest.warns(UserWarning, match="'llama' fits its structure"), boot(folder) as bridge:
-        assert_matches_hugging_face(bridge, folder)
-
-
-def test_an_unknown_structure_points_to_new_overlay(starcoder2):
-    with pytest.raises(OverlayError, match=r"'starcoder2'.*tl-vllm new-overlay"):
-        boot(starcoder2)
-
-
-@pytest.mark.slow
-def test_a_known_structure_that_fails_the_boot_check_points_to_new_overlay(tmp_path):
-    # Mixtral's modules, but with a factor on each branch.
-    folder = save_tiny(transformers.GraniteMoeSharedConfig(hidden_size=2048, residual_multiplier=0.2), tmp_path)
-    with pytest.raises(OverlayError, match=r"(?s)tl-vllm new-overlay.*failed the boot check.*does not add up"):
-        boot(folder)
-
-
 def test_hooks_lists_paths_shapes_and_absences(tiny, capsys):
     assert tl_vllm("hooks", tiny("llama")) == 0
     listing = capsys.readouterr().out
@@ -235,7 +216,7 @@ def test_a_draft_passes_the_check(starcoder2, tmp_path, family):
     dtype = ["--dtype", "bfloat16"] if NO_FLOAT32_ROUTER and family == "qwen2_moe" else []
     assert tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml", *dtype) == 0
     roles = tomllib.loads((tmp_path / "draft.toml").read_text())["block"]
-    assert {"ln1", "attn", "o", "mlp_in" if family == "nemotron_h" else "ln2", "mlp_out"} <= roles.keys()
+    assert {"ln1", "attn", "o", "mlp_out"} <= roles.keys()
     assert tl_vllm("check-overlay", folder, "--overlay", tmp_path / "draft.toml", *dtype) == 0
     with pytest.raises(FileExistsError):
         tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml")

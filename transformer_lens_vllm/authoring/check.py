@@ -5,21 +5,26 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, PretrainedConfig
 
 from .. import edits
 from ..bridge import VLLMBridge
 from ..protocol.sites import FLAGS, LOGITS, STREAM_SITES, block_site, has_key_axis, split_site
 from .reference import Values, has_gradient, hook_gradients, hook_values
 from .tiny import model_class
-from .trace import find_blocks, trace
+from .trace import editing_input, find_blocks, trace
 
 FLOAT32_LIMIT = 1e-3
 HALF_PRECISION_FACTOR = 3
 _PROMPT_TOKENS = 56
 _NEW_TOKENS = 4
 CONTEXT = 64
-_LOGITS, _EDITED, _GENERATING = "logits", "logits after an edit", " in generation"
+_LOGITS = "logits"
+_EDITED = "logits after an edit"
+# It shows a norm's epsilon, which real embeddings are small enough to feel.
+_FAINT = "logits of a faint embedding"
+_FAINTNESS = 2**-9
+_GENERATING = " in generation"
 GRADIENT = "gradient at "
 
 
@@ -33,9 +38,18 @@ class Row:
     refusal: str | None = None
 
     @property
+    def hook(self) -> str:
+        return self.name.removeprefix(GRADIENT).removesuffix(_GENERATING)
+
+    @property
     def passed(self) -> bool:
         # To refuse is not to give a wrong value.
         return self.refusal is not None or (self.error is not None and self.error <= self.limit)
+
+
+def context_for(config: PretrainedConfig) -> int:
+    """The `max_model_len` that `compare` needs, or the model's own if that is less."""
+    return min(CONTEXT, getattr(config.get_text_config(), "max_position_embeddings", None) or CONTEXT)
 
 
 def compare(bridge: VLLMBridge, checkpoint: str, **loading: Any) -> list[Row]:
@@ -121,6 +135,9 @@ def _run_bridge(bridge: VLLMBridge) -> tuple[Tensor, Tensor, Values]:
     vector = torch.randn(bridge.cfg.d_model, generator=generator) * float(cache[site].float().abs().median())
     edited = bridge.run_with_hooks(tokens, fwd_hooks=[(site, edits.Add(vector))])
     values = {**cache, _LOGITS: logits, _EDITED: edited, **{name + _GENERATING: generated[name] for name in stream}}
+    if bridge.cfg.dtype == torch.float32:
+        fade = (block_site(0, "hook_resid_pre"), edits.Scale(_FAINTNESS))
+        values[_FAINT] = bridge.run_with_hooks(tokens, fwd_hooks=[fade])
     return tokens, vector, {name: value[0].cpu() for name, value in values.items()}
 
 
@@ -143,7 +160,10 @@ def _run_hugging_face(
     model = model_class(loading["config"]).from_pretrained(checkpoint, dtype=dtype, **plain, **loading)
     clean = trace(model.requires_grad_(False), tokens, gradients=True)
     blocks = find_blocks(model)
-    with blocks[len(blocks) // 2].register_forward_pre_hook(lambda _, args: (args[0] + vector.to(args[0]), *args[1:])):
+    with editing_input(blocks[len(blocks) // 2], lambda stream: stream + vector.to(stream)):
         edited = trace(model, tokens)
+    with editing_input(blocks[0], lambda stream: stream * _FAINTNESS):
+        faint = trace(model, tokens)
     gradients = {GRADIENT + name: gradient for name, gradient in hook_gradients(clean).items()}
-    return hook_values(clean) | gradients | {_LOGITS: clean.logits[0], _EDITED: edited.logits[0]}
+    logits = {_LOGITS: clean.logits[0], _EDITED: edited.logits[0], _FAINT: faint.logits[0]}
+    return hook_values(clean) | gradients | logits

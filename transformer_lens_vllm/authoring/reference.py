@@ -1,6 +1,7 @@
 """Each hook's value in Hugging Face's model, found by following its tensors. No overlay is read here."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ _NO_GRADIENT = (
     *HEAD_INPUTS,
     *("hook_mlp_in", "hook_scale", "hook_normalized", "hook_result", "hook_rot_k", "hook_expert_indices"),
 )
+_MISREADINGS = (IndexError, KeyError, ValueError, RuntimeError, AttributeError)
 
 
 def hook_values(trace: Trace) -> Values:
@@ -76,12 +78,16 @@ class BlockReading:
         self.values: Values = {"hook_resid_pre": self._pre, "hook_resid_post": _rows(events[-1].outputs[0])}
         self.roles: dict[str, Event] = {}
         self.conventions: dict[str, Any] = {}
-        o = self._read_attention()
-        if self._read_only_branch(o):
-            return
-        self._read_mlp(o)
-        self._read_stream(o)
-        self._read_norms(o)
+        # In a block of another form a reading may fail. Its hooks then have no counterpart.
+        o = events[-1]
+        with suppress(*_MISREADINGS):
+            o = self._read_attention()
+        with suppress(*_MISREADINGS):
+            if self._read_only_branch(o):
+                return
+        for read in (self._read_mlp, self._read_stream, self._read_norms):
+            with suppress(*_MISREADINGS):
+                read(o)
 
     def _read_only_branch(self, o: Event) -> bool:
         """Whether this block has one norm and one branch."""

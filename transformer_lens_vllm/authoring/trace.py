@@ -1,7 +1,7 @@
 """What happens in one forward pass of a Hugging Face model: its modules' calls, and the arithmetic between them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
+
+from ..worker.inference.streams import StructureError
 
 _KIND_OF_FUNCTION = {
     **dict.fromkeys(("add", "add_", "__add__", "__iadd__"), "add"),
@@ -46,7 +48,7 @@ def find_blocks(model: PreTrainedModel) -> nn.ModuleList:
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == n_layers:
             return module
-    raise NotImplementedError(f"Hugging Face's {type(model).__name__} keeps its {n_layers} blocks in no one list.")
+    raise StructureError(f"Hugging Face's {type(model).__name__} keeps its {n_layers} blocks in no one list.")
 
 
 def trace(model: PreTrainedModel, tokens: Tensor, gradients: bool = False) -> Trace:
@@ -74,7 +76,7 @@ def trace(model: PreTrainedModel, tokens: Tensor, gradients: bool = False) -> Tr
                 stack.enter_context(module.register_forward_hook(lambda _, __, rows: rows.requires_grad_().clone()))
             if gradients and module in blocks:
                 # Gemma 4 reads the first block's input elsewhere too, and that share is not the block's.
-                stack.enter_context(module.register_forward_pre_hook(lambda _, args: (args[0].clone(), *args[1:])))
+                stack.enter_context(editing_input(module, torch.clone))
             if kind := "block" if module in blocks else _kind_of(module):
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(partial(leave, kind, path)))
@@ -86,6 +88,15 @@ def trace(model: PreTrainedModel, tokens: Tensor, gradients: bool = False) -> Tr
         if gradients:
             nn.functional.cross_entropy(logits[0, :-1].float(), tokens[0, 1:].to(logits.device)).backward()
     return Trace(stretches[0], stretches[1::2], recorder.events, logits.detach().cpu())
+
+
+def editing_input(block: nn.Module, edit: Callable[[Tensor], Tensor]) -> AbstractContextManager[object]:
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if args:
+            return (edit(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": edit(kwargs["hidden_states"])}
+
+    return block.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def same(a: Tensor, b: Tensor) -> bool:

@@ -19,7 +19,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_overlay_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--overlay", metavar="FILE", help="use this overlay and not the one that fits best")
+    parser.add_argument(
+        "--overlay", metavar="FILE", help="use this overlay, and not the family's own or an inferred one"
+    )
 
 
 def token_only_options(arguments: argparse.Namespace) -> dict[str, Any]:

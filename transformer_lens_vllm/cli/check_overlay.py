@@ -21,12 +21,11 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    if arguments.overlay:
-        # A mistake in the file shows before the slow imports.
-        load_overlay(arguments.overlay)
-    from ..authoring.check import CONTEXT, compare
+    # A mistake in the file shows before the slow imports.
+    overlay = load_overlay(arguments.overlay) if arguments.overlay else None
+    from ..authoring.check import compare, context_for
+    from ..authoring.judge import boot_uncompared
     from ..authoring.tiny import hub_options, load_config, options_for_copy, save_tiny
-    from ..bridge import VLLMBridge
 
     options = token_only_options(arguments)
     checkpoint = checkpoint_of(arguments.model)
@@ -37,8 +36,8 @@ def _run(arguments: argparse.Namespace) -> int:
             options = options_for_copy(checkpoint, folder, options)
             checkpoint = save_tiny(config, folder, options.get("trust_remote_code", False))
             config = load_config(checkpoint, options)
-        options.setdefault("max_model_len", min(CONTEXT, getattr(config, "max_position_embeddings", CONTEXT)))
-        bridge = stack.enter_context(VLLMBridge.from_pretrained(checkpoint, overlay=arguments.overlay, **options))
+        options.setdefault("max_model_len", context_for(config))
+        bridge = stack.enter_context(boot_uncompared(checkpoint, overlay, **options))
         rows = compare(bridge, checkpoint, config=config, **hub_options(options))
 
     refused = [row for row in rows if row.refusal]

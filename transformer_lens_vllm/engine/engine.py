@@ -20,7 +20,7 @@ import torch
 from .._utils.memory import return_free_memory
 from ..protocol.backend import CLOSED, IN_HOOK, EngineDeadError, StepCounts
 from ..protocol.model_info import ModelInfo
-from ..protocol.overlay import Overlay, load_overlay
+from ..protocol.overlay import load_overlay
 from ..protocol.ranks import RankReport
 from ..protocol.spec import RankPlan
 from ..transport.messages import CountSteps
@@ -30,7 +30,7 @@ from ..vllm_compat.engine.isolation import THREAD_NAME, Isolation, undisturbed_p
 from .autograd import HookAutograd
 from .boot import options
 from .boot.check import check_boot
-from .boot.configuration import Configuration
+from .boot.configuration import Configuration, OverlayChoice
 from .boot.describe import describe_lanes, describe_model
 from .boot.direct_check import direct_problem
 from .boot.stages import Stage, showing_stages
@@ -72,8 +72,10 @@ class Runtime:
 class Engine:
     """Owns the thread on which vLLM boots, steps and shuts down, and takes jobs for it from any other."""
 
-    def __init__(self, model: str, overlay: str | Path | None, keywords: dict[str, Any]) -> None:
-        chosen = None if overlay is None else load_overlay(overlay)
+    def __init__(self, model: str, overlay: str | Path | OverlayChoice | None, keywords: dict[str, Any]) -> None:
+        chosen = overlay
+        if not isinstance(chosen, OverlayChoice):
+            chosen = OverlayChoice(None if chosen is None else load_overlay(chosen))
         if Isolation.is_inherited():
             raise RuntimeError(_FORKED)
         options.check_keywords(keywords)
@@ -98,8 +100,8 @@ class Engine:
                 self._thread.start()
                 self.runtime = runtime = self._booted.result()
                 self._begin(Stage.CHECK)
-                with runtime.configuration.explaining_guesses():
-                    check_boot(runtime.info, runtime.reports, runtime.loop.ranks, self.run)
+                ranks = runtime.loop.ranks
+                check_boot(runtime.info, runtime.reports, ranks, self.run, runtime.configuration.is_inferred)
                 support = runtime.lanes.support
                 support.why_not = support.why_not or direct_problem(runtime.info, self.run, gradients=False)
         except BaseException as error:
@@ -110,7 +112,7 @@ class Engine:
                 if isinstance(death, _CrashError):
                     raise RuntimeError(f"vLLM cannot run {model} here: {death.reason}") from error.__cause__
             raise
-        for notice in runtime.configuration.notices(runtime.info.overlay):
+        for notice in runtime.configuration.notices:
             warnings.warn(notice, stacklevel=4)
 
     def submit(self, job: Job, blocking: bool) -> None:
@@ -221,7 +223,7 @@ class Engine:
 
     # The rest runs on the engine's thread.
 
-    def _run_thread(self, name: str, given: dict[str, Any], chosen: Overlay | None) -> None:
+    def _run_thread(self, name: str, given: dict[str, Any], chosen: OverlayChoice) -> None:
         isolation = Isolation()
         isolation.join()
         # Whatever a boot gets as far as making is shut down again, in the reverse order.
@@ -234,9 +236,8 @@ class Engine:
             cleanup.callback(isolation.depart)
             try:
                 with isolation.entered():
-                    configuration = Configuration.of(name, given, chosen)
-                    with configuration.explaining_guesses():
-                        runtime = self._boot(name, configuration, isolation, cleanup)
+                    configuration = Configuration.of(name, given, chosen, self._begin)
+                    runtime = self._boot(name, configuration, isolation, cleanup)
             except BaseException as error:
                 self._booted.set_exception(boot_error(error))
             else:

@@ -9,17 +9,22 @@ import msgspec
 from msgspec import Struct
 
 from .._utils.hints import nearest
+from .hook_groups import GRADIENTS, GROUPS
 from .sites import BLOCK_SITES, STREAM_SITES, is_hook
 
 SCHEMA_VERSION = 1
 ENTRY_POINT_GROUP = "transformer_lens_vllm.overlays"
+# The name of an overlay that a boot worked out.
+INFERRED = "<inferred>"
 
 MODEL_ROLES = ("blocks", "embed", "embed_projection", "pos_embed", "ln_final", "unembed_projection", "unembed")
 BLOCK_ROLES = tuple(
-    """ln1 attn qkv q k v o ln1_post
+    """ln1 attn qkv q k v o ln1_post attn_end
     ln2 mlp mlp_gate_in mlp_gate mlp_in mlp_out router experts ln2_post per_layer_out""".split()
 )
-_REQUIRED_ROLES = {"model": ("blocks", "embed", "unembed"), "block": ("attn",)}
+_REQUIRED_ROLES = ("blocks", "embed", "unembed")
+# Without these, folding and centring still know every layer that they must change.
+_NO_PART_IN_PROCESSING = (GRADIENTS, "head_inputs", "rot", "pattern", "mlp_in", "router")
 
 
 class OverlayError(ValueError):
@@ -44,6 +49,8 @@ class Conventions(Struct, forbid_unknown_fields=True):
     scales_stream: bool = False
     # A parallel block that has only one of its branches: the MLP where it has neurons or experts, else attention.
     one_branch: bool = False
+    # vLLM hands the blocks and norms a `residual` that is no part of the stream.
+    idle_residual: bool = False
 
 
 class Overlay(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -58,34 +65,48 @@ class Overlay(Struct, kw_only=True, forbid_unknown_fields=True):
     model: dict[str, list[str]] = {}
     block: dict[str, list[str]] = {}
     conventions: Conventions = msgspec.field(default_factory=Conventions)
+    # Hook, or group of hooks -> why it is withheld.
     absent: dict[str, str] = {}
 
     def applies_to(self, config: object) -> bool:
         return all(getattr(config, key, None) == value for key, value in self.when.items())
+
+    def why_incomplete(self) -> str | None:
+        """Why the weights cannot be processed, nor a branch run alone."""
+        groups = [group for group in GROUPS if group in self.absent and group not in _NO_PART_IN_PROCESSING]
+        return f"this model lacks the hooks of the group `{groups[0]}`: {self.absent[groups[0]]}" if groups else None
 
 
 _TABLE_KEYS = {
     "model": MODEL_ROLES,
     "block": BLOCK_ROLES,
     "conventions": Conventions.__struct_fields__,
-    # The boot check needs the stream.
-    "absent": tuple(site for site in BLOCK_SITES if is_hook(site) and site not in STREAM_SITES),
+    "absent": (*(site for site in BLOCK_SITES if is_hook(site) and site not in STREAM_SITES), *GROUPS, GRADIENTS),
 }
 _FILE_KEYS = ("extends", *(key for key in Overlay.__struct_fields__ if key != "name"))
 
 
 def overlay_files() -> dict[str, Path]:
     """The shipped overlays by name, and those in the folders of packages that register our entry point."""
+    folders = [Path(folder) for point in entry_points(group=ENTRY_POINT_GROUP) for folder in point.load().__path__]
+    return _shipped_files() | {file.stem: file for folder in folders for file in sorted(folder.glob("*.toml"))}
+
+
+def _shipped_files() -> dict[str, Path]:
     package = Path(__file__).parents[1]
     # The wheel holds the folder inside the package; a checkout holds it beside the package.
-    folders = [package / "overlays" if (package / "overlays").is_dir() else package.parent / "overlays"]
-    for point in entry_points(group=ENTRY_POINT_GROUP):
-        folders += map(Path, point.load().__path__)
-    return {file.stem: file for folder in folders for file in sorted(folder.glob("*.toml"))}
+    folder = package / "overlays" if (package / "overlays").is_dir() else package.parent / "overlays"
+    return {file.stem: file for file in sorted(folder.glob("*.toml"))}
 
 
 def known_overlays() -> list[Overlay]:
     files = overlay_files()
+    return [_build(file, files) for file in files.values()]
+
+
+def shipped_overlays() -> list[Overlay]:
+    """Those of the families that our tests cover."""
+    files = _shipped_files()
     return [_build(file, files) for file in files.values()]
 
 
@@ -106,11 +127,13 @@ def _locate(source: str, folder: Path, files: dict[str, Path]) -> Path:
 
 def _build(file: Path, files: dict[str, Path]) -> Overlay:
     data = _inherit(file, files, ())
-    for table, roles in _REQUIRED_ROLES.items():
-        for role in roles:
-            if not any(data.get(table, {}).get(role, ())):
-                raise OverlayError(f"{file}: `{table}.{role}` is required.")
-    if not any(path for role in ("mlp", "mlp_out") for path in data["block"].get(role, ())):
+    for role in _REQUIRED_ROLES:
+        if not any(data.get("model", {}).get(role, ())):
+            raise OverlayError(f"{file}: `model.{role}` is required.")
+    named = {role for role, paths in data.get("block", {}).items() if any(paths)} | data.get("absent", {}).keys()
+    if named.isdisjoint(("attn", "attn_out")):
+        raise OverlayError(f"{file}: `block.attn` is required.")
+    if named.isdisjoint(("mlp", "mlp_out")):
         raise OverlayError(f"{file}: `block.mlp` or `block.mlp_out` is required.")
     overlay = msgspec.convert({**data, "name": file.stem}, Overlay)
     if overlay.conventions.one_branch and overlay.conventions.residual != "parallel":

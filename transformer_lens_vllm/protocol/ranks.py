@@ -16,7 +16,8 @@ STAGE_INPUT = -2
 class BootSettings(Struct):
     """What travels in `additional_config`."""
 
-    overlays: list[Overlay]
+    # None, to have each rank work it out.
+    overlay: Overlay | None
     in_process: bool
     size_kv_cache: bool
     # Whether prompts take piecewise graphs even where they could have whole ones.
@@ -64,3 +65,5 @@ class AuditReport(Struct):
     fired: dict[str, list[tuple[int, ...]]] = {}
     # Site, what is wrong with it.
     mismatches: list[tuple[str, str]] = []
+    # Site -> the size of the stream at each token. Tensor-parallel ranks must agree.
+    stream_norms: dict[str, list[float]] = {}

@@ -1,5 +1,6 @@
 """The types and functions of vLLM that the engine and the ranks use as they are."""
 
+from vllm import __version__ as vllm_version
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
@@ -22,4 +23,5 @@ __all__ = [
     "get_pp_group",
     "get_tp_group",
     "set_forward_context",
+    "vllm_version",
 ]

@@ -21,7 +21,7 @@ from .missing_roles import missing_roles
 from .projections import Projection, head_projections, neuron_projections
 from .step import JobSlice, Step
 from .taps.heads import project_heads
-from .taps.norms import Norm, norm_input
+from .taps.norms import Norm
 from .taps.registry import TapRegistry, main_output, tensor_arguments
 
 # Between neighbouring neurons a sound overlay has about a hundredth, and a missed or swapped gate over a fifth.
@@ -89,6 +89,8 @@ class Audit:
             self._kept["shown embedding"] = x.clone()
         if role == "hook_resid_pre":
             self._shown.clear()
+        if role == "hook_resid_post":
+            self.report.stream_norms[site] = x.float().norm(dim=-1).tolist()
         self._shown["stream" if role in _RESIDUAL else site] = x.clone()
 
     def check_logits(self, step: Step, hidden: Tensor, logits: Tensor) -> None:
@@ -165,7 +167,9 @@ class Audit:
 
         def check(inputs: list[Tensor], output: Tensor) -> None:
             if reads_stream:
-                self._compare(site, "its input is not the residual stream", norm_input(inputs), self._shown["stream"])
+                self._compare(
+                    site, "its input is not the residual stream", norm.input_of(inputs), self._shown["stream"]
+                )
             self._compare(site, f"it is not a norm of kind {kind!r}", norm.finish(self._shown[site]), output)
 
         for each in _first_declared(self._taps, site, f"{norm.name}.hook_scale"):

@@ -7,7 +7,7 @@ from torch import nn
 from .._utils.hints import nearest
 from ..protocol.overlay import Overlay, OverlayError
 from ..protocol.sites import NORMS
-from ..vllm_compat.worker.modules import AttentionCore, attention_core, is_elsewhere, norm_kind
+from ..vllm_compat.worker.modules import AttentionCore, attention_core, is_elsewhere
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Block:
         return "mlp" in self.roles or "mlp_out" in self.roles
 
     def attention(self) -> AttentionCore | None:
-        return attention_core(self.roles["attn"].module) if "attn" in self.roles else None
+        return attention_core(self.roles.get("attn", self.named).module)
 
 
 @dataclass
@@ -47,17 +47,6 @@ class Layout:
     def plain_attention(self) -> list[nn.Module]:
         """The layers that take queries, keys and values, and return each token's heads."""
         return [core.module for block in self.blocks if (core := block.attention()) and core.is_plain]
-
-    def misfit(self) -> tuple[int, ...]:
-        """Least for the overlay that explains the most parameters, and then for the one that assumes the least."""
-        conventions = self.overlay.conventions
-        parts = [(role, named.module) for block in self.blocks for role, named in block.roles.items()]
-        explained = {id(each) for role, module in parts if role not in ("attn", "mlp") for each in module.parameters()}
-        unexplained = sum(id(each) not in explained for b in self.blocks for each in b.named.module.parameters())
-        norm = next((module for role, module in parts if role.startswith("ln")), None)
-        wrong_norm = norm is not None and norm_kind(norm) not in (None, conventions.norm)
-        quirks = (conventions.branch_scale, conventions.gated_q, conventions.scales_stream, self.overlay.when)
-        return unexplained, wrong_norm, sum(map(bool, quirks)), len(self.overlay.block)
 
 
 _FIRST_STAGE_ROLES = ("embed", "embed_projection", "pos_embed")
@@ -80,23 +69,7 @@ _HOOK_OF_ROLE = {
 }
 
 
-def choose_layout(model: nn.Module, overlays: list[Overlay], first_stage: bool, last_stage: bool) -> Layout:
-    """The layout of whichever overlay fits the module tree best."""
-    layouts = []
-    errors = []
-    for overlay in overlays:
-        try:
-            layouts.append(_resolve(model, overlay, first_stage, last_stage))
-        except OverlayError as error:
-            errors.append(error)
-    if layouts:
-        return layouts[0] if len(layouts) == 1 else min(layouts, key=Layout.misfit)
-    if len(errors) == 1:
-        raise errors[0]
-    raise OverlayError("No overlay fits this model's modules.")
-
-
-def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: bool) -> Layout:
+def resolve_layout(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: bool) -> Layout:
     elsewhere = (*(() if first_stage else _FIRST_STAGE_ROLES), *(() if last_stage else _LAST_STAGE_ROLES))
     here = {role: paths for role, paths in overlay.model.items() if role not in elsewhere}
     roles = _find_all(NamedModule(model, ""), here, overlay)
@@ -108,10 +81,12 @@ def _resolve(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: 
         if not is_elsewhere(module):
             named = NamedModule(module, f"{stack.path}.{layer}")
             block = Block(layer, named, _find_all(named, overlay.block, overlay))
-            if "attn" not in block.roles or not block.has_mlp:
+            lacks_attention = "attn" not in block.roles and "attn_out" not in overlay.absent
+            lacks_mlp = not block.has_mlp and "mlp_out" not in overlay.absent
+            if lacks_attention or lacks_mlp:
                 raise OverlayError(f"Overlay {overlay.name!r} finds no attention or no MLP in {named.path!r}.")
             if overlay.conventions.one_branch:
-                del block.roles["attn" if block.roles.keys() & {"mlp_out", "experts"} else "mlp"]
+                block.roles.pop("attn" if block.roles.keys() & {"mlp_out", "experts"} else "mlp", None)
             blocks.append(block)
     return Layout(overlay, roles, blocks, _embedding_reader(model, stack) if first_stage else None)
 

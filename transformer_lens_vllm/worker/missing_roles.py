@@ -12,7 +12,7 @@ from .taps.registry import TapRegistry
 def missing_roles(taps: TapRegistry, block: Block) -> Iterator[tuple[str, str]]:
     """Each hook that would be wrong, with the cause."""
     roles = block.roles
-    core = block.attention()
+    core = block.attention() if "attn" in roles else None
     if taps.conventions.one_branch and "attn" in roles and core is None:
         # Whatever mixes tokens keeps something of the earlier ones.
         mixes_tokens = any(hasattr(each, "kv_cache") for each in roles["attn"].module.modules())

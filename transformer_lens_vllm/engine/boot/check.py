@@ -7,16 +7,28 @@ import torch
 from msgspec.structs import replace
 
 from ...protocol.backend import EngineDeadError
+from ...protocol.hook_groups import group_of
 from ...protocol.model_info import ModelInfo
 from ...protocol.ops import CallbackOp, Positions
 from ...protocol.overlay import OverlayError
 from ...protocol.ranks import RankReport
-from ...protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, block_site, is_hook, is_module_hook, split_site
+from ...protocol.sites import (
+    EMBED,
+    FINAL,
+    LOGITS,
+    POS_EMBED,
+    STREAM_SITES,
+    block_site,
+    is_hook,
+    is_module_hook,
+    split_site,
+)
 from ...protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, SamplerSpec
 from ...protocol.tokens import Padding
 from ...transport.rank_messages import BeginAudit, EndAudit
 from ..job import Job
 from ..ranks import Link
+from .describe import withhold
 
 _PROBE_TOKENS = 7
 # More than one tile of any attention kernel.
@@ -28,12 +40,33 @@ _MOST_FINDINGS = 6
 _Finding = tuple[str, int | None, str]
 
 
-def check_boot(info: ModelInfo, reports: list[RankReport], ranks: list[Link], run: Callable[[Job], None]) -> None:
-    """Raise an OverlayError with all that is wrong."""
+def check_boot(
+    info: ModelInfo, reports: list[RankReport], ranks: list[Link], run: Callable[[Job], None], withholds: bool
+) -> None:
+    """Raise an OverlayError with all that is wrong. With `withholds`, a group of hooks that fails is taken away."""
     tokens = probe_tokens(info)
-    stream = [site for site in info.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
+    # A group that is left may have passed only beside one that is now gone, so the check runs again.
+    while True:
+        findings = _eager_findings(info, reports, ranks, run) or _usual_findings(info, run)
+        failed = {group_of(site): f"in the boot check, {site} failed: {why}" for site, _, why in reversed(findings)}
+        groups = {group: why for group, why in failed.items() if group and group not in info.overlay.absent}
+        if not (withholds and groups):
+            break
+        withhold(info, groups)
+    _raise_for(info, findings)
+    _raise_for(info, decode_findings(info, tokens, run, reports[0].device != "cpu"))
+
+
+def _stream_sites(info: ModelInfo) -> list[str]:
+    return [site for site in info.sites if split_site(site)[1] in (*STREAM_SITES, EMBED, POS_EMBED, FINAL)]
+
+
+def _eager_findings(
+    info: ModelInfo, reports: list[RankReport], ranks: list[Link], run: Callable[[Job], None]
+) -> list[_Finding]:
     norms = [site for site in info.sites if split_site(site)[1] in ("ln1.hook_out", "ln2.hook_out")]
-    eager = probe(info, stream + norms, [tokens[:_PROBE_TOKENS]], eager=True, hooked=info.sites)
+    prompts = [probe_tokens(info)[:_PROBE_TOKENS]]
+    eager = probe(info, _stream_sites(info) + norms, prompts, eager=True, hooked=info.sites)
     for rank in ranks:
         rank.call(BeginAudit())
     try:
@@ -42,18 +75,18 @@ def check_boot(info: ModelInfo, reports: list[RankReport], ranks: list[Link], ru
         raise
     except RuntimeError:
         # A wrong width also fails the capture, and the audit says it better.
-        _raise_for(info, _audit_findings(info, reports, ranks, eager.spec.n_keys))
-        raise
-    _raise_for(
-        info,
-        _audit_findings(info, reports, ranks, eager.spec.n_keys) or _stream_findings(info, eager.outputs[0].buffers),
-    )
+        findings = _audit_findings(info, reports, ranks, eager.spec.n_keys)
+        if not findings:
+            raise
+        return findings
+    return _audit_findings(info, reports, ranks, eager.spec.n_keys) or _stream_findings(info, eager.outputs[0].buffers)
 
-    # The same sites again as most calls reach them: in CUDA graphs where there are any, and through a decode step.
-    usual = probe(info, stream, [tokens[:_PROBE_TOKENS]], n_decoded=1)
+
+def _usual_findings(info: ModelInfo, run: Callable[[Job], None]) -> list[_Finding]:
+    """The stream as most calls reach it: in CUDA graphs where there are any, and through a decode step."""
+    usual = probe(info, _stream_sites(info), [probe_tokens(info)[:_PROBE_TOKENS]], n_decoded=1)
     run(usual)
-    _raise_for(info, _stream_findings(info, usual.outputs[0].buffers))
-    _raise_for(info, decode_findings(info, tokens, run, reports[0].device != "cpu"))
+    return _stream_findings(info, usual.outputs[0].buffers)
 
 
 def probe_tokens(info: ModelInfo) -> list[int]:
@@ -146,6 +179,7 @@ def _rows_of(probe: Job, prompt: int) -> dict[str, torch.Tensor]:
 def _audit_findings(info: ModelInfo, reports: list[RankReport], ranks: list[Link], n_keys: int) -> list[_Finding]:
     """This ends the audit."""
     findings: list[_Finding] = []
+    stream_norms: dict[str, torch.Tensor] = {}
     for rank, report in enumerate(reports):
         audit = ranks[rank].call(EndAudit())
         for site in filter(is_hook, report.sites):
@@ -158,6 +192,11 @@ def _audit_findings(info: ModelInfo, reports: list[RankReport], ranks: list[Link
             elif shapes[0] != expected:
                 findings.append((site, rank, f"a token's value has shape {shapes[0]}, where {expected} is expected"))
         findings += [(site, rank, problem) for site, problem in audit.mismatches]
+        for site, norms in audit.stream_norms.items():
+            own = torch.tensor(norms)
+            if (own - stream_norms.setdefault(site, own)).norm() > 0.01 * own.norm():
+                findings.append((site, rank, "each rank has only a part of it; boot with `n_devices` for a pipeline"))
+    findings = [finding for finding in findings if finding[0] in info.sites or finding[0] == LOGITS]
     for layer in range(info.n_layers):
         site = block_site(layer, "hook_resid_post")
         if site not in info.sites:
@@ -179,8 +218,10 @@ def _stream_findings(info: ModelInfo, values: dict[str, torch.Tensor]) -> list[_
             sums.append((pre, [block_site(layer - 1, "hook_resid_post")]))
         if conventions.residual == "parallel":
             sums.append((post, [pre, attn, mlp, per_layer]))
-        elif conventions.residual == "sequential":
+        elif conventions.residual == "sequential" and mid in values:
             sums += [(mid, [pre, attn]), (post, [mid, mlp, per_layer])]
+        elif conventions.residual == "sequential":
+            sums.append((post, [pre, attn, mlp, per_layer]))
         else:
             norms = {mid: block_site(layer, "ln1.hook_out"), post: block_site(layer, "ln2.hook_out")}
             sums += [(total, [norm]) for total, norm in norms.items() if norm in values]
@@ -190,6 +231,8 @@ def _stream_findings(info: ModelInfo, values: dict[str, torch.Tensor]) -> list[_
         if not value.isfinite().all()
     ]
     for total, sites in [] if findings else sums:
+        if any(group_of(site) in info.overlay.absent for site in (total, *sites)):
+            continue
         terms = torch.stack([values[site].double() for site in sites if site in values])
         if conventions.scales_stream and split_site(total)[1] == "hook_resid_post":
             # One factor must explain every token and every dimension.
@@ -199,7 +242,10 @@ def _stream_findings(info: ModelInfo, values: dict[str, torch.Tensor]) -> list[_
         rounding = max(2 * torch.finfo(values[total].dtype).eps, 1e-5) * terms.norm(dim=-1).sum(dim=0)
         if not (error <= rounding).all():
             named = " + ".join(f"{site} ({info.sites[site].path!r})" for site in sites if site in values)
-            findings.append((total, None, f"the residual stream does not add up: it is not {named}"))
+            problem = f"the residual stream does not add up: {total} is not {named}"
+            # Where a branch may be the cause, it is the branch that a model can do without.
+            parts = [site for site in (total, *sites) if site in values and group_of(site)]
+            findings += [(site, None, problem) for site in parts or [total]]
     return findings
 
 

@@ -1,19 +1,28 @@
-"""vLLM's config for a checkpoint, with the overlays that its workers may choose from."""
+"""vLLM's config for a checkpoint, and the overlay that its workers are to use."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from ...protocol.overlay import Overlay, OverlayError, known_overlays
+from ...protocol.overlay import INFERRED, Overlay, known_overlays, shipped_overlays
 from ...protocol.ranks import KEY, BootSettings
 from ...vllm_compat.engine.core import make_config
-from ...vllm_compat.names import VllmConfig
-from . import options
+from ...vllm_compat.names import ModelConfig, VllmConfig
+from . import limits, options
+from .comparison import Verdict, verdict_on
+from .stages import Stage
 
-_WRITE_AN_OVERLAY = "Draft an overlay with `tl-vllm new-overlay MODEL`, and pass it as `overlay=`."
+
+@dataclass(frozen=True)
+class OverlayChoice:
+    """What a boot is told of its overlay. Only the tools that themselves compare with Hugging Face set the flags."""
+
+    given: Overlay | None = None
+    # Whether to work one out, even for a family that has one.
+    infers: bool = False
+    compares: bool = True
 
 
 @dataclass(frozen=True)
@@ -21,42 +30,90 @@ class Configuration:
     """What an engine boots from, and what its user must be told of that."""
 
     vllm: VllmConfig
-    dtype_notice: str | None
-    guesses_overlay: bool
+    notices: list[str]
+    # Whether a group of hooks that fails the boot check is withheld. Otherwise the boot fails.
+    is_inferred: bool
 
     @classmethod
-    def of(cls, name: str, given: dict[str, Any], chosen: Overlay | None) -> "Configuration":
-        arguments, dtype_notice = options.engine_options(name, given)
-        config = make_config(arguments, fit_context=given.get("max_model_len") in (None, -1))
+    def of(
+        cls, name: str, given: dict[str, Any], choice: OverlayChoice, begin: Callable[[Stage], None]
+    ) -> "Configuration":
+        try:
+            config, notices = _vllm_config(name, given)
+        except (NotImplementedError, OSError):
+            raise
+        except Exception:
+            if choice.compares:
+                _refuse_for_its_structure(name, given)
+            raise
         model = config.model_config
-        if model.runner_type != "generate" or model.is_encoder_decoder:
-            raise NotImplementedError(f"{model.model} is not a decoder-only model that generates text.")
-        overlays = [chosen] if chosen else known_overlays()
-        kinds = {model.hf_config.model_type, model.hf_text_config.model_type}
-        known = [each for each in overlays if kinds & set(each.model_types) and each.applies_to(model.hf_text_config)]
+        overlay = choice.given
+        if overlay is None and not choice.infers:
+            overlay = _overlay_for(model, known_overlays())
+        is_tested = _overlay_for(model, shipped_overlays()) is not None and not limits.runs_sparse(model)
+        if choice.compares and not is_tested:
+            begin(Stage.COMPARISON)
+            if choice.given is None and limits.runs_sparse(model):
+                overlay = None
+            overlay, changes, more = _compared(name, given, overlay, model.hf_config.model_type)
+            if changes:
+                config, notices = _vllm_config(name, given | changes)
+            notices += more
         settings = BootSettings(
-            overlays=known or overlays,
+            overlay=overlay,
             in_process=options.executor(given) == "uni",
             size_kv_cache=options.sizes_own_kv_cache(given),
             piecewise_prompts=options.asks_for_piecewise(given),
             warms_samplers=options.asks_for_warm_up(given),
         )
         config.additional_config[KEY] = msgspec.to_builtins(settings)
-        return cls(config, dtype_notice, guesses_overlay=not (chosen or known))
+        return cls(config, notices, is_inferred=overlay is None or overlay.name == INFERRED)
 
-    @contextmanager
-    def explaining_guesses(self) -> Iterator[None]:
-        try:
-            yield
-        except OverlayError as error:
-            if not self.guesses_overlay:
-                raise
-            kind = self.vllm.model_config.hf_config.model_type
-            raise OverlayError(f"No overlay is known for {kind!r} models. {_WRITE_AN_OVERLAY}\n{error}") from None
 
-    def notices(self, overlay: Overlay) -> list[str]:
-        guess = (
-            f"No overlay is known for this model. {overlay.name!r} fits its structure and "
-            "passed the boot check; compare it with Hugging Face by `tl-vllm check-overlay MODEL`."
+def _vllm_config(name: str, given: dict[str, Any]) -> tuple[VllmConfig, list[str]]:
+    arguments, dtype_notice = options.engine_options(name, given)
+    config = make_config(arguments, fit_context=given.get("max_model_len") in (None, -1))
+    model = config.model_config
+    if model.runner_type != "generate" or model.is_encoder_decoder:
+        raise NotImplementedError(f"{model.model} is not a decoder-only model that generates text.")
+    return config, [dtype_notice] if dtype_notice else []
+
+
+def _overlay_for(model: ModelConfig, overlays: list[Overlay]) -> Overlay | None:
+    """Another package's overlay comes after ours, and wins."""
+    kinds = {model.hf_config.model_type, model.hf_text_config.model_type}
+    fitting = [each for each in overlays if kinds & set(each.model_types) and each.applies_to(model.hf_text_config)]
+    return fitting[-1] if fitting else None
+
+
+def _refuse_for_its_structure(name: str, given: dict[str, Any]) -> None:
+    """Where vLLM fails on the config, that is of no use to know if no vLLM would serve the model's hooks."""
+    checkpoint, _ = options.read_config(name, given)
+    kind = limits.text_settings(checkpoint, None).get("model_type")
+    if not any(kind in overlay.model_types for overlay in shipped_overlays()):
+        _raise_refusal(verdict_on(name, given, None), kind)
+
+
+def _raise_refusal(verdict: Verdict, kind: object) -> None:
+    if verdict.refusal:
+        raise NotImplementedError(f"This {kind!r} model cannot be served. {verdict.refusal}")
+
+
+def _compared(
+    name: str, given: dict[str, Any], overlay: Overlay | None, kind: str
+) -> tuple[Overlay | None, dict[str, str], list[str]]:
+    """The overlay that passed, the options that it needs, and notices."""
+    verdict = verdict_on(name, given, overlay)
+    _raise_refusal(verdict, kind)
+    if verdict.obstacle and verdict.has_reference and overlay is None:
+        raise NotImplementedError(
+            f"This {kind!r} model cannot be served: our tests do not cover its family, and a small copy could not be "
+            f"compared with Hugging Face's code, because {verdict.obstacle}."
         )
-        return list(filter(None, [self.dtype_notice, guess * self.guesses_overlay]))
+    if verdict.obstacle:
+        return overlay, {}, [f"The values are vLLM's, and were not compared with Hugging Face's: {verdict.obstacle}."]
+    changes = {key: value for key, value in verdict.options.items() if given.get(key) is None}
+    notices = []
+    if "dtype" in changes:
+        notices.append(f"vLLM does not run this model in float32, so this bridge runs in {changes['dtype']}.")
+    return verdict.overlay, changes, notices

@@ -4,6 +4,7 @@ import torch
 from transformers import MistralConfig, PretrainedConfig
 
 from ..._utils.tensors import dtype_name
+from ...protocol.hook_groups import GRADIENTS, why_withheld
 from ...protocol.model_info import DirectSupport, Limits, ModelInfo, Provenance, RankInfo, WeightInfo
 from ...protocol.overlay import OverlayError
 from ...protocol.ranks import RankReport, WeightShard
@@ -15,8 +16,8 @@ from .options import device_type
 
 
 def describe_model(name: str, config: VllmConfig, reports: list[RankReport], step_tokens: int) -> ModelInfo:
-    if len(names := {report.overlay.name for report in reports}) > 1:
-        raise OverlayError(f"The ranks matched different overlays ({sorted(names)}). Choose one with `overlay=`.")
+    if any(report.overlay.conventions != reports[0].overlay.conventions for report in reports):
+        raise OverlayError("The pipeline's stages worked out different overlays. Boot with `tensor_parallel_size`.")
     model = config.model_config
     n_layers = config.model_config.get_total_num_hidden_layers()
     sites = {site: info for report in reports for site, info in report.sites.items()}
@@ -27,7 +28,7 @@ def describe_model(name: str, config: VllmConfig, reports: list[RankReport], ste
     shards = {name: shard for report in reports for name, shard in report.shards.items()}
     on_gpu = device_type() == "cuda" and torch.cuda.is_available()
     is_here = config.parallel_config.distributed_executor_backend != "ray"
-    return ModelInfo(
+    info = ModelInfo(
         name=name,
         architecture=model.architecture,
         dtype=dtype_name(model.dtype),
@@ -53,13 +54,30 @@ def describe_model(name: str, config: VllmConfig, reports: list[RankReport], ste
         # The boot check passes only if each site fires on every rank that reports it.
         ranks=[RankInfo(report.pp_rank, report.tp_rank, frozenset(report.sites)) for report in reports],
     )
+    withhold(info, {key: why for report in reports for key, why in report.overlay.absent.items()})
+    return info
+
+
+def withhold(info: ModelInfo, reasons: dict[str, str]) -> None:
+    """Take these groups' hooks and weights away."""
+    info.overlay.absent.update(reasons | info.overlay.absent)
+    for site in list(info.sites):
+        reason = why_withheld(site, reasons)
+        if reason:
+            del info.sites[site]
+            info.absent[site] = reason
+    for weight in list(info.ranks_of_weight):
+        if why_withheld(weight, reasons):
+            del info.ranks_of_weight[weight]
+            info.weights.pop(weight, None)
+            info.norm_eps.pop(weight.rpartition(".")[0], None)
 
 
 def describe_lanes(config: VllmConfig, reports: list[RankReport], info: ModelInfo, core: Core) -> Lanes:
     supports = [report.direct for report in reports]
     support = DirectSupport(
         next((each.why_not for each in supports if each.why_not), None),
-        next((each.why_no_gradients for each in supports if each.why_no_gradients), None),
+        next((each.why_no_gradients for each in supports if each.why_no_gradients), info.overlay.absent.get(GRADIENTS)),
         any(each.is_slower for each in supports),
     )
     return Lanes(

@@ -28,6 +28,8 @@ def direct_problem(info: ModelInfo, run: Callable[[Job], None], gradients: bool)
     roles = ("hook_attn_out", "hook_mlp_out", "hook_per_layer_out")
     branches = [block_site(layer, role) for layer in range(info.n_layers) for role in roles]
     outputs = [site for site in branches if site in info.sites]
+    if info.overlay.absent.keys() & {"attn_out", "mlp_out"}:
+        outputs += [block_site(layer, "hook_resid_post") for layer in range(info.n_layers)]
     reference = probe(info, [*inputs, *outputs, FINAL], prompts)
     run(reference)
     expected = reference.outputs[0].buffers
@@ -57,6 +59,11 @@ def direct_problem(info: ModelInfo, run: Callable[[Job], None], gradients: bool)
     for site, value in (found | job.outputs[0].buffers).items():
         ours = value.double()
         theirs = expected[site].double()
+        if site.endswith("hook_resid_post"):
+            # What the block adds, which a large stream would hide.
+            given = expected[site.replace("post", "pre")]
+            ours = ours - given
+            theirs = theirs - given
         errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
         if not errors.median() <= _TOLERANCE[info.dtype == "float32"]:
             return f"outside vLLM's own kernels, {site} comes out with a relative error of {errors.median():.2g}"

@@ -1,24 +1,29 @@
 """Settings under which vLLM would compute another function than the checkpoint's, or could not run it."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from math import gcd, prod
 from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from ...vllm_compat.names import ModelConfig
 from .config_keys import key_for_the_backend, neutral_values, refused_key, rope_of, rope_type
 
 # Each running request holds a recurrent state as large as the keys and values of some thousand tokens.
 _RECURRENT_REQUESTS = (64, 128, 256)
 _STATES_SHARE_OF_MEMORY = 1 / 5
 _LARGEST_BLOCK = 128
+_MAMBA_TYPES = ("nemotron_h", "falcon_h1", "granitemoehybrid", "lfm2", "lfm2_moe")
+_SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa")
+_DENSE_ARCHITECTURE = "DeepseekV3ForCausalLM"
 _ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
 
 def text_settings(checkpoint: dict[str, Any], overrides: Any) -> dict[str, Any]:
     """The text model's part of a `config.json`, with vLLM's `hf_overrides` applied."""
-    if callable(overrides) and checkpoint.get("model_type") in CONFIG_MAPPING:
-        checkpoint = overrides(CONFIG_MAPPING[checkpoint["model_type"]].from_dict(deepcopy(checkpoint))).to_dict()
+    if callable(overrides):
+        checkpoint = _overridden(checkpoint, overrides)
     overrides = overrides if isinstance(overrides, dict) else {}
     settings, changes = (each | (each.get("text_config") or {}) for each in (checkpoint, overrides))
     _refuse_lost_rope_theta(settings, changes)
@@ -28,13 +33,42 @@ def text_settings(checkpoint: dict[str, Any], overrides: Any) -> dict[str, Any]:
     return settings | changes
 
 
+def plain_overrides(checkpoint: dict[str, Any], overrides: Any) -> dict[str, Any]:
+    """vLLM's `hf_overrides` as a dict, also where they are a function."""
+    if not callable(overrides):
+        return overrides or {}
+    before = _overridden(checkpoint, lambda config: config)
+    return {key: value for key, value in _overridden(checkpoint, overrides).items() if before.get(key) != value}
+
+
+def _overridden(checkpoint: dict[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
+    if checkpoint.get("model_type") not in CONFIG_MAPPING:
+        return checkpoint
+    return function(CONFIG_MAPPING[checkpoint["model_type"]].from_dict(deepcopy(checkpoint))).to_dict()
+
+
 def has_mamba(settings: dict[str, Any]) -> bool:
-    return settings.get("model_type") == "nemotron_h"
+    """Or a short convolution, whose state vLLM keeps in the same way."""
+    has_keys = any(key in settings for key in ("mamba_d_state", "time_step_rank", "conv_L_cache"))
+    return has_keys or settings.get("model_type") in _MAMBA_TYPES
 
 
 def is_recurrent(settings: dict[str, Any]) -> bool:
     kinds = settings.get("layer_types") or ()
     return has_mamba(settings) or "linear_num_value_heads" in settings or "linear_attention" in kinds
+
+
+def runs_sparse(model: ModelConfig) -> bool:
+    """Whether vLLM's kernels for sparse attention choose the keys."""
+    return model.hf_text_config.model_type in _SPARSE_TYPES and model.architecture != _DENSE_ARCHITECTURE
+
+
+def dense_length(settings: dict[str, Any], given: dict[str, Any]) -> int | None:
+    """Sparse attention keeps every key of a prompt that is this short, and is then DeepSeek-V3's attention."""
+    if settings.get("model_type") not in _SPARSE_TYPES:
+        return None
+    length = min(settings.get("index_topk", 2048), settings.get("max_position_embeddings", 2048))
+    return length if 0 < (given.get("max_model_len") or length) <= length else None
 
 
 def recurrent_requests(settings: dict[str, Any], memory_bytes: int) -> int:
@@ -52,7 +86,7 @@ def chunk_size(settings: dict[str, Any]) -> int | None:
     return settings.get("attention_chunk_size", 8192) if settings.get("model_type") == "llama4_text" else None
 
 
-def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+def model_defaults(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if key_for_the_backend(settings):
         defaults["model_impl"] = "transformers"
@@ -67,14 +101,17 @@ def model_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if (size := chunk_size(settings)) and size % _LARGEST_BLOCK:
         # A chunk must be a whole number of the KV cache's blocks.
         defaults["block_size"] = gcd(size, _LARGEST_BLOCK)
-    if length := _short_rope_length(settings):
+    if length := _short_rope_length(settings) or dense_length(settings, given):
         defaults["max_model_len"] = length
     return defaults
 
 
-def hf_overrides(settings: dict[str, Any], given: Any) -> Any:
+def hf_overrides(settings: dict[str, Any], options: dict[str, Any]) -> Any:
     """The user's, and those that make vLLM ignore the keys of the checkpoint that Hugging Face ignores."""
+    given = options.get("hf_overrides")
     ours = _neutral_overrides(settings)
+    if dense_length(settings, options):
+        ours["architectures"] = [_DENSE_ARCHITECTURE]
     if callable(given) or not ours:
         return given
     given = given or {}
@@ -90,23 +127,17 @@ def hf_overrides(settings: dict[str, Any], given: Any) -> Any:
 
 def refuse_on_the_cpu(settings: dict[str, Any], options: dict[str, Any]) -> None:
     """`settings` are whole, with the defaults that a `config.json` leaves out."""
-    if has_mamba(settings) and "moe" in settings["layers_block_type"]:
+    if settings["model_type"] == "nemotron_h" and "moe" in settings["layers_block_type"]:
         raise NotImplementedError(
             "This model's experts need a GPU: they have no gate, and vLLM's CPU kernel needs one."
         )
-    if has_mamba(settings) and options["enable_prefix_caching"]:
+    if has_mamba(settings) and options.get("enable_prefix_caching"):
         raise NotImplementedError(
             "vLLM's CPU kernel for Mamba cannot cache prefixes. Leave out `enable_prefix_caching`."
         )
 
 
 def refuse_wrong_values(settings: dict[str, Any], options: dict[str, Any]) -> None:
-    if (n_streams := settings.get("hc_mult", 4 if settings.get("model_type") == "deepseek_v4" else 1) or 1) > 1:
-        raise NotImplementedError(
-            f"This model has {n_streams} residual streams (`hc_mult`), which each block mixes with weights that depend "
-            "on the token. No one tensor is `hook_resid_pre`, and the branches do not sum to `hook_resid_post`. "
-            "Run it in TransformerLens."
-        )
     _refuse_misread_keys(settings, options)
     if chunk_size(settings) and options.get("model_impl") == "transformers":
         raise NotImplementedError("The Transformers backend does not keep attention to chunks. Leave out `model_impl`.")

@@ -107,7 +107,7 @@ def executor(given: dict[str, Any]) -> str:
 
 def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     """Arguments for vLLM, and what the user should be told of the dtype."""
-    checkpoint, config_format = _read_config(model, given)
+    checkpoint, config_format = read_config(model, given)
     settings = limits.text_settings(checkpoint, given.get("hf_overrides"))
     defaults: dict[str, Any] = {
         "distributed_executor_backend": executor(given),
@@ -122,9 +122,11 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
     }
     if settings.get("model_type") == "gptj" and not has_own_code("GPTJForCausalLM"):
         defaults["model_class_overrides"] = {"GPTJForCausalLM": f"{_COMPAT}.loading.gptj:GPTJForCausalLM"}
-    options = {name: value for name, value in (defaults | limits.model_defaults(settings)).items() if name in _KNOWN}
+    options = {
+        name: value for name, value in (defaults | limits.model_defaults(settings, given)).items() if name in _KNOWN
+    }
     options |= {name: value for name, value in given.items() if value is not None} | {"model": model}
-    options["hf_overrides"] = limits.hf_overrides(settings, given.get("hf_overrides")) or {}
+    options["hf_overrides"] = limits.hf_overrides(settings, given) or {}
     limits.refuse_wrong_values(settings, options)
     model_config = make_model_config({**options, "dtype": "auto"})
     if device_type() == "cpu":
@@ -148,7 +150,7 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
     return options | ours, notice
 
 
-def _read_config(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str]:
+def read_config(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """The settings and their format. Where there are both, vLLM would take Mistral's, and Hugging Face its own."""
     source = str(given.get("hf_config_path") or model)
     if Path(source).is_file() and source == model:

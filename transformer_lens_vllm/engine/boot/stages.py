@@ -12,6 +12,7 @@ class Stage(Enum):
     """In their order."""
 
     CONFIG = "Reading the config"
+    COMPARISON = "Comparing a small copy with Hugging Face, this one time"
     WEIGHTS = "Loading the weights"
     CACHE = "Making the KV cache"
     WARM_UP = "Warming up; a first boot compiles kernels"

@@ -44,6 +44,9 @@ def _branch(
     """The pass, and the factor that the model puts on this module's output before the site that shows it."""
     layer = int(path.split(".")[1])
     info = context.info
+    problem = info.overlay.why_incomplete()
+    if problem:
+        raise NotImplementedError(f"{path} cannot be called alone, since {problem}. Call the whole block.")
     sources = [] if info.overlay.conventions.residual == "post_ln" else [f"{norm}.hook_out" for norm in norms]
     candidates = [block_site(layer, role) for role in (*sources, stream)]
     source = next(site for site in candidates if site in info.sites)

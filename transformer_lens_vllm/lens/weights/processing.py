@@ -15,6 +15,7 @@ from ...edits import Add, Edit, ProjectOut
 from ...protocol.model_info import ModelInfo
 from ...protocol.sites import EMBED, FINAL, FOLDED_INPUT, POS_EMBED, block_site, split_site
 
+_BLOCK_STEPS = ("fold_ln", "center_writing_weights", "fold_value_biases")
 _FOLDED_NORMS = ("ln1", "ln2", "ln_final")
 # What a branch adds to the stream, and the earlier sites that show it.
 _WRITTEN_AT = (
@@ -39,9 +40,13 @@ class Processing:
     def possible_on(self, info: ModelInfo, adapter: ArchitectureAdapter | None, warn: bool) -> "Processing":
         """Without the steps that would change what this model computes."""
         conventions = info.overlay.conventions
+        flags = [flag for flag in _BLOCK_STEPS if getattr(self, flag)]
+        problem = info.overlay.why_incomplete()
+        if flags and problem:
+            raise NotImplementedError(f"`{flags[0]}` is not possible, since {problem}. Pass {flags[0]}=False.")
         reasons = {
             flag: "TransformerLens leaves it out for this architecture"
-            for flag in ("fold_ln", "center_writing_weights", "fold_value_biases")
+            for flag in _BLOCK_STEPS
             if not getattr(adapter, f"supports_{flag}", True)
         }
         if conventions.residual == "post_ln":

@@ -224,13 +224,14 @@ def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
 
     def block(layer: int) -> View:
         view = BlockView(owner, f"blocks.{layer}", points)
-        if block_site(layer, "hook_attn_out") in info.sites:
+        # With no view of a branch whose hook is withheld, ActivationCache would leave it out of the stream's parts.
+        if block_site(layer, "hook_attn_out") in info.sites or "attn_out" in info.overlay.absent:
             view.attn = AttentionView(owner, block_site(layer, "attn"), points)
             view.attn._result_contribution_scale = info.branch_scale
         else:
             # Without a mixer, ActivationCache would take the block to have attention.
             view.mixer = View(owner, block_site(layer, "mixer"), points)
-        if block_site(layer, "hook_mlp_out") in info.sites:
+        if block_site(layer, "hook_mlp_out") in info.sites or "mlp_out" in info.overlay.absent:
             view.mlp = MLPView(owner, block_site(layer, "mlp"), points)
         for role in BLOCK_NORMS:
             if block_site(layer, role) in info.norm_eps:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from transformers import DeepseekV3Config
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.linear import LinearBase
@@ -54,6 +55,7 @@ def careful_loading(config: VllmConfig) -> Iterator[None]:
         replaced(Base, "_create_hf_to_vllm_mapper", map_whole_names),
         _whole_sums(config),
         _llama4_as_saved(config),
+        _without_indexer(config),
         _checked_weights(config),
         # vLLM shares rotary tables between all models of a process, whatever their device and context length.
         replaced(rotary_embedding, "_ROPE_DICT", {}),
@@ -102,6 +104,18 @@ def _whole_sums(config: VllmConfig) -> AbstractContextManager[None]:
     return replaced(code, fusion, None) if hasattr(code, fusion) else nullcontext()
 
 
+def _without_indexer(config: VllmConfig) -> AbstractContextManager[None]:
+    """Where sparse attention would keep every key, DeepSeek-V3's code runs. It goes by whether a setting exists."""
+    model = config.model_config
+    length = getattr(model.hf_config, "index_topk", 0)
+    if model.architecture != "DeepseekV3ForCausalLM" or model.max_model_len - 1 > length:
+        return nullcontext()
+    settings = {key: x for key, x in vars(model.hf_config).items() if not key.startswith(("index", "layer_types"))}
+    dense = DeepseekV3Config()
+    vars(dense).update(settings)
+    return replaced(model, "hf_config", dense)
+
+
 @contextmanager
 def _llama4_as_saved(config: VllmConfig) -> Iterator[None]:
     """vLLM reorders the dimensions of Llama 4's queries and keys to suit its usual rotation, and hooks show them."""
@@ -143,6 +157,9 @@ def fix_upstream_bugs(model: nn.Module) -> None:
         # vLLM's own class of parameter serves loading, and sends every later operation through Python.
         if isinstance(module, LinearBase) and not is_quantised(module):
             module.weight.__class__ = nn.Parameter
+        # Its code has this number, and no attribute.
+        if type(module).__name__ == "OlmoLayerNorm":
+            module.eps = 1e-5
         # BLOOM was trained with the tanh form.
         if type(module).__name__ == "BloomMLP" and isinstance(module.gelu_impl, nn.Module):
             module.gelu_impl = nn.GELU(approximate="tanh")

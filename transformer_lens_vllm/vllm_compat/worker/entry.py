@@ -19,9 +19,12 @@ from ..._utils.wrapping import ieee_float32, wrap
 from ...protocol.overlay import OverlayError
 from ...protocol.ranks import KEY, BootSettings
 from ...transport.server import Handlers
-from ...worker.layout import choose_layout
+from ...worker.inference.overlay import infer_overlay
+from ...worker.inference.streams import StructureError
+from ...worker.layout import resolve_layout
 from ...worker.rank import Rank
 from ...worker.transfer.handlers import RankServer, handlers_of
+from ..loading.branches import make_branches_whole
 from ..loading.loader import careful_loading, fix_upstream_bugs
 from ..loading.quantised import add_readers
 from ..loading.weight_check import CheckpointError
@@ -69,13 +72,15 @@ class LensWorker:
         model = self.model_runner.get_model()
         stage = get_pp_group()
         fix_upstream_bugs(model)
+        make_branches_whole(model)
         add_readers(model, config.model_config.dtype, self.device)
         try:
-            layout = choose_layout(model, settings.overlays, stage.is_first_rank, stage.is_last_rank)
+            overlay = settings.overlay or infer_overlay(model, config, self.device)
+            layout = resolve_layout(model, overlay, stage.is_first_rank, stage.is_last_rank)
             self._lens = Rank(config, model, layout, self.rank, self.device)
-        except OverlayError as error:
+        except (OverlayError, StructureError) as error:
             if settings.in_process:
-                raise OverlayError(f"Rank {self.rank}: {error}") from None
+                raise type(error)(f"Rank {self.rank}: {error}") from None
             # Raised here, it would reach the user as a dead worker with no cause.
             self._lens_problem = str(error)
         else:

@@ -240,7 +240,8 @@ def norm_kind(norm: nn.Module) -> str | None:
         return None
     ones = torch.ones_like(weight)[None]
     with torch.inference_mode():
-        output = norm(ones).float()[0]
+        # Of one row, or the first of a pair.
+        output = norm(ones)[0].float()
     bias = bias_of(norm)
     gain = weight.detach().float()
     # A constant has mean 1 and root mean square 1.

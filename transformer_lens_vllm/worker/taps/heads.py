@@ -12,7 +12,7 @@ from ...vllm_compat.worker.modules import bias_of, is_quantised, matrix_of, why_
 from ..layout import Block, NamedModule
 from ..projections import Projection
 from ..step import JobSlice, Step
-from .norms import Norm, norm_input
+from .norms import Norm
 from .registry import TapRegistry
 
 _NEEDS_WEIGHTS = "it is computed from weights, and {}"
@@ -62,7 +62,7 @@ def _tap_head_inputs(taps: TapRegistry, layer: int, projections: dict[str, Proje
         taps.declare(site, ln1.named, (projections[letter].total, taps.d_model))
 
     def fork(step: Step, inputs: list[torch.Tensor]) -> None:
-        stream = norm_input(inputs).clone()[:, None]
+        stream = ln1.input_of(inputs).clone()[:, None]
         untouched = stream.expand(-1, n_heads, -1)
         shared = step.visit(shared_site, untouched)
         for letter, site in own_sites.items():

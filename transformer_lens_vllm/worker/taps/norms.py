@@ -13,11 +13,6 @@ from .registry import TapRegistry
 NORMALIZED = "normalized"
 
 
-def norm_input(inputs: list[torch.Tensor]) -> torch.Tensor:
-    """A fused norm takes the stream in two halves."""
-    return inputs[0] if len(inputs) == 1 else inputs[0] + inputs[1]
-
-
 class Norm:
     """A norm module's arithmetic, in float32."""
 
@@ -31,8 +26,13 @@ class Norm:
         self.eps = float(eps)
         # The sites that start from its `hook_normalized`.
         self.readers: set[str] = set()
+        self._stream_parts = taps.stream_parts
         self._kind = taps.conventions.norm
         self._eps = torch.tensor(self.eps, dtype=torch.float32, device=taps.device)
+
+    def input_of(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        hidden, *residual = self._stream_parts(inputs)
+        return hidden + residual[0] if residual else hidden
 
     def gain(self) -> torch.Tensor | None:
         weight = getattr(self.named.module, "weight", None)
@@ -79,7 +79,7 @@ def tap_norm(taps: TapRegistry, norm: Norm, input_sites: list[str], output_site:
     readers = frozenset(norm.readers)
 
     def before(step: Step, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor] | None:
-        own_x = x = norm_input(inputs)
+        own_x = x = norm.input_of(inputs)
         for site in input_sites:
             own_x = step.visit(site, own_x)
         normalized, scale = norm.normalize(own_x)

@@ -10,8 +10,9 @@ from torch import nn
 from ..._utils.hints import nearest
 from ..._utils.tensors import dtype_name
 from ..._utils.wrapping import wrap
+from ...protocol.hook_groups import why_withheld
 from ...protocol.overlay import Overlay, OverlayError
-from ...protocol.sites import SiteInfo, split_site
+from ...protocol.sites import SiteInfo
 from ...vllm_compat.names import VllmConfig
 from ..layout import NamedModule
 from ..projections import Projection
@@ -81,6 +82,10 @@ class TapRegistry:
         # The step that is under way, or else the last one.
         self.step = Step([], {}, TensorParallel(), lambda *_: None)
 
+    def stream_parts(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Of a norm's inputs. A fused norm takes the stream in two halves."""
+        return inputs[: 1 if self.conventions.idle_residual else 2]
+
     def declare(
         self,
         site: str,
@@ -89,7 +94,7 @@ class TapRegistry:
         dtype: torch.dtype | None = None,
         writable: bool = True,
     ) -> None:
-        reason = self.overlay.absent.get(split_site(site)[1])
+        reason = why_withheld(site, self.overlay.absent)
         if reason:
             self.absent[site] = reason
         else:
@@ -98,7 +103,7 @@ class TapRegistry:
     def refuse(self, sites: Iterable[str], reason: str) -> None:
         for site in sites:
             self.sites.pop(site, None)
-            self.absent.setdefault(site, self.overlay.absent.get(split_site(site)[1], reason))
+            self.absent.setdefault(site, why_withheld(site, self.overlay.absent) or reason)
 
     def intercept(self, module: nn.Module, sites: Iterable[str], tap: Tap) -> None:
         """In eager steps that want one of `sites`, run the module through `tap`. Later taps enclose earlier ones."""

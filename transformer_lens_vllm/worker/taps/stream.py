@@ -6,12 +6,20 @@ from typing import Any
 import torch
 
 from ..._utils.wrapping import wrap
+from ...protocol.hook_groups import why_withheld
 from ...protocol.sites import EMBED, FINAL, POS_EMBED, block_site
 from ...vllm_compat.worker.modules import matrix_of, stream_arguments
 from ..layout import Block, Layout, NamedModule
 from ..rows import token_rows
 from ..step import LAST_OUTPUT, Lane, Step
 from .registry import TapRegistry, main_output, tensor_arguments, writable
+
+# What is added to the stream, the roles whose output it may be, and why a block may have none of those.
+_BRANCHES = (
+    ("hook_attn_out", ("attn_end", "ln1_post", "attn"), "this block has an MLP alone"),
+    ("hook_mlp_out", ("ln2_post", "mlp", "mlp_out"), "this block has no MLP"),
+    ("hook_per_layer_out", ("per_layer_out",), "this model's blocks take no per-layer embedding"),
+)
 
 
 class _StreamTap:
@@ -48,11 +56,14 @@ class _StreamTap:
         return writable(tensors) if step.gradients and step.wants(self._wanted) else tensors
 
     def at_input_of(self, named: NamedModule) -> "_StreamTap":
+        def parts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+            return self._taps.stream_parts(tensor_arguments(args, kwargs))
+
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             # A block that adds to the stream itself holds this very tensor, so only a fused norm's can be copied.
-            if self._taps.step.gradients and len(tensor_arguments(args, kwargs)) > 1:
+            if self._taps.step.gradients and len(parts(args, kwargs)) > 1:
                 args, kwargs = self.writable((args, kwargs))
-            self(*tensor_arguments(args, kwargs)[:2])
+            self(*parts(args, kwargs))
             return original(*args, **kwargs)
 
         wrap(named.module, "forward", forward)
@@ -155,38 +166,33 @@ def _tap_final(taps: TapRegistry, roles: dict[str, NamedModule]) -> list[str]:
 
 
 def _tap_branches(taps: TapRegistry, block: Block) -> None:
-    def first_of(*roles: str) -> NamedModule:
-        return next(block.roles[role] for role in roles if role in block.roles)
+    def module_for(role: str, candidates: tuple[str, ...], reason: str) -> NamedModule | None:
+        """The first of these that the block has. Where there is none, or the hook is withheld, it is refused."""
+        named = next((block.roles[each] for each in candidates if each in block.roles), None)
+        if named is None or why_withheld(role, taps.overlay.absent):
+            taps.refuse([block_site(block.layer, role)], reason)
+            return None
+        return named
 
-    def branch(role: str, named: NamedModule) -> None:
-        _StreamTap(taps, named, [block_site(block.layer, role)], taps.branch_scale).at_end_of_branch(named)
-
-    mid_site = block_site(block.layer, "hook_resid_mid")
+    readers: tuple[str, ...] = ("ln2", "mlp", "mlp_in", "mlp_out")
+    if taps.conventions.residual != "sequential":
+        readers = readers[1:] if taps.conventions.residual == "post_ln" else ()
+    no_mid = "attention and the MLP run in parallel in this model, so nothing lies between them"
     if taps.conventions.one_branch:
-        taps.refuse([mid_site], "each block of this model has one branch")
-    elif taps.conventions.residual == "parallel":
-        taps.refuse([mid_site], "attention and the MLP run in parallel in this model, so nothing lies between them")
-    else:
-        ln2 = None if taps.conventions.residual == "post_ln" else block.roles.get("ln2")
-        reader = ln2 or first_of("mlp", "mlp_in", "mlp_out")
-        mid = _StreamTap(taps, reader, [mid_site]).at_input_of(reader)
-        mid.reader = ln2
-    if "attn" in block.roles:
-        branch("hook_attn_out", first_of("ln1_post", "attn"))
-    else:
-        taps.refuse([block_site(block.layer, "hook_attn_out")], "this block has an MLP alone")
-    if block.has_mlp:
-        branch("hook_mlp_out", first_of("ln2_post", "mlp", "mlp_out"))
-    else:
-        taps.refuse([block_site(block.layer, "hook_mlp_out")], "this block has no MLP")
-    if "per_layer_out" in block.roles:
-        branch("hook_per_layer_out", block.roles["per_layer_out"])
-    else:
-        taps.refuse([block_site(block.layer, "hook_per_layer_out")], "this model's blocks take no per-layer embedding")
+        no_mid = "each block of this model has one branch"
+    reader = module_for("hook_resid_mid", readers, no_mid)
+    if reader:
+        mid = _StreamTap(taps, reader, [block_site(block.layer, "hook_resid_mid")]).at_input_of(reader)
+        mid.reader = reader if reader is block.roles.get("ln2") else None
+    for role, candidates, reason in _BRANCHES:
+        last = module_for(role, candidates, reason)
+        if last:
+            _StreamTap(taps, last, [block_site(block.layer, role)], taps.branch_scale).at_end_of_branch(last)
 
 
 def _tap_block(taps: TapRegistry, block: Block, entry: _StreamTap, leave: _StreamTap) -> None:
     hidden_argument, residual_argument = stream_arguments(block.named.module)
+    n_parts = 1 if taps.conventions.idle_residual else 2
 
     # The length of the tuple that the block returns, or 0 for a tensor, as the last pass showed.
     n_outputs = 0
@@ -202,13 +208,14 @@ def _tap_block(taps: TapRegistry, block: Block, entry: _StreamTap, leave: _Strea
             stream = arguments(args, kwargs)
             return (*stream, *[None] * n_outputs)[:n_outputs] if n_outputs else stream[0]
         args, kwargs = entry.writable((args, kwargs))
-        entry(*(token_rows(x) for x in arguments(args, kwargs) if x is not None))
+        entry(*(token_rows(x) for x in arguments(args, kwargs)[:n_parts] if x is not None))
         depth = step.depth if taps.lane is Lane.EAGER else None
         if depth is not None and block.layer >= depth and (output := step.exit_early()) is not None:
             return output
         output = leave.writable(step.run_block(original, *args, **kwargs))
         n_outputs = len(output) if isinstance(output, tuple) else 0
-        leave(main_output(output), output[1] if residual_argument and n_outputs else None)
+        is_split = residual_argument and n_outputs and n_parts == 2
+        leave(main_output(output), output[1] if is_split else None)
         if depth is not None:
             step.scratch[LAST_OUTPUT] = output
         return output
