@@ -66,6 +66,7 @@ from .lens.weights.views import EmbedView, NormView, UnembedView, make_views, we
 from .protocol.backend import Backend, StepCounts
 from .readouts import Readout, Threshold
 from .remote.backend import RemoteBackend
+from .transport.web import WebCarrier
 
 if TYPE_CHECKING:
     from sae_lens import SAE
@@ -261,7 +262,7 @@ class VLLMBridge(FixedModule):
         Examples:
             >>> bridge = VLLMBridge.connect("http://127.0.0.1:8000", api_key="KEY")  # doctest: +SKIP
         """
-        return cls(RemoteBackend(url, api_key, device))
+        return cls(RemoteBackend(WebCarrier(url, api_key), device))
 
     def __init__(self, backend: Backend) -> None:
         """Use `from_pretrained` or `connect`."""

@@ -1,8 +1,11 @@
 """`VLLMBridge.connect`, against a real server's process."""
 
 import asyncio
+import ctypes
 import json
 import os
+import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -18,7 +21,7 @@ from msgspec.structs import replace
 from transformer_lens_vllm import VLLMBridge, edits, patching, readouts
 from transformer_lens_vllm.harvest import Harvest
 from transformer_lens_vllm.protocol.ops import CallbackOp
-from transformer_lens_vllm.transport import rank_messages, wire
+from transformer_lens_vllm.transport import rank_messages, web, wire
 from transformer_lens_vllm.transport.client import Client
 from transformer_lens_vllm.transport.messages import PREFIX, HasUpload, ReadWeight, Request, RunJob
 from transformer_lens_vllm.transport.web import WebCarrier
@@ -26,7 +29,7 @@ from transformer_lens_vllm.transport.web import WebCarrier
 from ..support import HAS_GPU, ROOT, assert_close, random_tokens, random_vector, relative_error
 from ..support.generation import GREEDY
 from ..support.saes import random_sae
-from ..support.serving import running_server, wait_until
+from ..support.serving import have_ended, running_server, wait_until
 
 pytestmark = pytest.mark.slow
 PRE, POST, PATTERN = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post", "blocks.2.attn.hook_pattern"
@@ -359,13 +362,13 @@ def test_a_connected_backend_tells_its_servers_usage_and_health(server, remote):
         backend.check_health()
 
 
-def test_a_connected_jobs_handle_gives_batches_of_events_and_can_be_discarded(remote):
+def test_a_connected_jobs_handle_gives_events_and_can_be_discarded(remote):
     spec = example_specs(remote)[2]
     spec = replace(spec, generation=replace(spec.generation, streams=True))
     handle = remote._context.backend.submit(spec)
 
     async def streamed():
-        return [event async for batch in handle.event_batches() for event in batch]
+        return [event async for event in handle.events()]
 
     events = asyncio.run(streamed())
     assert handle.done.done()
@@ -373,3 +376,35 @@ def test_a_connected_jobs_handle_gives_batches_of_events_and_can_be_discarded(re
     handle.discard()
     with pytest.raises(RuntimeError, match="cancelled"):
         handle.result()
+
+
+def drop_all_packets(stream):
+    """From now on this socket hears nothing, as if its peer's host had vanished."""
+    so_attach_filter, return_nothing = 26, ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+    stream.setsockopt(socket.SOL_SOCKET, so_attach_filter, struct.pack("HL", 1, ctypes.addressof(return_nothing)))
+
+
+@pytest.mark.parametrize("n_callbacks", [0, 1], ids=["http", "websocket"])
+def test_a_host_that_vanishes_ends_the_call(server, remote, monkeypatch, n_callbacks):
+    assert web._PROBES["TCP_KEEPIDLE"] + web._PROBES["TCP_KEEPINTVL"] * web._PROBES["TCP_KEEPCNT"] < 60
+    monkeypatch.setattr(web, "_PROBES", dict.fromkeys(web._PROBES, 1))
+    monkeypatch.setattr(web, "_UNACKNOWLEDGED", {"TCP_USER_TIMEOUT": 2000})
+    spec = example_specs(remote)[2]
+    spec = replace(spec, captures=[], generation=replace(spec.generation, streams=True, stop_when=None))
+    spec = replace(spec, generation=replace(spec.generation, max_new_tokens=500, stop_strings=(), stop_tokens=set()))
+    opened = []
+    with pytest.raises(ConnectionError, match="cannot be reached"):
+        Client(WebCarrier(server.url, "one")).ask(
+            RunJob(spec, n_callbacks), lambda reply: drop_all_packets(opened[0]), opened.append
+        )
+
+
+def test_calls_fail_and_no_front_end_is_left_once_the_engine_is_killed(server, remote):
+    """It ends this module's server."""
+    front_ends = server.front_ends()
+    request = {"prompt": [5], "max_tokens": 500, "n": 500, "ignore_eos": True, "stream": True}
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=request, headers={"x-api-key": "one"}) as stream:
+        with pytest.raises(ConnectionError):
+            remote(TOKENS, fwd_hooks=[(PRE, lambda x, hook: server.process.kill())])
+        assert b"engine has ended" in stream.read()
+    wait_until(lambda: have_ended(front_ends))

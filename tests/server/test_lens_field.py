@@ -4,7 +4,10 @@ import asyncio
 import json
 import random
 import re
+import resource
 import signal
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import httpx
 import openai
@@ -17,7 +20,7 @@ from transformer_lens_vllm import edits
 
 from ..support import assert_close, random_tokens, random_vector
 from ..support.saes import random_sae
-from ..support.serving import decoded, encoded, running_server, wait_until
+from ..support.serving import decoded, encoded, have_ended, running_server, wait_until
 
 pytestmark = pytest.mark.slow
 PRE, POST, PATTERN = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post", "blocks.2.attn.hook_pattern"
@@ -26,7 +29,8 @@ V, W = random_vector(128), random_vector(128, 3, seed=1) / 10
 PROMPT, KEY = random_tokens(7).tolist(), {"Authorization": "Bearer one"}
 PRESET = [("blocks.2.hook_resid_pre", edits.Add(random_vector(128, seed=2), 0.5))]
 COUNTING = """
-import gc, os, signal
+import gc, os, resource, signal
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 def count(*_):
     owners = [each for each in gc.get_objects() if type(each).__name__ == "CaptureBuffers"]
     os.write(1, b"live buffers: %d\\n" % sum(len(each.buffers) for each in owners))
@@ -43,9 +47,8 @@ def server(tiny, tmp_path_factory):
     edits.save(folder / "calm.safetensors", PRESET)
     random_sae(POST).save_model(folder / "sae")
     named = ["--preset", f"calm={folder}/calm.safetensors", "--sae", f"top={folder}/sae", "--served-model-name", "tiny"]
-    with running_server(
-        tiny("llama"), *named, "--api-key", "one", "--vllm", "max_num_seqs=32", before=COUNTING
-    ) as server:
+    options = ["--api-key", "one", "--vllm", "max_num_seqs=32", "--api-server-count", 2]
+    with running_server(tiny("llama"), *named, *options, before=COUNTING) as server:
         yield server
 
 
@@ -74,6 +77,16 @@ def expected_of(oracle, tokens, hooks=()):
     with torch.no_grad(), oracle.hooks(list(hooks)):
         logits, cache = oracle.run_with_cache(torch.tensor([tokens]))
     return logits[0], {name: x[0].transpose(0, 1) if name == PATTERN else x[0] for name, x in cache.items()}
+
+
+def test_front_ends_draw_their_own_samples(server):
+    """It comes first, while their generators are as they were forked."""
+    samples = []
+    for number in range(2):
+        with server.only_front_end(number):
+            reply = httpx.post(f"{server.url}/v1/completions", json=body(None, temperature=2), headers=KEY, timeout=60)
+        samples.append(reply.json()["choices"][0]["token_ids"])
+    assert samples[0] != samples[1]
 
 
 EDITS = {
@@ -274,7 +287,7 @@ def n_live_buffers(server):
     return int(re.findall(r"live buffers: (\d+)", server.log)[-1])
 
 
-def test_many_streams_get_several_tokens_in_a_chunk_and_each_equals_its_run_alone(server, client):
+def test_each_of_many_streams_equals_its_run_alone(server, client):
     lens = {"capture": [POST], "readouts": {"probe": PROBE}}
     usual = [body(lens, prompt=random_tokens(5, seed=seed).tolist(), max_tokens=60, logprobs=1) for seed in range(24)]
     stop = client.post("/completions", body=usual[0], cast_to=object)["choices"][0]["text"].split()[20]
@@ -289,7 +302,6 @@ def test_many_streams_get_several_tokens_in_a_chunk_and_each_equals_its_run_alon
             return await asyncio.gather(*(chunks_of(http, request) for request in requests))
 
     streams = asyncio.run(run())
-    assert max(len(chunk["token_ids"]) for chunks in streams for chunk in chunks) > 1
     for request, chunks in zip(requests, streams, strict=True):
         alone = client.post("/completions", body=request, cast_to=object)["choices"][0]
         assert [token for chunk in chunks for token in chunk["token_ids"]] == alone["token_ids"]
@@ -332,3 +344,35 @@ def test_200_mixed_requests_with_disconnects_each_equal_their_run_alone(server):
     server.wait_until_idle()
     # It comes back with no garbage collection, which this server has turned off.
     wait_until(lambda: n_live_buffers(server) == 0)
+
+
+def test_more_connections_and_prompts_than_the_usual_caps_are_served(server, client):
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with server.only_front_end(0), ExitStack() as cleanup:
+        host = server.url.removeprefix("http://")
+        connections = [cleanup.enter_context(closing(HTTPConnection(host, timeout=60))) for _ in range(1100)]
+        for each in connections:
+            each.connect()
+        for each in connections:
+            each.request("GET", "/version", headers=KEY)
+        assert {each.getresponse().status for each in connections} == {200}
+    assert len(complete(client, None, prompt=[[5]] * 1100, max_tokens=1).choices) == 1100
+
+
+def test_a_front_end_that_dies_fails_its_own_calls_and_then_the_server_ends(server):
+    """It ends this module's server."""
+    front_ends, streams = server.front_ends(), []
+    with ExitStack() as cleanup:
+        for number, n in enumerate((1000, 1)):
+            request = body(None, stream=True, max_tokens=500, n=n, temperature=1)
+            stream = httpx.stream("POST", f"{server.url}/v1/completions", json=request, headers=KEY, timeout=60)
+            with server.only_front_end(number):
+                streams.append(cleanup.enter_context(stream))
+        front_ends[0].kill()
+        with pytest.raises(httpx.TransportError):
+            streams[0].read()
+        assert b'"finish_reason":"length"' in streams[1].read()
+    # Sooner than --drain-timeout, which the dead one's 1,000 choices would outlast.
+    assert server.process.wait(45) == 1 and "front end's process has died" in server.log
+    assert have_ended(front_ends)

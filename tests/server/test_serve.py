@@ -5,8 +5,10 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -20,7 +22,7 @@ from transformer_lens_vllm.transport.messages import DescribeModel, path_of
 
 from ..support import ROOT, TINY_CONFIGS, assert_close, byte_tokenizer, random_tokens, random_vector, save_tiny_model
 from ..support.ranks import workers
-from ..support.serving import decoded, running_server, wait_until
+from ..support.serving import decoded, encoded, have_ended, running_server, wait_until
 
 pytestmark = pytest.mark.slow
 PROMPT, PRE, POST = random_tokens(12).tolist(), "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
@@ -51,7 +53,7 @@ def server(folder):
         f"calm={folder}/calm.edits",
     ]
     parsers = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
-    with running_server(folder, *names, *limits, *parsers) as server:
+    with running_server(folder, *names, *limits, *parsers, "--api-server-count", 2) as server:
         yield server
 
 
@@ -124,6 +126,124 @@ def test_a_keys_requests_count_against_that_key_alone(client):
             client.completions.create(**options)
         assert client.with_options(api_key="two").completions.create(**options).usage.completion_tokens == 1
         assert sum(bool(chunk.choices[0].finish_reason) for stream in (one, two) for chunk in stream) == 128
+
+
+def test_limits_and_metrics_hold_across_front_ends(server):
+    def post(key, **options):
+        request = {"prompt": PROMPT, "max_tokens": 20, "top_k": 0, "ignore_eos": True} | options
+        return httpx.stream("POST", f"{server.url}/v1/completions", json=request, headers={"x-api-key": key})
+
+    def sample(key="one"):
+        with post(key) as reply:
+            return reply.status_code, reply.read()
+
+    before = server.metric("vllm:generation_tokens_total")
+    for number in range(2):
+        with server.only_front_end(number):
+            assert sample()[0] == 200
+    assert server.metric("vllm:generation_tokens_total") == before + 40
+    with ExitStack() as streams:
+        with server.only_front_end(0):
+            for _ in range(2):
+                streams.enter_context(post("one", max_tokens=None, n=64, stream=True))
+        with server.only_front_end(1):
+            assert (sample("one")[0], sample("two")[0], sample("three")[0]) == (429, 200, 401)
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize("fields", [{"store": False}, {"metadata": {"a": "b"}, "service_tier": "auto"}, {"best_of": 1}])
+def test_fields_that_change_no_token_are_served(client, fields):
+    def reply(part, extra):
+        messages = [{"role": "user", "content": [{"type": "text", "text": "Hello", **part}]}]
+        options = {"model": "tiny", "messages": messages, "max_tokens": 4, "temperature": 0}
+        return client.chat.completions.create(**options, extra_body=extra).choices[0].message
+
+    assert reply({"annotations": []}, fields) == reply({}, {})
+
+
+@pytest.fixture(scope="module")
+def claude(server):
+    with anthropic.Anthropic(base_url=server.url, api_key="one", max_retries=0) as client:
+        yield client
+
+
+@pytest.mark.parametrize("way", ["plain", "preset", "lens"])
+def test_responses_and_messages_give_the_edited_models_reply(client, claude, llama, way):
+    model, extra = "calm" if way == "preset" else "tiny", NO_THINKING | {"temperature": 0}
+    if way == "lens":
+        extra["lens"] = {"edits": [{"hook": PRE, "op": "add", "value": encoded(random_vector(128)), "scale": 0.5}]}
+    tokenizer = byte_tokenizer()
+    prompt = torch.tensor([tokenizer.encode("user: Hello\nassistant:")])
+    plain, edited = (
+        tokenizer.decode(llama.generate(prompt, 16, do_sample=False, fwd_hooks=hooks, reply_only=True)[0])
+        for hooks in ([], PRESET)
+    )
+    assert plain != edited
+    # vLLM holds back bytes that make no character yet.
+    expected = (model, (plain if way == "plain" else edited).rstrip("\ufffd"))
+
+    options = {"model": model, "input": "Hello", "max_output_tokens": 16, "extra_body": extra}
+    response = client.responses.create(**options)
+    assert (response.model, response.output_text) == expected
+    events = list(client.responses.create(**options, stream=True))
+    deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
+    assert (events[-1].response.model, "".join(deltas)) == expected
+
+    options = {"model": model, "messages": CHAT, "max_tokens": 16, "extra_body": extra}
+    message = claude.messages.create(**options)
+    assert (message.model, message.content[0].text) == expected
+    with claude.messages.stream(**options) as stream:
+        message = stream.get_final_message()
+    assert (message.model, message.content[0].text) == expected
+    assert claude.messages.count_tokens(model=model, messages=CHAT).input_tokens == prompt.numel()
+
+
+def test_a_clients_own_tools_and_their_results_are_text(client, claude):
+    schema = {"type": "object", "properties": {}}
+    call = {"type": "function_call", "call_id": "a", "name": "now", "arguments": "{}"}
+    items = [*CHAT, call, {"type": "function_call_output", "call_id": "a", "output": "noon"}]
+    tools = [{"type": "function", "name": "now", "parameters": schema}]
+    assert client.responses.create(model="calm", input=items, tools=tools, max_output_tokens=2).usage.output_tokens
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "now", "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "noon"}]}
+    tools = [{"name": "now", "input_schema": schema}]
+    assert claude.messages.create(model="calm", messages=[*CHAT, use, result], tools=tools, max_tokens=2).usage
+
+
+def beyond_text(url):
+    """By route: changes to a request, and what their refusal says. `url` is the server's own."""
+    picture = {"type": "input_image", "image_url": url, "detail": "auto"}
+    image = {"type": "image", "source": {"type": "url", "url": url}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [image]}
+    late = {"edits": [{"hook": PRE, "op": "set", "value": 0, "positions": 400}]}
+    both = [({"lens": {"capture": [POST]}}, "only `edits`"), ({"lens": late}, "position 400"), ({"seeed": 1}, "seeed")]
+    responses = [
+        ({"input": [{"role": "user", "content": [picture]}]}, "no images"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file", "file_url": url}]}]}, "no images"),
+        ({"input": [{"type": "function_call_output", "call_id": "a", "output": [picture]}]}, "no images"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ({"tools": [{"type": "mcp", "server_label": "a", "server_url": url}]}, "runs no tools"),
+        ({"tools": [{"type": "code_interpreter", "container": {"type": "auto"}}]}, "runs no tools"),
+        ({"previous_response_id": "resp_a"}, "previous_response_id"),
+        ({"background": True}, "background"),
+    ]
+    messages = [
+        ({"messages": [{"role": "user", "content": [image]}]}, "no images"),
+        ({"messages": [{"role": "user", "content": [result]}]}, "no images"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "runs no tools"),
+        ({"mcp_servers": [{"type": "url", "name": "a", "url": url}]}, "mcp_servers"),
+    ]
+    return {"responses": responses + both, "messages": messages + both, "messages/count_tokens": messages[:3]}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_and_messages_name_no_download_or_tool_of_the_servers(server, stream):
+    for route, refusals in beyond_text(f"{server.url}/health").items():
+        usual = {"input": "a", "max_output_tokens": 2} if route == "responses" else {"messages": CHAT, "max_tokens": 2}
+        for change, message in refusals:
+            request = usual | {"model": "tiny", "stream": stream} | change
+            reply = httpx.post(f"{server.url}/v1/{route}", json=request, headers={"x-api-key": "one"})
+            assert reply.status_code == 422 and message in reply.text, (route, change, reply.text)
 
 
 def test_sampling_has_the_checkpoints_defaults(client, llama_oracle):
@@ -252,6 +372,7 @@ def test_inspect_gets_a_presets_own_replies(server, llama, tmp_path):
         (["--preset", "a=missing.safetensors"], "missing.safetensors"),
         (["--sae", "a=."], "cfg.json"),
         (["--preset", "a=b", "--lora", "a=c"], "Two models"),
+        (["--api-server-count", "0"], "at least 1"),
         (["--hook-timeout", "0"], "above 0"),
     ],
 )
@@ -262,6 +383,7 @@ def test_a_bad_start_is_refused_before_the_model_loads(flags, message, capsys):
 
 def test_sigterm_lets_running_work_end_and_refuses_more(server, client, llama_oracle):
     """It ends this module's server."""
+    front_ends = server.front_ends()
     tokens, options = random_tokens(1, 4), {"model": "tiny", "prompt": PROMPT, "extra_body": {"ignore_eos": True}}
 
     def stop_server(x, hook):
@@ -275,7 +397,7 @@ def test_sigterm_lets_running_work_end_and_refuses_more(server, client, llama_or
         logits = VLLMBridge.connect(server.url, "two")(tokens, fwd_hooks=[(PRE, stop_server)])
         assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 399 + ["length"]
     assert_close(logits, llama_oracle.run_with_hooks(tokens, [(PRE, lambda x, hook: x * 2)]))
-    assert server.process.wait(60) == 0
+    assert server.process.wait(60) == 0 and have_ended(front_ends)
 
 
 @pytest.mark.alone

@@ -40,6 +40,25 @@ class Server:
         text = httpx.get(f"{self.url}/metrics", headers={"Authorization": f"Bearer {key}"}).text
         return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", text, re.MULTILINE)))
 
+    def front_ends(self):
+        """They are forked, so they have the server's own command line."""
+        process = psutil.Process(self.process.pid)
+        return [child for child in process.children() if child.cmdline() == process.cmdline()]
+
+    @contextmanager
+    def only_front_end(self, number):
+        """New connections go to this one, since the others are stopped."""
+        others = self.front_ends()
+        chosen = others.pop(number)
+        for each in others:
+            each.suspend()
+        try:
+            wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in others))
+            yield chosen
+        finally:
+            for each in others:
+                each.resume()
+
     def wait_until_idle(self, seconds=20):
         names = ("tl_vllm:open_requests", "vllm:num_requests_running", "vllm:kv_cache_usage_perc")
         wait_until(lambda: not any(map(self.metric, names)), seconds)
@@ -50,6 +69,15 @@ def wait_until(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def have_ended(processes):
+    def has_ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(has_ended, processes))
 
 
 def encoded(x):

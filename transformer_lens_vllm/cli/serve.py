@@ -39,6 +39,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     add("--tool-call-parser", metavar="NAME", help="how tool calls are read from the model's text")
     add("--enable-auto-tool-choice", action="store_true", help="let the model decide when to call a tool")
     add("--reasoning-parser", metavar="NAME", help="how reasoning is told from the reply")
+    add("--api-server-count", type=int, default=1, metavar="N", help="how many processes speak HTTP; 1 by default")
     add("--generation-config", choices=("auto", "vllm"), default="auto", help="vllm ignores the checkpoint's defaults")
     add = parser.add_argument_group("limits").add_argument
     for limit in fields(ServerLimits):
@@ -55,21 +56,22 @@ def _run(arguments: argparse.Namespace) -> int:
         from ..server.openai.catalogue import Catalogue
 
         catalogue = Catalogue(settings)
-        with VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **options) as bridge:
-            from ..engine.backend import LocalBackend
-            from ..server.run import serve
+        from ..engine.backend import LocalBackend
+        from ..server.front_end import FrontEndPlan
+        from ..server.run import front_ends, serve
+        from ..vllm_compat.server.config import pack_config
 
+        tls = {"ssl_certfile": arguments.ssl_certfile, "ssl_keyfile": arguments.ssl_keyfile}
+        plan = FrontEndPlan(settings, catalogue, listener, _url_of(listener, arguments.ssl_certfile), tls, VLLMBridge)
+        with (
+            front_ends(plan, arguments.api_server_count) as started,
+            VLLMBridge.from_pretrained(arguments.model, overlay=arguments.overlay, **options) as bridge,
+        ):
             backend = bridge._context.backend
             assert isinstance(backend, LocalBackend)
             backend.engine.owns_process = True
-            serve(
-                bridge._context,
-                settings,
-                catalogue,
-                listener,
-                ssl_certfile=arguments.ssl_certfile,
-                ssl_keyfile=arguments.ssl_keyfile,
-            )
+            vllm_config = backend.engine.runtime.configuration.vllm
+            serve(backend, pack_config(vllm_config, bridge.cfg.n_ctx, settings.generation_config), plan, started)
     return 0
 
 
@@ -77,6 +79,8 @@ def _settings(arguments: argparse.Namespace) -> ServerSettings:
     keys = [*arguments.api_key, *os.environ.get(_KEYS_VARIABLE, "").split()]
     if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
         raise ValueError("An API key must be printable ASCII with no spaces, and cannot be empty.")
+    if arguments.api_server_count < 1:
+        raise ValueError("--api-server-count must be at least 1.")
     if arguments.ssl_keyfile and not arguments.ssl_certfile:
         raise ValueError("--ssl-keyfile needs --ssl-certfile.")
     model_name = arguments.served_model_name or arguments.model
@@ -127,6 +131,14 @@ def _bind(host: str, port: int, has_keys: bool) -> socket.socket:
         listener.close()
         raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another with --port.") from None
     return listener
+
+
+def _url_of(listener: socket.socket, certificate: str | None) -> str:
+    host, port = listener.getsockname()[:2]
+    if ":" in host:
+        host = f"[{host}]"
+    scheme = "https" if certificate else "http"
+    return f"{scheme}://{host}:{port}"
 
 
 def _named(text: str) -> tuple[str, str]:

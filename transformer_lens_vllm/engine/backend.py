@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from .._utils.checks import check_int
+from .._utils.tensors import raw_bytes
 from ..protocol.backend import Callback, JobResult, StepCounts, TokenEvent, TokenizerFiles, Usage, WeightUpdate
 from ..protocol.logits import Unembedding, capture_result
 from ..protocol.model_info import READOUT_BYTES
@@ -22,7 +23,6 @@ from ..protocol.sites import FINAL, LOGITS, has_key_axis, pad_value
 from ..protocol.spec import JobSpec
 from ..protocol.tokens import Padding
 from ..protocol.validation import validate_job
-from ..vllm_compat.names import VllmConfig
 from .boot.describe import hugging_face_config
 from .boot.devices import check_device
 from .boot.direct_check import direct_problem
@@ -59,10 +59,13 @@ class LocalHandle:
     def events(self) -> AsyncIterator[TokenEvent]:
         raise ValueError(_NO_EVENTS)
 
-    def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
+    def on_events(self, notify: Callable[[], None]) -> None:
         raise ValueError(_NO_EVENTS)
 
-    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
+    def take_events(self) -> list[TokenEvent]:
+        raise ValueError(_NO_EVENTS)
+
+    def row_bytes(self, prompt: int, start: int, stop: int) -> list[dict[str, memoryview]]:
         raise ValueError(_NO_EVENTS)
 
     def cancel(self) -> None:
@@ -82,6 +85,10 @@ class LocalHandle:
     def done(self) -> Future[None]:
         """Set once the engine has let go of the job."""
         return self._job.done
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._job.error
 
     @property
     def n_finished(self) -> int:
@@ -135,18 +142,52 @@ class GenerationHandle(LocalHandle):
     def __init__(self, spec: JobSpec, job: Job, unembedding: Unembedding, decoding: Decoding) -> None:
         super().__init__(spec, job, unembedding)
         self._decoding = decoding
+        # By capture: the bytes of each buffer that is sent as it is, and how many make a row.
+        self._memory: dict[int, dict[str, tuple[memoryview, int]]] = {}
 
     async def events(self) -> AsyncIterator[TokenEvent]:
         async for prompt, indices in self._decoding.ready.until(self._job.done):
             for index in indices:
                 yield self._event(prompt, index)
 
-    async def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
-        """One prompt's events as the engine hands them over: one at a time, unless many jobs stream."""
-        async for prompt, indices in self._decoding.ready.until(self._job.done):
-            yield [self._event(prompt, index) for index in indices]
+    def on_events(self, notify: Callable[[], None]) -> None:
+        self._decoding.ready.listen(notify, self._job.done)
+        notify()
 
-    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
+    def take_events(self) -> list[TokenEvent]:
+        return [self._event(prompt, index) for prompt, indices in self._decoding.ready.take() for index in indices]
+
+    def row_bytes(self, prompt: int, start: int, stop: int) -> list[dict[str, memoryview]]:
+        """It runs for every token of every stream, so it calls torch only for logits."""
+        found = []
+        for number, capture in enumerate(self._spec.captures):
+            positions = capture.positions[prompt]
+            own_start = min(max(start, positions.start), positions.stop)
+            own_stop = max(min(stop, positions.stop), own_start)
+            first = self._job.plan.first_rows[number][prompt] - positions.start
+            rows = {
+                name: memory[(first + own_start) * size : (first + own_stop) * size]
+                for name, (memory, size) in self._memory_of(number).items()
+            }
+            if LOGITS in capture.sites and own_start < own_stop:
+                rows[LOGITS] = raw_bytes(self._rows(number, prompt, own_start, own_stop)[LOGITS].cpu())
+            found.append(rows)
+        return found
+
+    def discard(self) -> None:
+        super().discard()
+        self._memory = {}
+
+    def _memory_of(self, number: int) -> dict[str, tuple[memoryview, int]]:
+        memory = self._memory
+        if number not in memory:
+            capture = self._spec.captures[number]
+            buffers = self._job.outputs[number].buffers
+            own = {name: x for name, x in buffers.items() if capture.readout or name in capture.sites}
+            memory[number] = {name: (raw_bytes(x), x.nbytes // len(x)) for name, x in own.items()}
+        return memory[number]
+
+    def _rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
         capture = self._spec.captures[number]
         buffers = self._job.outputs[number].buffers
         first = self._job.plan.first_rows[number][prompt] - capture.positions[prompt].start
@@ -168,7 +209,7 @@ class GenerationHandle(LocalHandle):
         position = len(request.prompt.tokens) + index
         for number, capture in enumerate(self._spec.captures):
             if capture.streamed:
-                rows = self.rows(number, prompt, position, position + 1)
+                rows = self._rows(number, prompt, position, position + 1)
                 own = {name: x[0].to(capture.device, copy=True) for name, x in rows.items()}
                 if capture.readout:
                     readouts[number] = own
@@ -303,10 +344,7 @@ class LocalBackend:
         self.engine.raise_if_stopped()
 
     def tokenizer_files(self) -> TokenizerFiles:
-        return tokenizer_files(self.engine_config().model_config)
-
-    def engine_config(self) -> VllmConfig:
-        return self.engine.runtime.configuration.vllm
+        return tokenizer_files(self.engine.runtime.configuration.vllm.model_config)
 
     def is_closed(self) -> bool:
         return self.engine.is_stopped()

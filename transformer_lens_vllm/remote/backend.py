@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Protocol
 from weakref import WeakSet
 from zipfile import ZipFile
 
@@ -16,20 +16,19 @@ from msgspec.structs import replace
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
-from ..protocol.backend import CLOSED, IN_HOOK, Callback, StepCounts, TokenizerFiles, Usage, WeightUpdate
+from ..protocol.backend import CLOSED, IN_HOOK, Callback, StepCounts, Usage, WeightUpdate
 from ..protocol.model_info import B_U, W_U
 from ..protocol.spec import JobSpec
-from ..transport.client import Client
+from ..transport.client import Carrier, Client
 from ..transport.messages import (
     NO_GRADIENTS,
     READ_ONLY,
     CountSteps,
     DescribeModel,
     DigestAdapter,
-    ReadUsage,
+    ReadStatus,
     ReadWeight,
 )
-from ..transport.web import WebCarrier
 from .handle import RemoteHandle
 from .session import Session
 
@@ -37,11 +36,16 @@ from .session import Session
 _CALLS_AT_ONCE = 256
 
 
+class ServerCarrier(Carrier, Protocol):
+    """A way to a server, which is told that server's limit."""
+
+    max_body_bytes: float
+
+
 class RemoteBackend:
     """A connection to `tl-vllm serve`. Results and weights arrive on `device`."""
 
-    def __init__(self, url: str, api_key: str | None, device: str | torch.device) -> None:
-        carrier = WebCarrier(url, api_key)
+    def __init__(self, carrier: ServerCarrier, device: str | torch.device) -> None:
         self._client = Client(carrier)
         arrival = str(torch.empty(0, device=device).device)
         served = self._client.ask(DescribeModel())
@@ -50,7 +54,6 @@ class RemoteBackend:
         self.hf_config = _load_config(served.hf_config)
         # TransformerLens loads the tokenizer again from its folder.
         self._folder = TemporaryDirectory(prefix="tl-vllm-")
-        self._tokenizer_files = served.tokenizer
         self.why_no_tokenizer = served.tokenizer.why_none
         self.tokenizer = self._load_tokenizer(served.tokenizer.archive)
         self._session = Session(self._client, arrival)
@@ -107,17 +110,11 @@ class RemoteBackend:
 
     def usage(self) -> Usage:
         self._require_open()
-        return self._client.ask(ReadUsage())
+        return self._client.ask(ReadStatus()).usage
 
     def check_health(self) -> None:
         # A server answers this only while its engine lives.
         self.step_counts()
-
-    def tokenizer_files(self) -> TokenizerFiles:
-        return self._tokenizer_files
-
-    def engine_config(self) -> Any:
-        raise NotImplementedError("A server does not tell its vLLM config, which holds its paths and its Hub token.")
 
     def is_closed(self) -> bool:
         return self._is_closed

@@ -56,13 +56,6 @@ class RemoteHandle:
     def events(self) -> AsyncIterator[TokenEvent]:
         return self._events.until(self.done)
 
-    async def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
-        async for event in self.events():
-            yield [event]
-
-    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
-        raise NotImplementedError("A running job's rows stay on the server. Stream the capture, or take the result.")
-
     def cancel(self) -> None:
         self.fail(RuntimeError(_CANCELLED))
 

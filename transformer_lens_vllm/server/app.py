@@ -1,35 +1,41 @@
-"""The server's routes, put together."""
+"""A front end's routes, put together."""
 
+import asyncio
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from .._utils.version import __version__
 from ..lens.context import BridgeContext
 from ..lens.jobs.readouts import BoundReadout
-from ..protocol.backend import EngineDeadError
 from ..protocol.sites import FLAGS
 from ..protocol.spec import GenerationSpec, SamplerSpec
+from ..transport.client import Client
+from ..transport.messages import ReadStatus, ServerStatus
 from ..vllm_compat.server.client import LensEngineClient
-from ..vllm_compat.server.frontend import attach_frontend, frontend_config
+from ..vllm_compat.server.config import unpack_config
+from ..vllm_compat.server.frontend import attach_frontend
 from .connected import routes as bridge_routes
-from .connected.requests import bridge_server
-from .errors import RequestError, error_response
+from .connected.relay import Door
+from .errors import RequestError, engine_gone, error_response
 from .guard import Guard
-from .jobs import Jobs
 from .metrics import Metrics
 from .openai import routes as openai_routes
 from .openai.catalogue import Catalogue
 from .openai.lens_plan import LensPlan
+from .openai.link import EngineLink
 from .openai.schema import Lens
 from .settings import ServerSettings
 
 
-async def make_app(context: BridgeContext, settings: ServerSettings, catalogue: Catalogue) -> FastAPI:
-    backend = context.backend
+async def make_app(
+    context: BridgeContext, config: bytes, settings: ServerSettings, catalogue: Catalogue, door: Door, link: EngineLink
+) -> FastAPI:
+    """`config` is vLLM's, packed. Connected bridges reach the engine by `door`, and OpenAI's clients by `link`."""
     # Requests name each hook that they want, so none needs turning on.
     vars(context.cfg).update(dict.fromkeys(FLAGS.values(), True))
     _check_fit(catalogue, context)
@@ -37,16 +43,17 @@ async def make_app(context: BridgeContext, settings: ServerSettings, catalogue: 
     app = FastAPI(title="tl-vllm", version=__version__, docs_url=None, redoc_url=None)
     app.state.context = context
     app.state.catalogue = catalogue
-    app.state.jobs = Jobs(backend, settings.limits, settings.loras)
-    app.state.metrics = Metrics(app.state.jobs, settings.model_name)
-    app.state.bridge_server = bridge_server(app.state.jobs, settings)
+    app.state.limits = settings.limits
+    app.state.door = door
+    app.state.link = link
+    app.state.metrics = Metrics(settings.model_name)
     app.add_api_route("/health", _health)
+    app.add_api_route("/metrics", _metrics)
     app.include_router(openai_routes.router)
     app.include_router(bridge_routes.router)
-    config = frontend_config(backend.engine_config(), backend.info.limits.n_ctx, settings.generation_config)
-    model_names = [settings.model_name, *catalogue.presets]
-    await attach_frontend(app, LensEngineClient(backend, config), settings, model_names)
-    for kind in (RequestError, HTTPException, EngineDeadError, ClientDisconnect):
+    client = LensEngineClient(context.info, unpack_config(config))
+    await attach_frontend(app, client, settings, [settings.model_name, *catalogue.presets])
+    for kind in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _reply_with_error)
     app.add_middleware(Guard, api_keys=settings.api_keys, limits=settings.limits)
     return app
@@ -68,9 +75,20 @@ def _check_fit(catalogue: Catalogue, context: BridgeContext) -> None:
 
 async def _health(request: Request) -> Response:
     """200 while the engine lives, and 503 once it has died or the server is shutting down. It needs no key."""
-    jobs: Jobs = request.app.state.jobs
-    is_down = jobs.is_draining or jobs.backend.is_closed()
-    return Response(status_code=HTTPStatus.SERVICE_UNAVAILABLE if is_down else HTTPStatus.OK)
+    status = await _status(request)
+    return Response(status_code=HTTPStatus.OK if status.is_up else HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+async def _metrics(request: Request) -> Response:
+    """For Prometheus."""
+    return Response(request.app.state.metrics.report(await _status(request)), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _status(request: Request) -> ServerStatus:
+    try:
+        return await asyncio.to_thread(Client(request.app.state.door).ask, ReadStatus())
+    except ConnectionError:
+        raise engine_gone() from None
 
 
 async def _reply_with_error(request: Request, error: Any) -> Response:
@@ -78,6 +96,4 @@ async def _reply_with_error(request: Request, error: Any) -> Response:
         error = RequestError(str(error.detail), error.status_code)
     elif isinstance(error, ClientDisconnect):
         error = RequestError("The body broke off.", HTTPStatus.BAD_REQUEST)
-    elif isinstance(error, EngineDeadError):
-        error = RequestError(str(error), HTTPStatus.SERVICE_UNAVAILABLE)
     return error_response(error)

@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import secrets
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
@@ -20,8 +19,8 @@ class Guard:
     def __init__(self, app: ASGIApp, api_keys: list[str], limits: ServerLimits) -> None:
         self._app = app
         self._limits = limits
-        # Random names, so that nothing which is made from one says anything of its key.
-        self._users = {_digest(key.encode()): secrets.token_hex(16) for key in api_keys}
+        # Numbers, which are the same in every front end, and say nothing of their keys.
+        self._users = {_digest(key.encode()): str(number) for number, key in enumerate(api_keys)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or (scope.get("method"), scope["path"]) == ("GET", "/health"):
@@ -43,6 +42,9 @@ class Guard:
                 raise RequestError("A server with no --api-key takes no requests from web pages.", HTTPStatus.FORBIDDEN)
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
+        if "x-api-key" in headers and not scheme:
+            # As Anthropic's clients send it.
+            scheme, key = "bearer", headers["x-api-key"]
         given = _digest(key.encode("latin-1"))
         users = [user for digest, user in self._users.items() if hmac.compare_digest(digest, given)]
         if scheme.lower() != "bearer" or not users:

@@ -1,4 +1,4 @@
-"""The one way from any route to the engine, where a request's limits are enforced."""
+"""The one way from any route to the engine. It is in the engine's process, so its counts hold across front ends."""
 
 import hashlib
 import itertools
@@ -10,25 +10,25 @@ from http import HTTPStatus
 from msgspec.structs import replace
 
 from .._utils.hints import nearest
-from ..protocol.backend import Backend, Callback, JobHandle
+from ..protocol.backend import Callback
+from ..protocol.readouts import ReadoutWeights
+from ..protocol.serving import EngineBackend, EngineHandle
 from ..protocol.spec import Capture, JobSpec
-from ..protocol.validation import validate_job
 from .errors import RequestError, refusing_bad_input, require_within
-from .openai.catalogue import SERVED
-from .settings import ServerLimits
-from .sizes import captured_bytes
+from .settings import ServerSettings
 
 
 class Jobs:
     """Counts users' requests, from any thread. A refusal is a `RequestError`, which has its HTTP status."""
 
-    def __init__(self, backend: Backend, limits: ServerLimits, loras: Mapping[str, str]) -> None:
-        """`loras` has the folder of each adapter that requests may name."""
+    def __init__(self, backend: EngineBackend, settings: ServerSettings, served: Mapping[str, ReadoutWeights]) -> None:
+        """`served` has the readouts' weights that all users share, by key."""
         self.backend = backend
-        self.limits = limits
-        self.loras = dict(loras)
+        self.limits = settings.limits
+        self.served = served
         self.is_draining = False
-        self._lock = threading.RLock()
+        self._loras = settings.loras
+        self._lock = threading.Lock()
         self._open: Counter[str] = Counter()
         self._groups = itertools.count()
 
@@ -51,51 +51,38 @@ class Jobs:
         with self._lock:
             return self._open.total()
 
-    def check_prompts(self, n_prompts: int) -> None:
-        what = "The request has {} prompts"
-        status = HTTPStatus.UNPROCESSABLE_ENTITY
-        require_within(self.limits, "max_prompts", n_prompts, what, status, "Send fewer at a time")
+    def lora_folder(self, name: str) -> str:
+        if name not in self._loras:
+            raise RequestError(
+                f"This server has no LoRA adapter {name!r}. Adapters are named at its start, with --lora NAME=FOLDER. "
+                + nearest(name, self._loras)
+            )
+        return self._loras[name]
 
 
 class JobGroup:
-    """The jobs of one request, which share its limits and its turn in the engine."""
+    """The jobs of one request, which share its turn in the engine."""
 
     def __init__(self, jobs: Jobs, user: str, number: int) -> None:
         self.user = user
         self._jobs = jobs
         self._number = number
-        self._handles: list[JobHandle] = []
-        self._n_prompts = 0
-        self._n_bytes = 0
+        self._handles: list[EngineHandle] = []
         self._is_closed = False
         self._lock = threading.Lock()
 
-    def admit(self, spec: JobSpec, n_callbacks: int = 0) -> JobSpec:
-        """Validate a job, which nothing does again, and count it towards the limits. Returns what to submit."""
-        jobs = self._jobs
-        info = jobs.backend.info
-        self._n_prompts += len(spec.prompts)
-        jobs.check_prompts(self._n_prompts)
-        with refusing_bad_input():
-            validate_job(spec, info, n_callbacks)
-            self._n_bytes += captured_bytes(spec, info)
-        what = "The request would capture at least {} bytes"
-        status = HTTPStatus.UNPROCESSABLE_ENTITY
-        remedy = "Ask for fewer hooks, positions, prompts or new tokens"
-        require_within(jobs.limits, "max_capture_bytes", self._n_bytes, what, status, remedy)
-        return replace(
+    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = ()) -> EngineHandle:
+        """`RequestSize` has validated the job. Its callbacks run on the thread that waits for its result."""
+        own = replace(
             spec,
             captures=list(map(self._own, spec.captures)),
-            loras={prompt: self._folder(name) for prompt, name in spec.loras.items()},
+            loras={prompt: self._jobs.lora_folder(name) for prompt, name in spec.loras.items()},
             cache_salt=hashlib.sha256(repr((self.user, spec.cache_salt)).encode()).hexdigest(),
             group=self._number,
         )
-
-    def submit(self, admitted: JobSpec, callbacks: Sequence[Callback] = ()) -> JobHandle:
-        """It allocates the results, so call it off the event loop."""
         try:
             with refusing_bad_input():
-                handle = self._jobs.backend.submit(admitted, callbacks, is_validated=True)
+                handle = self._jobs.backend.submit(own, callbacks, bool(callbacks), is_validated=True)
         except MemoryError as error:
             raise RequestError(str(error), HTTPStatus.TOO_MANY_REQUESTS) from error
         with self._lock:
@@ -110,24 +97,18 @@ class JobGroup:
         with self._lock:
             was_closed = self._is_closed
             self._is_closed = True
-        if not was_closed:
-            self._jobs.release(self.user)
+        if was_closed:
+            return
+        self._jobs.release(self.user)
         while self._handles:
             self._handles.pop().discard()
 
     def _own(self, capture: Capture) -> Capture:
-        """Ranks keep weights by a hash that is not cryptographic, so each user has keys of their own."""
         readout = capture.readout
-        if readout is None or readout.weights is None or readout.weights.key.startswith(SERVED):
+        if readout is None or readout.weights is None:
             return capture
-        weights = replace(readout.weights, key=f"{self.user}/{readout.weights.key}")
+        weights = self._jobs.served.get(readout.weights.key)
+        if weights is None:
+            # Ranks keep weights by a hash that is not cryptographic, so each user has keys of their own.
+            weights = replace(readout.weights, key=f"{self.user}/{readout.weights.key}")
         return replace(capture, readout=replace(readout, weights=weights))
-
-    def _folder(self, name: str) -> str:
-        loras = self._jobs.loras
-        if name not in loras:
-            raise RequestError(
-                f"This server has no LoRA adapter {name!r}. Adapters are named at its start, with --lora NAME=FOLDER. "
-                + nearest(name, loras)
-            )
-        return loras[name]

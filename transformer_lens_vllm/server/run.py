@@ -1,93 +1,155 @@
-"""Serving a bridge until a signal ends the server, or its engine dies."""
+"""The engine's process: it starts the front ends, serves them, and ends when a signal comes or any part dies."""
 
-import asyncio
 import gc
+import multiprocessing
+import resource
 import signal
 import socket
+import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.reduction import recv_handle
+from tempfile import TemporaryDirectory
+from threading import Thread
 
-import uvicorn
-import uvloop
-
-from ..lens.context import BridgeContext
-from ..protocol.backend import Backend, EngineDeadError
-from .app import make_app
+from ..protocol.backend import EngineDeadError
+from ..protocol.serving import EngineBackend
+from ..transport.server import Server
+from ..transport.sockets import SocketChannel
+from .connected.calls import serve_call
+from .connected.requests import bridge_server
+from .front_end import FrontEndPlan, run_front_end
 from .jobs import Jobs
-from .openai.catalogue import Catalogue
-from .settings import ServerSettings
+from .openai.runner import ChoiceRunner
 
-_SECONDS_BETWEEN_CHECKS = 1.0
-# So many that a small request finds one free beside the large ones.
-_THREADS = 64
-
-
-def serve(
-    context: BridgeContext, settings: ServerSettings, catalogue: Catalogue, listener: socket.socket, **options: Any
-) -> None:
-    """`listener` is a bound socket, and `options` are uvicorn's. If the engine has died, this raises its error."""
-    uvloop.run(_serve(context, settings, catalogue, listener, options))
+_SECONDS_BETWEEN_CHECKS = 0.05
+# For whoever watches /health to see it fail.
+_SECONDS_AFTER_DEATH = 1.0
+_SECONDS_TO_END = 10
+# The engine's thread gives up the GIL at each of torch's operations. By Python's default, a thread that decodes a
+# large request would then keep it for 5 ms.
+_SWITCH_SECONDS = 0.0005
 
 
-class _DrainingServer(uvicorn.Server):
-    """uvicorn's own shutdown would close the WebSockets of jobs that are still running."""
+class FrontEnd:
+    """A front end's process, and the engine's ends of its two connections."""
 
-    def __init__(self, config: uvicorn.Config, jobs: Jobs, seconds: float) -> None:
-        super().__init__(config)
-        self._jobs = jobs
-        self._seconds = seconds
+    def __init__(self, plan: FrontEndPlan, metrics_folder: str, earlier: list["FrontEnd"]) -> None:
+        # It carries only sockets, one for each request of a connected bridge.
+        self._door, door = multiprocessing.Pipe()
+        self._stream, stream = socket.socketpair()
+        self._channel = SocketChannel(self._stream)
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._jobs.is_draining = True
-        deadline = time.monotonic() + self._seconds
-        while self._jobs.n_open() and time.monotonic() < deadline and not self.force_exit:
-            await asyncio.sleep(0.05)
-        self.config.timeout_graceful_shutdown = max(round(deadline - time.monotonic()), 1)
-        await super().shutdown(sockets)
+        def run() -> None:
+            # A connection ends only once no process holds its other end.
+            for each in (*earlier, self):
+                each._door.close()
+                each._stream.close()
+            run_front_end(plan, metrics_folder, door, stream)
+
+        self.process = multiprocessing.get_context("fork").Process(target=run, name="tl-vllm-front-end", daemon=True)
+        with door, stream:
+            self.process.start()
+
+    def start(self, config: bytes, jobs: Jobs, server: Server) -> None:
+        Thread(target=self._take_calls, args=(jobs, server), name="tl-vllm-door", daemon=True).start()
+        with suppress(ConnectionError):
+            self._channel.send(config)
+
+    def serve_when_ready(self, jobs: Jobs) -> None:
+        try:
+            problem = self._channel.receive(str | None)
+        except ConnectionError:
+            raise RuntimeError("A front end's process ended as it started.") from None
+        if problem is not None:
+            raise ValueError(problem)
+        Thread(target=ChoiceRunner(self._channel, jobs).run, name="tl-vllm-choices", daemon=True).start()
+
+    def hang_up(self) -> None:
+        """It then fails any calls that it still has, and exits."""
+        with suppress(OSError):
+            self._stream.shutdown(socket.SHUT_RDWR)
+
+    def _take_calls(self, jobs: Jobs, server: Server) -> None:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                # With too many open files, that one socket is lost, and its client is told.
+                with suppress(RuntimeError):
+                    stream = socket.socket(fileno=recv_handle(self._door))
+                    Thread(target=serve_call, args=(stream, jobs, server), name="tl-vllm-call", daemon=True).start()
 
 
-async def _serve(
-    context: BridgeContext,
-    settings: ServerSettings,
-    catalogue: Catalogue,
-    listener: socket.socket,
-    options: dict[str, Any],
-) -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    app = await make_app(context, settings, catalogue)
-    # Activations do not compress, and a client that is inside a hook may answer no ping.
-    options = options | {"ws_per_message_deflate": False, "ws_ping_interval": None}
-    config = uvicorn.Config(app, ws_max_size=settings.limits.max_body_bytes, **options)
-    server = _DrainingServer(config, app.state.jobs, settings.drain_seconds)
-    # uvicorn drains, and then raises the signal again, which would end the process with its engine still open.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+@contextmanager
+def front_ends(plan: FrontEndPlan, count: int) -> Iterator[list[FrontEnd]]:
+    """Enter it before the engine boots. They are forked, to share what is imported, and must inherit no engine."""
+    _allow_open_files()
+    started: list[FrontEnd] = []
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(TemporaryDirectory(prefix="tl-vllm-", ignore_cleanup_errors=True))
+        cleanup.callback(_end, started)
+        # A collection in a child would touch every object, and so copy its page.
+        gc.freeze()
+        for _ in range(count):
+            started.append(FrontEnd(plan, folder, started))
+        # With no front end left, clients must be refused, and not wait.
+        plan.listener.close()
+        yield started
+
+
+def serve(backend: EngineBackend, config: bytes, plan: FrontEndPlan, started: list[FrontEnd]) -> None:
+    """`config` is vLLM's, for its routes. If the engine or a front end has died, this raises."""
+    jobs = Jobs(backend, plan.settings, plan.catalogue.weights())
+    server = bridge_server(jobs, plan.settings)
+    for front_end in started:
+        front_end.start(config, jobs, server)
+    for front_end in started:
+        front_end.serve_when_ready(jobs)
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
     # What exists by now stays, and full collections would stall every stream to walk it.
     gc.freeze()
-    watch = asyncio.create_task(_stop_with_engine(server, context.backend))
-    listener.listen(config.backlog)
-    print(f"Serving {settings.model_name} at {_url_of(listener, config.is_ssl)}", flush=True)
-    await server.serve([listener])
-    watch.cancel()
-    if context.backend.is_closed():
-        # For the cause.
-        context.backend.check_health()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    print(f"Serving {plan.settings.model_name} at {plan.url}", flush=True)
+    try:
+        _watch(jobs, started, signals, plan.settings.drain_seconds)
+    except EngineDeadError:
+        time.sleep(_SECONDS_AFTER_DEATH)
+        raise
+    finally:
+        _end(started)
 
 
-def _url_of(listener: socket.socket, is_ssl: bool) -> str:
-    host, port = listener.getsockname()[:2]
-    if ":" in host:
-        host = f"[{host}]"
-    scheme = "https" if is_ssl else "http"
-    return f"{scheme}://{host}:{port}"
+def _watch(jobs: Jobs, started: list[FrontEnd], signals: list[int], drain_seconds: float) -> None:
+    def pause() -> None:
+        time.sleep(_SECONDS_BETWEEN_CHECKS)
+        jobs.backend.check_health()
+
+    while not signals and all(each.process.is_alive() for each in started):
+        pause()
+    jobs.is_draining = True
+    deadline = time.monotonic() + drain_seconds
+    # Ctrl-C after another signal does not wait.
+    while jobs.n_open() and time.monotonic() < deadline and signal.SIGINT not in signals[1:]:
+        pause()
+    if not signals:
+        raise RuntimeError("A front end's process has died.")
+    if signal.SIGINT in signals:
+        raise KeyboardInterrupt
 
 
-async def _stop_with_engine(server: uvicorn.Server, backend: Backend) -> None:
-    with suppress(EngineDeadError):
-        while True:
-            await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
-            backend.check_health()
-    # Time for whoever watches /health to see it fail.
-    await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
-    server.should_exit = True
+def _end(started: list[FrontEnd]) -> None:
+    for each in started:
+        each.hang_up()
+    deadline = time.monotonic() + _SECONDS_TO_END
+    for each in started:
+        each.process.join(max(deadline - time.monotonic(), 0))
+        each.process.kill()
+        each.process.join()
+
+
+def _allow_open_files() -> None:
+    """The usual limit of 1,024 is less than one key's requests may need."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,11 +1,41 @@
-"""How much memory a job's results take on the server."""
+"""How much one request asks for, against the server's limits."""
 
+from http import HTTPStatus
 from math import prod
 
 from .._utils.tensors import dtype_named
 from ..protocol.model_info import ModelInfo
 from ..protocol.sites import FINAL
 from ..protocol.spec import LOGIT_BYTES, JobSpec
+from ..protocol.validation import validate_job
+from .errors import refusing_bad_input, require_within
+from .settings import ServerLimits
+
+
+class RequestSize:
+    """Every job passes through one of these, which validates it. Nothing does that again."""
+
+    def __init__(self, info: ModelInfo, limits: ServerLimits) -> None:
+        self.n_bytes = 0
+        self._n_prompts = 0
+        self._info = info
+        self._limits = limits
+
+    def add(self, spec: JobSpec, n_callbacks: int = 0, n_samples: int = 1) -> None:
+        self._n_prompts += n_samples * len(spec.prompts)
+        check_prompts(self._limits, self._n_prompts)
+        with refusing_bad_input():
+            validate_job(spec, self._info, n_callbacks)
+            self.n_bytes += n_samples * captured_bytes(spec, self._info)
+        what = "The request would capture at least {} bytes"
+        status = HTTPStatus.UNPROCESSABLE_ENTITY
+        remedy = "Ask for fewer hooks, positions, prompts or new tokens"
+        require_within(self._limits, "max_capture_bytes", self.n_bytes, what, status, remedy)
+
+
+def check_prompts(limits: ServerLimits, n_prompts: int) -> None:
+    what = "The request has {} prompts"
+    require_within(limits, "max_prompts", n_prompts, what, HTTPStatus.UNPROCESSABLE_ENTITY, "Send fewer at a time")
 
 
 def captured_bytes(spec: JobSpec, info: ModelInfo) -> int:

@@ -146,5 +146,13 @@ class CountSteps(Request[StepCounts]):
     """Ranks answer this too."""
 
 
-class ReadUsage(Request[Usage]):
-    """How busy the engine is."""
+class ServerStatus(Struct):
+    """Whether the server takes requests, how many run or wait, and how busy its engine is."""
+
+    is_up: bool
+    n_open: int
+    usage: Usage
+
+
+class ReadStatus(Request[ServerStatus]):
+    """Front ends ask this too."""

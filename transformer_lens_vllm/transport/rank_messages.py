@@ -64,10 +64,10 @@ class MarkSteps(Request[None]):
     sends: bool
 
 
-class FlushJob(Request[str | None]):
-    """Wait for a job's rows. The answer is what has gone wrong with it so far."""
+class FlushJobs(Request[dict[int, str]]):
+    """Wait for these jobs' rows. The answer is what has gone wrong with any of them so far."""
 
-    job: int
+    jobs: list[int]
     to_mark: bool
 
 

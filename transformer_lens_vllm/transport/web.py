@@ -1,5 +1,6 @@
 """The way to a `tl-vllm serve`: a POST for each request, or a WebSocket for a job that has callbacks."""
 
+import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -19,6 +20,17 @@ from .client import Channel, OnOpen
 from .messages import Failure, Request, RunJob, path_of
 
 _CONNECT_SECONDS = 10
+# A peer that answers no probe is given up after 40 s. Systems have only some of these names.
+_PROBES = {"TCP_KEEPIDLE": 20, "TCP_KEEPALIVE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+# Nothing is probed while data waits to be acknowledged.
+_UNACKNOWLEDGED = {"TCP_USER_TIMEOUT": 45_000}
+
+
+def keep_alive(stream: socket.socket, options: dict[str, int] = _PROBES) -> None:
+    """A host that vanishes closes no connection, and a call may rightly be silent for any time."""
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in options.keys() & vars(socket).keys():
+        stream.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), options[name])
 
 
 class WebCarrier:
@@ -52,6 +64,7 @@ class WebCarrier:
             with _reaching(self._url):
                 connection.connect()
                 connection.sock.settimeout(None)
+                keep_alive(connection.sock, _PROBES | _UNACKNOWLEDGED)
                 if on_open is not None:
                     on_open(connection.sock)
                 connection.request("POST", path, body, headers)
@@ -90,6 +103,7 @@ class WebCarrier:
                 raise self._refusal(response.status_code, response.body) from None
             raise
         with connection:
+            keep_alive(connection.socket, _PROBES | _UNACKNOWLEDGED)
             if on_open is not None:
                 on_open(connection.socket)
             channel = _WebSocketChannel(self._url, connection, self.max_body_bytes)

@@ -3,6 +3,7 @@
 Nothing here unpickles.
 """
 
+from asyncio import StreamReader
 from collections.abc import Callable, Iterator
 from io import BytesIO
 from math import inf, prod
@@ -55,14 +56,35 @@ def read(read_into: Callable[[memoryview], int], kind: Any, most_bytes: float = 
     return checked(message, kind)
 
 
+async def read_plain(reader: StreamReader, kind: Any) -> Any:
+    """The next message, which holds no tensor, from another process of ours."""
+    length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES), "little")
+    return msgspec.msgpack.decode(await reader.readexactly(length), type=kind, dec_hook=lambda _, value: value)
+
+
 def parse(data: bytes, kind: Any) -> Any:
     """One whole message from anyone. Raises ValueError for any other bytes."""
-    stream = BytesIO(data)
+    return parse_from(BytesIO(data).readinto, len(data), kind)
+
+
+def parse_from(read_into: Callable[[memoryview], int], size: int, kind: Any) -> Any:
+    """The same, from the next `size` bytes of a stream. All of those are read, whatever they hold."""
+    left = size
+
+    def read_own(page: memoryview) -> int:
+        nonlocal left
+        count = read_into(page[:left]) if left else 0
+        left -= count
+        return count
+
     try:
-        message = read(stream.readinto, kind, len(data))
-        if stream.read(1):
+        message = read(read_own, kind, size)
+        if left:
             raise ValueError("other bytes follow it")
     except (EOFError, ValueError, TypeError, RuntimeError, msgspec.MsgspecError) as error:
+        rest = memoryview(bytearray(_WEB_PIECE_BYTES))
+        while read_own(rest):
+            pass
         raise ValueError(f"This is no message of VLLMBridge.connect: {error}") from None
     return message
 

@@ -127,16 +127,20 @@ class Rank:
         if sends and self._taps.tables is not None:
             self._taps.tables.send()
 
-    def flush(self, job: int, to_mark: bool = False) -> str | None:
-        """Wait for the job's rows. Returns what has gone wrong with it so far, if anything has."""
-        sink = self._jobs[job].sink
-        if isinstance(sink, BufferSink):
-            sink.wait(self._marked_step if to_mark else None)
-        return self._jobs[job].error
+    def flush(self, jobs: list[int], to_mark: bool = False) -> dict[int, str]:
+        """Wait for the jobs' rows. Returns what has gone wrong with any of them so far."""
+        errors = {}
+        for number in jobs:
+            job = self._jobs[number]
+            if isinstance(job.sink, BufferSink):
+                job.sink.wait(self._marked_step if to_mark else None)
+            if job.error is not None:
+                errors[number] = job.error
+        return errors
 
     def close(self, job: int) -> str | None:
         """What went wrong with the job, if anything did."""
-        error = self.flush(job)
+        error = self.flush([job]).get(job)
         self._jobs.pop(job).release()
         return error
 

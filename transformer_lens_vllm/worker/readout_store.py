@@ -14,26 +14,26 @@ class ReadoutStore:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._weights: OrderedDict[str, dict[str, Tensor]] = OrderedDict()
+        self._n_bytes = 0
 
     def __getitem__(self, key: str) -> dict[str, Tensor]:
         return self._weights[key]
 
     def make_room(self, sizes: dict[str, int], limit: int) -> list[str]:
         """Drop others until the weights of these keys and sizes fit. Returns the keys that are still to be added."""
-        others = {key: _size(tensors) for key, tensors in self._weights.items() if key not in sizes}
-        total = sum(others.values()) + sum(sizes.values())
-        for key, size in others.items():
-            if total > limit:
-                total -= size
-                del self._weights[key]
+        missing = [key for key in sizes if key not in self._weights]
+        needed = sum(sizes[key] for key in missing)
         for key in sizes.keys() & self._weights.keys():
             self._weights.move_to_end(key)
-        return [key for key in sizes if key not in self._weights]
+        while self._n_bytes + needed > limit and len(self._weights) + len(missing) > len(sizes):
+            self._n_bytes -= _size(self._weights.popitem(last=False)[1])
+        return missing
 
     def add(self, key: str, tensors: dict[str, Tensor]) -> None:
         moved = {name: x for name, x in tensors.items() if x.device != self._device}
         require_memory(_size(moved), self._device, "A readout", "Use half precision, or a smaller SAE")
         self._weights[key] = tensors | {name: x.to(self._device) for name, x in moved.items()}
+        self._n_bytes += _size(tensors)
         if self._device.type == "cuda":
             # Steps read them on another stream.
             torch.cuda.current_stream(self._device).synchronize()

@@ -57,7 +57,6 @@ class Decoding:
         plan = job.plan
         # The plan gets its id as the job is submitted.
         self._flush = lambda: loop.flush(plan.id)
-        self._is_due = loop.are_streams_due
         self._n_run = [0] * len(job.requests)
         self._n_announced = [0] * len(job.requests)
 
@@ -123,7 +122,7 @@ class Decoding:
         n_certain = min(self._n_run[prompt], len(request.generated))
         if self._criteria is not None:
             n_certain = min(n_certain, self._criteria.n_judged)
-        if n_certain > n_announced and (not n_announced or request.ended or self._is_due()):
+        if n_certain > n_announced:
             if self._streams_captures:
                 self._flush()
             self.ready.add((prompt, range(n_announced, n_certain)))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...protocol.backend import EngineDeadError, RankError, Spans, Usage
-from ...transport.rank_messages import CloseJob, DrainRows, FlushJob, MarkSteps, OpenJob
+from ...transport.rank_messages import CloseJob, DrainRows, FlushJobs, MarkSteps, OpenJob
 from ...vllm_compat.engine.core import Core
 from ...vllm_compat.engine.sampling import RequestStep, has_broken_grammar, keep_logprobs
 from ..job import NO_TOKEN, Job
@@ -19,10 +19,6 @@ from ..ranks import Link, LocalRank
 from .admission import Admission
 from .lanes import PassError
 from .salts import cache_salts
-
-# Streams are read in this interpreter, and to serve more of them after each step would hold up the next.
-_STREAMS_PER_STEP = 4
-_LONGEST_STREAM_INTERVAL = 16
 
 
 @dataclass
@@ -61,8 +57,9 @@ class Loop:
         self._loaded_loras: set[int] = set()
         self._salt_epoch = 0
         self._n_turns = 0
+        # During a turn, the jobs that hand out rows with their tokens.
+        self._streams: list[Job] = []
         self._marked_in = -1
-        self._streamed_in = 0
 
     def serve_hook(self, job_id: int, hook: int, spans: Spans, rows: torch.Tensor) -> Any:
         job = self._jobs.get(job_id)
@@ -124,6 +121,7 @@ class Loop:
         # Outside the isolation, because a stopping criterion may call another bridge.
         for output in outputs:
             self._take_output(output)
+        self._streams = []
         self._drop_failed()
         self._collect_chunks()
         over = [job for job in self._started.values() if self._is_over(job)]
@@ -135,16 +133,18 @@ class Loop:
         job = self._jobs[job_id]
         if job.flushed_in == self._n_turns:
             return
-        for rank in job.opened_on:
-            error = rank.call(FlushJob(job_id, self._marked_in == self._n_turns))
-            if error:
-                raise RankError(f"Rank {rank.number}: {error}")
+        # Other streams are about to ask the same, and one request serves them all.
+        jobs = {each.plan.id: each for each in self._streams if each.living and each.flushed_in != self._n_turns}
+        jobs[job_id] = job
+        errors: dict[int, str] = {}
+        for rank in self.ranks:
+            for failed, error in rank.call(FlushJobs(list(jobs), self._marked_in == self._n_turns)).items():
+                errors.setdefault(failed, f"Rank {rank.number}: {error}")
         self._collect_chunks()
-        job.flushed_in = self._n_turns
-
-    def are_streams_due(self) -> bool:
-        """Whether they get their tokens in this turn. Many streams get several at a time."""
-        return self._streamed_in == self._n_turns
+        for each in jobs.keys() - errors.keys():
+            jobs[each].flushed_in = self._n_turns
+        if job_id in errors:
+            raise RankError(errors[job_id])
 
     def forget_prefixes(self) -> None:
         """No later job may reuse what the prefix cache holds now."""
@@ -173,14 +173,11 @@ class Loop:
         return not generates and self._core.has_scheduled_all_tokens()
 
     def _prepare_streams(self) -> None:
-        streams = [job for job in self._started.values() if job.streams]
-        interval = min(len(streams) / _STREAMS_PER_STEP, _LONGEST_STREAM_INTERVAL)
-        if self._n_turns - self._streamed_in >= interval:
-            self._streamed_in = self._n_turns
+        self._streams = [job for job in self._started.values() if job.streams and job.outputs]
         # This turn's tokens are those of the step in flight, which a rank in this process has launched already.
         rank = self.ranks[0]
         if isinstance(rank, LocalRank) and self._core.is_busy():
-            rank.call(MarkSteps(self.are_streams_due() and any(job.outputs for job in streams)))
+            rank.call(MarkSteps(bool(self._streams)))
             self._marked_in = self._n_turns
 
     def _run_between_steps(self, job: Job | RankTask) -> None:

@@ -1,8 +1,6 @@
 """A connected bridge's hooks, as callbacks that make the engine wait for their answers."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +10,8 @@ from ...protocol.backend import Callback
 from ...protocol.model_info import ModelInfo
 from ...protocol.ops import CallbackOp
 from ...protocol.spec import JobSpec
-from ...transport.messages import Question
+from ...transport.messages import Done, Question
+from .relay import RelayedChannel
 
 # A client's answer, and the tensor that it was shown -> what the engine is given.
 _Check = Callable[[Any, Tensor], Any]
@@ -21,11 +20,11 @@ _Check = Callable[[Any, Tensor], Any]
 class ClientCallbacks:
     """The engine asks one question at a time, on its own thread, and trusts only answers that were checked."""
 
-    def __init__(self, send: Callable[[Question], object], timeout: float) -> None:
+    def __init__(self, send: Callable[[Question], object], channel: RelayedChannel, timeout: float) -> None:
+        """`send` must not block."""
         self._send = send
+        self._channel = channel
         self._timeout = timeout
-        self._answer: Future[Any] | None = None
-        self._has_left = False
 
     def of(self, spec: JobSpec, n_callbacks: int, info: ModelInfo) -> list[Callback]:
         """For a valid spec."""
@@ -45,34 +44,15 @@ class ClientCallbacks:
             raise ValueError("This job cannot run: it uses one callback in two ways.")
         return [partial(self._ask, number, checks.get(number, _nothing)) for number in range(n_callbacks)]
 
-    def take(self, answer: Any) -> None:
-        if self._answer is None or self._answer.done():
-            raise ValueError("The client answered where no hook was waiting.")
-        self._answer.set_result(answer)
-
-    def leave(self) -> None:
-        """The client has gone."""
-        self._has_left = True
-        with suppress(InvalidStateError):
-            if self._answer is not None:
-                self._answer.set_result(None)
-
     def _ask(self, number: int, check: _Check, places: Any, x: Tensor) -> Any:
-        answer: Future[Any] = Future()
-        self._answer = answer
-        if not self._has_left:
-            # A copy, because after a timeout the same memory may hold another user's rows.
-            self._send(Question(0, number, places, x.to("cpu", copy=True)))
-            try:
-                answer.result(self._timeout)
-            except TimeoutError:
-                raise TimeoutError(
-                    f"A hook did not answer within this server's --hook-timeout of {self._timeout:g} s, while all "
-                    "other users waited. Use `edits`, or cache the activation and do the slow work afterwards."
-                ) from None
-        if self._has_left:
-            raise ConnectionError("The client has gone.")
-        return check(answer.result(), x)
+        # A copy, because after a timeout the same memory may hold another user's rows.
+        self._send(Question(0, number, places, x.to("cpu", copy=True)))
+        if not self._channel.wait(self._timeout):
+            raise TimeoutError(
+                f"A hook did not answer within this server's --hook-timeout of {self._timeout:g} s, while all "
+                "other users waited. Use `edits`, or cache the activation and do the slow work afterwards."
+            )
+        return check(self._channel.from_client(Done).value, x)
 
 
 def _alike(answer: Any, x: Tensor) -> Tensor:

@@ -1,63 +1,80 @@
 """A connected bridge's job: from its request to the engine, and the messages that go back."""
 
-import asyncio
-from collections.abc import AsyncIterator
+import queue
+import time
+from threading import Thread
 
 from msgspec.structs import replace
 
+from ...protocol.backend import JobResult
 from ...protocol.model_info import ModelInfo
 from ...protocol.readouts import ReadoutWeights
 from ...protocol.spec import Capture, JobSpec
 from ...transport.messages import NO_GRADIENTS, Done, Failure, Progress, Reply, Token
-from ..jobs import JobGroup
+from ..jobs import JobGroup, Jobs
+from ..sizes import RequestSize
 from .callbacks import ClientCallbacks
+from .relay import RelayedChannel
 from .uploads import Uploads
 
-_SECONDS_BETWEEN_REPORTS = 0.5
+# A report that cannot be sent shows that the client has gone.
+_SECONDS_BETWEEN_REPORTS = 0.15
 
 
 class BridgeJob:
-    """Making one submits it, which takes a while for a large job. So do that off the event loop."""
+    """Making one submits it. A second thread sends its replies, so the engine never waits for a client to read."""
 
     def __init__(
-        self,
-        spec: JobSpec,
-        n_callbacks: int,
-        group: JobGroup,
-        info: ModelInfo,
-        uploads: Uploads,
-        client: ClientCallbacks | None,
+        self, spec: JobSpec, n_callbacks: int, jobs: Jobs, group: JobGroup, uploads: Uploads, channel: RelayedChannel
     ) -> None:
-        if n_callbacks and client is None:
+        info = jobs.backend.info
+        if n_callbacks and not channel.answers:
             raise ValueError("A job with Python hooks must come over the WebSocket.")
         _refuse_what_is_local(spec, info)
-        captures = [_on_server(each, group.user, uploads) for each in spec.captures]
-        spec = group.admit(replace(spec, captures=captures), n_callbacks)
-        callbacks = client.of(spec, n_callbacks, info) if client else []
+        spec = replace(spec, captures=[_on_server(each, group.user, uploads) for each in spec.captures])
+        RequestSize(info, jobs.limits).add(spec, n_callbacks)
+        self._channel = channel
+        # None stands for any new tokens.
+        self._outbox: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
+        self._reported = time.monotonic()
+        client = ClientCallbacks(self._outbox.put, channel, jobs.limits.hook_timeout)
+        self._handle = group.submit(spec, client.of(spec, n_callbacks, info))
         self._streams = spec.generation is not None and spec.generation.streams
-        self._handle = group.submit(spec, callbacks)
 
-    async def replies(self) -> AsyncIterator[Reply]:
-        handle = self._handle
+    def run(self) -> None:
+        """Return once the last reply is sent, or the client has gone."""
+        outbox = self._outbox
+        if self._streams:
+            self._handle.on_events(lambda: outbox.put(None))
+        sender = Thread(target=self._send_replies, name="tl-vllm-replies", daemon=True)
+        sender.start()
         try:
-            if self._streams:
-                async for event in handle.events():
-                    yield Token(event)
-            done = asyncio.wrap_future(handle.done)
-            while True:
-                await asyncio.wait([done], timeout=_SECONDS_BETWEEN_REPORTS)
-                if done.done():
-                    break
-                yield Progress(handle.n_finished)
-            last: Reply = await asyncio.to_thread(self._finish)
+            outbox.put(Done(self._result()))
         except Exception as error:
-            last = Failure.of(error)
-        yield last
+            outbox.put(Failure.of(error))
+        sender.join()
 
-    def _finish(self) -> Done:
-        result = self._handle.result()
+    def _result(self) -> JobResult:
+        result = self._handle.result(self._report)
         result.captures = [{name: x.contiguous() for name, x in each.items()} for each in result.captures]
-        return Done(result)
+        return result
+
+    def _report(self, n_finished: int) -> None:
+        if time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS and self._outbox.empty():
+            self._reported = time.monotonic()
+            self._outbox.put(Progress(n_finished))
+
+    def _send_replies(self) -> None:
+        reply = None
+        try:
+            while not isinstance(reply, Done | Failure):
+                reply = self._outbox.get()
+                for event in self._handle.take_events() if self._streams else ():
+                    self._channel.send(Token(event))
+                if reply is not None:
+                    self._channel.send(reply)
+        except ConnectionError:
+            self._handle.cancel()
 
 
 def _refuse_what_is_local(spec: JobSpec, info: ModelInfo) -> None:

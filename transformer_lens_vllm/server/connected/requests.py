@@ -7,16 +7,16 @@ from torch import Tensor
 
 from ..._utils.hints import nearest
 from ...harvest.storage.provenance import checkpoint_identity
-from ...protocol.backend import Backend
 from ...protocol.readouts import ReadoutWeights
+from ...protocol.serving import EngineBackend
 from ...protocol.spec import JobSpec
 from ...transport import messages
 from ...transport.server import Server
 from ..errors import RequestError
 from ..jobs import JobGroup, Jobs
 from ..settings import ServerSettings
-from .callbacks import ClientCallbacks
 from .jobs import BridgeJob
+from .relay import RelayedChannel
 from .uploads import Uploads
 
 # The requests that count towards a key's --max-waiting. The others must have small bodies.
@@ -29,20 +29,19 @@ class Caller:
 
     user: str
     # Only a counted request has one.
-    group: JobGroup | None = None
-    # Only a request over a WebSocket has them.
-    callbacks: ClientCallbacks | None = None
+    group: JobGroup | None
+    channel: RelayedChannel
 
 
 def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
-    """Its handlers may block, so run them off the event loop."""
+    """In the engine's process, where each request has a thread of its own."""
     backend = jobs.backend
     served = _describe(backend, settings)
     uploads = Uploads(settings.limits.max_upload_bytes)
 
     def run_job(caller: Caller, spec: JobSpec, n_callbacks: int) -> BridgeJob:
         assert caller.group is not None
-        return BridgeJob(spec, n_callbacks, caller.group, backend.info, uploads, caller.callbacks)
+        return BridgeJob(spec, n_callbacks, jobs, caller.group, uploads, caller.channel)
 
     def read_weight(caller: Caller, name: str) -> Tensor | None:
         known = backend.info.ranks_of_weight
@@ -52,9 +51,7 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
         return None if weight is None else weight.detach().contiguous().cpu()
 
     def digest_adapter(caller: Caller, name: str) -> str:
-        if name not in jobs.loras:
-            raise RequestError(f"This server has no LoRA adapter {name!r}. {nearest(name, jobs.loras)}")
-        return backend.adapter_digest(jobs.loras[name])
+        return backend.adapter_digest(jobs.lora_folder(name))
 
     def upload(caller: Caller, tensors: dict[str, Tensor]) -> str:
         weights = ReadoutWeights.of(tensors)
@@ -66,6 +63,10 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
     def has_upload(caller: Caller, key: str) -> bool:
         return uploads.get(caller.user, key) is not None
 
+    def read_status(caller: Caller) -> messages.ServerStatus:
+        is_up = not (jobs.is_draining or backend.is_closed())
+        return messages.ServerStatus(is_up, jobs.n_open(), backend.usage())
+
     return Server(
         {
             messages.DescribeModel: lambda caller: served,
@@ -75,12 +76,12 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
             messages.Upload: upload,
             messages.HasUpload: has_upload,
             messages.CountSteps: lambda caller: backend.step_counts(),
-            messages.ReadUsage: lambda caller: backend.usage(),
+            messages.ReadStatus: read_status,
         }
     )
 
 
-def _describe(backend: Backend, settings: ServerSettings) -> messages.ServedModel:
+def _describe(backend: EngineBackend, settings: ServerSettings) -> messages.ServedModel:
     provenance = replace(backend.info.provenance, checkpoint=checkpoint_identity(backend.info))
     info = replace(backend.info, name=settings.model_name, provenance=provenance, why_read_only=messages.READ_ONLY)
     return messages.ServedModel(

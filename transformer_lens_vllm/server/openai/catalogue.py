@@ -9,7 +9,7 @@ from ... import edits
 from ..._utils.checks import check_int
 from ..._utils.hints import nearest
 from ...edits.files import EditHooks
-from ...protocol.readouts import ReadoutOp
+from ...protocol.readouts import ReadoutOp, ReadoutWeights
 from ...readouts import Features, Readout
 from ...readouts.encoders import Encoder, as_readout, centring
 from ...readouts.training import Training
@@ -25,6 +25,11 @@ class Catalogue:
     def __init__(self, settings: ServerSettings) -> None:
         self.presets = {name: _load_preset(path) for name, path in settings.presets.items()}
         self.saes = {name: _load_sae(Path(folder).expanduser()) for name, folder in settings.saes.items()}
+
+    def weights(self) -> dict[str, ReadoutWeights]:
+        """The SAEs', by key. The engine's process has them too, so a job carries only the key."""
+        encoders = [op for sae, _ in self.saes.values() for op in (sae.op, sae.centring) if op is not None]
+        return {op.weights.key: op.weights for op in encoders if op.weights is not None}
 
     def features(self, name: str, hook: str | None, top_k: int) -> Readout:
         if name not in self.saes:

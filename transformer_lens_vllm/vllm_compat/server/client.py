@@ -22,7 +22,8 @@ from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from ...lens.generation.sampling import Sampling, SamplingArguments
-from ...protocol.backend import Backend, Logprobs, TokenEvent
+from ...protocol.backend import Logprobs, TokenEvent
+from ...protocol.model_info import ModelInfo
 from ...server.errors import RequestError, refusing_bad_input
 from ...server.openai.choices import CURRENT, CheckedPrompt, Choices
 
@@ -37,19 +38,19 @@ _STATS_ARGUMENT = "log_stats" if "log_stats" in inspect.signature(OutputProcesso
 class LensEngineClient:
     """As much of vLLM's `EngineClient` as the routes that we serve use."""
 
-    def __init__(self, backend: Backend, config: VllmConfig) -> None:
+    def __init__(self, info: ModelInfo, config: VllmConfig) -> None:
         self.vllm_config = config
         self.model_config = config.model_config
         self.renderer = renderer_from_config(config)
         self.input_processor = InputProcessor(config, self.renderer)
-        self._backend = backend
+        self._info = info
         self._defaults = SamplingParams()
 
     # A dead engine refuses each job, with its cause.
     errored = False
 
     def check_admission(self, *args: Any, **kwargs: Any) -> None:
-        """`Jobs` has admitted the request."""
+        """The engine's process admits the request."""
 
     async def is_tracing_enabled(self) -> bool:
         return False
@@ -61,17 +62,21 @@ class LensEngineClient:
     def generate(
         self, prompt: dict[str, Any], params: SamplingParams, request_id: str, lora_request: Any = None, **options: Any
     ) -> AsyncIterator[RequestOutput]:
-        if prompt["type"] != "token":
-            raise RequestError("This server takes text and token ids, and no images, audio or embeddings.")
-        with refusing_bad_input():
-            sampling = self._sampling(params, options)
+        choices = CURRENT.get()
+        try:
+            if prompt["type"] != "token":
+                raise RequestError("This server takes text and token ids, and no images, audio or embeddings.")
+            with refusing_bad_input():
+                sampling = self._sampling(params, options)
+        except RequestError as error:
+            choices.fail(error)
+            raise
         # The engine does this too, on parameters of its own. Here it refuses a request before the reply has begun.
         request = self.input_processor.process_inputs(request_id, prompt, params, supported_tasks=("generate",))
         self.input_processor.assign_request_id(request)
         checked = request.sampling_params
         # By now it has the checkpoint's own stop tokens.
         stops = frozenset({*checked.stop_token_ids, checked.eos_token_id} - {None})
-        choices = CURRENT.get()
         lora = lora_request and lora_request.lora_name
         sampling = replace(sampling, stop_tokens=stops)
         indices = choices.add(CheckedPrompt(request.prompt_token_ids, sampling, lora, request.cache_salt))
@@ -91,7 +96,9 @@ class LensEngineClient:
         of_tokens = copy.copy(params)
         for name in _OF_TEXT:
             setattr(of_tokens, name, getattr(self._defaults, name))
-        sampling = Sampling.of(SamplingArguments(), of_tokens, self._backend.info)
+        # /v1/responses gives an empty one.
+        of_tokens.extra_args = of_tokens.extra_args or None
+        sampling = Sampling.of(SamplingArguments(), of_tokens, self._info)
         grammar = sampling.sampler.structured_outputs
         if not grammar:
             return sampling
@@ -115,7 +122,7 @@ async def _outputs(
         is_last = events[-1].is_last or bool(processed.reqs_to_abort)
         if is_last:
             is_cut = core_output.finish_reason == FinishReason.LENGTH and not core_output.stop_reason
-            await choices.finish(index, "length" if is_cut else "stop")
+            choices.finish(index, "length" if is_cut else "stop", is_running=not events[-1].is_last)
         for output in processed.request_outputs:
             for completion in output.outputs:
                 if completion.stop_reason == "stop_when":

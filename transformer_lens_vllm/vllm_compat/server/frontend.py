@@ -1,9 +1,11 @@
 """The parts of vLLM's API server that we serve, and their state."""
 
-import copy
 import importlib
+import os
 from argparse import Namespace
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 from fastapi import Depends, FastAPI
 from vllm.config import VllmConfig
@@ -15,6 +17,8 @@ from vllm.entrypoints.serve.instrumentator import basic, metrics
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from ..._utils.wrapping import wrap
+from ...server.openai.choices import CURRENT
 from ...server.openai.content import require_text
 from ...server.settings import ServerSettings
 from .client import LensEngineClient
@@ -22,17 +26,10 @@ from .client import LensEngineClient
 _MOVED_ARGUMENTS = "vllm.entrypoints.common.cli_args"
 
 
-def frontend_config(engine_config: VllmConfig, n_ctx: int, generation_config: str) -> VllmConfig:
-    """The engine's config as users must see it: without its spare position, and with sampling defaults."""
-    config = copy.copy(engine_config)
-    config.model_config = copy.copy(engine_config.model_config)
-    config.model_config.max_model_len = n_ctx
-    config.model_config.generation_config = generation_config
-    return config
-
-
 async def attach_frontend(app: FastAPI, client: LensEngineClient, settings: ServerSettings, names: list[str]) -> None:
     """Only these of vLLM's routes: the others take paths, or would generate without a preset's edits."""
+    # Our --max-prompts takes the place of vLLM's own caps.
+    os.environ.update(dict.fromkeys(("VLLM_MAX_COMPLETION_PROMPTS", "VLLM_MAX_N_SEQUENCES"), str(2**31)))
     app.state.args = arguments = _arguments(settings, names, client.vllm_config)
     app.include_router(basic.router)
     app.include_router(tokenize.router, dependencies=[Depends(require_text)])
@@ -40,6 +37,15 @@ async def attach_frontend(app: FastAPI, client: LensEngineClient, settings: Serv
         module.attach_router(app)
     init_exception_handler(app)
     await init_app_state(client, app.state, arguments, ("generate",))
+    wrap(app.state.openai_serving_models, "model_name", _preset_or_model)
+
+
+def _preset_or_model(model_name: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    """What a reply calls its model."""
+    choices = CURRENT.get(None)
+    if choices is not None and choices.preset is not None:
+        return choices.preset
+    return model_name(*args, **kwargs)
 
 
 def _arguments(settings: ServerSettings, names: list[str], config: VllmConfig) -> Namespace:

@@ -34,7 +34,7 @@ def handlers_of(rank: Rank) -> Handlers:
         messages.AddReadout: rank.add_readout,
         messages.OpenJob: rank.open,
         messages.MarkSteps: rank.mark,
-        messages.FlushJob: rank.flush,
+        messages.FlushJobs: rank.flush,
         messages.DrainRows: rank.drain,
         messages.CloseJob: rank.close,
         messages.SendGradient: rank.send_back,

@@ -1,0 +1,34 @@
+"""What a server asks of a backend beyond what a bridge does. It shares the engine's process."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from .backend import Backend, Callback, JobHandle, TokenEvent, TokenizerFiles
+from .spec import JobSpec
+
+
+class EngineHandle(JobHandle, Protocol):
+    """A job that can be read while it runs."""
+
+    @property
+    def error(self) -> BaseException | None:
+        """What `result` would raise."""
+
+    def on_events(self, notify: Callable[[], None]) -> None:
+        """In place of `events`. `notify` runs now, after each new event and at the job's end, and must not block."""
+
+    def take_events(self) -> list[TokenEvent]:
+        """Those since the last call."""
+
+    def row_bytes(self, prompt: int, start: int, stop: int) -> list[dict[str, memoryview]]:
+        """For each capture on the CPU, its sites or its readout's parts, at positions that an event has passed."""
+
+
+class EngineBackend(Backend, Protocol):
+    """One whose engine is in this process."""
+
+    def submit(
+        self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False, is_validated: bool = False
+    ) -> EngineHandle: ...
+
+    def tokenizer_files(self) -> TokenizerFiles: ...
