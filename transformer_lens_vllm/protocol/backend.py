@@ -148,12 +148,6 @@ class JobHandle(Protocol):
     def events(self) -> AsyncIterator[TokenEvent]:
         """The tokens of a generation that streams, until the job is over."""
 
-    def event_batches(self) -> AsyncIterator[list[TokenEvent]]:
-        """In place of `events`: those of one prompt that arrived together."""
-
-    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Shaped[Tensor, "pos ..."]]:
-        """A capture's sites, or its readout's parts, at positions that an event has passed. They may be views."""
-
     def cancel(self) -> None: ...
 
     def discard(self) -> None:
@@ -198,11 +192,6 @@ class Backend(Protocol):
 
     def check_health(self) -> None:
         """Raise if the engine has stopped or lost a worker. Otherwise an idle one learns of that from its next job."""
-
-    def tokenizer_files(self) -> TokenizerFiles: ...
-
-    def engine_config(self) -> Any:
-        """vLLM's `VllmConfig`, from which its routes are built. Alone here, it is not plain data."""
 
     def is_closed(self) -> bool: ...
 

@@ -13,12 +13,12 @@ from ...edits.positions import CheckedWhere, resolve_positions
 from ...lens.context import BridgeContext
 from ...lens.jobs.builder import JobBuilder
 from ...lens.jobs.readouts import bind_readouts
-from ...protocol.backend import JobHandle
 from ...protocol.ops import Positions
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, JobSpec
 from ...protocol.tokens import Padding
 from .catalogue import Catalogue
+from .rows import ReceivedRows
 from .schema import FeaturesReadout, Lens, LensCapture, LensReadout, LinearReadout, decode_tensor, encode_tensor
 
 
@@ -116,7 +116,7 @@ class LensPlan:
                 )
 
 
-def lens_result(handle: JobHandle, outputs: list[Output], start: int, stop: int, is_chunk: bool) -> Any:
+def lens_result(received: ReceivedRows, outputs: list[Output], start: int, stop: int, is_chunk: bool) -> Any:
     """A choice's `lens` for these positions, which its events have passed."""
     activations = {}
     named = {}
@@ -129,7 +129,7 @@ def lens_result(handle: JobHandle, outputs: list[Output], start: int, stop: int,
             last = own[-1] + 1
         else:
             first = last = output.positions[0]
-        rows = handle.rows(output.capture, 0, first, last)
+        rows = received.rows(output.capture, first, last)
         for name, source in output.names.items():
             x = rows[source]
             if len(x) != len(own):

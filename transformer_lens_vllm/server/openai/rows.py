@@ -31,14 +31,14 @@ class ReceivedRows:
         for own in self._data:
             own.clear()
 
-    def rows(self, number: int, prompt: int, start: int, stop: int) -> dict[str, Tensor]:
+    def rows(self, number: int, start: int, stop: int) -> dict[str, Tensor]:
         """A capture's sites, or its readout's parts, at positions that an event has passed."""
         capture = self._spec.captures[number]
         contents = capture.row_contents(self._info, self._spec.n_keys)
         if not capture.readout:
             contents[LOGITS] = ((self._info.d_vocab,), "float32")
             contents = {site: contents[site] for site in capture.sites}
-        first = capture.positions[prompt].start
+        first = capture.positions[0].start
         rows = {}
         for name, (shape, dtype) in contents.items():
             size = prod(shape) * dtype_named(dtype).itemsize
