@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformer_lens_vllm import VLLMBridge, edits
 from transformer_lens_vllm.protocol.unembed import project
 
-from ..support import assert_close, random_tokens, random_vector
+from ..support import assert_close, random_tokens, random_vector, relative_error
 from ..support.ranks import ask_workers
 
 TOKENS = random_tokens(3, 9)
@@ -41,6 +41,12 @@ def bridge(_bridge, request):
     yield _bridge
     _bridge.recompute = None
     _bridge.requires_grad_(False).reset_hooks()
+
+
+@pytest.fixture(scope="module")
+def half_llama(tiny):
+    with VLLMBridge.from_pretrained(tiny("llama"), dtype="bfloat16", enforce_eager=True) as bridge:
+        yield bridge
 
 
 def gradients_of(model, names, fwd_hooks=(), bwd_hooks=(), **options):
@@ -292,6 +298,23 @@ def test_batched_gradients_are_transformer_lens(bridge, llama_oracle):
         return {"jacobian": whole, "hooked": hooked}
 
     assert_same_gradients(run(bridge), run(llama_oracle))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_batched_gradient_in_half_precision_is_as_near_as_its_members(half_llama, llama_oracle, recompute):
+    """It takes a way of its own around the fused attention and the norms."""
+    half_llama.recompute = recompute
+    start = random_vector(128)
+    rows = {}
+    for name, model, vectorize in (
+        ("exact", llama_oracle, True),
+        ("batched", half_llama, True),
+        ("each", half_llama, False),
+    ):
+        logits = steered(model, EARLY, "logits", attention_mask=RAGGED)
+        rows[name] = jacobian(lambda vector: logits(vector)[:, 3, :4], start, vectorize=vectorize)  # noqa: B023
+    errors = {name: relative_error(rows[name], rows["exact"]) for name in ("batched", "each")}
+    assert errors["batched"] < 1.25 * errors["each"] < 0.1, errors
 
 
 def assert_the_cache_has_the_gradients_of_incl_bwd(bridge, **options):

@@ -53,6 +53,13 @@ def _in_blocks(weight, rows, columns, dtype, name):
     return tensors, (codes.float() * scales).reshape(weight.shape)
 
 
+def _fp8_static(weight):
+    """One scale for all matrices, so that vLLM need not round them again as it fuses them."""
+    scale = torch.tensor(2**-11 * 1.25)
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.023)}, codes.float() * scale
+
+
 def _int8_static(weight):
     tensors, matrix = _in_blocks(weight, 1, None, torch.int8, "weight_scale")
     return tensors | {"input_scale": torch.tensor([0.04])}, matrix
@@ -91,26 +98,28 @@ def _awq(weight):
     return {"qweight": words(codes), "qzeros": words(zeros), "scales": scales.T}, matrix
 
 
-def _compressed(layout, weights, inputs=None, ignore=("lm_head",)):
-    scheme = {"targets": ["Linear", "re:.*lm_head"], "weights": weights, "input_activations": inputs}
-    ignore = [*ignore, "re:.*mlp.gate$"]
+def _compressed(layout, weights, inputs=None):
+    scheme = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    ignore = ["lm_head", "re:.*mlp.gate$"]
     return {"quant_method": "compressed-tensors", "format": layout, "ignore": ignore, "config_groups": {"all": scheme}}
 
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP}
+_ROUTERS = {"modules_to_not_convert": ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]}
 _FOUR_BITS = {"bits": 4, "group_size": GROUP}
 # Name -> the config's `quantization_config`, and what quantises a matrix.
 FORMATS = {
     "fp8-blocks": (
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [GROUP, GROUP]},
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [GROUP, GROUP], **_ROUTERS},
         partial(_in_blocks, rows=GROUP, columns=GROUP, dtype=torch.float8_e4m3fn, name="weight_scale_inv"),
     ),
     "fp8-channels": (
         _compressed("float-quantized", _FP8 | {"strategy": "channel"}, _FP8 | {"strategy": "token", "dynamic": True}),
         partial(_in_blocks, rows=1, columns=None, dtype=torch.float8_e4m3fn, name="weight_scale"),
     ),
+    "fp8-static": ({"quant_method": "fp8", "activation_scheme": "static", **_ROUTERS}, _fp8_static),
     "int8-static": (
         _compressed("int-quantized", _INT8 | {"strategy": "channel"}, _INT8 | {"strategy": "tensor", "dynamic": False}),
         _int8_static,
@@ -125,7 +134,7 @@ FORMATS = {
     "awq": ({"quant_method": "awq", **_FOUR_BITS, "zero_point": True, "version": "gemm"}, _awq),
     "mxfp4": ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}, None),
 }
-ROUNDS_INPUTS = ("fp8-blocks", "fp8-channels", "int8-static")
+ROUNDS_INPUTS = ("fp8-blocks", "fp8-channels", "fp8-static", "int8-static")
 
 
 def _mxfp4(name, weights):

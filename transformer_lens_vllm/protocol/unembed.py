@@ -37,14 +37,15 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         (matrix,) = ctx.saved_tensors
+        # Unlike `@`, `mm` takes a batched gradient in one product.
         if matrix.dtype != torch.float16:
-            return gradient.to(matrix.dtype) @ matrix.T, None
+            return gradient.to(matrix.dtype).mm(matrix.T), None
         if torch.is_grad_enabled():
             # The scale below suits this gradient, and not the one that a second derivative sends through it.
-            return gradient @ matrix.T.float(), None
+            return gradient.mm(matrix.T.float()), None
         # A mean loss gives most tokens a gradient below float16's range.
         scale = gradient.abs().amax(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
-        return ((gradient / scale).half() @ matrix.T) * scale, None
+        return (gradient / scale).half().mm(matrix.T) * scale, None
 
 
 def cap_and_scale(logits: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from .._utils.memory import bytes_free
 from ..protocol.model_info import W_E, W_U
 from ..protocol.ranks import WeightShard
 from ..vllm_compat.worker.modules import is_quantised, shapes_only, why_unreadable
 from ..vllm_compat.worker.weight_edits import Head, repack
 from .layout import NamedModule
+
+# Of a GPU's free memory, for the originals of edited weights. A copy to the host takes a second for each gigabyte.
+_SHARE_FOR_ORIGINALS = 0.25
 
 
 @dataclass
@@ -38,7 +42,7 @@ class Weights:
         self._entries: dict[str, _Entry] = {}
         self.n_writes = 0
         self._head: Head | None = None
-        # On the host, and only of those that were written to.
+        # Only of those that were written to.
         self._originals: dict[str, torch.Tensor] = {}
 
     def add(
@@ -90,7 +94,7 @@ class Weights:
             if name != W_U or not self._shares_vocabulary():
                 own = self._memory(name)
                 if name not in self._originals:
-                    self._originals[name] = own.to("cpu", copy=True)
+                    self._originals[name] = self._copy_to_keep(own)
                 own.copy_(shard)
             repack(self._entries[name].named.module)
 
@@ -115,6 +119,11 @@ class Weights:
         yield
         if device.type == "cuda":
             torch.cuda.synchronize(device)
+
+    def _copy_to_keep(self, weight: torch.Tensor) -> torch.Tensor:
+        kept = sum(each.nbytes for each in self._originals.values() if each.is_cuda)
+        has_room = weight.is_cuda and kept + weight.nbytes <= _SHARE_FOR_ORIGINALS * (bytes_free(weight.device) + kept)
+        return weight.to(weight.device if has_room else "cpu", copy=True)
 
     def _memory(self, name: str) -> torch.Tensor:
         tensor = self._entries[name].read()

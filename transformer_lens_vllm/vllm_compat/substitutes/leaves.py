@@ -13,7 +13,8 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from ..._utils.tensors import suits_kernels
+from ..._utils.tensors import is_batched, suits_kernels
+from ...worker.direct.batched import with_batched_backward
 from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.dispatch import native_ops
 from ..worker.modules import is_quantised, reader_of
@@ -73,7 +74,9 @@ class _QuantisedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ ctx.reader.matrix(), None, None
+        # Unlike `@`, `mm` takes a batched gradient in one product.
+        rows = gradient.reshape(-1, gradient.shape[-1]).mm(ctx.reader.matrix())
+        return rows.view(*gradient.shape[:-1], rows.shape[-1]), None, None
 
 
 def _native(module: Any, step: DirectStep, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +90,14 @@ def _rms_norm(module: Any, step: DirectStep, original: Any, x: Tensor, residual:
         return _native(module, step, original, x, residual)
     stream = x if residual is None else x + residual
     output = functional.rms_norm(stream, stream.shape[-1:], weight, module.variance_epsilon)
+    output = with_batched_backward(step, output, partial(_plain_rms_norm, weight, module.variance_epsilon), stream)
     return output if residual is None else (output, stream)
+
+
+def _plain_rms_norm(weight: Tensor | None, epsilon: float, x: Tensor) -> Tensor:
+    wide = x.float()
+    normalized = wide * (wide.square().mean(dim=-1, keepdim=True) + epsilon).rsqrt()
+    return normalized if weight is None else normalized * weight
 
 
 def _rotate(
@@ -166,4 +176,8 @@ class _SiluAndMul(torch.autograd.Function):
         sigmoid = gate.sigmoid()
         activation = gate * sigmoid
         slope = sigmoid + activation * (1 - sigmoid)
-        return torch.cat([gradient * (linear * slope), gradient * activation], dim=-1).to(x.dtype), None
+        factors = torch.stack([linear * slope, activation], dim=-2)
+        if is_batched(gradient):
+            # Or else the whole batch would be made in float32 first.
+            factors = factors.to(x.dtype)
+        return (gradient.unsqueeze(-2) * factors).reshape(x.shape).to(x.dtype), None

@@ -15,6 +15,7 @@ from ..attention import KeyLayout, QueryLayout
 from ..layout import Layout
 from ..rows import Grid, upload
 from ..taps.registry import tensor_arguments
+from .batched import with_batched_backward
 from .exact_attention import Heads, unfused_attention, without_common_part
 from .step import DirectStep, Substitutes
 
@@ -80,9 +81,19 @@ def _attend_grid(step: DirectStep, core: AttentionCore, grid: Grid, *heads: Tens
         # In half precision, the rounding of the model itself hides what is left of the fused kernel's.
         if q.dtype == torch.float32:
             attend = partial(unfused_attention, scale=core.scale, window=core.window)
+        else:
+            attend = partial(_fused_for_gradients, step, scale=core.scale, window=core.window)
     if core.chunk_size and core.chunk_size < grid.width:
         return torch.cat([*map(attend, *(x.split(core.chunk_size, dim=2) for x in (q, k, v)))], dim=2).transpose(1, 2)
     return attend(q, k, v).transpose(1, 2)
+
+
+def _fused_for_gradients(step: DirectStep, q: Heads, k: Heads, v: Heads, scale: float, window: int | None) -> Heads:
+    def formula(*heads: Heads) -> Heads:
+        q, k, v = (x.float() for x in heads)
+        return unfused_attention(q, k, v, scale, window)
+
+    return with_batched_backward(step, _fused(q, k, v, scale, window), formula, q, k, v)
 
 
 def _fused(q: Heads, k: Heads, v: Heads, scale: float, window: int | None) -> Heads:
