@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..profile import report_profiles
 from ..shapes import Shape
 from ..turns import Result, reported, wait_for_turn
 from .memory import watch_memory
-from .rows import OURS, ROWS, SHAPES, Call, Check, Row
+from .rows import OURS, ROWS, SHAPES, Call, Check, Row, forward
 
 MOST_REPEATS = 15
 
@@ -48,11 +49,12 @@ class Session:
         """Two warm-ups, then repeats until `row_seconds` are spent. A failed check leaves the figures in `result`."""
         gc.collect()
         with watch_memory(result, others_bytes, row.within_80_gb) if self.on_gpu else nullcontext():
-            result["first_seconds"], times = self.run(row, warm_up=True)[0], []
+            warming = replace(row, work=partial(forward, "logits")) if row.once else row
+            result["first_seconds"], times = self.run(warming, warm_up=True)[0], []
             # The second call of a kind may record a CUDA graph.
             gc.collect()
-            result["second_seconds"] = self.run(row, warm_up=True)[0]
-            while not times or (sum(times) < row_seconds and len(times) < MOST_REPEATS):
+            result["second_seconds"] = self.run(warming, warm_up=True)[0]
+            while not times or (sum(times) < row_seconds and len(times) < MOST_REPEATS and not row.once):
                 # No call's results may count towards the next one's memory.
                 check = None
                 gc.collect()

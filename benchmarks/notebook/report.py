@@ -39,7 +39,7 @@ def summarise(results: Results, shape: str, rows: list[str]) -> Result:
         ours, theirs = (results.get(name, {}).get(row) for name in (OURS, THEIRS))
         if succeeded(ours) and succeeded(theirs):
             ratios[row] = theirs["seconds"] / ours["seconds"]
-        if ROWS[row].has_gradients or not ROWS[row].is_for(THEIRS, shape):
+        if ROWS[row].has_gradients or ROWS[row].once or not ROWS[row].is_for(THEIRS, shape):
             continue
         if row in ratios:
             forward[row] = ratios[row]

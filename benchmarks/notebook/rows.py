@@ -8,17 +8,23 @@ from typing import Any
 import pandas
 import torch
 
+from transformer_lens_vllm import edits
+
 from ..shapes import SHAPES as SIZED_SHAPES
 from ..shapes import GPT2Shape, Shape
 from ..work import METRIC_TOKENS
 
 OURS, THEIRS = "ours", "transformer_lens_hf"
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SHAPES = {
     "gpt2": GPT2Shape(12, 768, 3072, 12, d_vocab=50257, dtype="float32"),
     "8b": replace(SIZED_SHAPES["8b"], kv_cache_bytes=None),
+    "8b-fp8": replace(SIZED_SHAPES["8b"], kv_cache_bytes=None, family={"quantization_config": _FP8}),
+    "qwen3-moe": replace(SIZED_SHAPES["qwen3-moe"], kv_cache_bytes=None),
     "tiny": GPT2Shape(2, 128, 256, 4, d_vocab=512, dtype="float32"),
 }
 NEW_TOKENS, WARM_UP_TOKENS = 32, 3
+N_BATCHED = 64
 Check = Callable[[], None]
 
 
@@ -181,6 +187,50 @@ def gradients(call: Call) -> Check:
     return check
 
 
+def learn_vector(call: Call) -> Check:
+    vector = torch.zeros(call.shape.d_model, device=call.tokens.device, requires_grad=True)
+    optimizer = torch.optim.SGD([vector], lr=1.0)
+    hooks = [(call.middle("hook_resid_pre"), edits.Add(vector))]
+    call.model.run_with_hooks(call.tokens, fwd_hooks=hooks, return_type="loss").backward()
+    optimizer.step()
+    return partial(call.expect, vector[None], 1, call.shape.d_model)
+
+
+def batched_backward(call: Call) -> Check:
+    vector = torch.zeros(call.shape.d_model, device=call.tokens.device, requires_grad=True)
+    hooks = [("blocks.0.hook_resid_pre", edits.Add(vector))]
+    logits = call.model.run_with_hooks(call.tokens, fwd_hooks=hooks)[0, -1, :N_BATCHED]
+    picks = torch.eye(N_BATCHED).to(logits)
+    (rows,) = torch.autograd.grad(logits, vector, picks, is_grads_batched=True)
+
+    def check() -> None:
+        call.expect(rows, N_BATCHED, call.shape.d_model)
+        last = call.model.run_with_hooks(call.tokens, fwd_hooks=hooks)[0, -1, N_BATCHED - 1]
+        (alone,) = torch.autograd.grad(last, vector)
+        assert (rows[-1] - alone).norm() < 0.2 * alone.norm(), "the last row is not its logit's gradient"
+
+    return check
+
+
+def first_edit(call: Call) -> Check:
+    direction = torch.randn(call.shape.d_model, device=call.tokens.device)
+    direction = (direction / direction.norm()).to(call.model.cfg.dtype)
+    for block in call.model.blocks:
+        for weight in (block.attn.W_O, block.mlp.W_out):
+            weight.data -= (weight @ direction)[..., None] * direction
+    name = call.middle("hook_mlp_out")
+    logits, cache = call.model.run_with_cache(call.tokens, names_filter=name)
+
+    def check() -> None:
+        call.expect_output(logits, "logits")
+        written = cache[name].float()
+        # A direction that is left alone has a whole root mean square.
+        left = (written @ direction.float()).square().mean().sqrt()
+        assert left < 0.2 * written.square().mean().sqrt(), "the MLP still writes the direction"
+
+    return check
+
+
 @dataclass(frozen=True)
 class Row:
     """One line of the table."""
@@ -192,13 +242,18 @@ class Row:
     # The shapes on which TransformerLens is not measured.
     ours_alone: tuple[str, ...] = ()
     within_80_gb: bool = False
+    # Whether only its first call counts.
+    once: bool = False
 
     @property
     def has_gradients(self) -> bool:
-        return self.work is gradients
+        return self.work in (gradients, learn_vector, batched_backward)
 
     def is_for(self, contender: str, shape_name: str) -> bool:
-        return contender == OURS or shape_name not in self.ours_alone
+        # These shapes are here for their gradients.
+        if shape_name in ("8b-fp8", "qwen3-moe") and not self.has_gradients:
+            return False
+        return contender == OURS or shape_name not in (*self.ours_alone, "8b-fp8")
 
 
 ROWS = {
@@ -230,4 +285,8 @@ ROWS = {
     "grad-small": Row("Every `hook_z` with its gradient, 32 x 16", 32, 16, gradients),
     "grad": Row("The same, 8 x 512", 8, 512, gradients),
     "grad-large": Row("The same, 64 x 512, within 80 GB", 64, 512, gradients, tuple(SHAPES), within_80_gb=True),
+    "vector": Row("A step of learning a vector at the middle layer, 8 x 64", 8, 64, learn_vector),
+    "batched": Row(f"{N_BATCHED} batched backward passes, 1 x 32", 1, 32, batched_backward),
+    # Last, since it leaves the weights edited.
+    "first-edit": Row("The first edit of every `W_O` and `W_out`, and one call", 8, 15, first_edit, once=True),
 }
