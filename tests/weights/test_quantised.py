@@ -138,7 +138,7 @@ def test_a_checkpoint_that_changed_after_the_boot_is_never_served(keeps_time, ca
         save_file(tensors, file)
         if keeps_time:
             os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-        with pytest.raises(RuntimeError, match=cause):
+        with pytest.raises(NotImplementedError, match=cause):
             _ = bridge.blocks[0].mlp.W_out
         with pytest.raises(NotImplementedError, match=cause):
             bridge.run_with_cache(TOKENS, return_type="loss", incl_bwd=True)

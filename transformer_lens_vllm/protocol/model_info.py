@@ -92,7 +92,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     absent: dict[str, str]
     norm_eps: dict[str, float]
     ranks_of_weight: dict[str, list[int]]
-    # In the model's order, without the biases that it lacks and without quantised weights.
+    # In the model's order, without the biases that it lacks and without quantised weights that cannot be read.
     weights: dict[str, WeightInfo]
     tied_embeddings: bool
     branch_scale: float
@@ -126,5 +126,5 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
             return f"the logit lens applies the final norm, and {site} has been through it. Read the residual stream"
         unembedding = self.weights.get(W_U)
         if "ln_final" not in self.norm_eps or not unembedding or unembedding.shape != (readout.d_in, readout.d_out):
-            return "the logit lens needs a final norm that an unquantised unembedding follows directly"
+            return "the logit lens needs a final norm that a readable unembedding follows directly"
         return None

@@ -41,7 +41,7 @@ class QuantisedLayer:
 
     def look(self) -> None:
         """At boot: find which tensors may serve, by their shapes and dtypes alone."""
-        if self._is_known({name: x.to("meta") for name, x in self._own().items()}):
+        if self._is_known(self._own()):
             self._candidates.append(self._own)
         if self._saved and self._is_known(self._saved.shapes()):
             self._candidates.append(self._reloaded)
@@ -54,12 +54,20 @@ class QuantisedLayer:
         if self._source or self.why_unreadable:
             return
         for candidate in self._candidates:
-            error = error_of(candidate())
+            try:
+                error = error_of(candidate())
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as failure:
+                # The model must still boot and run.
+                reason = f"reading the weights of {self._name} failed ({str(failure).rstrip('.')})"
+                continue
             if error <= tolerance:
                 self._source = candidate
                 return
+            reason = f"the dequantised weights of {self._name} miss its kernel's output by {error:.0%}"
         self._kept = None
-        self.why_unreadable = f"the dequantised weights of {self._name} miss its kernel's output by {error:.0%}"
+        self.why_unreadable = reason
 
     def tensors(self) -> Tensors:
         if self._source is None:
@@ -69,10 +77,11 @@ class QuantisedLayer:
     def _check_shapes(self, tensors: Tensors) -> None:
         raise NotImplementedError
 
-    def _is_known(self, shapes: Tensors) -> bool:
+    def _is_known(self, tensors: Tensors) -> bool:
         try:
-            self._check_shapes(shapes)
-        except (UnknownFormatError, RuntimeError):
+            self._check_shapes({name: x.to("meta") for name, x in tensors.items()})
+        except Exception:
+            # An unknown format may fail in any way.
             return False
         return True
 
