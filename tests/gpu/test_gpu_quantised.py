@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..support.quantised import assert_matches_twin, boot, save_quantised
+from ..support.quantised import assert_matches_twin, assert_same_branches, boot, load_twin, save_quantised
 
 pytestmark = pytest.mark.gpu
 
@@ -25,6 +25,12 @@ def test_a_quantised_model_matches(case, tmp_path):
     folder, twin = save_quantised(model, form, tmp_path)
     with boot(folder, **options) as bridge:
         assert_matches_twin(bridge, twin, form)
+
+
+def test_deepseeks_layers_in_fp8_match(tmp_path):
+    folder, twin = save_quantised("latent", "fp8-blocks", tmp_path)
+    with boot(folder) as bridge:
+        assert_same_branches(bridge, load_twin(twin), "fp8-blocks")
 
 
 @pytest.mark.slow

@@ -34,6 +34,17 @@ MODELS = {
     "experts": lambda: hf.Qwen3MoeConfig(
         **_SHARED, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=256, norm_topk_prob=True
     ),
+    # DeepSeek-V3's latent attention, whose 576 outputs end in half a block, and its shared expert.
+    "latent": lambda: hf.DeepseekV3Config(
+        **_SHARED,
+        q_lora_rank=128,
+        first_k_dense_replace=1,
+        n_routed_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=256,
+        n_group=2,
+        topk_group=1,
+    ),
     "gpt_oss": lambda: hf.GptOssConfig(**_SHARED | {"max_position_embeddings": 2**17}, num_local_experts=8),
 }
 
@@ -43,14 +54,15 @@ MODELS = {
 
 def _in_blocks(weight, rows, columns, dtype, name):
     rows, columns = rows or weight.shape[0], columns or weight.shape[1]
-    blocks = weight.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % rows))
+    blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     largest = 448 if dtype.is_floating_point else 127
     # Unlike scales, so that taking a neighbour's shows.
     scales = blocks.abs().amax(dim=(1, 3), keepdim=True) / largest * (1 + torch.rand_like(blocks[:, :1, :, :1]))
     scales = scales.bfloat16().float()
     codes = (blocks / scales if dtype.is_floating_point else (blocks / scales).round()).to(dtype)
-    tensors = {"weight": codes.reshape(weight.shape), name: scales[:, 0, :, 0]}
-    return tensors, (codes.float() * scales).reshape(weight.shape)
+    tensors = {"weight": codes.reshape(padded.shape)[: len(weight)], name: scales[:, 0, :, 0]}
+    return tensors, (codes.float() * scales).reshape(padded.shape)[: len(weight)]
 
 
 def _fp8_static(weight):
@@ -152,7 +164,7 @@ def save_quantised(model, form, folder):
     settings, quantise = FORMATS[form]
     weights = {name: x.bfloat16() for name, x in load_file(twin / "model.safetensors").items()}
     stored = {}
-    matrices = r"(_proj|lm_head)\.weight$" if settings.get("lm_head") else r"_proj\.weight$"
+    matrices = r"(_proj|lm_head)\.weight$" if settings.get("lm_head") else r"_proj(_with_mqa)?\.weight$"
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         for name in weights:

@@ -14,7 +14,15 @@ from transformer_lens_vllm.worker.dequantise import UnknownFormatError, dequanti
 from ..support import HAS_GPU, assert_close, boot_oracle, random_tokens, random_vector, restored
 from ..support.adapters import make_adapter
 from ..support.families import assert_own_gradients
-from ..support.quantised import FORMATS, GROUP, assert_matches_twin, boot, save_quantised
+from ..support.quantised import (
+    FORMATS,
+    GROUP,
+    assert_matches_twin,
+    assert_same_branches,
+    boot,
+    load_twin,
+    save_quantised,
+)
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="these are the CPU's kernels")
 
@@ -41,9 +49,10 @@ def test_a_dense_model_matches(form, tmp_path):
         assert_matches_twin(bridge, twin, form)
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="the kernels need AVX-512 with bfloat16")
-@pytest.mark.parametrize("form", ["fp8-blocks", "int4", "gptq", "awq", "mxfp4"])
-def test_a_mixture_of_experts_matches(form, tmp_path, monkeypatch):
+@pytest.fixture
+def expert_kernels(monkeypatch):
+    if not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("the kernels need AVX-512 with bfloat16")
     from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
@@ -53,6 +62,18 @@ def test_a_mixture_of_experts_matches(form, tmp_path, monkeypatch):
         monkeypatch.setattr(kernel, "_supports_current_device", staticmethod(lambda: True))
     # So that the experts are dequantised a few at a time, as those of a large model are.
     monkeypatch.setattr("transformer_lens_vllm.vllm_compat.worker.expert_weights._MOST_ELEMENTS", 3 * 3 * 256 * 512)
+
+
+@pytest.mark.usefixtures("expert_kernels")
+def test_deepseeks_layers_in_fp8_match(tmp_path):
+    folder, twin = save_quantised("latent", "fp8-blocks", tmp_path)
+    with boot(folder) as bridge:
+        assert_same_branches(bridge, load_twin(twin), "fp8-blocks")
+
+
+@pytest.mark.usefixtures("expert_kernels")
+@pytest.mark.parametrize("form", ["fp8-blocks", "int4", "gptq", "awq", "mxfp4"])
+def test_a_mixture_of_experts_matches(form, tmp_path):
     folder, twin = save_quantised("gpt_oss" if form == "mxfp4" else "experts", form, tmp_path)
     with boot(folder) as bridge:
         assert_matches_twin(bridge, twin, form)
