@@ -408,6 +408,10 @@ def test_two_ranks_serve_and_the_server_ends_when_one_dies(tiny, llama_oracle):
         hooks = [*PRESET, ("blocks.2.attn.hook_z", lambda z, hook: z.flip(2))]
         assert_close(bridge(tokens, fwd_hooks=hooks), llama_oracle.run_with_hooks(tokens, hooks))
         assert_close(bridge.W_in, llama_oracle.W_in)
+        other, inner = VLLMBridge.connect(server.url), []
+        nested = [("blocks.2.attn.hook_q", lambda q, hook: inner.append(other(tokens, fwd_hooks=hooks)))]
+        for logits in (bridge(tokens, fwd_hooks=hooks + nested), *inner):
+            assert_close(logits, llama_oracle.run_with_hooks(tokens, hooks))
         request = {"prompt": PROMPT, "max_tokens": 3, "return_token_ids": True, "lens": {"capture": [POST]}}
         assert httpx.post(f"{server.url}/v1/completions", json=request, headers={"Origin": "null"}).status_code == 403
         (choice,) = httpx.post(f"{server.url}/v1/completions", json=request, timeout=60).json()["choices"]

@@ -91,6 +91,10 @@ class LocalHandle:
         return self._job.error
 
     @property
+    def pausing(self) -> frozenset[int]:
+        return self._job.plan.pausing
+
+    @property
     def n_finished(self) -> int:
         return self._job.n_finished
 

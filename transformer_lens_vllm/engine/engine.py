@@ -249,7 +249,7 @@ class Engine:
         after_core = cleanup.enter_context(ExitStack())
         cleanup.callback(_shut_down, core, isolation)
         core.start(self._begin)
-        loop = Loop(core, isolation.entered if self._in_process else nullcontext)
+        loop = Loop(core, isolation.entered if self._in_process else nullcontext, partial(self._inbox.put, None))
         loop.ranks = connect(core, loop, isolation)
         for rank in loop.ranks:
             cleanup.callback(rank.disconnect)
@@ -272,7 +272,7 @@ class Engine:
     def _serve(self, loop: Loop) -> None:
         try:
             while not (self._stopped.done() and loop.is_idle()):
-                self._take_jobs(loop, wait=loop.is_idle())
+                self._take_jobs(loop, wait=not loop.has_work())
                 loop.turn()
         except BaseException as error:
             failures = sorted(rank.failure for rank in loop.ranks if rank.failure)

@@ -18,13 +18,14 @@ from .._utils.pages import Pages, SharedTensor, tensor_on
 from .._utils.tensors import dtype_named, raw_bytes
 from ..protocol.backend import Callback, Spans
 from ..protocol.model_info import ModelInfo
+from ..protocol.ranks import PAUSED_ANSWER
 from ..protocol.sites import SAMPLER
 from ..protocol.spec import JobSpec, RankPlan
 from ..vllm_compat.names import LoRARequest
 from .page_pool import PagePool, close_all, pinned_pages, shared_pages
 from .ranks import Link
 from .readouts import ReadoutUpload
-from .scheduling.lanes import DirectRun
+from .scheduling.lanes import DirectRun, pausing_callbacks
 from .scheduling.request import Request, requests_of
 
 # A larger tensor has pages of its own, so that keeping it keeps nothing else.
@@ -72,6 +73,8 @@ class Job:
         self.requests: list[Request] = []
         if is_direct:
             self.plan.lora_ids = _lora_ids(loras, len(spec.prompts))
+            if spec.group is not None:
+                self.plan.pausing = pausing_callbacks(spec, info)
         else:
             self.requests = requests_of(spec, loras)
         self.outputs: list[CaptureBuffers] = []
@@ -93,6 +96,8 @@ class Job:
         # Whether no rank can write to the buffers, so that the loop fills them.
         self.paged = False
         self.runs_hooks_in_caller = False
+        # Runs on the caller's thread, once a pass that pauses has its answer.
+        self.on_answer: Callable[[], None] = lambda: None
 
         # Only the loop writes these.
         self.n_entered = 0
@@ -147,14 +152,20 @@ class Job:
         return answer
 
     def _answer(self, hook: int, spans: Spans, rows: torch.Tensor) -> torch.Tensor | None:
+        if hook == PAUSED_ANSWER:
+            return self._replies.get()
+        pauses = hook in self.plan.pausing
         runs_anywhere = hook >= 0 and getattr(self.callbacks[hook], "runs_anywhere", False)
-        if runs_anywhere or not self.runs_hooks_in_caller:
+        if not pauses and (runs_anywhere or not self.runs_hooks_in_caller):
             with torch.inference_mode(False):
                 return self._run(hook, spans, rows)
         run: Callable[..., torch.Tensor | None] = self._run
         if rows.is_cuda:
             run = partial(self._run_on_stream, torch.cuda.current_stream(rows.device))
         self._mailbox.put(lambda: self._replies.put(run(hook, spans, rows)))
+        if pauses:
+            self._mailbox.put(self.on_answer)
+            return None
         return self._replies.get()
 
     def _run_on_stream(self, stream: torch.cuda.Stream, hook: int, spans: Spans, rows: torch.Tensor) -> Any:

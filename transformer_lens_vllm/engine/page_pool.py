@@ -42,12 +42,13 @@ class PagePool:
             while self._idle and owed > 0:
                 surplus.append(self._take(next(iter(self._idle))))
                 owed -= surplus[-1].size
+        # Outside the lock, since a large capture's pages take seconds.
+        try:
             self._discard(surplus)
-            try:
-                fresh = iter(self._make(missing))
-            except BaseException:
-                self._returned += filter(None, found)
-                raise
+            fresh = iter(self._make(missing))
+        except BaseException:
+            self._returned += filter(None, found)
+            raise
         return [self._lend(pages or next(fresh)) for pages in found]
 
     def close(self) -> None:

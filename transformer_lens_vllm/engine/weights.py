@@ -18,6 +18,8 @@ from ..transport.rank_messages import ReadShard, ResetWeights, WriteShard
 from .engine import Engine
 from .scheduling.loop import RankTask
 
+_EDITED_MEANWHILE = "The weights were edited after this call was made and before it began. Call again."
+
 
 class EngineWeights:
     """An engine's weights. A job, its logits included, sees them as they were when it was submitted."""
@@ -32,8 +34,9 @@ class EngineWeights:
         self._epoch = 0
         self._n_changes = 0
         self._last_change: Future[None] | None = None
-        # Puts jobs and writes in one order.
-        self._lock = threading.Lock()
+        # Puts jobs and writes in one order. A write waits for jobs that are being submitted, but no job for another.
+        self._lock = threading.Condition()
+        self._being_submitted: set[object] = set()
 
     def weight(self, name: str) -> Tensor | None:
         if name not in (W_U, B_U):
@@ -57,10 +60,18 @@ class EngineWeights:
     @contextmanager
     def submitting(self, spec: JobSpec) -> Iterator[Unembedding]:
         """Around the submission of a job, whose unembedding it gives."""
-        with self._lock:
-            if spec.weights_epoch != self._epoch:
-                raise RuntimeError("The weights were edited after this call was made and before it began. Call again.")
-            yield self._unembeddings.get(spec.centre_logits)
+        own = object()
+        try:
+            with self._lock:
+                if spec.weights_epoch != self._epoch:
+                    raise RuntimeError(_EDITED_MEANWHILE)
+                self._being_submitted.add(own)
+                unembedding = self._unembeddings.get(spec.centre_logits)
+            yield unembedding
+        finally:
+            with self._lock:
+                self._being_submitted.discard(own)
+                self._lock.notify_all()
 
     def set(self, update: WeightUpdate) -> None:
         update.validate(self.info)
@@ -97,6 +108,7 @@ class EngineWeights:
 
         self._engine.require_ready()
         with self._lock:
+            self._lock.wait_for(lambda: not self._being_submitted)
             self._epoch = epoch
             self._n_changes += 1
             spare_earlier_logits = self._unembeddings.renew() if moves_logits else lambda: None

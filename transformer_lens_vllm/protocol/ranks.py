@@ -11,6 +11,8 @@ KEY = "transformer_lens_vllm"
 # The callbacks through which, in the direct lane, a pipeline stage hands the stream to the client and takes it back.
 STAGE_OUTPUT = -1
 STAGE_INPUT = -2
+# The one through which a pass that has paused fetches its answer.
+PAUSED_ANSWER = -3
 
 
 class BootSettings(Struct):

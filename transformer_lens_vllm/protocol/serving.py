@@ -14,6 +14,10 @@ class EngineHandle(JobHandle, Protocol):
     def error(self) -> BaseException | None:
         """What `result` would raise."""
 
+    @property
+    def pausing(self) -> frozenset[int]:
+        """The callbacks for which its pass is set aside. Any other holds the engine while it runs."""
+
     def on_events(self, notify: Callable[[], None]) -> None:
         """In place of `events`. `notify` runs now, after each new event and at the job's end, and must not block."""
 

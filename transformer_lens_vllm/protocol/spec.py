@@ -196,6 +196,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None
     # Jobs of one group start in order, and groups take turns. A job with a group leaves room for other groups.
     group: int | None = None
+    # Whose group it is, where there are several owners. They take turns, and leave room for each other, too.
+    owner: str | None = None
+    # Whether a forward pass with Python hooks takes the direct lane if it can, where a group's job pauses for them.
+    prefers_pauses: bool = False
     # The rest is for forward passes alone. Blocks below this one are skipped, so a write must set its input.
     first_layer: int = 0
     # What the position embeddings are given, in place of each prompt's 0, 1, 2.
@@ -284,6 +288,8 @@ class RankPlan(Struct, kw_only=True):
     # In the direct lane: its passes, and vLLM's id of each prompt's adapter, or 0.
     pieces: list[Piece] = []
     lora_ids: list[int] = []
+    # The callbacks for whose answers a pass is set aside, so that other steps can run.
+    pausing: frozenset[int] = frozenset()
     # Whether a rank may record a CUDA graph for it, during which nobody in its process may wait for the whole device.
     may_record: bool = False
     # For the boot check: whether to take no CUDA graph, and whether to look for kernels that have no backward.

@@ -1,5 +1,6 @@
 """What a job needs on its way to the server: its readouts' weights sent ahead, and its callbacks answered."""
 
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ class Session:
     def __init__(self, client: Client, device: str) -> None:
         self._client = client
         self._device = device
+        self._name = secrets.token_hex(8)
         self._uploading = threading.Lock()
         self._thread = threading.local()
 
@@ -39,7 +41,7 @@ class Session:
             return on_news(reply)
 
         captures = [self._uploaded(capture) for capture in spec.captures]
-        request = RunJob(replace(spec, captures=captures), len(callbacks))
+        request = RunJob(replace(spec, captures=captures), len(callbacks), self._name)
         return self._client.ask(request, listen, on_open)
 
     def _answer(self, callback: Callback, question: Question) -> Any:

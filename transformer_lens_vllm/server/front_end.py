@@ -60,8 +60,13 @@ class _Server(uvicorn.Server):
 def run_front_end(plan: FrontEndPlan, metrics_folder: str, door: Connection, stream: socket.socket) -> None:
     """In a process that was just forked. It returns once the engine's process hangs up or dies."""
     parent = os.getppid()
+
+    def pass_on(*_: object) -> None:
+        if os.getppid() == parent:
+            os.kill(parent, signal.SIGTERM)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: os.getppid() == parent and os.kill(parent, signal.SIGTERM))
+    signal.signal(signal.SIGTERM, pass_on)
     # OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
     # Or all front ends would draw the same samples.
@@ -87,10 +92,16 @@ async def _serve(plan: FrontEndPlan, door: Door, stream: socket.socket) -> None:
         try:
             context = plan.make_bridge(backend)._context
             app = await make_app(context, vllm_config, plan.settings, plan.catalogue, door, link)
-            # Activations do not compress, and a client that is inside a hook may answer no ping.
-            options = plan.options | {"ws_per_message_deflate": False, "ws_ping_interval": None}
-            limits = {"ws_max_size": plan.settings.limits.max_body_bytes, "backlog": _BACKLOG}
-            config = uvicorn.Config(app, timeout_graceful_shutdown=_SECONDS_TO_FLUSH, **limits, **options)
+            config = uvicorn.Config(
+                app,
+                backlog=_BACKLOG,
+                timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
+                ws_max_size=plan.settings.limits.max_body_bytes,
+                # Activations do not compress, and a client that is inside a hook may answer no ping.
+                ws_per_message_deflate=False,
+                ws_ping_interval=None,
+                **plan.options,
+            )
             config.load()
         except (ValueError, TypeError, OSError) as error:
             channel.send(str(error))

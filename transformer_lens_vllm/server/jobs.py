@@ -31,6 +31,9 @@ class Jobs:
         self._lock = threading.Lock()
         self._open: Counter[str] = Counter()
         self._groups = itertools.count()
+        self._has_owners = len(set(settings.api_keys)) > 1
+        # By bridge, the requests that need the engine now. All of OpenAI's clients count as None.
+        self._working: Counter[object] = Counter()
 
     def open(self, user: str) -> "JobGroup":
         """Start a request of several jobs. It counts as waiting until it is closed."""
@@ -41,7 +44,7 @@ class Jobs:
             what = "This key would have {} requests under way"
             require_within(self.limits, "max_waiting", n_open, what, HTTPStatus.TOO_MANY_REQUESTS, "Try again later")
             self._open[user] = n_open
-            return JobGroup(self, user, next(self._groups))
+            return JobGroup(self, user, next(self._groups), user if self._has_owners else None)
 
     def release(self, user: str) -> None:
         with self._lock:
@@ -50,6 +53,17 @@ class Jobs:
     def n_open(self) -> int:
         with self._lock:
             return self._open.total()
+
+    def count_work(self, bridge: object, change: int) -> None:
+        with self._lock:
+            self._working[bridge] += change
+            if not self._working[bridge]:
+                del self._working[bridge]
+
+    def others_work(self, bridge: object) -> bool:
+        """Whether anyone else would wait if this bridge held the engine."""
+        with self._lock:
+            return len(self._working) > (bridge in self._working)
 
     def lora_folder(self, name: str) -> str:
         if name not in self._loras:
@@ -63,8 +77,9 @@ class Jobs:
 class JobGroup:
     """The jobs of one request, which share its turn in the engine."""
 
-    def __init__(self, jobs: Jobs, user: str, number: int) -> None:
+    def __init__(self, jobs: Jobs, user: str, number: int, owner: str | None) -> None:
         self.user = user
+        self._owner = owner
         self._jobs = jobs
         self._number = number
         self._handles: list[EngineHandle] = []
@@ -79,6 +94,7 @@ class JobGroup:
             loras={prompt: self._jobs.lora_folder(name) for prompt, name in spec.loras.items()},
             cache_salt=hashlib.sha256(repr((self.user, spec.cache_salt)).encode()).hexdigest(),
             group=self._number,
+            owner=self._owner,
         )
         try:
             with refusing_bad_input():

@@ -18,7 +18,8 @@ class ServerLimits:
     max_capture_bytes: int = _limit(2**35, "the most bytes of activations and logits that a request captures")
     max_upload_bytes: int = _limit(2**32, "the most bytes of readouts' weights that are kept for each key")
     max_waiting: int = _limit(1024, "the most requests of each key that run or wait at once")
-    hook_timeout: float = _limit(30.0, "the most seconds that the engine waits for a client's Python hook")
+    hook_timeout: float = _limit(30.0, "the most seconds that one call of a client's Python hook takes")
+    hook_budget: float = _limit(1.0, "the most seconds for which a bridge's Python hooks keep other users waiting")
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -116,6 +116,8 @@ class RunJob(Request[JobResult]):
 
     spec: JobSpec
     n_callbacks: Annotated[int, Meta(ge=0, le=2**20)]
+    # The same for all of one bridge's jobs.
+    bridge: Annotated[str, Meta(max_length=64)] = ""
 
 
 class ReadWeight(Request[Tensor | None]):

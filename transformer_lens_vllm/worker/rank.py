@@ -140,6 +140,7 @@ class Rank:
 
     def close(self, job: int) -> str | None:
         """What went wrong with the job, if anything did."""
+        self.direct.close(job)
         error = self.flush([job]).get(job)
         self._jobs.pop(job).release()
         return error

@@ -4,19 +4,25 @@ A Python hook sees its whole batch at once, so that batch must move in lockstep.
 if nothing forces it apart, so it enters only when the step's budget, the request slots and the KV cache have room for
 it and for everything else at its largest. While it runs, others enter on the same terms.
 
-vLLM serves requests in order of arrival. So a server's groups of jobs wait here, and none takes the whole engine.
+vLLM serves requests in order of arrival. So a server's jobs wait here, and no group or owner takes the whole engine.
 """
 
-from collections import Counter
+from collections import Counter, deque
+from typing import Generic, TypeVar
 
+from ...protocol.ops import UNBOUNDED
+from ...protocol.spec import JobSpec
 from ...vllm_compat.engine.core import Core, Load
 from ..job import Job
 from .request import Request
 
 # Each new request costs the host some time. In instalments, the device works on one while the host makes the next.
 _REQUESTS_AT_ONCE = 256
-# The most that one group takes of the slots which the others leave, and of the KV cache.
-_GROUP_SHARE = 3 / 4
+# The most that one group or owner takes of the slots which the others leave, and of the KV cache.
+_SHARE = 3 / 4
+# An owner's share counts at most this many new tokens of a request, since a chat names no limit and rarely nears it.
+_LIKELY_TOKENS = 1024
+_T = TypeVar("_T")
 
 
 class Admission:
@@ -33,6 +39,8 @@ class Admission:
         self._loras: Counter[str] = Counter()
         self._requests_of: Counter[int] = Counter()
         self._kv_blocks_of: Counter[int] = Counter()
+        self._requests_of_owner: Counter[str | None] = Counter()
+        self._likely_blocks_of_owner: Counter[str | None] = Counter()
 
     def why_not_alone(self, requests: list[Request]) -> str | None:
         """Why these cannot move in lockstep even in an idle engine."""
@@ -60,6 +68,14 @@ class Admission:
     def is_running(self, group: int | None) -> bool:
         return group in self._requests_of
 
+    def held_by(self, owner: str | None) -> int:
+        """Its requests in the scheduler."""
+        return self._requests_of_owner[owner]
+
+    def owner_has_room(self, job: Job) -> bool:
+        """Whether the next request of this job is within its owner's share."""
+        return bool(self._within_owners_share(job.spec.owner, job.requests[job.n_entered : job.n_entered + 1]))
+
     def how_many(self, job: Job, lockstep_is_running: bool) -> int:
         """How many more of a job's requests may enter now."""
         if job.lockstep:
@@ -68,7 +84,7 @@ class Admission:
             return len(job.requests) if fits else 0
         waiting = job.requests[job.n_entered : job.n_entered + _REQUESTS_AT_ONCE]
         if job.spec.group is not None:
-            waiting = self._within_share(job.spec.group, waiting)
+            waiting = self._within_owners_share(job.spec.owner, self._within_share(job.spec, waiting))
         if not waiting:
             return 0
         backlog = self._core.backlog()
@@ -83,23 +99,45 @@ class Admission:
             count += 1
         return count
 
-    def enter(self, request: Request, group: int | None) -> None:
-        self._count(request, group, 1)
+    def enter(self, request: Request, spec: JobSpec) -> None:
+        self._count(request, spec, 1)
 
-    def leave(self, request: Request, group: int | None) -> None:
-        self._count(request, group, -1)
+    def leave(self, request: Request, spec: JobSpec) -> None:
+        self._count(request, spec, -1)
 
-    def _within_share(self, group: int, waiting: list[Request]) -> list[Request]:
-        held = self._requests_of[group]
-        blocks = self._kv_blocks_of[group]
-        most = _GROUP_SHARE * (self._capacity.requests - self._requests + held)
+    def _within_share(self, spec: JobSpec, waiting: list[Request]) -> list[Request]:
+        assert spec.group is not None
+        held = self._requests_of[spec.group]
+        blocks = self._kv_blocks_of[spec.group]
+        most = _SHARE * (self._free_slots(spec.owner) + held)
         for count, request in enumerate(waiting):
             blocks += self._blocks(request)
-            if held + count >= most or (held + count and blocks > _GROUP_SHARE * self._capacity.kv_blocks):
+            if held + count >= most or (held + count and blocks > _SHARE * self._capacity.kv_blocks):
                 return waiting[:count]
         return waiting
 
-    def _count(self, request: Request, group: int | None, sign: int) -> None:
+    def _within_owners_share(self, owner: str | None, waiting: list[Request]) -> list[Request]:
+        if owner is None:
+            return waiting
+        held = self._requests_of_owner[owner]
+        blocks = self._likely_blocks_of_owner[owner]
+        most_blocks = _SHARE * (self._capacity.kv_blocks - self._likely_blocks_of_owner.total() + blocks)
+        free = self._free_slots(owner)
+        for count, request in enumerate(waiting):
+            blocks += self._blocks(request, _LIKELY_TOKENS)
+            if count >= free or (held + count and blocks > most_blocks):
+                return waiting[:count]
+        return waiting
+
+    def _free_slots(self, owner: str | None) -> float:
+        free = self._capacity.requests - self._requests
+        if owner is None:
+            return free
+        held = self._requests_of_owner[owner]
+        return _SHARE * (free + held) - held
+
+    def _count(self, request: Request, spec: JobSpec, sign: int) -> None:
+        group = spec.group
         blocks = sign * self._blocks(request)
         self._requests += sign
         self._kv_blocks += blocks
@@ -108,6 +146,9 @@ class Admission:
             self._kv_blocks_of[group] += blocks
             if not self._requests_of[group]:
                 del self._requests_of[group], self._kv_blocks_of[group]
+        if spec.owner is not None:
+            self._requests_of_owner[spec.owner] += sign
+            self._likely_blocks_of_owner[spec.owner] += sign * self._blocks(request, _LIKELY_TOKENS)
         if request.lora is not None:
             self._loras[request.lora.lora_name] += sign
 
@@ -123,11 +164,32 @@ class Admission:
         n_tokens = sum(len(request.prompt.tokens) for request in requests)
         return Load(len(requests), n_tokens, sum(map(self._blocks, requests)))
 
-    def _blocks(self, request: Request) -> int:
+    def _blocks(self, request: Request, most_tokens: int = UNBOUNDED) -> int:
         # The last sampled token never runs.
-        n_run = len(request.prompt.tokens) + request.max_tokens - 1
+        n_run = len(request.prompt.tokens) + min(request.max_tokens, most_tokens) - 1
         return sum(-(-n_run // size) for size in self._block_sizes)
 
 
 def _lora_names(requests: list[Request]) -> set[str]:
     return {request.lora.lora_name for request in requests if request.lora is not None}
+
+
+class Turns(Generic[_T]):
+    """Owners take turns, and each one's items keep their order."""
+
+    def __init__(self) -> None:
+        self._of_owner: dict[str | None, deque[_T]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._of_owner)
+
+    def add(self, owner: str | None, item: _T) -> None:
+        self._of_owner.setdefault(owner, deque()).append(item)
+
+    def take(self) -> _T:
+        owner = next(iter(self._of_owner))
+        items = self._of_owner.pop(owner)
+        item = items.popleft()
+        if items:
+            self._of_owner[owner] = items
+        return item

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ...protocol.backend import Callback, Spans
 from ...protocol.model_info import DirectSupport, Limits, ModelInfo
+from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
-from ...protocol.sites import block_site, has_key_axis
+from ...protocol.sites import block_site, has_key_axis, split_site
 from ...protocol.spec import JobSpec, RankPlan
 from ..autograd import HookAutograd
 from ..errors import out_of_memory
@@ -27,6 +28,7 @@ _LONG_PREFIX = 128
 _SMALL_TOKENS = 512
 _SMALL_PROMPTS = 24
 _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
+_PAUSED = "Paused"
 _LESS = "Pass fewer or shorter prompts"
 _LESS_WITH_HOOKS = f"Python hooks see the whole batch at once. {_LESS}, or use `edits`, whose batches run in pieces"
 _LESS_WITH_GRADIENTS = f"{_LESS}, hook fewer names, drop earlier results, or set bridge.recompute = True"
@@ -59,10 +61,13 @@ class Lanes:
             return True
         if self.support.why_not:
             return False
+        if spec.prefers_pauses and spec.hooked_sites():
+            return True
         # An edit of a pattern may open later tokens, so it needs each prompt in one pass.
         if not fits_a_step and any(map(has_key_axis, spec.writes)) and max(lengths) <= self.limits.step_tokens:
             return True
         is_small = fits_a_step and n_tokens <= _SMALL_TOKENS and len(lengths) <= _SMALL_PROMPTS
+        has_company = not blocking or spec.group is not None
         stays = (
             self.support.is_slower
             # The scheduler keeps every stage busy.
@@ -70,7 +75,7 @@ class Lanes:
             # A small call replays a CUDA graph, or leaves its prefixes for later calls at little cost.
             or (is_small and (n_tokens <= self.graph_tokens or max(lengths) > (self.block_size or n_tokens)))
             # Small calls that are under way together share steps.
-            or (fits_a_step and not blocking and n_tokens <= self.limits.step_tokens // 4)
+            or (fits_a_step and has_company and n_tokens <= self.limits.step_tokens // 4)
             or max(lengths) > min(_LONG_PROMPT, self.limits.step_tokens)
             or self._gains_from_prefixes(spec)
         )
@@ -122,6 +127,18 @@ def _need(spec: JobSpec, is_too_large: bool) -> str | None:
     return next((need for need, applies in needs.items() if applies), None)
 
 
+def pausing_callbacks(spec: JobSpec, info: ModelInfo) -> frozenset[int]:
+    """Of a direct job. Inside a layer of experts, vLLM keeps the state of a pass where the next would overwrite it."""
+    pausing: set[int] = set()
+    holding: set[int] = set()
+    for site, writes in spec.writes.items():
+        layer, role = split_site(site)
+        is_sparse = layer is not None and block_site(layer, "mlp.hook_router_logits") in info.sites
+        own = holding if is_sparse and role.startswith("mlp.") else pausing
+        own.update(write.callback for write in writes if isinstance(write, CallbackOp))
+    return frozenset(pausing - holding)
+
+
 class DirectRun:
     """The pieces that are still to run, and what passes between the stages of the one that is running."""
 
@@ -141,22 +158,34 @@ class DirectRun:
         last = block_site(info.n_layers - 1 if plan.depth is None else plan.depth, "hook_resid_pre")
         self._n_stages = 1 + max(rank.pp_rank for rank in info.ranks if last in rank.sites)
         self._between_stages: Tensor | None = None
+        self._stage = 0
+        # Whether the first piece has begun, and waits for a hook's answer.
+        self.is_paused = False
 
     def run_piece(self, ask_workers: Callable[..., list[Any]]) -> int:
-        """Returns its number of prompts."""
+        """Returns its number of prompts, or 0 if it has paused."""
         piece = self.pieces.popleft()
         try:
             with self._on_callers_stream():
-                for stage in range(self._n_stages):
-                    if self.autograd:
+                for stage in range(self._stage, self._n_stages):
+                    if self.autograd and not self.is_paused:
                         self.autograd.begin_stage(stage)
-                    errors = ask_workers("lens_run_direct", self._plan.id, piece.start, piece.stop, stage)
-                    for rank, error in enumerate(errors):
-                        if error:
-                            raise self._error(rank, *error)
+                    self._check(ask_workers("lens_run_direct", self._plan.id, piece.start, piece.stop, stage))
+                    if self.is_paused:
+                        self._stage = stage
+                        self.pieces.appendleft(piece)
+                        return 0
         finally:
             self._between_stages = None
+        self._stage = 0
         return len(piece)
+
+    def _check(self, errors: list[tuple[str, str] | None]) -> None:
+        self.is_paused = False
+        for rank, error in enumerate(errors):
+            if error and error[0] != _PAUSED:
+                raise self._error(rank, *error)
+        self.is_paused = any(errors)
 
     def call_back(self, callbacks: Sequence[Callback], hook: int, spans: Spans, rows: Tensor) -> Tensor | None:
         def answer(rows: Tensor) -> Tensor | None:

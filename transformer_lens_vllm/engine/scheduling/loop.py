@@ -1,5 +1,6 @@
 """The one loop that steps vLLM, for blocking and async calls alike. Only the engine's thread runs this."""
 
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,9 +17,11 @@ from ...vllm_compat.engine.core import Core
 from ...vllm_compat.engine.sampling import RequestStep, has_broken_grammar, keep_logprobs
 from ..job import NO_TOKEN, Job
 from ..ranks import Link, LocalRank
-from .admission import Admission
+from .admission import Admission, Turns
 from .lanes import PassError
 from .salts import cache_salts
+
+_SECONDS_BETWEEN_LOOKS = 0.001
 
 
 @dataclass
@@ -40,18 +43,25 @@ class RankTask:
 class Loop:
     """Feeds jobs' requests to vLLM, steps it, and closes the jobs that are over."""
 
-    def __init__(self, core: Core, isolated: Callable[[], AbstractContextManager[object]]) -> None:
+    def __init__(
+        self, core: Core, isolated: Callable[[], AbstractContextManager[object]], wake: Callable[[], None]
+    ) -> None:
+        """Any thread may call `wake`, to end the engine's wait for work."""
         self.ranks: list[Link] = []
         self.admission = Admission(core)
         self._core = core
         self._isolated = isolated
+        self._wake = wake
         self._jobs: dict[int, Job] = {}
         # By group, the next to have its turn first. A turn looks only at each group's first job, however many wait.
         self._waiting: dict[int | None, OrderedDict[int, Job]] = {}
         self._started: dict[int, Job] = {}
         self._failed: deque[int] = deque()
         # Direct jobs and tasks, which take turns with each other and with the scheduler's steps.
-        self._between_steps: deque[Job | RankTask] = deque()
+        self._between_steps: Turns[Job | RankTask] = Turns()
+        # Direct jobs that wait for a hook's answer, and those that have got it.
+        self._paused: set[int] = set()
+        self._answered: deque[int] = deque()
         # vLLM's id -> the job, and the number of its prompt.
         self._by_request: dict[str, tuple[Job, int]] = {}
         self._loaded_loras: set[int] = set()
@@ -76,19 +86,24 @@ class Loop:
 
     def add(self, job: Job | RankTask) -> None:
         if isinstance(job, RankTask):
-            self._between_steps.append(job)
+            self._between_steps.add(None, job)
             return
         self._jobs[job.plan.id] = job
         if job.direct:
-            self._between_steps.append(job)
+            self._between_steps.add(job.spec.owner, job)
         else:
             self._waiting.setdefault(job.spec.group, OrderedDict())[job.plan.id] = job
         job.when_failed(partial(self._failed.append, job.plan.id))
+        if job.plan.pausing:
+            job.on_answer = partial(self._note_answer, job.plan.id)
+            job.when_failed(self._wake)
 
     def run_alone(self, task: RankTask) -> None:
         try:
             while not self.is_idle():
                 self.turn()
+                if not self.has_work():
+                    time.sleep(_SECONDS_BETWEEN_LOOKS)
         finally:
             # After a crash too, so that its caller is told.
             self.add(task)
@@ -96,6 +111,11 @@ class Loop:
 
     def is_idle(self) -> bool:
         return not self._jobs and not self._between_steps and not self._core.is_busy()
+
+    def has_work(self) -> bool:
+        """Whether a turn would do anything. Passes that have paused give it none."""
+        is_due = self._between_steps or self._answered or self._failed
+        return bool(is_due) or len(self._jobs) > len(self._paused) or self._core.is_busy()
 
     def has_lost_a_worker(self) -> bool:
         """Any thread may ask."""
@@ -111,8 +131,9 @@ class Loop:
         outputs = []
         with self._isolated():
             self._drop_failed()
+            self._resume_answered()
             if self._between_steps and not self._core.is_busy():
-                self._run_between_steps(self._between_steps.popleft())
+                self._run_between_steps(self._between_steps.take())
             self._admit()
             if self._core.is_busy() or any(job.living for job in self._started.values()):
                 careful = any(job.living and job.one_step_at_a_time for job in self._started.values())
@@ -160,7 +181,7 @@ class Loop:
         self._waiting.clear()
         self._started.clear()
         while self._between_steps:
-            task = self._between_steps.pop()
+            task = self._between_steps.take()
             if isinstance(task, RankTask):
                 task.done.set_exception(error)
         while self._jobs:
@@ -193,8 +214,22 @@ class Loop:
             job.n_finished += job.direct.run_piece(self._core.ask_workers)
         except PassError as error:
             job.fail(error.args[0])
-        if job.direct.pieces:
-            self._between_steps.append(job)
+        if job.direct.is_paused:
+            self._paused.add(job.plan.id)
+        elif job.direct.pieces:
+            self._between_steps.add(job.spec.owner, job)
+
+    def _note_answer(self, job_id: int) -> None:
+        self._answered.append(job_id)
+        self._wake()
+
+    def _resume_answered(self) -> None:
+        while self._answered:
+            job_id = self._answered.popleft()
+            if job_id in self._paused:
+                self._paused.remove(job_id)
+                job = self._jobs[job_id]
+                self._between_steps.add(job.spec.owner, job)
 
     def _try(self, job: Job, work: Callable[[], None]) -> bool:
         """An error fails the job alone."""
@@ -210,7 +245,17 @@ class Loop:
 
     def _admit(self) -> None:
         lockstep_waits = False
-        for group in list(self._waiting):
+        at_their_share = set()
+        firsts = [next(iter(jobs.values())) for jobs in self._waiting.values()]
+        # However many groups an owner has waiting, one who holds less goes first.
+        for first in sorted(firsts, key=lambda job: self.admission.held_by(job.spec.owner)):
+            group = first.spec.group
+            owner = first.spec.owner
+            if owner in at_their_share:
+                continue
+            if owner is not None and not self.admission.owner_has_room(first):
+                at_their_share.add(owner)
+                continue
             if group is not None and self.admission.is_full():
                 return
             # A batch that needs room for all of it at once would never find any beside a large job.
@@ -283,7 +328,7 @@ class Loop:
         self._by_request[name] = (job, prompt)
         job.living[prompt] = name
         job.n_entered += 1
-        self.admission.enter(request, job.spec.group)
+        self.admission.enter(request, job.spec)
 
     def _take_output(self, output: RequestStep) -> None:
         job, prompt = self._by_request[output.request_id]
@@ -311,7 +356,7 @@ class Loop:
         request_ids = [job.living.pop(prompt) for prompt in prompts]
         for prompt, name in zip(prompts, request_ids, strict=True):
             del self._by_request[name]
-            self.admission.leave(job.requests[prompt], job.spec.group)
+            self.admission.leave(job.requests[prompt], job.spec)
         if abort:
             self._core.abort(request_ids)
             job.aborted.update(request_ids)
@@ -327,6 +372,7 @@ class Loop:
         self._started[job.plan.id] = job
         if job.direct:
             job.direct.pieces.clear()
+            self._paused.discard(job.plan.id)
         if job.living:
             self._end(job, list(job.living), abort=True)
 

@@ -2,6 +2,8 @@
 
 import queue
 import time
+from contextlib import suppress
+from functools import partial
 from threading import Thread
 
 from msgspec.structs import replace
@@ -9,11 +11,14 @@ from msgspec.structs import replace
 from ...protocol.backend import JobResult
 from ...protocol.model_info import ModelInfo
 from ...protocol.readouts import ReadoutWeights
+from ...protocol.serving import EngineHandle
 from ...protocol.spec import Capture, JobSpec
 from ...transport.messages import NO_GRADIENTS, Done, Failure, Progress, Reply, Token
-from ..jobs import JobGroup, Jobs
+from ..errors import RequestError
+from ..jobs import JobGroup
 from ..sizes import RequestSize
-from .callbacks import ClientCallbacks
+from .bridges import ConnectedBridge
+from .callbacks import ClientCallbacks, SetAside
 from .relay import RelayedChannel
 from .uploads import Uploads
 
@@ -22,44 +27,78 @@ _SECONDS_BETWEEN_REPORTS = 0.15
 
 
 class BridgeJob:
-    """Making one submits it. A second thread sends its replies, so the engine never waits for a client to read."""
+    """Making one checks it. A second thread sends its replies, so the engine never waits for a client to read."""
 
     def __init__(
-        self, spec: JobSpec, n_callbacks: int, jobs: Jobs, group: JobGroup, uploads: Uploads, channel: RelayedChannel
+        self,
+        spec: JobSpec,
+        n_callbacks: int,
+        bridge: ConnectedBridge,
+        group: JobGroup,
+        uploads: Uploads,
+        channel: RelayedChannel,
     ) -> None:
-        info = jobs.backend.info
+        info = bridge.jobs.backend.info
         if n_callbacks and not channel.answers:
             raise ValueError("A job with Python hooks must come over the WebSocket.")
         _refuse_what_is_local(spec, info)
         spec = replace(spec, captures=[_on_server(each, group.user, uploads) for each in spec.captures])
-        RequestSize(info, jobs.limits).add(spec, n_callbacks)
+        RequestSize(info, bridge.jobs.limits).add(spec, n_callbacks)
+        self._spec = spec
+        self._bridge = bridge
+        self._group = group
         self._channel = channel
         # None stands for any new tokens.
         self._outbox: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._reported = time.monotonic()
-        client = ClientCallbacks(self._outbox.put, channel, jobs.limits.hook_timeout)
-        self._handle = group.submit(spec, client.of(spec, n_callbacks, info))
+        self._client = ClientCallbacks(self._outbox.put, channel, bridge)
+        self._callbacks = self._client.of(spec, n_callbacks, info)
         self._streams = spec.generation is not None and spec.generation.streams
+        self._handle: EngineHandle | None = None
+        self._has_left = False
+        # A pass with hooks is submitted when its turn comes.
+        if spec.generation or not n_callbacks:
+            self._submit(prefers_pauses=False)
 
     def run(self) -> None:
         """Return once the last reply is sent, or the client has gone."""
-        outbox = self._outbox
-        if self._streams:
-            self._handle.on_events(lambda: outbox.put(None))
         sender = Thread(target=self._send_replies, name="tl-vllm-replies", daemon=True)
         sender.start()
         try:
-            outbox.put(Done(self._result()))
+            result = self._result()
+            result.captures = [{name: x.contiguous() for name, x in each.items()} for each in result.captures]
+            self._outbox.put(Done(result))
+        except RequestError as error:
+            self._outbox.put(error.failure())
         except Exception as error:
-            outbox.put(Failure.of(error))
+            self._outbox.put(Failure.of(error))
         sender.join()
 
+    def _submit(self, prefers_pauses: bool) -> EngineHandle:
+        handle = self._group.submit(replace(self._spec, prefers_pauses=prefers_pauses), self._callbacks)
+        self._handle = handle
+        self._client.pausing = handle.pausing
+        if self._streams:
+            handle.on_events(partial(self._outbox.put, None))
+        return handle
+
     def _result(self) -> JobResult:
-        result = self._handle.result(self._report)
-        result.captures = [{name: x.contiguous() for name, x in each.items()} for each in result.captures]
-        return result
+        if self._handle is not None:
+            with self._bridge.working():
+                return self._handle.result(self._report)
+        with self._bridge.turn(partial(self._report, 0)), self._bridge.working():
+            # While nobody else waits, it takes the lane that it would with no hook, and so gives the same bits.
+            is_shared = self._bridge.keeps_others_waiting()
+            handle = self._submit(prefers_pauses=is_shared)
+            self._client.may_start_again = not (is_shared or handle.pausing or self._spec.gradients)
+            with suppress(SetAside):
+                return handle.result(self._report)
+            self._client.start_again()
+            return self._submit(prefers_pauses=True).result(self._report)
 
     def _report(self, n_finished: int) -> None:
+        if self._has_left:
+            raise ConnectionError("The client has gone.")
         if time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS and self._outbox.empty():
             self._reported = time.monotonic()
             self._outbox.put(Progress(n_finished))
@@ -69,12 +108,14 @@ class BridgeJob:
         try:
             while not isinstance(reply, Done | Failure):
                 reply = self._outbox.get()
-                for event in self._handle.take_events() if self._streams else ():
+                for event in self._handle.take_events() if self._handle and self._streams else ():
                     self._channel.send(Token(event))
                 if reply is not None:
                     self._channel.send(reply)
         except ConnectionError:
-            self._handle.cancel()
+            self._has_left = True
+            if self._handle is not None:
+                self._handle.cancel()
 
 
 def _refuse_what_is_local(spec: JobSpec, info: ModelInfo) -> None:

@@ -15,6 +15,7 @@ from ...transport.server import Server
 from ..errors import RequestError
 from ..jobs import JobGroup, Jobs
 from ..settings import ServerSettings
+from .bridges import Bridges
 from .jobs import BridgeJob
 from .relay import RelayedChannel
 from .uploads import Uploads
@@ -37,11 +38,12 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
     """In the engine's process, where each request has a thread of its own."""
     backend = jobs.backend
     served = _describe(backend, settings)
+    bridges = Bridges(jobs)
     uploads = Uploads(settings.limits.max_upload_bytes)
 
-    def run_job(caller: Caller, spec: JobSpec, n_callbacks: int) -> BridgeJob:
+    def run_job(caller: Caller, spec: JobSpec, n_callbacks: int, bridge: str) -> BridgeJob:
         assert caller.group is not None
-        return BridgeJob(spec, n_callbacks, jobs, caller.group, uploads, caller.channel)
+        return BridgeJob(spec, n_callbacks, bridges.get(caller.user, bridge), caller.group, uploads, caller.channel)
 
     def read_weight(caller: Caller, name: str) -> Tensor | None:
         known = backend.info.ranks_of_weight

@@ -76,8 +76,7 @@ class ChoiceRunner:
                 self._obey(self._channel.receive(Order))
         self._due.put(None)
         while self._requests:
-            _, (group, _) = self._requests.popitem()
-            group.close()
+            self._close(next(iter(self._requests)))
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, StartChoices):
@@ -89,8 +88,12 @@ class ChoiceRunner:
             if choice is not None:
                 choice.handle.discard()
         else:
-            group, _ = self._requests.pop(order.request)
-            group.close()
+            self._close(order.request)
+
+    def _close(self, request: int) -> None:
+        group, _ = self._requests.pop(request)
+        self._jobs.count_work(None, -1)
+        group.close()
 
     def _start(self, order: StartChoices) -> None:
         try:
@@ -98,6 +101,7 @@ class ChoiceRunner:
         except RequestError as error:
             self._due.put(Started(order.request, refusal_of(error)))
             return
+        self._jobs.count_work(None, 1)
         n_choices = sum(len(each.seeds) for each in order.prompts)
         # An adapter may have to be downloaded.
         if n_choices > _FEW_CHOICES or order.n_bytes > _FEW_BYTES or order.prompts[0].spec.loras:

@@ -28,7 +28,7 @@ def _switched_off(
 ) -> Any:
     with ExitStack() as stack:
         for switch in switches:
-            stack.enter_context(replaced(module, switch, False))
+            stack.enter_context(step.changing(partial(replaced, module, switch, False)))
         return original(*args, **kwargs)
 
 

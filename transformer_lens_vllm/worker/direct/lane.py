@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
 from .autograd import RankAutograd
 from .install import install_substitutes
+from .pauses import Paused, PausingPass
 from .step import DirectStep, EarlyExit, Substitutes
 
 # What a block makes of one token, in vectors of the stream's width, and in float32 rows of attention scores.
@@ -43,6 +45,8 @@ class DirectLane:
         # In the user's process a graph reaches the hooks by itself, and its backward pass must wait for any step.
         self.between_steps: Callable[[], AbstractContextManager[object]] | None = None
         self.autograds: dict[int, RankAutograd] = {}
+        self._paused: dict[int, PausingPass] = {}
+        self._step_bytes: int | None = None
         self._model = model
         self._taps = taps
         self._tp = tp
@@ -51,14 +55,43 @@ class DirectLane:
 
     def run(self, job: RankJob, prompts: range, ask_user: AskUser) -> bool:
         """Whether the pass left early. If it raises on one tensor-parallel rank, the others raise `PeerError`."""
-        return self._tp.together(self._run, job, prompts, ask_user)
+        if not job.plan.pausing:
+            return self._tp.together(self._run, job, prompts, ask_user, None)
 
-    def _run(self, job: RankJob, prompts: range, ask_user: AskUser) -> bool:
+        def work(own: PausingPass) -> bool:
+            ask = partial(self._ask_leaving_room, job.device, partial(own.on_ranks_thread, ask_user))
+            return self._tp.together(self._run, job, prompts, ask, own.pause)
+
+        own = self._paused.pop(job.plan.id, None) or PausingPass(work, job.device)
+        try:
+            return own.advance()
+        except Paused:
+            self._paused[job.plan.id] = own
+            raise
+
+    def close(self, job: int) -> None:
+        """End its pass, if that has paused."""
+        if job in self._paused:
+            self._paused.pop(job).abandon()
+
+    def _ask_leaving_room(self, device: torch.device, ask_user: AskUser, job: int, hook: int, *args: Any) -> Any:
+        """Steps run beside what a paused pass or its graph holds. One that lacked memory would end the engine."""
+        taps = self._taps
+        if self._step_bytes is None:
+            n_tokens = taps.config.scheduler_config.max_num_batched_tokens
+            largest = _VECTORS_PER_BLOCK * taps.d_model * taps.dtype.itemsize * n_tokens
+            self._step_bytes = min(largest, bytes_free(device) // 2)
+        if hook >= 0:
+            require_memory(self._step_bytes, device, "Beside this call and all open graphs, another user's step", "")
+        return ask_user(job, hook, *args)
+
+    def _run(self, job: RankJob, prompts: range, ask_user: AskUser, pause: Callable[[], None] | None) -> bool:
         spec = job.spec
         own = slice(prompts.start, prompts.stop)
         job_slice = JobSlice(job, TokenTable.of_prompts(spec.padding.lengths[own], prompts.start))
         job_slice.rows = Rows(np.arange(job_slice.n_tokens), job.device)
         step = DirectStep(job_slice, self._tp, ask_user, partial(self._resumed, self._taps.weights.n_writes))
+        step.pause = pause
         self._fit_memory(step, job)
         if spec.gradients and self.between_steps is None:
             step.autograd = RankAutograd(self._tp)
@@ -69,7 +102,11 @@ class DirectLane:
             positions = _flattened(spec.position_ids[own])
         has_finished = False
         try:
-            with torch.inference_mode(not spec.gradients), self._entered(step), suppress(EarlyExit):
+            with (
+                torch.inference_mode(not spec.gradients),
+                step.changing(partial(self._entered, step)),
+                suppress(EarlyExit),
+            ):
                 self._forward(step, *upload(np.stack([ids, positions]), job.device))
                 has_finished = True
         finally:

@@ -1,8 +1,8 @@
 """One pass of the direct lane, and the substitutes that it runs for kernels that need a KV cache or lack a backward."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ..._utils.wrapping import wrap
 from ...protocol.model_info import DirectSupport
 from ...protocol.ops import CallbackOp
+from ...protocol.ranks import PAUSED_ANSWER
 from ..rows import Grids
 from ..step import AskUser, JobSlice, Step
 from ..taps.registry import TapRegistry
@@ -51,6 +52,9 @@ class DirectStep(Step):
         # Where the hooks are in another process.
         self.autograd: RankAutograd | None = None
         self.watch = KernelWatch() if plan.watches_kernels else None
+        # For a job that has callbacks which pause. It returns once their answer has come.
+        self.pause: Callable[[], None] | None = None
+        self._changes: list[tuple[Callable[[], AbstractContextManager[Any]], ExitStack]] = []
         self._resume = resume
         # Those of the block that is running, if it may run again.
         self._answers: list[_Answer] | None = None
@@ -63,6 +67,17 @@ class DirectStep(Step):
     def trusted(self) -> AbstractContextManager[None]:
         """Around code of ours that has its own backward."""
         return self.watch.paused() if self.watch else nullcontext()
+
+    @contextmanager
+    def changing(self, change: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        """Enter a context that alters what other steps use too. It is left for as long as this pass pauses."""
+        with ExitStack() as entered:
+            entered.enter_context(change())
+            self._changes.append((change, entered))
+            try:
+                yield
+            finally:
+                self._changes.pop()
 
     def guarded(self, sites: frozenset[str], work: Callable[..., Any], *args: Any) -> Any:
         """No other job shares this pass, so an error ends it."""
@@ -109,10 +124,21 @@ class DirectStep(Step):
 
     def _answer(self, job_slice: JobSlice, callback: CallbackOp, rows: Tensor) -> Tensor | None:
         if self.autograd is None or not rows.is_floating_point():
-            return super().call_back(job_slice, callback, rows)
-        answer = super().call_back(job_slice, callback, rows.detach())
+            return self._ask_or_pause(job_slice, callback, rows)
+        answer = self._ask_or_pause(job_slice, callback, rows.detach())
         assert answer is not None
         return self.autograd.cut(rows, answer)
+
+    def _ask_or_pause(self, job_slice: JobSlice, callback: CallbackOp, rows: Tensor) -> Tensor | None:
+        answer = super().call_back(job_slice, callback, rows)
+        if self.pause is None or callback.callback not in job_slice.job.plan.pausing:
+            return answer
+        for _, entered in reversed(self._changes):
+            entered.close()
+        self.pause()
+        for change, entered in self._changes:
+            entered.enter_context(change())
+        return self.tp.ask_once(rows, partial(self._ask, job_slice, PAUSED_ANSWER, rows.new_empty(0)))
 
     def _capture(self, job_slice: JobSlice, site: str, x: Tensor, in_step: bool) -> None:
         if self.watch:
