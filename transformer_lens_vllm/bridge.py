@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, cast
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
@@ -26,7 +26,9 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ._utils.checks import check_int
 from ._utils.memory import return_free_memory
 from ._utils.signatures import name_arguments, takes_arguments_of
+from .edits.positions import Where
 from .harvest.batches import ActivationBatch
+from .harvest.corpus.choice import Missing, TokenChoice
 from .harvest.corpus.prompts import TooLong, require_rows
 from .harvest.corpus.tokenization import Tokenization
 from .harvest.harvester import BridgeHarvester
@@ -38,7 +40,7 @@ from .harvest.writer import write_harvest
 from .lens import tl_internals
 from .lens.adapters import Lora
 from .lens.calls import passes
-from .lens.calls.passes import CacheOutput, ModelOutput
+from .lens.calls.passes import CacheOutput, ModelOutput, OutputPositions
 from .lens.calls.scoring import Scores, score_completions
 from .lens.config import make_cfg
 from .lens.context import BridgeContext, Device
@@ -59,6 +61,7 @@ from .lens.loading import Checkpoint
 from .lens.recorder import Recorder, RecordRequest
 from .lens.saes import attaching
 from .lens.saes.attaching import SAEs
+from .lens.text.locating import span_mask
 from .lens.text.prompts import Messages, Prompts, TemplateKwargs
 from .lens.weights import derived
 from .lens.weights.processing import Processing
@@ -66,6 +69,7 @@ from .lens.weights.views import EmbedView, NormView, UnembedView, make_views, we
 from .protocol.backend import Backend, StepCounts
 from .readouts import Readout, Threshold
 from .remote.backend import RemoteBackend
+from .spans.kinds import Span, as_span
 from .transport.web import WebCarrier
 
 if TYPE_CHECKING:
@@ -340,7 +344,7 @@ class VLLMBridge(FixedModule):
         attention_mask: Int[Tensor, "batch pos"] | Shaped[Tensor, "batch head query key"] | None = None,
         *,
         stop_at_layer: int | None = None,
-        positions: Sequence[int | Sequence[int]] | None = None,
+        positions: OutputPositions = None,
         logit_tokens: Sequence[int] | None = None,
         lora: Lora = None,
         fwd_hooks: HookList = (),
@@ -362,7 +366,8 @@ class VLLMBridge(FixedModule):
             attention_mask: `[batch, pos]`, with 0 at the tokens that must not run. Or `[batch, head, query, key]`:
                 True where a query sees a key, or numbers to add to the scores.
             stop_at_layer: Return the stream before this block, `[batch, pos, d_model]`.
-            positions: For each prompt, the position or positions whose logits you want.
+            positions: Those whose logits you want: a span, a boolean mask `[batch, pos]`, or for each prompt a position
+                or a list of them.
             logit_tokens: Compute logits for these ids only.
             lora: A LoRA adapter's folder or name, or a list with one for each prompt.
             fwd_hooks: Pairs of a hook's name and a function or edit, for this call.
@@ -423,6 +428,7 @@ class VLLMBridge(FixedModule):
         *,
         device: Device = None,
         readouts: Readouts = None,
+        pool: Pool = None,
         **kwargs: Any,
     ) -> CacheOutput:
         """Run the model, and keep its activations.
@@ -441,7 +447,8 @@ class VLLMBridge(FixedModule):
             clear_contexts: Empty each hook point's `ctx` afterwards.
             device: Where the cache lands. By default it is the model's device.
             readouts: Probes, SAE features or top tokens, by the names that they get in the cache.
-            **kwargs: The other arguments of `forward`.
+            pool: "mean", "max" or "last" keeps one vector for each prompt, `[batch, ...]`, over its chosen positions.
+            **kwargs: The other arguments of `forward`. Its `positions` choose those of the cache too.
 
         Returns:
             What `forward` returns, and the cache. Its tensors are `[batch, pos, ...]`, but scores and patterns are
@@ -471,6 +478,7 @@ class VLLMBridge(FixedModule):
             clear_contexts=clear_contexts,
             device=device,
             readouts=readouts,
+            pool=pool,
             kwargs=kwargs,
         )
         return call.run()
@@ -714,6 +722,8 @@ class VLLMBridge(FixedModule):
         return_stop_reasons: bool = False,
         logprobs: int | None = None,
         structured_outputs: Mapping[str, Any] | None = None,
+        positions: Where = None,
+        pool: Pool = None,
         **unsupported: Any,
     ) -> GenerationOutput:
         """Continue each prompt, under any hooks and edits.
@@ -755,6 +765,8 @@ class VLLMBridge(FixedModule):
             return_stop_reasons: Also return a list that says why each row ended.
             logprobs: Also return the new tokens' log-probabilities, and those of this many of the likeliest.
             structured_outputs: A grammar for the reply, such as `{"regex": "[0-9]+"}` or `{"json": schema}`.
+            positions: Those that the cache keeps: "generated", a span, or any others that an edit takes.
+            pool: "mean", "max" or "last" keeps one vector for each row, over those positions.
             **unsupported: Any other keyword is refused by name.
 
         Returns:
@@ -808,6 +820,8 @@ class VLLMBridge(FixedModule):
             "return_stop_reasons": return_stop_reasons,
             "logprobs": logprobs,
             "structured_outputs": structured_outputs,
+            "positions": positions,
+            "pool": pool,
             "unsupported": unsupported,
         }
         return generating.generate(self._context, arguments)
@@ -877,6 +891,8 @@ class VLLMBridge(FixedModule):
         pos_slice: SliceInput = None,
         device: Device = "cpu",
         readouts: Readouts = None,
+        *,
+        positions: Span | Literal["prompt", "generated"] | None = None,
     ) -> Recorder:
         """Keep activations from every later call, blocking or async, until the recorder is closed.
 
@@ -885,6 +901,7 @@ class VLLMBridge(FixedModule):
             pos_slice: The positions to keep of each request.
             device: Where the activations land.
             readouts: Probes, SAE features or top tokens to keep, by name.
+            positions: A span, "prompt" or "generated", in place of `pos_slice`.
 
         Returns:
             A `Recorder`, which leaving a `with` block closes.
@@ -896,6 +913,10 @@ class VLLMBridge(FixedModule):
             torch.Size([1, 768])
         """
         context = self._context
+        if positions is not None:
+            if pos_slice is not None:
+                raise ValueError("Pass pos_slice or positions, not both.")
+            pos_slice = as_span(positions)
         bound = bind_readouts(context, readouts)
         sites = context.names.select_beside(bound, names_filter)
         request = RecordRequest(sites, pos_slice, context.device(device), bound)
@@ -1164,6 +1185,37 @@ class VLLMBridge(FixedModule):
         """
         tokens = self._context.text.padded_ids(input, prepend_bos, padding_side, truncate, chat_template_kwargs)
         return tokens.to(self.cfg.device) if move_to_device else tokens
+
+    def span_mask(
+        self,
+        input: Prompts,
+        span: Span,
+        prepend_bos: bool | None = None,
+        padding_side: str | None = None,
+        chat_template_kwargs: TemplateKwargs = None,
+        missing: Missing = "refuse",
+    ) -> Bool[Tensor, "batch pos"]:
+        """Find a span's tokens. The mask is aligned with `to_tokens(input)`, and is on the model's device.
+
+        Args:
+            input: Text, chats or token ids, one or many.
+            span: Made by the functions of `spans`.
+            prepend_bos: As in `to_tokens`.
+            padding_side: As in `to_tokens`.
+            chat_template_kwargs: As in `to_tokens`.
+            missing: "skip" gives a row of False to a prompt that has no token in the span.
+
+        Raises:
+            ValueError: A prompt has no token in the span, or is no chat and the span names a role.
+
+        Examples:
+            >>> mask = bridge.span_mask("The Eiffel Tower is tall", spans.text("Eiffel"))
+            >>> bridge.to_string(bridge.to_tokens("The Eiffel Tower is tall")[mask])
+            ' Eiffel'
+        """
+        text = self._context.text
+        batch = text.batch(input, prepend_bos, padding_side, check=False, chat_template_kwargs=chat_template_kwargs)
+        return torch.from_numpy(span_mask(text, batch, as_span(span), missing)).to(self.cfg.device)
 
     def to_string(self, tokens: Int[Tensor, "*batch pos"] | np.ndarray | Sequence[int]) -> str | list[str]:
         """Turn ids `[pos]` into a string, or ids `[batch, pos]` into a list of strings.
@@ -1636,13 +1688,15 @@ class VLLMBridge(FixedModule):
         chat_template_kwargs: TemplateKwargs = None,
         readouts: Readouts = None,
         lora: str | Path | None = None,
+        positions: Where = None,
+        missing: Missing = "refuse",
     ) -> Generator[ActivationBatch, None, None]:
         """Stream the activations of a corpus of any size. The engine works ahead of your loop.
 
         Args:
             texts: Any iterable of texts, lists of ids or chats, such as a `Texts`.
             names_filter: The hooks to keep. Scores, patterns and logits are refused.
-            pool: "last" or "mean" keeps one vector for each prompt.
+            pool: "mean", "max" or "last" keeps one vector for each prompt.
             pack: Join the rows, and cut them into contexts of this length.
             max_length: The most tokens in a prompt. By default it is the context limit.
             too_long: What becomes of a longer row: "refuse", "truncate", "split" or "skip".
@@ -1652,6 +1706,8 @@ class VLLMBridge(FixedModule):
             chat_template_kwargs: Options for the chat template.
             readouts: Results to keep beside the hooks, or with no `names_filter` in their place.
             lora: One LoRA adapter's folder or name, for every prompt.
+            positions: The tokens to keep or to pool: a span, or indices in each prompt. By default, all.
+            missing: What becomes of a row that has none of them: "refuse" or "skip".
 
         Returns:
             A generator of `ActivationBatch`, in the input's order. Closing it cancels the work ahead.
@@ -1665,7 +1721,10 @@ class VLLMBridge(FixedModule):
         """
         require_rows(texts)
         stream = ActivationStream(self._context, names_filter, readouts, pool, batch_tokens, device, lora)
-        tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
+        choice = TokenChoice.of(self._context, positions, missing)
+        tokenization = Tokenization(
+            self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs, choice
+        )
         prompts = tokenization.prompts(texts)
         return stream.run(stream.batching.batches(prompts))
 
@@ -1686,6 +1745,8 @@ class VLLMBridge(FixedModule):
         chat_template_kwargs: TemplateKwargs = None,
         readouts: Readouts = None,
         lora: str | Path | None = None,
+        positions: Where = None,
+        missing: Missing = "refuse",
     ) -> Harvest:
         """Write a corpus' activations to safetensors shards. The same call resumes after an interruption.
 
@@ -1704,6 +1765,8 @@ class VLLMBridge(FixedModule):
             chat_template_kwargs: As in `iter_activations`.
             readouts: As in `iter_activations`.
             lora: As in `iter_activations`. The manifest records it.
+            positions: As in `iter_activations`.
+            missing: As in `iter_activations`.
 
         Returns:
             The finished `Harvest`, open for reading.
@@ -1720,7 +1783,10 @@ class VLLMBridge(FixedModule):
         folder = Path(out_dir).expanduser()
         make_stream = partial(ActivationStream, self._context, names_filter, readouts, pool, batch_tokens, "cpu", lora)
         stream = make_stream()
-        tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
+        choice = TokenChoice.of(self._context, positions, missing)
+        tokenization = Tokenization(
+            self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs, choice
+        )
         make_older_stream = partial(make_stream, as_in_0_2=True)
         harvester = BridgeHarvester(stream, tokenization).continuing(folder, make_older_stream)
         return write_harvest(harvester, texts, folder, shard_tokens, verbose)
@@ -1740,6 +1806,8 @@ class VLLMBridge(FixedModule):
         batch_tokens: int | None = None,
         chat_template_kwargs: TemplateKwargs = None,
         lora: str | Path | None = None,
+        positions: Where = None,
+        missing: Missing = "refuse",
     ) -> TopActivations:
         """Find the tokens of a corpus at which each feature or probe is strongest. Memory does not grow with the
         corpus.
@@ -1757,6 +1825,8 @@ class VLLMBridge(FixedModule):
             batch_tokens: As in `iter_activations`.
             chat_template_kwargs: As in `iter_activations`.
             lora: As in `iter_activations`.
+            positions: Only these tokens count, as examples. Their context has the others too.
+            missing: As in `iter_activations`.
 
         Raises:
             TypeError: `readout` is not one readout.
@@ -1767,7 +1837,10 @@ class VLLMBridge(FixedModule):
             ...     print(f"{example.before}[{example.token}]{example.after}")
         """
         require_rows(texts)
-        tokenization = Tokenization(self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs)
+        choice = TokenChoice.of(self._context, positions, missing)
+        tokenization = Tokenization(
+            self._context.text, prepend_bos, max_length, too_long, pack, chat_template_kwargs, choice
+        )
         return search_corpus(
             self._context,
             texts,

@@ -182,7 +182,7 @@ def test_other_settings_or_input_are_refused(llama, tmp_path):
         (["w1", ""], {"prepend_bos": False}, "Row 1 .* no tokens"),
         (TEXTS, {"names_filter": None}, "Say what to keep"),
         (TEXTS, {"names_filter": "blocks.0.attn.hook_pattern"}, "run_with_cache"),
-        (TEXTS, {"pool": "max"}, "`pool` must"),
+        (TEXTS, {"pool": "sum"}, "`pool` must"),
         (TEXTS, {"pack": 513}, "pack.*at most 512"),
         (TEXTS, {"pack": 16, "too_long": "skip"}, "Leave out"),
         (TEXTS, {"shard_tokens": 0}, "shard_tokens.*at least 1"),
@@ -308,8 +308,8 @@ def test_damage_and_later_formats_are_refused(tmp_path):
     (folder / "shard-000001.safetensors").write_bytes(b"cut")
     with pytest.raises(ValueError, match="shard-000001"):
         Harvest(folder)
-    (folder / "manifest.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match="format 2"):
+    (folder / "manifest.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match="format 3"):
         Harvest(folder)
 
 

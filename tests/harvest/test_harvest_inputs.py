@@ -127,15 +127,15 @@ bodies = st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=20), max_size
 def test_packing_loses_and_doubles_nothing(bodies, length, with_bos):
     rows = [RowPrompt(row, [BOS] * with_bos + body) for row, body in enumerate(bodies)]
     contexts = list(packed(rows, length, BOS))
-    assert [token for _, ids in contexts for token in ids if token != BOS] == list(chain(*bodies))
-    assert all(len(ids) == length for _, ids in contexts[:-1])
-    assert all(0 < len(ids) <= length and (ids[0] == BOS) == with_bos for _, ids in contexts)
+    assert [token for _, ids, *_ in contexts for token in ids if token != BOS] == list(chain(*bodies))
+    assert all(len(ids) == length for _, ids, *_ in contexts[:-1])
+    assert all(0 < len(ids) <= length and (ids[0] == BOS) == with_bos for _, ids, *_ in contexts)
 
 
 @given(bodies, st.integers(2, 9))
 def test_splitting_keeps_each_row_whole_and_apart(bodies, limit):
     pieces = list(fitted([RowPrompt(row, [BOS, *body]) for row, body in enumerate(bodies)], limit, "split", BOS))
-    assert all(1 < len(ids) <= limit and ids[0] == BOS for _, ids in pieces)
+    assert all(1 < len(ids) <= limit and ids[0] == BOS for _, ids, *_ in pieces)
     for row, body in enumerate(bodies):
         assert [token for piece in pieces if piece.row == row for token in piece.ids[1:]] == body
 

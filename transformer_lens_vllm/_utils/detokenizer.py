@@ -28,13 +28,15 @@ class Detokenizer:
         self.context = self._decode(prompt)
         # The whole characters among what is held back.
         self.held = ""
+        self.is_inside_character = False
 
     def step(self, token: int, is_last: bool = False) -> str:
         """What this token adds to the text; nothing while a character is incomplete."""
         self._ids.append(token)
         text = self._decode(self._ids)
         piece = added_text(self.context, text)
-        if text.endswith(_INCOMPLETE) and not is_last:
+        self.is_inside_character = text.endswith(_INCOMPLETE) and not is_last
+        if self.is_inside_character:
             self.held = piece.rstrip(_INCOMPLETE)
             return ""
         # A prompt may end inside a character, and then the next piece cannot be decoded without it.

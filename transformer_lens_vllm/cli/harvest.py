@@ -47,7 +47,9 @@ def register(commands: argparse._SubParsersAction) -> None:
     add("--split", metavar="NAME", help="a dataset's split (default: train)")
 
     add = parser.add_argument_group("what to keep").add_argument
-    add("--pool", choices=("last", "mean"), help="one vector for each prompt (default: one for each token)")
+    add("--positions", metavar="SPAN", help="such as \"role('assistant') - special()\" (default: every token)")
+    add("--missing", choices=("refuse", "skip"), default="refuse", help="for a row without them (default: refuse)")
+    add("--pool", choices=("last", "mean", "max"), help="one vector for each prompt (default: one for each token)")
     add("--pack", type=_count, metavar="N", help="join the rows, and cut them into contexts of N tokens")
     add("--max-length", type=_count, metavar="N", help="the most tokens in a prompt (default: the context limit)")
     add("--too-long", choices=("refuse", "truncate", "split", "skip"), default="refuse", help="(default: refuse)")
@@ -79,6 +81,10 @@ def _harvest(texts: "Texts", arguments: argparse.Namespace) -> None:
     from ..harvest.storage.manifest import check_folder
 
     # A mistake in the input should not have to wait for a model to load.
+    if arguments.positions is not None:
+        from ..spans.parsing import parse_where
+
+        arguments.positions = parse_where(arguments.positions)
     rows = enumerate(islice(texts, None if texts.is_local else 1))
     kinds = Counter(row if row is Blank.ROW else checked_kind(number, row) for number, row in rows)
     n_blank = kinds.pop(Blank.ROW, 0)
@@ -131,6 +137,7 @@ def _boot(arguments: argparse.Namespace) -> "VLLMBridge":
 
 
 def _harvester(bridge: "VLLMBridge", arguments: argparse.Namespace) -> "BridgeHarvester":
+    from ..harvest.corpus.choice import TokenChoice
     from ..harvest.corpus.tokenization import Tokenization
     from ..harvest.harvester import BridgeHarvester
     from ..harvest.stream import ActivationStream
@@ -145,4 +152,5 @@ def _harvester(bridge: "VLLMBridge", arguments: argparse.Namespace) -> "BridgeHa
         context, arguments.hook, None, arguments.pool, arguments.batch_tokens, "cpu", arguments.lora
     )
     cutting = (arguments.prepend_bos, arguments.max_length, arguments.too_long, arguments.pack)
-    return BridgeHarvester(stream, Tokenization(context.text, *cutting))
+    choice = TokenChoice.of(context, arguments.positions, arguments.missing)
+    return BridgeHarvester(stream, Tokenization(context.text, *cutting, choice=choice))

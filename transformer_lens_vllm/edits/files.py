@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +15,8 @@ from xxhash import xxh3_128
 
 from .._utils.tensors import raw_bytes
 from ..protocol.ops import Bounds, Condition, EditKind, map_directions
+from ..spans.kinds import Span
+from ..spans.parsing import parse_where, written_span
 from .kinds import Edit, MaskAttention, PerPrompt, is_plain, make_edit
 
 _FORMAT = "transformer-lens-vllm edits"
@@ -30,7 +32,8 @@ class _Slice(Struct):
     step: int | None
 
 
-_Where = int | list[int] | _Slice | Literal["prompt", "generated"] | None
+# Any string but "prompt" and "generated" is a span.
+_Where = int | list[int] | _Slice | str | None
 
 
 class _Edit(Struct, tag="edit", omit_defaults=True, forbid_unknown_fields=True):
@@ -206,12 +209,16 @@ class _Writer:
 
 
 def _saved_where(where: Any) -> _Where:
+    if isinstance(where, Span):
+        return written_span(where)
     if isinstance(where, slice):
         return _Slice(where.start, where.stop, where.step)
     return where
 
 
 def _built_where(saved: _Where) -> Any:
+    if isinstance(saved, str):
+        return parse_where(saved)
     if isinstance(saved, _Slice):
         return slice(saved.start, saved.stop, saved.step)
     return saved

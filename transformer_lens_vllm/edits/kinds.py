@@ -13,6 +13,7 @@ from torch import Tensor
 from .._utils.checks import check_int, finite
 from ..protocol.ops import Bounds, Condition, EditKind, Positions, apply_edit, directions_of
 from ..protocol.sites import has_key_axis
+from ..spans.kinds import Span
 from .positions import CheckedWhere, Where, checked_positions, refuse_outside_bridge, resolve_positions
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ class Add(Edit):
     Args:
         vector: It broadcasts against `x[:, positions]`, so it may differ by prompt, position or head.
         scale: A number, or a tensor that may require a gradient.
-        positions: An index, a list, a slice, "prompt" or "generated", counted in each prompt. By default, all.
+        positions: An index, a list, a slice, "prompt", "generated" or a span, in each prompt. By default, all.
         norm_match: First give the vector the length of the activation that it joins.
 
     Examples:
@@ -277,7 +278,8 @@ class MaskAttention(Edit):
     """
 
     def __init__(self, keys: Where, queries: Where = None, heads: int | Sequence[int] | Tensor | None = None) -> None:
-        super().__init__("mask", 1.0, checked_positions(queries, "queries"))
+        super().__init__("mask", 1.0, None)
+        self.positions = checked_positions(queries, "queries")
         self.keys: CheckedWhere = checked_positions(keys, "keys")
         self.heads: list[int] | None = None if heads is None else _checked_heads(heads)
 
@@ -364,9 +366,18 @@ def is_plain(function: object, may_resolve: bool = False) -> bool:
     if not isinstance(function, Edit):
         return False
     replaced = {name for name in _METHODS if _replaces(function, name)}
-    if may_resolve:
+    # A span is found without asking the edit.
+    if may_resolve and not isinstance(function.positions, Span):
         replaced.discard("resolve")
     return not replaced
+
+
+def spans_of(function: object) -> list[Span]:
+    """Those that an edit names. Any other hook has none."""
+    if not isinstance(function, Edit):
+        return []
+    named = [function.positions, getattr(function, "keys", None)]
+    return [each for each in named if isinstance(each, Span)]
 
 
 def make_edit(

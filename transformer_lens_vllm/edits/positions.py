@@ -9,12 +9,15 @@ from torch import Tensor
 
 from .._utils.checks import check_int
 from ..protocol.ops import UNBOUNDED, Positions
+from ..spans.kinds import Span, as_span, is_mask
 
-Where = int | Sequence[int] | Tensor | slice | Literal["prompt", "generated"] | None
-CheckedWhere = int | list[int] | slice | str | None
+Where = int | Sequence[int] | Tensor | slice | Literal["prompt", "generated"] | Span | None
+CheckedWhere = int | list[int] | slice | str | Span | None
 
 
 def checked_positions(positions: Any, name: str = "positions") -> CheckedWhere:
+    if isinstance(positions, Span) or is_mask(positions):
+        return as_span(positions)
     if hasattr(positions, "tolist"):
         positions = positions.tolist()
     if positions is None or positions in ("prompt", "generated"):
@@ -29,11 +32,18 @@ def checked_positions(positions: Any, name: str = "positions") -> CheckedWhere:
             return [check_int(name, index) for index in positions]
         return check_int(name, positions)
     except TypeError:
-        raise TypeError(f"`{name}` takes indices, a slice, 'prompt' or 'generated', not {positions!r}.") from None
+        raise TypeError(
+            f"`{name}` takes indices, a slice, a span, 'prompt' or 'generated', not {positions!r}."
+        ) from None
 
 
 def refuse_outside_bridge(where: CheckedWhere) -> None:
     """An edit that runs as an ordinary hook has only the activation to go by."""
+    if isinstance(where, Span):
+        raise ValueError(
+            f"{where!r} needs the prompt, which an edit lacks where it runs as an ordinary hook: outside a "
+            "VLLMBridge's own pass, on the logits, and in a subclass with its own behaviour. Give indices."
+        )
     if where == "generated":
         raise ValueError("Only a VLLMBridge knows which positions were generated. Here, give an absolute slice.")
 
@@ -62,6 +72,8 @@ def resolve_positions(where: CheckedWhere, n_prompt: int, n_total: int, owner: o
     """As `pick`, but a range with no end stays open, and no position may come twice. Errors name `owner`."""
     if where is None:
         return Positions()
+    if isinstance(where, Span):
+        raise ValueError(f"{owner!r} has a span, which cannot be found from lengths alone.")
     if isinstance(where, str):
         return Positions(0, n_prompt) if where == "prompt" else Positions(n_prompt, UNBOUNDED)
     if isinstance(where, slice) and where.step in (None, 1):

@@ -119,7 +119,8 @@ class LocalHandle:
             x = x.view(len(filled.lengths), capture.padding.width, *x.shape[1:])
             if filled.width < capture.padding.width or (n_keys and has_key_axis(site) and n_keys < x.shape[-1]):
                 # A copy, so that the room that was kept for tokens never made is let go.
-                x = x[:, : filled.width, ..., : n_keys if has_key_axis(site) else None].clone()
+                x = x[..., :n_keys] if has_key_axis(site) else x
+                x = x[:, : filled.width].clone()
             return finish(site, x)
 
         tensors = {site: shaped(site, x) for site, x in buffers.items()}
@@ -232,7 +233,9 @@ class GenerationHandle(LocalHandle):
         n_run = [length - (not self._decoding.runs_last_token) for length in whole.lengths]
         captures = []
         for number, capture in enumerate(self._spec.captures):
-            assert capture.padding is not None
+            if capture.padding is None:
+                captures.append(self._tensors(number, None))
+                continue
             counts = [len(each.within(0, stop)[0]) for each, stop in zip(capture.positions, n_run, strict=True)]
             filled = Padding([0] * len(counts), capture.padding.columns, 0).grown(counts)
             captures.append(self._tensors(number, filled, whole.width))

@@ -1,9 +1,13 @@
 """Searching a corpus for the tokens at which a readout is strongest."""
 
+from collections import deque
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from .._utils.checks import check_int
 from ..lens.context import BridgeContext
@@ -11,6 +15,7 @@ from ..lens.jobs.readouts import bind_readouts
 from ..protocol.readouts import VALUES
 from ..readouts import Readout
 from ..readouts.encoders import ModuleEncoder
+from .corpus.prompts import RowPrompt
 from .corpus.tokenization import Tokenization
 from .stream import ActivationStream
 from .top_activations import RunningTop, TopActivations
@@ -46,12 +51,22 @@ def search_corpus(
     outline = bound.outline(context.info)
     shape, _ = outline.parts(context.info.sites[bound.site].shape)[VALUES]
     top = RunningTop(outline, shape[:-1], k, n_around, from_position, stream.device)
-    prompts = stream.batching.batches(tokenization.prompts(texts))
-    with closing(stream.run(prompts)) as batches:
+    # For each batch that is under way, which of its tokens count.
+    choices: deque[torch.Tensor | None] = deque()
+
+    def whole(prompts: list[RowPrompt]) -> list[RowPrompt]:
+        """Every token is kept, since an example's context may need it."""
+        flags = [prompt.chosen for prompt in prompts if prompt.chosen is not None]
+        choices.append(torch.from_numpy(np.concatenate(flags)) if flags else None)
+        return [prompt._replace(chosen=None) for prompt in prompts]
+
+    planned = stream.batching.batches(tokenization.prompts(texts))
+    with closing(stream.run(map(whole, planned))) as batches:
         for batch in batches:
+            chosen = choices.popleft()
             if isinstance(encoder, ModuleEncoder):
                 lengths = batch.offsets.diff().tolist()
-                top.add_pieces(batch, encoder.pieces(batch[readout.hook], lengths))
+                top.add_pieces(batch, encoder.pieces(batch[readout.hook], lengths), chosen)
             else:
-                top.add(batch, {part: batch[name] for part, name in bound.names.items()})
+                top.add(batch, {part: batch[name] for part, name in bound.names.items()}, chosen=chosen)
     return top.result(context.text.detached())

@@ -1,9 +1,9 @@
 """Running batches of prompts, with each hook's rows landing end to end."""
 
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import Literal
 
 from .._utils.checks import check_int
 from .._utils.tensors import dtype_named
@@ -14,9 +14,12 @@ from ..lens.context import BridgeContext, Device
 from ..lens.hooks.names import NamesFilter, is_sae_hook
 from ..lens.hooks.registry import AttachedHook
 from ..lens.jobs.call import Call
+from ..lens.jobs.captures import Selection
+from ..lens.jobs.pooling import poolable_readouts, why_no_pool
 from ..lens.jobs.readouts import BoundReadout, Readouts, bind_readouts
 from ..protocol.backend import JobResult
 from ..protocol.ops import Positions
+from ..protocol.pooling import PoolKind, check_pool, pooled_dtype
 from ..protocol.readouts import ReadoutOp
 from ..protocol.sites import FINAL, LOGITS, has_key_axis
 from ..protocol.spec import Capture
@@ -24,7 +27,7 @@ from .batches import ActivationBatch
 from .corpus.prompts import Batching, RowPrompt
 from .storage.manifest import Hook
 
-Pool = Literal["last", "mean"] | None
+Pool = PoolKind | None
 _BATCH_BYTES = 256 * 2**20
 
 
@@ -47,14 +50,13 @@ class ActivationStream:
             raise ValueError("A corpus takes one adapter as `lora`, because you do not choose its batches.")
         if names_filter is None and readouts is None:
             raise ValueError("Say what to keep, such as names_filter='blocks.0.hook_resid_post', or `readouts`.")
-        if pool not in (None, "last", "mean"):
-            raise ValueError(f"`pool` must be 'last', 'mean' or None, not {pool!r}.")
+        check_pool(pool)
         self.context = context.with_fixed_weights(lora)
         self.pool = pool
         self.device = self.context.device(device)
         self.readouts = bind_readouts(self.context, readouts, as_in_0_2)
-        if pool == "mean" and not as_in_0_2:
-            self.readouts = [readout.with_all_features() for readout in self.readouts]
+        if not as_in_0_2:
+            self.readouts = poolable_readouts(self.readouts, pool)
         self.differs_from_0_2 = not as_in_0_2 and _may_differ(
             self.readouts, bind_readouts(self.context, readouts, True)
         )
@@ -77,11 +79,12 @@ class ActivationStream:
 
     def _call(self, prompts: list[RowPrompt]) -> Call[ActivationBatch]:
         batch = self.context.text.batch([prompt.ids for prompt in prompts], check=False)
+        batch = replace(batch, sources=[prompt.source for prompt in prompts])
         forward = ForwardPass(self.context, batch, self.attached, None, return_type=None)
-        positions = [Positions(length - 1 if self.pool == "last" else 0, length) for length in batch.padding.lengths]
-        reduction: Literal["mean"] | None = "mean" if self.pool == "mean" else None
         # Packed, so that the buffer has no padding and nothing is copied again.
-        like = Capture([], positions, None, str(self.device), reduction)
+        like = Capture([], [Positions.of(prompt.kept()) for prompt in prompts], None, str(self.device))
+        if self.pool:
+            like = Selection.of(like).pooled(self.pool, self.device)
         named = forward.builder.add_named(self.sites, self.readouts, like)
         forward.fill_builder()
 
@@ -101,15 +104,14 @@ class ActivationStream:
         if site == LOGITS:
             raise ValueError(f"{name} holds the logits. Keep {FINAL!r}, and pass that to `bridge.unembed`.")
         info = self.context.info.sites[self.context.actual_site(site)]
-        if self.pool == "mean" and not dtype_named(info.dtype).is_floating_point:
-            raise ValueError(f"{name} holds indices, which have no mean.")
-        return Hook(list(info.shape), "float32" if self.pool == "mean" else info.dtype)
+        problem = self.pool and why_no_pool(self.context, site, self.pool)
+        if problem:
+            raise ValueError(f"{name} {problem}.")
+        return Hook(list(info.shape), pooled_dtype(self.pool, info.dtype))
 
     def _describe_readout(self, readout: BoundReadout) -> dict[str, Hook]:
         op = readout.outline(self.context.info)
         shape = self.context.info.sites[readout.site].shape
-        if self.pool == "mean" and op.kind == "top_tokens":
-            raise ValueError(f"Readout {readout.name!r} gives tokens, which have no mean. Use pool='last', or no pool.")
         return {readout.names[part]: Hook(list(own), dtype) for part, (own, dtype) in op.parts(shape).items()}
 
 

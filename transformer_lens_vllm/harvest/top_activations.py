@@ -100,15 +100,23 @@ class RunningTop:
         # Each example's row, position and token ids.
         self._facts = torch.full((n_features, k, n_facts), _NOTHING, device=device)
 
-    def add(self, batch: ActivationBatch, parts: dict[str, Tensor], first: int = 0) -> None:
-        """`parts` are those of the batch's tokens from `first` on. Without indices, they hold every output."""
+    def add(
+        self, batch: ActivationBatch, parts: dict[str, Tensor], first: int = 0, chosen: Tensor | None = None
+    ) -> None:
+        """`parts` are those of the batch's tokens from `first` on. Without indices, they hold every output.
+
+        `chosen` says which of all the batch's tokens count.
+        """
         device = self._values.device
         k = self._shape[-1]
         ids, offsets, rows = (x.to(device) for x in (batch.token_ids, batch.offsets, batch.rows))
         prompts = torch.repeat_interleave(offsets.diff())
         positions = torch.arange(len(ids), device=device) - offsets[prompts]
         values = parts[VALUES].to(device, torch.float32).flatten(1)
-        counts = (positions >= self._from_position)[first : first + len(values), None]
+        counts = positions >= self._from_position
+        if chosen is not None:
+            counts &= chosen.to(device)
+        counts = counts[first : first + len(values), None]
         broken = (values.isnan().any(dim=1, keepdim=True) & counts).nonzero()
         if len(broken):
             row = int(rows[prompts[first + broken[0, 0]]])
@@ -132,10 +140,12 @@ class RunningTop:
             changed, (owners, ranks), values[order], torch.cat([rows[own], positions[tokens, None], windows], 1)
         )
 
-    def add_pieces(self, batch: ActivationBatch, pieces: Iterable[Float[Tensor, "token ... feature"]]) -> None:
+    def add_pieces(
+        self, batch: ActivationBatch, pieces: Iterable[Float[Tensor, "token ... feature"]], chosen: Tensor | None = None
+    ) -> None:
         first = 0
         for piece in pieces:
-            self.add(batch, {VALUES: piece}, first)
+            self.add(batch, {VALUES: piece}, first, chosen)
             first += len(piece)
 
     def result(self, text: TextCodec) -> TopActivations:

@@ -19,10 +19,10 @@ from .._utils.version import __version__
 from .corpus.prompts import RowPrompt, grouped
 from .corpus.survey import Survey, survey
 from .harvester import Harvester
-from .storage.manifest import LOCK, MANIFEST, Manifest, check_folder
+from .storage.manifest import FORMAT_WITH_POSITIONS, LOCK, MANIFEST, Manifest, check_folder
 from .storage.provenance import EMBEDDING_RULE
 from .storage.reader import Harvest
-from .storage.shards import digest_of, index_of, verify_shards
+from .storage.shards import digest_of_prompts, verify_shards
 
 _SHARD_BYTES = 512 * 2**20
 # A shard's prompts are tokenized before its first batch runs.
@@ -44,6 +44,8 @@ def write_harvest(
     check_folder(folder)
     seen = survey(texts, tokenization)
     wanted = Manifest(written_by=__version__, settings=settings, input_sha256=seen.sha256 if seen else None)
+    if settings.positions is not None:
+        wanted.format = FORMAT_WITH_POSITIONS
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / LOCK, timeout=0):
@@ -107,7 +109,7 @@ def _unwritten(prompts: Iterator[RowPrompt], manifest: Manifest, folder: Path) -
     """The prompts after those on disk, which must be the very ones that the input begins with."""
     for shard in manifest.shards:
         again = list(islice(prompts, shard.n_prompts))
-        if not again or digest_of(index_of(again)) != shard.prompts_sha256:
+        if not again or digest_of_prompts(again) != shard.prompts_sha256:
             raise ValueError(f"{folder} holds a harvest of another input or tokenizer: see {shard.file}. {_NEW_FOLDER}")
     following = list(islice(prompts, 1))
     if following and manifest.complete:

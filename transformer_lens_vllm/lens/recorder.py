@@ -10,6 +10,7 @@ from transformer_lens.utilities import SliceInput
 
 from ..protocol.sites import has_key_axis
 from ..protocol.tokens import Padding
+from ..spans.kinds import Span
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class RecordRequest(NamedTuple):
 
     # Name -> site.
     sites: dict[str, str]
-    pos_slice: SliceInput
+    pos_slice: SliceInput | Span
     device: torch.device
     # Those of `bind_readouts`, which a recorder only hands back to each call.
     readouts: list[Any]

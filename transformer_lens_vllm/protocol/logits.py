@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from .model_info import B_U, W_U, ModelInfo
 from .ops import lengths_of
+from .pooling import PoolKind, pool_rows
 from .readouts import pooled
 from .sites import FINAL, LOGITS
 from .spec import Capture, Targets
@@ -124,9 +125,13 @@ def capture_result(
 
     `real` is False at the padding, and None where there is none. A loss needs `tokens`.
     """
+    if capture.running:
+        return kept
     if capture.readout is not None:
         if capture.reduction is None:
             return kept
+        if capture.reduction == "max":
+            return _pooled(capture, "max", kept)
         lengths = torch.tensor(lengths_of(capture.positions))
         means = pooled(kept, lengths, capture.readout.d_out)
         return {part: mean.to(capture.device) for part, mean in means.items()}
@@ -143,12 +148,14 @@ def capture_result(
             logits[(~real).nonzero(as_tuple=True)] = 0.0
         kept = kept | {LOGITS: logits}
     tensors = {site: kept[site] for site in capture.sites}
-    if capture.reduction == "mean" and tensors:
-        device = tensors[capture.sites[0]].device
-        lengths = torch.tensor(lengths_of(capture.positions), device=device)
-        means = {site: torch.segment_reduce(x.float(), "mean", lengths=lengths) for site, x in tensors.items()}
-        return {site: mean.to(capture.device) for site, mean in means.items()}
+    if capture.reduction == "mean" or capture.reduction == "max":
+        return _pooled(capture, capture.reduction, tensors)
     return tensors
+
+
+def _pooled(capture: Capture, kind: PoolKind, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    lengths = lengths_of(capture.positions)
+    return {name: pool_rows(kind, x, lengths).to(capture.device) for name, x in tensors.items()}
 
 
 class _WithGradient(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Positions in a prompt, and the writes that a job makes at them."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Generic, Literal, NamedTuple, TypeVar, get_args
 
 import torch
@@ -62,7 +63,19 @@ class Positions(Struct, frozen=True, array_like=True):
         """Where membership can change from one position to the next."""
         if self.picks is None:
             return [self.start, self.stop]
-        return [edge for position in self.picks for edge in (position, position + 1)]
+        return [edge for start, stop, _ in self.runs() for edge in (start, stop)]
+
+    def runs(self) -> list[tuple[int, int, int]]:
+        """The start and the stop of each stretch of consecutive positions, and the place of its first."""
+        if self.picks is None:
+            return [(min(self.start, UNBOUNDED), min(self.stop, UNBOUNDED), 0)]
+        picks = self.picks
+        firsts = [place for place in range(len(picks)) if not place or picks[place] != picks[place - 1] + 1]
+        return [(picks[first], picks[stop - 1] + 1, first) for first, stop in pairwise([*firsts, len(picks)])]
+
+    def in_order(self) -> "Positions":
+        """Ascending, and each once."""
+        return self if self.picks is None else Positions.of(sorted(set(self.picks)))
 
 
 def choosing_positions(prompt_lengths: list[int], n_new: int) -> list[Positions]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .model_info import ModelInfo
 from .ops import UNBOUNDED, CallbackOp, Positions, Write, lengths_of
+from .pooling import COUNTS, RunningPool, pooled_dtype
 from .readouts import ReadoutOp
 from .sites import FINAL, LOGITS, SAMPLER, depth_of, has_key_axis
 from .tokens import Padding
@@ -42,9 +43,9 @@ class Capture(Struct, frozen=True):
     # Where each prompt's positions lie in a `[batch, pos, ...]` result. None packs them as `[token, ...]`.
     padding: Padding | None
     device: str = "cpu"
-    # "mean" makes one vector of each packed prompt. "loss" makes the loss at each position of all the logits.
+    # "mean" and "max" make one vector of each packed prompt. "loss" makes the loss at each position of all the logits.
     # "log_probs" makes one number of each of `targets`.
-    reduction: Literal["mean", "loss", "log_probs"] | None = None
+    reduction: Literal["mean", "max", "loss", "log_probs"] | None = None
     # The part of the vocabulary that logits are wanted for; None for all.
     logit_tokens: list[int] | None = None
     # Whether each `TokenEvent` carries these sites at its own position.
@@ -52,6 +53,8 @@ class Capture(Struct, frozen=True):
     # With one, there is one site, and the result has the readout's parts in its place.
     readout: ReadoutOp | None = None
     targets: Targets | None = None
+    # With one, the result is the buffers of its totals.
+    running: RunningPool | None = None
 
     def model_sites(self) -> list[str]:
         """Ranks make no logits, so the final state is read in their place, and unembedded afterwards."""
@@ -59,6 +62,8 @@ class Capture(Struct, frozen=True):
 
     def n_rows(self) -> int:
         """Of each of its buffers."""
+        if self.running:
+            return len(self.positions) * self.running.depth
         if self.padding:
             return len(self.positions) * self.padding.width
         return sum(lengths_of(self.positions))
@@ -71,11 +76,16 @@ class Capture(Struct, frozen=True):
 
     def row_contents(self, info: ModelInfo, n_keys: int) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and dtype of one row of each buffer, by site or by the part of its readout."""
-        if self.readout:
-            return self.readout.parts(info.sites[self.sites[0]].shape)
         contents = {}
-        for site in self.model_sites():
-            contents[site] = (info.sites[site].token_shape(site, n_keys), info.sites[site].dtype)
+        if self.readout:
+            contents = self.readout.parts(info.sites[self.sites[0]].shape)
+        else:
+            for site in self.model_sites():
+                contents[site] = (info.sites[site].token_shape(site, n_keys), info.sites[site].dtype)
+        if self.running and contents:
+            kind = self.running.kind
+            contents = {name: (shape, pooled_dtype(kind, dtype)) for name, (shape, dtype) in contents.items()}
+            contents[COUNTS] = ((), "int64")
         return contents
 
     def row_logit_bytes(self, info: ModelInfo) -> int:
@@ -308,7 +318,10 @@ class RankPlan(Struct, kw_only=True):
 
 def _for_ranks(spec: JobSpec, is_direct: bool) -> JobSpec:
     """Without what the engine alone reads, since it may travel to every rank."""
-    captures = [Capture(each.model_sites(), each.positions, None, readout=each.readout) for each in spec.captures]
+    captures = [
+        Capture(each.model_sites(), each.positions, None, readout=each.readout, running=each.running)
+        for each in spec.captures
+    ]
     generation = None
     if spec.generation:
         generation = GenerationSpec(max_new_tokens=spec.n_new, sampler=SamplerSpec(), seeds=[])

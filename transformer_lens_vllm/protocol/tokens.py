@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from .ops import UNBOUNDED, EditOp, Positions
+from .ops import EditOp, Positions
 
 _POSITION_BITS = 32
 
@@ -78,13 +78,13 @@ class Ranges(NamedTuple):
     @classmethod
     def shared(cls, positions: Positions, prompts: np.ndarray) -> Self:
         """The same positions of each prompt, with places from 0."""
-        own = np.array(_ranges(positions), dtype=np.int64)
+        own = np.array(positions.runs(), dtype=np.int64)
         return cls(prompts.repeat(len(own)), *np.tile(own, (len(prompts), 1)).T)
 
     @classmethod
     def per_prompt(cls, positions: Sequence[Positions], first_places: Sequence[int]) -> Self:
         distinct = {each: number for number, each in enumerate(dict.fromkeys(positions))}
-        tables = list(map(_ranges, distinct))
+        tables = list(map(Positions.runs, distinct))
         sizes = np.array(list(map(len, tables)))
         kinds = np.array(list(map(distinct.__getitem__, positions)))
         table = np.array([each for own in tables for each in own], dtype=np.int64)
@@ -163,9 +163,3 @@ def ragged_range(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def _flat_indices(rows: np.ndarray, offsets: np.ndarray | int, places: np.ndarray, n_places: int) -> np.ndarray:
     return rows * n_places + offsets + places * (n_places > 1)
-
-
-def _ranges(positions: Positions) -> list[tuple[int, int, int]]:
-    if positions.picks is None:
-        return [(min(positions.start, UNBOUNDED), min(positions.stop, UNBOUNDED), 0)]
-    return [(position, position + 1, place) for place, position in enumerate(positions.picks)]

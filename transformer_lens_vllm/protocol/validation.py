@@ -15,6 +15,7 @@ from .spec import MOST_LISTED, Capture, JobSpec, Penalties
 
 _FROM_WEIGHTS = (*HEAD_INPUTS, "attn.hook_result")
 _EDIT_KINDS = get_args(EditKind)
+_POOLED_READOUTS = (("mean", "linear"), ("mean", "features"), ("max", "linear"))
 
 
 def validate_job(spec: JobSpec, info: ModelInfo, n_callbacks: int = 0) -> None:
@@ -178,6 +179,10 @@ def _check_captures(spec: JobSpec, info: ModelInfo) -> None:
             _refuse("a capture must name positions that exist, for each prompt")
         lengths = lengths_of(capture.positions)
         has_picks = any(each.picks for each in set(capture.positions))
+        if capture.running:
+            if not _can_run_on(capture, spec, info):
+                _refuse("a running pool needs a generation, ascending positions, and plain rows that it can pool")
+            continue
         if capture.padding is None:
             if spec.generation or capture.reduction == "loss" or any(map(has_key_axis, sites)):
                 _refuse("a generation, a loss and a pattern need a capture with padding")
@@ -185,8 +190,8 @@ def _check_captures(spec: JobSpec, info: ModelInfo) -> None:
             _refuse("a capture's padding does not fit its positions")
         if spec.generation and (capture.reduction or has_picks):
             _refuse("a generation captures ranges of positions, and reduces none")
-        if capture.reduction == "mean" and (capture.padding or not all(lengths)):
-            _refuse("a mean needs a packed capture with a position of each prompt")
+        if capture.reduction in ("mean", "max") and (capture.padding or not all(lengths)):
+            _refuse("a mean or a maximum needs a packed capture with a position of each prompt")
         is_whole = lengths == ends and not has_picks
         if capture.reduction == "loss" and (sites != [LOGITS] or capture.logit_tokens or not is_whole):
             _refuse("a loss needs all the logits, and no other site")
@@ -196,6 +201,20 @@ def _check_captures(spec: JobSpec, info: ModelInfo) -> None:
             _refuse("a streamed capture needs every position of a generation that streams")
         if capture.logit_tokens is not None and not (LOGITS in sites and _are_tokens(capture.logit_tokens, info)):
             _refuse(f"logit_tokens needs a capture of {LOGITS}, and ids from 0 to {info.d_vocab - 1}")
+
+
+def _can_run_on(capture: Capture, spec: JobSpec, info: ModelInfo) -> bool:
+    running = capture.running
+    assert running is not None
+    others = (capture.padding, capture.reduction, capture.targets, capture.logit_tokens)
+    if spec.generation is None or capture.streamed or any(each is not None for each in others):
+        return False
+    if LOGITS in capture.sites or any(map(has_key_axis, capture.sites)):
+        return False
+    are_numbers = all("float" in info.sites[site].dtype for site in capture.sites)
+    are_numbers &= capture.readout is None or capture.readout.kind == "linear"
+    is_ordered = all(each and each == each.in_order() for each in set(capture.positions))
+    return is_ordered and running.depth > 0 and (are_numbers or running.kind == "last")
 
 
 def _positions_exist(positions: list[Positions], ends: list[int]) -> bool:
@@ -228,8 +247,8 @@ def _check_readouts(spec: JobSpec, info: ModelInfo) -> None:
         problem = info.why_no_readout(capture.sites[0], readout)
         if problem:
             _refuse(problem)
-        if capture.reduction and (capture.reduction != "mean" or readout.kind == "top_tokens"):
-            _refuse("only a mean can reduce a readout, and not one of tokens")
+        if capture.reduction and (capture.reduction, readout.kind) not in _POOLED_READOUTS:
+            _refuse("only a mean can reduce a readout, and not one of tokens; a linear one also has a maximum")
 
 
 def _check_stop_rule(spec: JobSpec) -> None:
@@ -242,6 +261,8 @@ def _check_stop_rule(spec: JobSpec) -> None:
     generated = [Positions(length, length + spec.n_new) for length in spec.padding.lengths]
     if capture is None or capture.readout is None or capture.positions != generated or capture.device != "cpu":
         _refuse("stop_when needs a readout of every generated position, on the CPU")
+    if capture.running:
+        _refuse("stop_when needs a readout of each position, and no pool")
     if not math.isfinite(rule.above) or not 0 <= (rule.index or 0) < capture.readout.d_out:
         _refuse(f"stop_when needs a finite threshold, and an index from 0 to {capture.readout.d_out - 1}")
 

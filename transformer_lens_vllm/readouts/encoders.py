@@ -70,14 +70,15 @@ class ModuleEncoder:
         """The parts of the result, by token."""
         return self._strongest(self.pieces(x, lengths))
 
-    def means(self, x: Float[Tensor, "token ..."], lengths: list[int]) -> dict[str, Tensor]:
-        """The same, of each prompt's mean."""
+    def pooled(self, kind: str, x: Float[Tensor, "token ..."], lengths: list[int]) -> dict[str, Tensor]:
+        """The same, of each prompt's "mean" or "max"."""
         shape = self.shape_of_features(x)
         if self.as_in_0_2:
             return pooled(self.read(x, lengths), torch.tensor(lengths), shape[-1])
         groups = in_pieces(torch.tensor(lengths), prod(shape))
         tokens = x.split([int(group.sum()) for group in groups])
-        return self._strongest(self._means(own, group, shape) for own, group in zip(tokens, groups, strict=True))
+        pool = self._means if kind == "mean" else self._maxima
+        return self._strongest(pool(own, group, shape) for own, group in zip(tokens, groups, strict=True))
 
     @torch.no_grad()
     def features(self, rows: Float[Tensor, "token d_in"]) -> Float[Tensor, "token feature"]:
@@ -114,6 +115,14 @@ class ModuleEncoder:
             sums.index_add_(0, prompts[: len(piece)], piece.to(sums))
             prompts = prompts[len(piece) :]
         return sums / lengths.to(sums).view(-1, *[1] * len(shape))
+
+    def _maxima(self, x: Tensor, lengths: Tensor, shape: tuple[int, ...]) -> Float[Tensor, "prompt ... feature"]:
+        prompts = torch.repeat_interleave(lengths).to(x.device).view(-1, *[1] * len(shape))
+        maxima = x.new_full((len(lengths), *shape), -torch.inf, dtype=torch.float32)
+        for piece in self.pieces(x, lengths.tolist()):
+            maxima.scatter_reduce_(0, prompts[: len(piece)].expand(piece.shape), piece.to(maxima), "amax")
+            prompts = prompts[len(piece) :]
+        return maxima
 
     def _strongest(self, pieces: Iterator[Tensor]) -> dict[str, Tensor]:
         """By size, since some SAEs' features have signs."""

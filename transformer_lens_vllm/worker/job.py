@@ -15,6 +15,7 @@ from ..protocol.readouts import read
 from ..protocol.sites import SAMPLER, has_key_axis, split_site
 from ..protocol.spec import RankPlan
 from ..protocol.tokens import Ranges, SpanTable
+from .pooling import RunningTotals
 from .rows import Rows, upload
 from .transfer.host_copier import DecodeCopyBatch, HostCopier
 
@@ -191,6 +192,12 @@ class RankJob:
         self._uploaded: dict[int, torch.Tensor] = {}
         # By the number of their capture, the weights of the readouts that this rank computes.
         self.readout_weights: dict[int, dict[str, torch.Tensor]] = {}
+        # By the number of their capture.
+        self._totals = {
+            number: RunningTotals(capture.running, plan.first_rows[number], device)
+            for number, capture in enumerate(spec.captures)
+            if capture.running
+        }
 
     def fail(self, error: str) -> None:
         """Remember the first error. The job goes on, because the other ranks expect this one in their collectives."""
@@ -207,6 +214,7 @@ class RankJob:
             self.sink.buffers = []
         self.history = KeyHistory(self.n_keys)
         self.readout_weights = {}
+        self._totals = {}
         # No step refers to a direct job, and its autograd graph may yet run a block again.
         if not self.plan.is_direct:
             self._tensors = []
@@ -216,18 +224,30 @@ class RankJob:
         """Send these rows of `x`, or their readout, to those rows of a capture's buffers."""
         assert self.sink is not None
         readout = self.spec.captures[capture].readout
-        if readout is None:
+        if readout is None and capture not in self._totals:
             self.sink.store(capture, site, x, sources, targets)
             return
         try:
-            every_row = Rows(np.arange(len(sources)), self.device)
-            for part, y in read(readout, self.readout_weights[capture], sources.of(x)).items():
-                self.sink.store(capture, part, y, every_row, targets)
+            parts = {site: sources.of(x)}
+            if readout is not None:
+                parts = read(readout, self.readout_weights[capture], parts[site])
+            for part, y in parts.items():
+                self._deliver(capture, part, y, targets)
         except torch.OutOfMemoryError as error:
             self.fail_for_memory(site, error)
 
+    def _deliver(self, capture: int, name: str, x: torch.Tensor, targets: Rows) -> None:
+        """All rows of `x`, or the totals that they lead to."""
+        assert self.sink is not None
+        written = {name: x}
+        if capture in self._totals:
+            written, targets = self._totals[capture].add(name, x, targets.array) or ({}, targets)
+        every_row = Rows(np.arange(len(targets)), self.device)
+        for part, y in written.items():
+            self.sink.store(capture, part, y, every_row, targets)
+
     def fail_for_memory(self, site: str, error: torch.OutOfMemoryError) -> None:
-        self.fail(f"the readout at {site} ran out of memory. Use a smaller one, or fewer prompts: {error}")
+        self.fail(f"the readout or the pool at {site} ran out of memory. Use a smaller one, or fewer prompts: {error}")
 
     def advance(self, spans: SpanTable) -> int:
         """Note that these positions run now, and return how many of them ran before."""

@@ -1,9 +1,12 @@
 """The prompts that run: cut to length or packed, and grouped."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from os import PathLike
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
+
+from ...lens.text.prompts import Source
 from .rows import RowError, is_table
 
 TooLong = Literal["refuse", "truncate", "split", "skip"]
@@ -15,6 +18,13 @@ class RowPrompt(NamedTuple):
 
     row: int
     ids: list[int]
+    # Whether each token is kept; None for all.
+    chosen: np.ndarray | None = None
+    source: Source | None = None
+
+    def kept(self) -> Sequence[int]:
+        """The positions."""
+        return range(len(self.ids)) if self.chosen is None else np.flatnonzero(self.chosen).tolist()
 
 
 def require_rows(texts: Any) -> None:
@@ -30,13 +40,14 @@ def length_of(row: Any) -> int:
 
 
 def fitted(rows: Iterable[RowPrompt], limit: int, too_long: TooLong, bos: int | None) -> Iterator[RowPrompt]:
-    for row, ids in rows:
+    for prompt in rows:
+        row, ids, chosen, source = prompt
         if not ids:
             raise RowError(row, "has no tokens. Give it text, or leave it out.")
         if len(ids) <= limit or too_long == "truncate":
-            yield RowPrompt(row, ids[:limit])
+            yield RowPrompt(row, ids[:limit], None if chosen is None else chosen[:limit], source)
         elif too_long == "split":
-            yield from packed([RowPrompt(row, ids)], limit, bos)
+            yield from packed([prompt], limit, bos)
         elif too_long == "refuse":
             raise RowError(
                 row,
@@ -48,19 +59,29 @@ def fitted(rows: Iterable[RowPrompt], limit: int, too_long: TooLong, bos: int | 
 def packed(rows: Iterable[RowPrompt], length: int, bos: int | None) -> Iterator[RowPrompt]:
     """Contexts of `length` tokens, and a shorter last one. A row that began with BOS has one again after each cut."""
     context = RowPrompt(0, [])
-    for row, ids in rows:
+    # Of the context's tokens, if the rows say which are chosen.
+    flags: list[bool] = []
+
+    def finished() -> RowPrompt:
+        return context._replace(chosen=np.array(flags)) if flags else context
+
+    for row, ids, chosen, _ in rows:
         start = 0
         while start < len(ids):
             if not context.ids:
                 context = RowPrompt(row, ids[:1] if start and ids[0] == bos else [])
+                # A BOS that we repeat is no token of the row.
+                flags = [] if chosen is None else [False] * len(context.ids)
             taken = ids[start : start + length - len(context.ids)]
             context.ids.extend(taken)
+            if chosen is not None:
+                flags += chosen[start : start + len(taken)].tolist()
             start += len(taken)
             if len(context.ids) == length:
-                yield context
+                yield finished()
                 context = RowPrompt(0, [])
     if context.ids:
-        yield context
+        yield finished()
 
 
 def grouped(items: Iterable[_T], size: Callable[[_T], int], most_size: int, most_items: int) -> Iterator[list[_T]]:

@@ -44,7 +44,7 @@ def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
     if tokenization.too_long == "refuse" and not tokenization.pack:
         lenient = replace(tokenization, too_long="truncate")
     try:
-        lengths = [len(prompt.ids) for prompt in lenient.prompts(row for row in sample if row is not Blank.ROW)]
+        lengths = [len(prompt.kept()) for prompt in lenient.prompts(row for row in sample if row is not Blank.ROW)]
     except RowError:
         # The sample has lost its row numbers. Reading in order finds the first bad row, before anything is written.
         for _ in tokenization.prompts(texts):

@@ -9,7 +9,9 @@ import numpy as np
 
 from ..._utils.checks import check_int
 from ...lens.text.codec import TextCodec
-from ...lens.text.prompts import TemplateKwargs
+from ...lens.text.locating import Reader
+from ...lens.text.prompts import Source, TemplateKwargs
+from .choice import TokenChoice
 from .prompts import RowPrompt, TooLong, fitted, grouped, length_of, packed
 from .rows import Blank, RowError, checked_kind, rows_of
 
@@ -28,6 +30,7 @@ class Tokenization:
     too_long: TooLong
     pack: int | None
     chat_template_kwargs: TemplateKwargs = None
+    choice: TokenChoice = TokenChoice()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if self.too_long not in get_args(TooLong):
@@ -40,10 +43,13 @@ class Tokenization:
             raise ValueError("`pack` already cuts long rows. Leave out `max_length` and `too_long`.")
 
     def prompts(self, texts: Iterable[Any]) -> Iterator[RowPrompt]:
-        rows = self._rows(rows_of(texts))
+        reader = Reader(self.text)
+        rows = self.choice.in_rows(reader, self._rows(rows_of(texts)))
         if self.pack:
-            return packed(rows, self.pack, self._bos())
-        return fitted(rows, self.max_length or self.text.cfg.n_ctx, self.too_long, self._bos())
+            prompts = packed(rows, self.pack, self._bos())
+        else:
+            prompts = fitted(rows, self.max_length or self.text.cfg.n_ctx, self.too_long, self._bos())
+        return self.choice.in_prompts(reader, prompts, are_pieces=bool(self.pack) or self.too_long == "split")
 
     def _bos(self) -> int | None:
         return None if self.prepend_bos is False else getattr(self.text.tokenizer, "bos_token_id", None)
@@ -56,23 +62,24 @@ class Tokenization:
                 if kind == "ids" and not self.chat_template_kwargs:
                     yield from map(self._checked_ids, numbers, rows)
                 else:
-                    yield from map(self._separated, numbers, self._encoded(numbers, rows, kind))
+                    yield from map(self._separated, numbers, *self._encoded(numbers, rows, kind))
 
-    def _encoded(self, numbers: Sequence[int], rows: Sequence[Any], kind: str) -> list[list[int]]:
+    def _encoded(self, numbers: Sequence[int], rows: Sequence[Any], kind: str) -> tuple[list[list[int]], list[Source]]:
         try:
             prompts = list(map(list, rows)) if kind == "chat" else rows
-            return self.text.encode(prompts, kind, self.prepend_bos, self.chat_template_kwargs)
+            return self.text.encode_with_sources(prompts, kind, self.prepend_bos, self.chat_template_kwargs)
         # A chat template may raise anything.
         except Exception as error:
             if len(rows) == 1:
                 raise RowError(numbers[0], f"cannot be tokenized: {error}") from error
-        return [self._encoded([number], [row], kind)[0] for number, row in zip(numbers, rows, strict=True)]
+        alone = [self._encoded([number], [row], kind) for number, row in zip(numbers, rows, strict=True)]
+        return [ids for (ids,), _ in alone], [source for _, (source,) in alone]
 
-    def _separated(self, number: int, ids: list[int]) -> RowPrompt:
+    def _separated(self, number: int, ids: list[int], source: Source) -> RowPrompt:
         """In a packed context, texts that have no BOS between them get an EOS."""
         eos = self.text.require_tokenizer().eos_token_id
         needs_eos = self.pack and ids and ids[0] != self._bos() and eos is not None
-        return self._in_vocabulary(RowPrompt(number, [*ids, eos] if needs_eos else ids))
+        return self._in_vocabulary(RowPrompt(number, [*ids, eos] if needs_eos else ids, source=source))
 
     def _checked_ids(self, number: int, row: Any) -> RowPrompt:
         try:

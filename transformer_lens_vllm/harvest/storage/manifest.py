@@ -8,6 +8,8 @@ import msgspec
 from msgspec import Struct
 
 FORMAT = 1
+# Its shards hold only chosen tokens, whose positions a reader of the first format would get wrong.
+FORMAT_WITH_POSITIONS = 2
 MANIFEST = "manifest.json"
 LOCK = ".lock"
 # A file has this suffix until it is whole.
@@ -36,6 +38,7 @@ class Settings(Struct, kw_only=True):
     max_length: int | None
     too_long: str
     prepend_bos: bool | None
+    positions: str | None = None
     # Of the contents of what the fields above only name or sample. Early harvests have none.
     digests: dict[str, str] = {}
 
@@ -71,9 +74,9 @@ class Manifest(Struct, kw_only=True):
             raise FileNotFoundError(f"{folder} is not a harvest: it has no {MANIFEST}.")
         try:
             data = path.read_bytes()
-            if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+            if (found := msgspec.json.decode(data, type=_Versioned).format) not in (FORMAT, FORMAT_WITH_POSITIONS):
                 raise ValueError(
-                    f"{folder} has format {found}, and this release reads format {FORMAT}. "
+                    f"{folder} has format {found}, and this release reads formats up to {FORMAT_WITH_POSITIONS}. "
                     "Upgrade transformer-lens-vllm."
                 )
             manifest = msgspec.json.decode(data, type=cls)

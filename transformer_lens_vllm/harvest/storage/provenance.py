@@ -89,6 +89,7 @@ def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Setting
         max_length=tokenization.max_length,
         too_long=tokenization.too_long,
         prepend_bos=tokenization.prepend_bos,
+        positions=None if tokenization.choice.positions is None else repr(tokenization.choice.positions),
         digests=digests,
     )
 

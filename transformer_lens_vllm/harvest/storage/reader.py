@@ -16,7 +16,7 @@ from ..._utils.tensors import dtype_named
 from ..batches import ActivationBatch
 from .digests import in_threads
 from .manifest import Manifest
-from .shards import INDEX, verify_shard
+from .shards import INDEX, POSITION, verify_shard
 
 # Linux allows a process about 65,000 mappings.
 _MOST_MAPPED = 8192
@@ -93,7 +93,8 @@ class Harvest(Dataset[dict[str, Tensor]]):
         activations = {name: x[entries].clone() for name, x in shard.activations.items()}
         ids = shard.token_ids[start:stop].clone()
         rows = shard.rows[own : own + 1].clone()
-        return ActivationBatch(activations, ids, torch.tensor([0, stop - start]), rows)
+        positions = None if shard.positions is None else shard.positions[start:stop].clone()
+        return ActivationBatch(activations, ids, torch.tensor([0, stop - start]), rows, positions)
 
     def shards(self) -> Iterator[ActivationBatch]:
         """Each shard in order, mapped and not copied. This is the quickest way to read everything."""
@@ -128,7 +129,8 @@ class Harvest(Dataset[dict[str, Tensor]]):
             prompts = own if self._pooled else torch.searchsorted(shard.offsets, own, right=True) - 1
             found["row"] = shard.rows[prompts]
             if not self._pooled:
-                found |= {"token_id": shard.token_ids[own], "position": own - shard.offsets[prompts]}
+                found["token_id"] = shard.token_ids[own]
+                found["position"] = own - shard.offsets[prompts] if shard.positions is None else shard.positions[own]
             for name, x in found.items():
                 items[name][torch.from_numpy(places)] = x
         return items
@@ -144,8 +146,9 @@ class Harvest(Dataset[dict[str, Tensor]]):
         if self._verifies:
             self._verify(number)
         with safe_open(self.folder / self.manifest.shards[number].file, framework="pt") as file:
+            index = INDEX if self.manifest.settings.positions is None else (*INDEX, POSITION)
             return ActivationBatch(
-                {name: file.get_tensor(name) for name in self.hook_names}, *map(file.get_tensor, INDEX)
+                {name: file.get_tensor(name) for name in self.hook_names}, *map(file.get_tensor, index)
             )
 
 

@@ -26,6 +26,8 @@ from .digests import file_digest, in_threads
 from .manifest import PARTIAL, Manifest, Settings, Shard, remove_partial_shards, shard_name
 
 INDEX = ("token_ids", "offsets", "rows")
+# Beside those, where only chosen tokens are kept.
+POSITION = "position"
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32"}
 # Batches that may wait for the disk, and shards that may wait to be synced, before the engine has to wait too.
 _PENDING_BATCHES = 4
@@ -34,7 +36,15 @@ _PENDING_SHARDS = 2
 
 def index_of(prompts: list[RowPrompt]) -> dict[str, torch.Tensor]:
     batch = ActivationBatch.of(prompts, {})
-    return {name: getattr(batch, name) for name in INDEX}
+    index = {name: getattr(batch, name) for name in INDEX}
+    return index if batch.positions is None else index | {POSITION: batch.positions}
+
+
+def digest_of_prompts(prompts: list[RowPrompt]) -> str:
+    """Of all their tokens, and of which ones are kept."""
+    whole = digest_of(index_of([prompt._replace(chosen=None) for prompt in prompts]))
+    flags = b"".join(prompt.chosen.tobytes() for prompt in prompts if prompt.chosen is not None)
+    return hashlib.sha256(whole.encode() + flags).hexdigest() if flags else whole
 
 
 def digest_of(index: dict[str, torch.Tensor]) -> str:
@@ -85,7 +95,7 @@ class OpenShard:
 
         # A replica that was given up on may still be writing the same shard.
         self.partial = path.with_name(f"{path.name}.{token_hex(4)}{PARTIAL}")
-        self.record = Shard(path.name, len(prompts), n_tokens, len(header) + size, digest_of(index))
+        self.record = Shard(path.name, len(prompts), n_tokens, len(header) + size, digest_of_prompts(prompts))
         self.prompts_left = len(prompts)
         self.writes: list[Future[None]] = []
         self._next = {name: len(header) + start for name, start in starts.items()}

@@ -16,8 +16,10 @@ from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 from ..._utils.checks import raise_first, token_ids
 from ...edits import Edit, PerPrompt
 from ...protocol.backend import JobResult
+from ...protocol.pooling import PoolKind, check_pool
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
+from ...spans.kinds import Span, as_span, is_mask
 from ..context import BridgeContext, Device
 from ..hooks.backward import GradientCallback, run_backward_hook, with_backward_hooks
 from ..hooks.frozen import EditCopier
@@ -29,6 +31,7 @@ from ..jobs.builder import JobBuilder, Lora, refuse_others
 from ..jobs.call import Call
 from ..jobs.captures import NamedCapture, OwnCapture, Selection
 from ..jobs.extent import Extent, ScoreMask, position_rows
+from ..jobs.pooling import poolable_readouts, poolable_sites
 from ..jobs.readouts import Readouts, bind_readouts
 from ..saes.attached import AttachedSAE
 from ..text.codec import Batch
@@ -36,6 +39,8 @@ from ..text.prompts import Prompts, TemplateKwargs
 
 # The logits, the loss, both or nothing; with `stop_at_layer`, the residual stream.
 ModelOutput = Float[Tensor, "..."] | tuple[Float[Tensor, "batch pos d_vocab"], Float[Tensor, "..."]] | None
+# An entry for each prompt, a span, or a boolean mask.
+OutputPositions = Sequence[int | Sequence[int]] | Span | Tensor | None
 _RETURN_TYPES = ("logits", "loss", "both", None)
 
 
@@ -53,12 +58,13 @@ class CacheOptions:
     """The arguments that `run_with_cache` has and `forward` has not."""
 
     names_filter: NamesFilter = None
-    pos_slice: SliceInput = None
+    pos_slice: SliceInput | Span = None
     device: Device = None
     remove_batch_dim: bool = False
     return_cache_object: bool = True
     incl_bwd: bool = False
     readouts: Readouts = None
+    pool: PoolKind | None = None
 
 
 class ForwardPass:
@@ -94,7 +100,7 @@ class ForwardPass:
         *,
         return_type: str | None = "logits",
         loss_per_token: bool = False,
-        positions: Sequence[int | Sequence[int]] | None = None,
+        positions: OutputPositions = None,
         logit_tokens: Sequence[int] | None = None,
         position_ids: Any = None,
         lora: Lora = None,
@@ -125,8 +131,13 @@ class ForwardPass:
         if cache and cache.readouts is not None:
             self._readouts = bind_readouts(context, cache.readouts)
         self._cached_sites = self._select(cache.names_filter, cache.incl_bwd) if cache else {}
+        self._pool = cache.pool if cache else None
+        if cache and cache.pool is not None:
+            check_pool(cache.pool)
+            self._cached_sites = poolable_sites(context, self._cached_sites, cache.names_filter, cache.pool)
+            self._readouts = poolable_readouts(self._readouts, cache.pool)
         self._check_combination(positions)
-        self._chosen = Selection.whole(batch.padding) if positions is None else Selection.per_prompt(batch, positions)
+        self._chosen = self._choose(positions)
         self._output = self._choose_output()
         # Where the output is all of the logits, a cache shares them.
         self._shares_logits = self._output is _Output.LOGITS and self._logit_tokens is None
@@ -170,11 +181,19 @@ class ForwardPass:
         entries |= self._gradients_of(output)
         return output, self._cache(self._options, self._cached, entries)
 
+    def _choose(self, positions: Any) -> Selection:
+        if positions is None:
+            return Selection.whole(self._batch.padding)
+        if isinstance(positions, Span | str) or is_mask(positions):
+            return self.builder.selection(as_span(positions))
+        return Selection.per_prompt(self._batch, positions)
+
     def _add_cache(self, options: CacheOptions) -> NamedCapture:
         selection = self._chosen
         if options.pos_slice is not None:
-            selection = Selection.sliced(self._batch, options.pos_slice)
-        like = selection.capture(self._context.device(options.device))
+            selection = self.builder.selection(options.pos_slice)
+        device = self._context.device(options.device)
+        like = selection.pooled(options.pool, device) if options.pool else selection.capture(device)
         return self.builder.add_named(
             self._cached_sites, self._readouts, like, with_logits=not self._shares_logits, is_cache=True
         )
@@ -356,6 +375,7 @@ class ForwardPass:
                 f"remove_batch_dim needs one prompt, not {len(self._batch)}.",
             ),
             (wants_loss and not self._batch.has_ids, "A loss needs token ids. Pass the logits to `bridge.loss_fn`."),
+            (incl_bwd and self._pool, "incl_bwd keeps a gradient for each position. Leave out `pool`."),
             (incl_bwd and not self._cached_sites, "Readouts have no gradient. For incl_bwd, pass a names_filter too."),
             (
                 incl_bwd and not self._allows_gradients,
@@ -414,6 +434,7 @@ def cache_call(
     clear_contexts: bool,
     device: Device,
     readouts: Readouts,
+    pool: PoolKind | None = None,
     kwargs: dict[str, Any],
 ) -> Call[CacheOutput]:
     """The keywords are the parameters of `run_with_cache`. `clear` is what `clear_contexts` asks for."""
@@ -429,6 +450,7 @@ def cache_call(
         return_cache_object=return_cache_object,
         incl_bwd=incl_bwd,
         readouts=readouts,
+        pool=pool,
     )
     call = forward_call(context, input, cache, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer, **kwargs)
     if clear_contexts:

@@ -15,7 +15,7 @@ Arguments = Mapping[str, Any]
 
 # The arguments that add to what `generate` returns, and those that change its form.
 _EXTRAS = ("output_logits", "return_cache", "return_input_tokens", "return_stop_reasons")
-_FORMS = ("return_type", "reply_only")
+_FORMS = ("return_type", "reply_only", "positions", "pool")
 
 
 def generate(context: BridgeContext, arguments: Arguments) -> GenerationOutput:

@@ -14,8 +14,10 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from ..._utils.checks import raise_first, token_ids
 from ..._utils.detokenizer import Detokenizer, added_text
 from ...edits.kinds import is_plain
+from ...edits.positions import Where, checked_positions
 from ...protocol.backend import JobResult, StopReason
 from ...protocol.ops import choosing_positions
+from ...protocol.pooling import PoolKind, check_pool
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, StopRule
 from ...protocol.tokens import Padding
@@ -26,10 +28,12 @@ from ..hooks.registry import AttachedHook, HookList
 from ..jobs.builder import JobBuilder, Lora, refuse_others
 from ..jobs.call import Call
 from ..jobs.captures import NamedCapture, Selection
+from ..jobs.pooling import poolable_readouts, poolable_sites
 from ..jobs.readouts import BoundReadout, Readouts, bind_readouts
 from ..text.codec import Batch
 from ..text.prompts import Prompts, TemplateKwargs
 from .callbacks import LogitsProcessors, StoppingCriteria, processors_by_row, run_processors, stop_callback
+from .chosen import ChosenCache
 from .logprobs import TokenLogprobs
 from .sampling import Sampling, SamplingArguments
 
@@ -93,6 +97,8 @@ class GenerationOptions:
     readouts: Readouts
     stop_when: Threshold | None
     return_stop_reasons: bool
+    positions: Where
+    pool: PoolKind | None
     unsupported: dict[str, Any]
 
 
@@ -135,11 +141,9 @@ class Generation:
             self._logits = builder.add(Capture([LOGITS], steps, layout, context.info.device))
         whole = Selection.whole(batch.padding.grown([n_new] * len(batch)))
         self._cached: NamedCapture | None = None
+        self._chosen: ChosenCache | None = None
         if options.return_cache:
-            readouts = bind_readouts(context, options.readouts)
-            like = whole.capture(context.device(options.device), streamed=streams)
-            sites = context.names.select_beside(readouts, options.names_filter)
-            self._cached = builder.add_named(sites, readouts, like, is_cache=True)
+            self._add_cache(whole, streams)
         builder.add_recorders(whole)
         self._spec = GenerationSpec(
             max_new_tokens=n_new,
@@ -187,6 +191,24 @@ class Generation:
         finally:
             handle.cancel()
 
+    def _add_cache(self, whole: Selection, streams: bool) -> None:
+        context = self._context
+        options = self._options
+        device = context.device(options.device)
+        readouts = bind_readouts(context, options.readouts)
+        sites = context.names.select_beside(readouts, options.names_filter)
+        if options.positions is None and options.pool is None:
+            self._cached = self._builder.add_named(sites, readouts, whole.capture(device, streams), is_cache=True)
+            return
+        check_pool(options.pool)
+        if options.pool:
+            sites = poolable_sites(context, sites, options.names_filter, options.pool)
+            readouts = poolable_readouts(readouts, options.pool)
+        where = checked_positions(options.positions)
+        self._chosen = ChosenCache(context, self._builder, self._batch, whole, where, options.pool, device)
+        may_end_earlier = options.stopping_criteria is not None or options.stop_when is not None
+        self._chosen.add(sites, readouts, may_end_earlier)
+
     def _finish(self, result: JobResult) -> GenerationOutput:
         options = self._options
         batch = self._batch
@@ -216,6 +238,8 @@ class Generation:
         if self._cached is not None:
             tensors = self._cached.hook_tensors(result) | self._cached.readout_tensors(result, reached)
             extras.append(self._builder.cache(tensors, reached, tokens, self._cached.device))
+        if self._chosen is not None:
+            extras.append(self._chosen.cache(result, reached, tokens))
         if options.return_input_tokens:
             extras.append(batch.tokens.to(device))
         if options.return_stop_reasons:
@@ -300,6 +324,10 @@ def _check(batch: Batch, hooks: list[AttachedHook], sampling: Sampling, options:
         (
             for_cache and not options.return_cache,
             "readouts, names_filter and device describe a cache. Pass return_cache=True.",
+        ),
+        (
+            (options.positions is not None or options.pool is not None) and not options.return_cache,
+            "positions and pool describe a cache. Pass return_cache=True.",
         ),
         (
             options.eos_token_id is not None and not sampling.stop_at_eos,

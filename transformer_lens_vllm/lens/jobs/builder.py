@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 from transformer_lens import ActivationCache
-from transformer_lens.utilities import Slice
+from transformer_lens.utilities import Slice, SliceInput
 
 from ...edits import Edit
 from ...edits.positions import pick
@@ -19,6 +19,7 @@ from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, StopRule
 from ...protocol.tokens import Padding
+from ...spans.kinds import Span
 from ..adapters import AdaptedCache, Lora, location_of
 from ..context import BridgeContext
 from ..hooks.backward import GradientCallback
@@ -28,6 +29,7 @@ from ..recorder import Recorder
 from ..saes.attached import AttachedSAE
 from ..saes.run import SAERun
 from ..text.codec import Batch
+from ..text.locating import replies_of
 from .call import Call
 from .captures import NamedCapture, OwnCapture, Selection
 from .gradients import Answers, differentiable_writes, watched_writes
@@ -62,7 +64,7 @@ class JobBuilder:
     def __init__(self, context: BridgeContext, batch: Batch, n_new: int = 0, allows_gradients: bool = False) -> None:
         """`n_new` is the most tokens that each prompt may generate."""
         context.sync_weights()
-        self.writes = Writes(batch, n_new, context.info.sites, context.device(), allows_gradients)
+        self.writes = Writes(context.text, batch, n_new, context.info.sites, context.device(), allows_gradients)
         self.loras: dict[int, str] = {}
         # Whether the cache, and every hook's input, is a part of the autograd graph.
         self.attaches_cache = allows_gradients and context.requires_grad
@@ -126,10 +128,19 @@ class JobBuilder:
         """A generation gives `whole`, because a `pos_slice` cannot be applied until it has ended."""
         for recorder in self._context.recorders.copy():
             sites, pos_slice, device, readouts = recorder._request
-            selection = whole or Selection.sliced(self._batch, pos_slice)
+            selection = whole or self.selection(pos_slice)
+            if whole and isinstance(pos_slice, Span):
+                # A span that no reply can fill is refused before any work.
+                for row in range(len(self._batch)):
+                    self.writes.locator.planned(pos_slice, row, minds_stop_token=True)
             named = self.add_named(sites, readouts, selection.capture(device), with_logits=with_logits)
             first_request = recorder._reserve(len(self._batch))
             self._recorded.append((recorder, named, first_request))
+
+    def selection(self, pos_slice: SliceInput | Span) -> Selection:
+        if isinstance(pos_slice, Span):
+            return Selection.spanned(self._batch, self.writes.locator, pos_slice)
+        return Selection.sliced(self._batch, pos_slice)
 
     def add_stop_rule(self, readout: BoundReadout, above: float, index: int | None) -> StopRule:
         if not isinstance(readout.op, ReadoutOp):
@@ -275,20 +286,26 @@ class JobBuilder:
             keys = keys.grown(list(map(len, result.generated)))
         for recorder, named, first_request in self._recorded:
             selection = Selection.of(named.capture)
-            if result.generated:
-                filled = keys
-                index = Slice.unwrap(recorder._request.pos_slice).slice
-            else:
-                filled = selection.padding
-                index = slice(None)
-            places = []
-            for column, length in zip(filled.columns, filled.lengths, strict=True):
-                places.append([column + position for position in pick(index, length, length)])
+            filled = keys if result.generated else selection.padding
+            kept = self._recorded_positions(recorder._request.pos_slice, result, filled.lengths)
+            places = [[column + each for each in own] for column, own in zip(filled.columns, kept, strict=True)]
             logits = None
             if edited_logits is not None:
                 logits = selection.take(batch.gaps_closed(edited_logits.detach()), keys)
             tensors = named.hook_tensors(result, logits) | named.readout_tensors(result, filled)
             recorder._keep(first_request, rows, tensors, places, keys)
+
+    def _recorded_positions(
+        self, pos_slice: SliceInput | Span, result: JobResult, lengths: list[int]
+    ) -> list[Sequence[int]]:
+        """Among those that were captured, which in a generation are all."""
+        if not result.generated:
+            return [range(length) for length in lengths]
+        if isinstance(pos_slice, Span):
+            found = self.writes.locator.in_replies(pos_slice, replies_of(result.generated, result.stop_reasons))
+            return [own.below(length) for own, length in zip(found, lengths, strict=True)]
+        index = Slice.unwrap(pos_slice).slice
+        return [pick(index, length, length) for length in lengths]
 
     def _sae_run(self) -> SAERun:
         if self._saes is None:

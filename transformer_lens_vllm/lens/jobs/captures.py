@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -14,11 +14,14 @@ from ...edits.positions import pick
 from ...protocol.backend import JobResult, Spans, TokenEvent
 from ...protocol.logits import Unembedding, capture_result
 from ...protocol.ops import Positions, lengths_of
+from ...protocol.pooling import PoolKind, pool_rows
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
 from ...protocol.tokens import Padding, Ranges, TokenTable
+from ...spans.kinds import Span
 from ..hooks.padded_rows import PaddedRows, key_columns
 from ..text.codec import Batch
+from ..text.locating import Locator
 from .readouts import BoundReadout
 
 
@@ -50,6 +53,11 @@ class Selection:
         return cls._picked(batch, [Slice.unwrap(each).slice for each in positions], "positions")
 
     @classmethod
+    def spanned(cls, batch: Batch, locator: Locator, span: Span) -> Self:
+        positions = [locator.positions(span, row) for row in range(len(batch))]
+        return cls(positions, Padding.on_side(lengths_of(positions), batch.side))
+
+    @classmethod
     def of(cls, capture: Capture) -> Self:
         """A packed capture's positions are laid out with padding on the right."""
         padding = capture.padding or Padding.on_side(lengths_of(capture.positions), "right")
@@ -76,6 +84,15 @@ class Selection:
     def capture(self, device: torch.device, streamed: bool = False) -> Capture:
         """Of these positions, with no sites yet."""
         return Capture([], self.positions, self.padding, str(device), streamed=streamed)
+
+    def pooled(self, kind: PoolKind, device: torch.device) -> Capture:
+        """As `capture`, with one row for each prompt."""
+        positions = [each.in_order() for each in self.positions]
+        if not all(positions):
+            raise ValueError(f"Prompt {list(map(bool, positions)).index(False)} has no chosen position to pool.")
+        if kind == "last":
+            return Capture([], [Positions(each.stop - 1, each.stop) for each in positions], None, str(device))
+        return Capture([], positions, None, str(device), kind)
 
     def take(self, whole: Tensor, padding: Padding) -> Tensor:
         """These positions of a tensor that holds all of them."""
@@ -229,7 +246,7 @@ class NamedCapture:
         """`logits` stands for `unembed.hook_out`, where that was left out of the capture."""
         by_site = dict(result.captures[self.number])
         if isinstance(self.of_saes, OwnCapture):
-            by_site |= self.of_saes.hand_over()
+            by_site |= {site: self._packed(x) for site, x in self.of_saes.hand_over().items()}
         elif isinstance(self.of_saes, StepCapture):
             by_site |= self.of_saes.joined(result.generated)
         if logits is not None and LOGITS in self.sites.values():
@@ -242,6 +259,14 @@ class NamedCapture:
         for number, readout in self.readouts.items():
             tensors |= readout.tensors(result.captures[number], self.capture, filled)
         return tensors
+
+    def _packed(self, x: Tensor) -> Tensor:
+        """What was kept inside an SAE, in the form of the other hooks."""
+        if self.capture.padding is not None:
+            return x
+        padding = Selection.of(self.capture).padding
+        # With no reduction, each prompt has one position.
+        return pool_rows(cast(PoolKind, self.capture.reduction or "last"), x[padding.mask()], padding.lengths)
 
     def at(self, event: TokenEvent) -> dict[str, Tensor]:
         """The hooks' and the readouts' values at one streamed token."""

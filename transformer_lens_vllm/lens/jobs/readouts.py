@@ -77,6 +77,19 @@ class BoundReadout:
             return dataclasses.replace(self, op=as_module(self.op))
         return self
 
+    def off_the_engine(self) -> "BoundReadout":
+        """With any SAE as a module in the user's process, where all of its features are at hand."""
+        if isinstance(self.op, ReadoutOp) and self.op.kind == "features":
+            return dataclasses.replace(self, op=as_module(self.op))
+        return self
+
+    def check_context(self, pooled: list[Positions]) -> None:
+        if isinstance(self.op, ModuleEncoder) and _lacks_context(self.op, pooled):
+            raise NotImplementedError(
+                f"Readout {self.name!r} reads each token's whole context, so only whole prompts can be pooled. "
+                "Leave out `pool` or `positions`."
+            )
+
     def capture(self, like: Capture, model_device: str) -> Capture:
         """With the positions, padding, device and reduction of `like`."""
         if isinstance(self.op, ReadoutOp):
@@ -87,7 +100,9 @@ class BoundReadout:
                 f"Readout {self.name!r} reads each token's whole context, and a stream carries one token at a time. "
                 "Use `generate` with return_cache=True."
             )
-        if _lacks_context(self.op, like):
+        if like.reduction:
+            self.check_context(like.positions)
+        if _lacks_context(self.op, like.positions):
             return replace(capture, positions=[Positions(0, each.stop) for each in like.positions], padding=None)
         return capture
 
@@ -96,16 +111,16 @@ class BoundReadout:
         parts = captured
         if isinstance(self.op, ModuleEncoder):
             parts = _encoded(self.op, captured.pop(self.site), like, filled or like.padding)
-        return self._named(parts, like.device)
+        return self.named(parts, like.device)
 
     def at(self, event: TokenEvent, number: int, device: str) -> dict[str, Tensor]:
         """By name, at one streamed token. `number` is that of its capture."""
         if not isinstance(self.op, ModuleEncoder):
-            return self._named(event.readouts[number], device)
+            return self.named(event.readouts[number], device)
         parts = self.op.read(event.activations[self.site][None], [1])
-        return self._named({part: x[0] for part, x in parts.items()}, device)
+        return self.named({part: x[0] for part, x in parts.items()}, device)
 
-    def _named(self, parts: dict[str, Tensor], device: str) -> dict[str, Tensor]:
+    def named(self, parts: dict[str, Tensor], device: str) -> dict[str, Tensor]:
         return {name: parts[part].to(device) for part, name in self.names.items()}
 
 
@@ -113,8 +128,8 @@ def _encoded(encoder: ModuleEncoder, x: Tensor, like: Capture, padding: Padding 
     """The parts of a readout that the engine cannot run, from the activations that it reads."""
     lengths = lengths_of(like.positions) if padding is None else padding.lengths
     if like.reduction:
-        return encoder.means(x, lengths)
-    if _lacks_context(encoder, like):
+        return encoder.pooled(like.reduction, x, lengths)
+    if _lacks_context(encoder, like.positions):
         parts = _read_in_context(encoder, x, like.positions)
     elif padding is None:
         parts = encoder.read(x, lengths)
@@ -152,9 +167,9 @@ def _as_trained(context: BridgeContext, site: str, readout: Features) -> Encoder
     return dataclasses.replace(as_module(encoder), head=head)
 
 
-def _lacks_context(encoder: ModuleEncoder, like: Capture) -> bool:
+def _lacks_context(encoder: ModuleEncoder, kept: list[Positions]) -> bool:
     """Whether it needs tokens that come before those that are kept."""
-    return encoder.reads_context and any(each.start or each.picks for each in like.positions)
+    return encoder.reads_context and any(each.start or each.picks for each in kept)
 
 
 def bind_readouts(context: BridgeContext, readouts: Readouts, as_in_0_2: bool = False) -> list[BoundReadout]:

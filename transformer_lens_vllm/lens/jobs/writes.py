@@ -1,7 +1,7 @@
 """From a call's hooks to the writes of its job."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -14,13 +14,15 @@ from torch import Tensor
 
 from ..._utils.tensors import raw_bytes
 from ...edits.kinds import Edit, MaskAttention, PerPrompt, is_plain
-from ...edits.positions import resolve_positions
+from ...edits.positions import CheckedWhere, resolve_positions
 from ...protocol.backend import Callback, HookCallback, Spans
 from ...protocol.ops import Bounds, CallbackOp, Condition, EditOp, Positions, Write, map_directions
 from ...protocol.sites import SiteInfo, has_key_axis
+from ...spans.kinds import Span
 from ..hooks.python_hooks import PythonHook, StepLayouts
 from ..hooks.registry import AttachedHook
-from ..text.codec import Batch
+from ..text.codec import Batch, TextCodec
+from ..text.locating import Locator
 
 _JOINED_SHARE = 1 / 4
 # Where an edit acts in a prompt, and the row and the place at which it starts to read its value.
@@ -38,12 +40,19 @@ class Writes:
     """A job's writes by site, with the tensors and callbacks that they name."""
 
     def __init__(
-        self, batch: Batch, n_new: int, sites: dict[str, SiteInfo], device: torch.device, allows_gradients: bool
+        self,
+        text: TextCodec,
+        batch: Batch,
+        n_new: int,
+        sites: dict[str, SiteInfo],
+        device: torch.device,
+        allows_gradients: bool,
     ) -> None:
         """`n_new` is the most tokens that each prompt may generate. Without gradients, answers are detached."""
         self.at: dict[str, list[Write]] = {}
         self.tensors: list[torch.Tensor] = []
         self.callbacks: list[Callback] = []
+        self._text = text
         self._batch = batch
         self._n_new = n_new
         self._sites = sites
@@ -55,9 +64,13 @@ class Writes:
     def layouts(self) -> StepLayouts:
         return StepLayouts(self._batch, self.device)
 
+    @cached_property
+    def locator(self) -> Locator:
+        return Locator(self._text, self._batch, self._n_new)
+
     def blank(self) -> "Writes":
         """For the same batch, with nothing in it."""
-        return Writes(self._batch, self._n_new, self._sites, self.device, self._allows_gradients)
+        return Writes(self._text, self._batch, self._n_new, self._sites, self.device, self._allows_gradients)
 
     def add(self, site: str, write: Write) -> None:
         self.at.setdefault(site, []).append(write)
@@ -163,7 +176,8 @@ class Writes:
         for row in rows:
             value_row = row // batch.n_samples if names_rows else 0
             layout = (batch.prompt_lengths[row], batch.padding.lengths[row], batch.padding.columns[row])
-            alike.setdefault((value_row, *layout), []).append(row)
+            own_text = row // batch.n_samples if isinstance(edit.positions, Span) else 0
+            alike.setdefault((value_row, own_text, *layout), []).append(row)
         groups: dict[_Placement, list[int]] = {}
         for (value_row, *_), members in alike.items():
             positions, offset = self._place(site, edit, members[0], n_places)
@@ -265,10 +279,7 @@ class Writes:
         is_key = np.zeros((len(rows), n_keys), dtype=bool)
         for own, row in zip(is_key, rows, strict=True):
             n_total = batch.padding.lengths[row] + self._n_new
-            try:
-                keys = resolve_positions(edit.keys, batch.prompt_lengths[row], n_total, edit)
-            except IndexError as error:
-                raise IndexError(f"Prompt {row // batch.n_samples}, on {site}: {error}") from None
+            keys = self._resolved(site, edit.keys, partial(resolve_positions, edit.keys, owner=edit), row)
             own[batch.padding.columns[row] :][keys.below(n_total)] = True
         if not is_key.any():
             warnings.warn(f"{edit!r} on {site} selects no key of this call.", stacklevel=1)
@@ -288,14 +299,23 @@ class Writes:
         is_padded = edit.selects_all() and value.shape[1] == self._batch.padding.width
         return self._batch.gaps_closed(value) if is_padded else value
 
+    def _resolved(
+        self, site: str, where: CheckedWhere, resolve: Callable[[int, int], Positions], row: int
+    ) -> Positions:
+        """`resolve` serves all but spans."""
+        batch = self._batch
+        if isinstance(where, Span):
+            return self.locator.positions(where, row)
+        try:
+            return resolve(batch.prompt_lengths[row], batch.padding.lengths[row] + self._n_new)
+        except IndexError as error:
+            raise IndexError(f"Prompt {row // batch.n_samples}, on {site}: {error}") from None
+
     def _place(self, site: str, edit: Edit, row: int, n_places: int) -> tuple[Positions, int]:
         """A row's positions, and where its values start."""
         padding = self._batch.padding
         n_total = padding.lengths[row] + self._n_new
-        try:
-            positions = edit.resolve(self._batch.prompt_lengths[row], n_total)
-        except IndexError as error:
-            raise IndexError(f"Prompt {row // self._batch.n_samples}, on {site}: {error}") from None
+        positions = self._resolved(site, edit.positions, edit.resolve, row)
         reached = len(positions.below(n_total))
         if n_places in (1, reached):
             return (positions if reached else Positions(0, 0)), 0

@@ -109,7 +109,9 @@ class SAERun:
     @cached_property
     def _writes(self) -> Writes:
         sites = {site: info for sae in self.saes for site, info in sae.inner.items()}
-        return Writes(self._batch, self._n_new, sites, self._context.device(), self._allows_gradients)
+        return Writes(
+            self._context.text, self._batch, self._n_new, sites, self._context.device(), self._allows_gradients
+        )
 
     def _is_transcoder(self, sae: AttachedSAE) -> bool:
         return self._context.actual_site(sae.source) != self._context.actual_site(sae.site)

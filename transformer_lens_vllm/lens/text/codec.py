@@ -20,11 +20,12 @@ from ...protocol.tokens import Padding
 from .prompts import (
     PromptKind,
     Prompts,
+    Source,
     TemplateKwargs,
     as_list,
-    chat_ids,
     check_template_kwargs,
     checked_text,
+    encoded_chat,
     id_rows,
     plain_list,
 )
@@ -49,6 +50,8 @@ class Batch:
     has_ids: bool = True
     # Where each row's completion starts, if the rows hold completions too.
     completion_starts: list[int] | None = None
+    # One for each prompt, unless only its ids are known.
+    sources: Sequence[Source | None] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -136,10 +139,11 @@ class TextCodec:
         prompts, kind = as_list(input)
         # An array has one type for all its rows.
         is_array = kind == "ids" and isinstance(input, Tensor | np.ndarray) and input.dtype != object
+        sources: Sequence[Source | None] = ()
         if is_array and not chat_template_kwargs and type(next(iter(prompts[0]), None)) is int:
             rows = list(prompts)
         else:
-            rows = self.encode(prompts, kind, prepend_bos, chat_template_kwargs, continues)
+            rows, sources = self.encode_with_sources(prompts, kind, prepend_bos, chat_template_kwargs, continues)
         padding = Padding.on_side(list(map(len, rows)), side)
         is_grid = kind == "ids" and isinstance(input, Tensor | np.ndarray) and padding.is_full
         if is_grid and isinstance(input, Tensor):
@@ -154,13 +158,15 @@ class TextCodec:
             if mask.shape != tokens.shape:
                 raise ValueError(f"attention_mask has shape {tuple(mask.shape)} and the tokens {tuple(tokens.shape)}.")
             real = mask.bool() & padding.mask()
+            if not torch.equal(real, padding.mask()):
+                sources = ()
             padding = padding_of_mask(real)
             ids = tokens[real].tolist()
             rows = [ids[start:stop] for start, stop in pairwise(accumulate(padding.lengths, initial=0))]
             if not torch.equal(real, padding.mask()):
                 gapped_mask = real
             side = padding_side or ("left" if any(padding.columns) else side)
-        batch = Batch(rows, padding, side, kind, tokens, gapped_mask=gapped_mask)
+        batch = Batch(rows, padding, side, kind, tokens, gapped_mask=gapped_mask, sources=sources)
         if check:
             self._check(batch, prepend_bos)
         return batch
@@ -196,26 +202,46 @@ class TextCodec:
         chat_template_kwargs: TemplateKwargs = None,
         continues: bool = False,
     ) -> list[list[int]]:
+        rows, _ = self.encode_with_sources(prompts, kind, prepend_bos, chat_template_kwargs, continues)
+        return rows
+
+    def encode_with_sources(
+        self,
+        prompts: Sequence[Any],
+        kind: str,
+        prepend_bos: bool | None,
+        chat_template_kwargs: TemplateKwargs = None,
+        continues: bool = False,
+    ) -> tuple[list[list[int]], list[Source]]:
+        """Token ids have no sources."""
         if chat_template_kwargs and kind != "chat":
             raise ValueError("chat_template_kwargs needs chat messages, and this input is text or token ids.")
         if kind == "ids":
-            return id_rows(prompts)
+            return id_rows(prompts), []
         tokenizer = self.require_tokenizer()
         if chat_template_kwargs:
             check_template_kwargs(tokenizer, chat_template_kwargs)
         if kind == "chat":
-            rows = [
-                chat_ids(tokenizer, number, chat, chat_template_kwargs or {}, continues)
+            pairs = [
+                encoded_chat(tokenizer, number, chat, chat_template_kwargs or {}, continues)
                 for number, chat in enumerate(prompts)
             ]
+            rows, sources = map(list, zip(*pairs, strict=True))
         else:
             texts = [checked_text(number, prompt) for number, prompt in enumerate(prompts)]
-            rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            encoded = tokenizer(texts, add_special_tokens=False, verbose=False)
+            rows = encoded["input_ids"]
+            sources = list(map(Source, texts, encoded.encodings or [None] * len(texts)))
         if prepend_bos is None:
             # A chat template brings its own BOS, if its model wants one.
             prepend_bos = kind != "chat" and self.cfg.default_prepend_bos
         bos = tokenizer.bos_token_id
-        return [[bos, *row] if prepend_bos and row[:1] != [bos] else row for row in rows]
+        for number, row in enumerate(rows if prepend_bos else ()):
+            if row[:1] != [bos]:
+                text, encoding, chat, _ = sources[number]
+                rows[number] = [bos, *row]
+                sources[number] = Source(text, encoding, chat, n_added=1)
+        return rows, sources
 
     def _mask_from_pad_tokens(self, tokens: Tensor, prepend_bos: bool | None, side: str) -> Tensor:
         tokenizer = self.require_tokenizer()

@@ -31,7 +31,7 @@ def with_completions(text: TextCodec, prompts: Batch, completions: Any, d_vocab:
     padding = Padding.on_side(list(map(len, rows)), "right")
     tokens = padding.pad(rows, text.pad_id())
     starts = [len(prompt) for prompt, _ in pairs]
-    return Batch(rows, padding, "right", prompts.kind, tokens, completion_starts=starts)
+    return Batch(rows, padding, "right", prompts.kind, tokens, completion_starts=starts, sources=prompts.sources)
 
 
 def untrimmed(text: TextCodec, prompts: Batch, chats: Prompts, template_kwargs: TemplateKwargs) -> Batch:
@@ -48,7 +48,7 @@ def untrimmed(text: TextCodec, prompts: Batch, chats: Prompts, template_kwargs: 
         if found and not after and lost:
             rows[number] = rows[number] + _ids_apart(tokenizer, number, rows[number][-_CONTEXT_TOKENS:], lost)
     padding = Padding.on_side(list(map(len, rows)), prompts.side)
-    return Batch(rows, padding, prompts.side, prompts.kind, padding.pad(rows, text.pad_id()))
+    return Batch(rows, padding, prompts.side, prompts.kind, padding.pad(rows, text.pad_id()), sources=prompts.sources)
 
 
 def refuse_padding(text: TextCodec, prompts: Batch) -> None:

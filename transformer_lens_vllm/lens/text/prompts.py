@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..._utils.checks import surrogate_problem
 
@@ -22,6 +22,24 @@ _WITHOUT_CONTENT = "tool_calls function_call tool_responses tools thinking reaso
 _USUAL_ROLES = {"system", "user", "assistant", "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 _MEDIA_KEY = re.compile(r"(input_)?(image|audio|video)(s|_urls?|_paths?|_embeds|_pil)?")
+
+
+class Chat(NamedTuple):
+    """What a chat template was given."""
+
+    messages: list[Any]
+    options: dict[str, Any]
+
+
+class Source(NamedTuple):
+    """What a prompt's ids were made from. Spans are found in it."""
+
+    # The text that was tokenized, and the tokenizers library's `Encoding`, if that library did it.
+    text: str = ""
+    encoding: Any = None
+    chat: Chat | None = None
+    # 1 if we put a BOS before those tokens.
+    n_added: int = 0
 
 
 class PromptError(ValueError):
@@ -108,9 +126,9 @@ def check_template_kwargs(tokenizer: PreTrainedTokenizerBase, given: Mapping[str
         )
 
 
-def chat_ids(
+def encoded_chat(
     tokenizer: PreTrainedTokenizerBase, number: int, chat: Any, template_kwargs: Mapping[str, Any], continues: bool
-) -> list[int]:
+) -> tuple[list[int], Source]:
     """With `continues`, a final message of the assistant's is left open unless `template_kwargs` say otherwise."""
     if not isinstance(chat, list | tuple | np.ndarray) or not len(chat):
         raise PromptError(number, "is not a list of messages, and others are.")
@@ -125,8 +143,13 @@ def chat_ids(
         if _garbles_parts(tokenizer, messages, options):
             messages = list(map(_with_parts_joined, messages))
         _refuse_dropped_roles(tokenizer, messages, options)
-        # Not by way of text: Mistral's tokenizers never read a control token from it.
-        return tokenizer.apply_chat_template(messages, tokenize=True, return_dict=False, **options)
+        given = Chat(messages, options)
+        if not isinstance(tokenizer, PreTrainedTokenizerFast):
+            # Not by way of text: Mistral's tokenizers never read a control token from it.
+            return tokenizer.apply_chat_template(messages, return_dict=False, **options), Source(chat=given)
+        text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        encoded = tokenizer(text, add_special_tokens=False, verbose=False)
+        return encoded["input_ids"], Source(text, encoded.encodings[0], given)
     except Exception as error:
         raise PromptError(number, f"could not pass through the chat template: {error}") from error
 

@@ -1,4 +1,4 @@
-"""Where the rows that the taps leave in the arena go: to the jobs' buffers, as they are or through a readout."""
+"""Where the rows that the taps leave in the arena go: to the jobs' buffers, or first through a readout or a pool."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +37,9 @@ class Routes:
                 continue
             readout = job.spec.captures[number].readout
             matrix = job.readout_weights.get(number, {}).get("matrix")
-            if readout is None:
+            if job.spec.captures[number].running:
+                self._readers.append(partial(_read_out, captured))
+            elif readout is None:
                 slots.append(captured.slots.ravel())
                 addresses += [_addresses(captured, site) for site in captured.sites]
             elif readout.kind == "linear" and matrix is not None and matrix.nbytes <= _MOST_STACKED_BYTES:
@@ -91,8 +93,9 @@ def _addresses(captured: CaptureSlots, name: str) -> np.ndarray:
 
 
 def _read_out(captured: CaptureSlots, age: int, arenas: Tensor) -> None:
-    (job, capture, (site,), (slots,), targets) = captured
+    job, capture, sites, slots, targets = captured
     steps = np.arange(len(arenas))
-    sources = slots[:, None] + steps * arenas.shape[1]
-    rows = targets[:, None] + age + steps
-    job.store(capture, site, arenas.flatten(0, 1), Rows(sources.ravel(), job.device), Rows(rows.ravel(), job.device))
+    rows = Rows((targets[:, None] + age + steps).ravel(), job.device)
+    for site, own in zip(sites, slots, strict=True):
+        sources = own[:, None] + steps * arenas.shape[1]
+        job.store(capture, site, arenas.flatten(0, 1), Rows(sources.ravel(), job.device), rows)
