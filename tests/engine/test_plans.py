@@ -47,8 +47,9 @@ def test_a_kind_of_edit_that_the_tap_kernels_lack_stays_out_of_their_tables():
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=12), st.integers(1, 20))
 def test_pieces_hold_each_prompt_once_and_as_many_as_fit_a_step(lengths, step_tokens):
     limits = Limits(n_ctx=16, step_tokens=step_tokens, step_prompts=4, samples=1)
-    pieces = Lanes(DirectSupport(), limits, 0, None, False).pieces(spec_of(lengths))
+    lanes = Lanes(DirectSupport(), limits, 0, None, False, budget=None)
+    pieces = [piece.prompts for piece in lanes.pieces(spec_of(lengths))]
     assert [prompt for piece in pieces for prompt in piece] == list(range(len(lengths)))
     for piece in pieces:
-        assert len(piece) == 1 or sum(lengths[piece.start : piece.stop]) <= step_tokens
-        assert piece.stop == len(lengths) or sum(lengths[piece.start : piece.stop + 1]) > step_tokens
+        assert len(piece) == 1 or sum(lengths[piece[0] : piece[-1] + 1]) <= step_tokens
+        assert piece[-1] + 1 == len(lengths) or sum(lengths[piece[0] : piece[-1] + 2]) > step_tokens

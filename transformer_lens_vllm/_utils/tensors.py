@@ -27,6 +27,14 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
+def copy_on_write(x: Tensor) -> Tensor:
+    """A copy that shares its memory with `x` until one of the two is written to while both live."""
+    # That late copy is made on the default stream.
+    if x.is_cuda and torch.cuda.current_stream(x.device) != torch.cuda.default_stream(x.device):
+        return x.clone()
+    return torch._lazy_clone(x)
+
+
 def refuse_transforms() -> None:
     """Both act on the caller's operations, and would not follow the model into the engine and its kernels."""
     if torch._C._are_functorch_transforms_active():

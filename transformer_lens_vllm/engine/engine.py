@@ -33,6 +33,7 @@ from .boot.check import check_boot
 from .boot.configuration import Configuration, OverlayChoice
 from .boot.describe import describe_lanes, describe_model
 from .boot.direct_check import direct_problem
+from .boot.sharing_check import check_sharing
 from .boot.stages import Stage, showing_stages
 from .errors import boot_error, summary, trace_of
 from .job import Allocator, Job, engines_in_user_code
@@ -104,6 +105,7 @@ class Engine:
                 check_boot(runtime.info, runtime.reports, ranks, self.run, runtime.configuration.is_inferred)
                 support = runtime.lanes.support
                 support.why_not = support.why_not or direct_problem(runtime.info, self.run, gradients=False)
+                check_sharing(support, runtime.info, self.run)
         except BaseException as error:
             # An interrupted boot cannot be cut short; the thread shuts the engine down when it is through.
             self.close(wait=self._booted.done())
@@ -150,7 +152,8 @@ class Engine:
         autograd = None
         if plan.spec.gradients and not self._in_process:
             autograd = HookAutograd(partial(self._send_back, plan.id), partial(self._release_autograd, plan.id))
-        return DirectRun(plan, self.runtime.lanes.pieces(plan.spec), self.runtime.info, stream, autograd)
+        plan.pieces = plan.pieces or self.runtime.lanes.pieces(plan.spec)
+        return DirectRun(plan, self.runtime.info, stream, autograd)
 
     def _send_back(self, job: int, stage: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> torch.Tensor:
         """Take a gradient through the model from one hook to the one before, on ranks in other processes."""

@@ -1,13 +1,14 @@
 """The cells of a patching grid as batched requests: each is the corrupted prompts again, with one `set` edit."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from itertools import groupby
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange, repeat
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformer_lens import ActivationCache
@@ -15,12 +16,12 @@ from transformer_lens import patching as reference
 from transformer_lens.utilities import get_act_name
 
 from .._utils.memory import require_memory
+from .._utils.tensors import copy_on_write
 from ..edits import Edit
 from ..lens.calls.prefetch import prefetch
 from ..lens.context import BridgeContext
 from ..lens.jobs.builder import JobBuilder
 from ..lens.jobs.call import Call
-from ..lens.jobs.captures import Selection
 from ..lens.jobs.writes import Patch
 from ..lens.text.codec import Batch
 from ..protocol.ops import EditOp, Positions
@@ -30,6 +31,10 @@ from ..protocol.tokens import Padding
 
 # The logits of several cells come from one product, up to this size. One cell's may be larger.
 LOGIT_BYTES = 256 * 2**20
+# The positions that a call's cells change fill this many steps, and all its prompts have at most this many tokens.
+_STEPS_IN_A_CALL = 2
+_MOST_TOKENS = 2**19
+_FEWEST_CELLS = 16
 # What a setter's indices mean, after the layer, and whether it addresses a pattern.
 _SETTERS = {
     reference.layer_pos_patch_setter: (("pos",), False),
@@ -65,6 +70,29 @@ def can_batch(context: BridgeContext, setter: Callable[..., Any], activation_nam
     return True
 
 
+class _Logits:
+    """The logits of the run with no patch, of which each cell replaces the last positions."""
+
+    def __init__(self, logits: Float[Tensor, "batch pos d_vocab"], first_changed: int) -> None:
+        self._logits = logits
+        self._first_changed = first_changed
+        self._unpatched = logits[:, first_changed:].clone()
+        # From here on, `_logits` has those of the last cell.
+        self._start = logits.shape[1]
+
+    def ending_in(self, changed: Float[Tensor, "batch some d_vocab"]) -> Float[Tensor, "batch pos d_vocab"]:
+        """The caller may keep them, or write to them."""
+        start = self._logits.shape[1] - changed.shape[1]
+        if start == 0:
+            return changed
+        if self._start < start:
+            stale = slice(self._start - self._first_changed, start - self._first_changed)
+            self._logits[:, self._start : start] = self._unpatched[:, stale]
+        self._logits[:, start:] = changed
+        self._start = start
+        return copy_on_write(self._logits)
+
+
 class Sweep:
     """Runs the cells of one grid, many in each call."""
 
@@ -78,8 +106,11 @@ class Sweep:
         indices: list[list[int]],
     ) -> None:
         self._context = context
+        self._unembedding = context.unembedding
         self._batch = context.text.batch(tokens)
         self._hooks = context.hooks.snapshot()
+        # An attached edit of a pattern may let a position see later ones.
+        self._reads_ahead = any(has_key_axis(hook.site) for hook in self._hooks)
         self._axes, self._of_patterns = _SETTERS[setter]
         if isinstance(context.lora, list | tuple) and len(context.lora) != len(tokens):
             raise ValueError(f"`lora` has {len(context.lora)} entries for {len(tokens)} prompts.")
@@ -91,44 +122,71 @@ class Sweep:
 
     def logits(self) -> Generator[torch.Tensor, None, None]:
         """Each cell's `[batch, pos, d_vocab]`, in order."""
-        unembedding = self._context.unembedding
-        cell_bytes = self._batch.tokens.numel() * self._context.cfg.d_vocab * 4
-        require_memory(cell_bytes, self._context.device(), "Holding one cell's logits", "Pass fewer prompts")
+        n_prompts, width = self._batch.tokens.shape
+        row_bytes = n_prompts * self._context.cfg.d_vocab * torch.float32.itemsize
+        starts = [self._first_changed(cell) for cell in self._cells]
+        # In positions: the cell's own, and beside them all the unpatched ones and a copy of those that change.
+        n_held = width + 2 * (width - min(starts)) * any(starts)
+        require_memory(n_held * row_bytes, self._context.device(), "Holding one cell's logits", "Pass fewer prompts")
+        calls = _runs([width - start for start in starts], self._positions_in_a_call(), self._most_cells())
+        unpatched = None
         with (
-            closing(prefetch(self._calls())) as results,
+            closing(prefetch(self._call(each, starts) for each in calls)) as results,
             tqdm(total=len(self._cells), unit="cell", delay=2, leave=False) as bar,
         ):
-            for hidden in results:
-                by_cell = rearrange(
-                    hidden, "(cell batch) pos d_model -> cell batch pos d_model", batch=len(self._batch)
-                )
-                for some in by_cell.split(max(LOGIT_BYTES // cell_bytes, 1)):
-                    yield from unembedding.logits(some)
-                    bar.update(len(some))
+            for cells, hidden in zip(calls, results, strict=True):
+                if any(starts) and unpatched is None:
+                    own, hidden = hidden.tensor_split([n_prompts * width])
+                    unpatched = _Logits(self._unembedding.logits(own).view(n_prompts, width, -1), min(starts))
+                counts = [width - starts[cell] for cell in cells]
+                for changed in self._changed_logits(hidden, counts, LOGIT_BYTES // row_bytes):
+                    yield changed if unpatched is None else unpatched.ending_in(changed)
+                    bar.update()
 
-    def _calls(self) -> Iterator[Call[Tensor]]:
-        size = max(self._context.info.limits.step_tokens // self._batch.tokens.numel(), 1)
-        # Patterns are recomputed for every prompt of a call at each layer that it edits, so layers are kept apart.
-        for _, group in groupby(self._cells, lambda cell: self._of_patterns and cell.name):
-            cells = list(group)
-            for start in range(0, len(cells), size):
-                yield self._call(cells[start : start + size])
+    def _first_changed(self, cell: _Cell) -> int:
+        """Earlier positions have the logits of the run with no patch."""
+        return 0 if self._reads_ahead else cell.positions.start
 
-    def _call(self, cells: list[_Cell]) -> Call[Tensor]:
-        """It gives the final hidden states, which are far smaller than their logits."""
-        rows = self._batch.rows * len(cells)
-        tokens = repeat(self._batch.tokens, "batch pos -> (cell batch) pos", cell=len(cells))
+    def _positions_in_a_call(self) -> int:
+        """Each call runs the prompts once with no patch, which is little beside several cells."""
+        n_prompts, width = self._batch.tokens.shape
+        return max(_STEPS_IN_A_CALL * self._context.info.limits.step_tokens // n_prompts, _FEWEST_CELLS * width)
+
+    def _most_cells(self) -> int:
+        return max(_MOST_TOKENS // self._batch.tokens.numel(), _FEWEST_CELLS)
+
+    def _changed_logits(self, hidden: Tensor, counts: list[int], at_once: int) -> Iterator[Tensor]:
+        """For each cell, those of its last `count` positions."""
+        n_prompts = len(self._batch)
+        first = 0
+        for cells in _runs(counts, at_once, len(counts)):
+            sizes = [n_prompts * counts[cell] for cell in cells]
+            for logits in self._unembedding.logits(hidden[first : first + sum(sizes)]).split(sizes):
+                yield logits.view(n_prompts, -1, logits.shape[-1])
+            first += sum(sizes)
+
+    def _call(self, numbers: range, starts: list[int]) -> Call[Tensor]:
+        """The prompts with no patch, and then with each cell's. The engine computes once what those have in common.
+
+        It gives the final states that each patch changes, packed. The first call gives the unpatched ones before them.
+        """
+        n_prompts, width = self._batch.tokens.shape
+        n_copies = 1 + len(numbers)
+        rows = self._batch.rows * n_copies
+        tokens = repeat(self._batch.tokens, "batch pos -> (copy batch) pos", copy=n_copies)
         batch = Batch(rows, Padding.on_side(list(map(len, rows)), "right"), "right", "ids", tokens)
         builder = JobBuilder(self._context, batch)
-        whole = Selection.whole(batch.padding)
-        final = builder.add(Capture([FINAL], whole.positions, whole.padding, self._context.info.device))
+        unpatched = Positions(0, width if numbers.start == 0 and any(starts) else 0)
+        by_copy = [unpatched, *(Positions(starts[number], width) for number in numbers)]
+        positions = [each for each in by_copy for _ in range(n_prompts)]
+        final = builder.add(Capture([FINAL], positions, None, self._context.info.device))
         at_name: dict[str, dict[int, _Cell]] = {}
-        for number, cell in enumerate(cells):
-            at_name.setdefault(cell.name, {})[number] = cell
+        for copy, number in enumerate(numbers, start=1):
+            at_name.setdefault(self._cells[number].name, {})[copy] = self._cells[number]
         patches = {self._context.names.site_of(name): _patch(self._clean[name], own) for name, own in at_name.items()}
         lora = self._context.lora
         if isinstance(lora, list | tuple):
-            lora = list(lora) * len(cells)
+            lora = list(lora) * n_copies
         builder.add_writes(self._hooks, lora, patches=patches)
         return builder.build(lambda result: result.captures[final][FINAL])
 
@@ -160,6 +218,18 @@ class Sweep:
             at[axis] = index % sizes[axis]
         positions = Positions(at["pos"], at["pos"] + 1) if "pos" in at else Positions()
         return _Cell(name, positions, tuple(at[axis] for axis in ("head", "key") if axis in at))
+
+
+def _runs(sizes: list[int], most_size: int, most_items: int) -> list[range]:
+    """Neighbouring items, as many as fit, and at least one."""
+    ends = list(accumulate(sizes))
+    runs = []
+    first = 0
+    while first < len(sizes):
+        n_fitting = bisect_right(ends, ends[first] - sizes[first] + most_size) - first
+        runs.append(range(first, first + min(max(n_fitting, 1), most_items)))
+        first = runs[-1].stop
+    return runs
 
 
 def _patch(clean: Tensor, cells: dict[int, _Cell]) -> Patch:

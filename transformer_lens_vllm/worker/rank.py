@@ -166,13 +166,13 @@ class Rank:
     def counts(self) -> StepCounts:
         return self._counts
 
-    def run_direct(self, job_id: int, first: int, stop: int, stage: int) -> tuple[str, str] | None:
-        """Run these prompts if this rank is of that pipeline stage. Returns the kind and the text of any error."""
+    def run_direct(self, job_id: int, number: int, stage: int) -> tuple[str, str] | None:
+        """Run this piece if this rank is of that pipeline stage. Returns the kind and the text of any error."""
         if stage != self._pp_rank:
             return None
         job = self._jobs[job_id]
         try:
-            self._counts.early_exits += self.direct.run(job, range(first, stop), self.ask_user)
+            self._counts.early_exits += self.direct.run(job, number, self.ask_user)
         except CollectiveError:
             raise
         except PeerError:
@@ -185,7 +185,12 @@ class Rank:
                 job.sink.end_step(self._n_steps, self._copier.checkpoint())
         self._counts.eager += 1
         self._counts.direct += 1
-        self._counts.tokens += sum(job.spec.padding.lengths[first:stop])
+        piece = job.plan.pieces[number]
+        n_shared = sum(piece.starts)
+        n_tokens = int(job.lengths[piece.prompts].sum()) - n_shared
+        self._counts.tokens += n_tokens
+        self._counts.shared_tokens += n_shared
+        self._counts.shared_blocks += n_tokens * piece.first_layer
         return None
 
     def send_back(self, job: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> None:

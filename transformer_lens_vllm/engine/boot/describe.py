@@ -12,6 +12,7 @@ from ...protocol.sites import all_sites, split_site
 from ...vllm_compat.engine.core import Core
 from ...vllm_compat.names import ModelConfig, VllmConfig, envs
 from ..scheduling.lanes import Lanes
+from ..scheduling.sharing import Budget
 from .options import device_type
 
 
@@ -79,6 +80,10 @@ def describe_lanes(config: VllmConfig, reports: list[RankReport], info: ModelInf
         next((each.why_not for each in supports if each.why_not), None),
         next((each.why_no_gradients for each in supports if each.why_no_gradients), info.overlay.absent.get(GRADIENTS)),
         any(each.is_slower for each in supports),
+        shares_layers=all(each.shares_layers for each in supports),
+        shares_positions=all(each.shares_positions for each in supports),
+        key_bytes=max(each.key_bytes for each in supports),
+        forms_scores=any(each.forms_scores for each in supports),
     )
     return Lanes(
         support,
@@ -86,6 +91,7 @@ def describe_lanes(config: VllmConfig, reports: list[RankReport], info: ModelInf
         graph_tokens=min(report.prompt_graph_tokens for report in reports),
         block_size=min(core.block_sizes()) if config.cache_config.enable_prefix_caching else None,
         is_pipeline=config.parallel_config.pipeline_parallel_size > 1,
+        budget=Budget.of(info, support),
     )
 
 

@@ -186,6 +186,12 @@ class Turns(Generic[_T]):
     def add(self, owner: str | None, item: _T) -> None:
         self._of_owner.setdefault(owner, deque()).append(item)
 
+    def add_first(self, owner: str | None, item: _T) -> None:
+        """It has the next turn."""
+        items = self._of_owner.pop(owner, deque())
+        items.appendleft(item)
+        self._of_owner = {owner: items, **self._of_owner}
+
     def take(self) -> _T:
         owner = next(iter(self._of_owner))
         items = self._of_owner.pop(owner)

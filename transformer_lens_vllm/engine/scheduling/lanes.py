@@ -15,15 +15,17 @@ from ...protocol.model_info import DirectSupport, Limits, ModelInfo
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
 from ...protocol.sites import block_site, has_key_axis, split_site
-from ...protocol.spec import JobSpec, RankPlan
+from ...protocol.spec import JobSpec, Piece, RankPlan
 from ..autograd import HookAutograd
 from ..errors import out_of_memory
+from .sharing import Budget, Plan, shared_plan
 
 # Beyond this a request's cost is nothing beside its tokens', and the scheduler can cut the prompt itself.
 _LONG_PROMPT = 1024
 # The scheduler's cost is small for this many requests, or for requests that can each reuse this many tokens.
 _FEW_PROMPTS = 64
 _LONG_PREFIX = 128
+_MUCH_OF_A_CALL = 0.1
 # Beyond these a CUDA graph saves little: the device is busy anyway, or requests cost what launching kernels would.
 _SMALL_TOKENS = 512
 _SMALL_PROMPTS = 24
@@ -45,6 +47,21 @@ class Lanes:
     # The fewest tokens that the prefix cache can serve; None where it is off.
     block_size: int | None
     is_pipeline: bool
+    budget: Budget
+
+    def shared_pieces(self, spec: JobSpec) -> list[Piece] | None:
+        """Pieces of the direct lane that compute once what prompts have in common, where that saves much."""
+        lengths = spec.padding.lengths
+        # A control and its treatment must run the same rows, unless the call is itself a comparison.
+        only_sweeps = self._fits_a_step(lengths) and not any(capture.targets for capture in spec.captures)
+        if len(lengths) == 1 or (only_sweeps and not spec.writes) or not self._can_share(spec):
+            return None
+        plan = shared_plan(spec, self.support, self.budget)
+        if plan is None:
+            return None
+        if not plan.is_sweep and (only_sweeps or self._leaves_a_prefix(spec, plan)):
+            return None
+        return plan.pieces
 
     def takes_direct(self, spec: JobSpec, blocking: bool, fits_in_lockstep: Callable[[], bool]) -> bool:
         """A batch that fits one step goes the same way whatever is written to it, so an idle hook changes no bit."""
@@ -52,7 +69,7 @@ class Lanes:
             return False
         lengths = spec.padding.lengths
         n_tokens = sum(lengths)
-        fits_a_step = n_tokens <= self.limits.step_tokens and len(lengths) <= self.limits.step_prompts
+        fits_a_step = self._fits_a_step(lengths)
         is_too_large = bool(spec.hooked_sites()) and not (fits_a_step and fits_in_lockstep())
         need = _need(spec, is_too_large)
         if need:
@@ -81,13 +98,13 @@ class Lanes:
         )
         return not stays
 
-    def pieces(self, spec: JobSpec) -> list[range]:
+    def pieces(self, spec: JobSpec) -> list[Piece]:
         """Of about a step's tokens each, but for a job whose hooks see the whole batch."""
         lengths = spec.padding.lengths
         n_prompts = len(lengths)
         budget = self.limits.step_tokens
         if sum(lengths) <= budget or spec.hooked_sites():
-            return [range(n_prompts)]
+            return [Piece(list(range(n_prompts)))]
         if any(map(has_key_axis, spec.sites())):
             # Patterns lay out keys for the padding too.
             lengths = [spec.n_keys] * n_prompts
@@ -98,9 +115,35 @@ class Lanes:
             stop = int(starts.searchsorted(starts[first] + budget, side="right")) - 1
             # A prompt that is longer than a step is a piece by itself.
             stop = max(stop, first + 1)
-            pieces.append(range(first, stop))
+            pieces.append(Piece(list(range(first, stop))))
             first = stop
         return pieces
+
+    def _fits_a_step(self, lengths: list[int]) -> bool:
+        return sum(lengths) <= self.limits.step_tokens and len(lengths) <= self.limits.step_prompts
+
+    def _can_share(self, spec: JobSpec) -> bool:
+        support = self.support
+        if spec.generation or support.why_not or _need(spec, is_too_large=False) or spec.hooked_sites():
+            return False
+        # The direct lane has no adapters of experts.
+        if support.is_slower and spec.loras:
+            return False
+        # These are computed only at the tokens that are wanted, and another prompt may want others.
+        if any(has_key_axis(site) or site.endswith("hook_result") for site in spec.captured_sites()):
+            return False
+        longest = max(spec.padding.lengths)
+        return longest <= self.limits.step_tokens and not (support.forms_scores and longest > _LONG_PROMPT)
+
+    def _leaves_a_prefix(self, spec: JobSpec, plan: Plan) -> bool:
+        """Whether the prefix cache does nearly as well, and can spare a later call much of its work."""
+        size = self.block_size
+        if size is None or not self._gains_from_prefixes(spec):
+            return False
+        starts = [start for piece in plan.pieces for start in piece.starts]
+        reusable = max(starts) // size * size
+        run_again = sum(start % size for start in starts)
+        return reusable > max(run_again, _MUCH_OF_A_CALL * plan.n_rows)
 
     def _gains_from_prefixes(self, spec: JobSpec) -> bool:
         size = self.block_size
@@ -143,20 +186,14 @@ class DirectRun:
     """The pieces that are still to run, and what passes between the stages of the one that is running."""
 
     def __init__(
-        self,
-        plan: RankPlan,
-        pieces: list[range],
-        info: ModelInfo,
-        stream: torch.cuda.Stream | None,
-        autograd: HookAutograd | None,
+        self, plan: RankPlan, info: ModelInfo, stream: torch.cuda.Stream | None, autograd: HookAutograd | None
     ) -> None:
         """A rank in this process runs on the caller's `stream`. With others, `graph` is the hooks' autograd graph."""
-        self.pieces = deque(pieces)
+        self.pieces = deque(enumerate(plan.pieces))
         self.stream = stream
         self.autograd = autograd
         self._plan = plan
-        last = block_site(info.n_layers - 1 if plan.depth is None else plan.depth, "hook_resid_pre")
-        self._n_stages = 1 + max(rank.pp_rank for rank in info.ranks if last in rank.sites)
+        self._info = info
         self._between_stages: Tensor | None = None
         self._stage = 0
         # Whether the first piece has begun, and waits for a hook's answer.
@@ -164,21 +201,26 @@ class DirectRun:
 
     def run_piece(self, ask_workers: Callable[..., list[Any]]) -> int:
         """Returns its number of prompts, or 0 if it has paused."""
-        piece = self.pieces.popleft()
+        number, piece = self.pieces.popleft()
+        stages = self._stages(piece)
         try:
             with self._on_callers_stream():
-                for stage in range(self._stage, self._n_stages):
+                for stage in range(max(self._stage, stages.start), stages.stop):
                     if self.autograd and not self.is_paused:
                         self.autograd.begin_stage(stage)
-                    self._check(ask_workers("lens_run_direct", self._plan.id, piece.start, piece.stop, stage))
+                    self._check(ask_workers("lens_run_direct", self._plan.id, number, stage))
                     if self.is_paused:
                         self._stage = stage
-                        self.pieces.appendleft(piece)
+                        self.pieces.appendleft((number, piece))
                         return 0
         finally:
             self._between_stages = None
         self._stage = 0
-        return len(piece)
+        return len(piece.prompts)
+
+    def keeps_rows(self) -> bool:
+        """Whether the ranks hold rows for the next piece."""
+        return bool(self.pieces) and self.pieces[0][1].follows
 
     def _check(self, errors: list[tuple[str, str] | None]) -> None:
         self.is_paused = False
@@ -199,6 +241,16 @@ class DirectRun:
         if self.autograd and rows.is_floating_point():
             return self.autograd.through(answer, rows)
         return answer(rows)
+
+    def _stages(self, piece: Piece) -> range:
+        """From the one that has kept its stream, if any has, to that of the last block that it reaches."""
+        depths = (piece.depth, self._plan.depth, self._info.n_layers - 1)
+        last = next(depth for depth in depths if depth is not None)
+        return range(self._stage_of(max(piece.first_layer - 1, 0)), self._stage_of(last) + 1)
+
+    def _stage_of(self, layer: int) -> int:
+        site = block_site(layer, "hook_resid_pre")
+        return next(rank.pp_rank for rank in self._info.ranks if site in rank.sites)
 
     @contextmanager
     def _on_callers_stream(self) -> Iterator[None]:

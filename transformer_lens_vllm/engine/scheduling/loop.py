@@ -216,6 +216,9 @@ class Loop:
             job.fail(error.args[0])
         if job.direct.is_paused:
             self._paused.add(job.plan.id)
+        elif job.direct.keeps_rows():
+            # So that the ranks hold the rows of one job at a time.
+            self._between_steps.add_first(job.spec.owner, job)
         elif job.direct.pieces:
             self._between_steps.add(job.spec.owner, job)
 

@@ -94,18 +94,26 @@ class AttentionCore:
         return version if version in (2, 3) and self.alibi_slopes is None else None
 
     def flash_attention(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, boundaries: torch.Tensor, longest: int
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        boundaries: torch.Tensor,
+        longest: int,
+        of_keys: tuple[torch.Tensor, int] | None = None,
     ) -> torch.Tensor:
+        """`of_keys` has the same two for the keys, where those begin before the queries."""
         from vllm.vllm_flash_attn import flash_attn_varlen_func
 
+        key_boundaries, most_keys = of_keys or (boundaries, longest)
         return flash_attn_varlen_func(
             q,
             k,
             v,
             max_seqlen_q=longest,
             cu_seqlens_q=boundaries,
-            max_seqlen_k=longest,
-            cu_seqlens_k=boundaries,
+            max_seqlen_k=most_keys,
+            cu_seqlens_k=key_boundaries,
             softmax_scale=self.scale,
             causal=True,
             window_size=[self.window - 1, 0] if self.window else None,

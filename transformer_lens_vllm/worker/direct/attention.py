@@ -17,6 +17,8 @@ from ..rows import Grid, upload
 from ..taps.registry import tensor_arguments
 from .batched import with_batched_backward
 from .exact_attention import Heads, unfused_attention, without_common_part
+from .shared_attention import flash_with_shared_keys, fused_with_shared_keys
+from .sharing import SharedKeys, SharedStep
 from .step import DirectStep, Substitutes
 
 
@@ -48,17 +50,36 @@ def _attend(
         raise NotImplementedError(f"Layer {layer} reads the keys of an earlier layer. Start at or before that one.")
     q, k, v = core.split_heads([inputs[0], *(step.scratch[kv_owner] if kv_owner else inputs[1:3])])
     longest = int(step.spans.lengths.max())
+    if isinstance(step, SharedStep):
+        step.keep_keys(layer, k, v)
+        if step.keys is not None:
+            return _attend_shared(step, step.keys, layer, core, q, k, v).reshape(step.n_tokens, -1)
     if core.flash_version and not step.gradients and longest <= (core.chunk_size or longest):
         z = core.flash_attention(q, k, v, _boundaries(step, q.device), longest)
     elif core.needs_scores:
-        (whole,) = step.slices
-        keys, values = KeyLayout.of(whole).by_column(layer, k, v)
-        layout = QueryLayout.of(whole, KeyLayout.of(whole))
-        z = layout.mix(layout.softmax(core, layout.scores(core, q, keys)), values).to(q.dtype)
+        z = _by_scores(step, layer, core, q, k, v)
     else:
         with _without_cudnn():
             z = step.grids.join([_attend_grid(step, core, grid, q, k, v) for grid in step.grids])
     return z.reshape(step.n_tokens, -1)
+
+
+def _attend_shared(
+    step: SharedStep, keys: SharedKeys, layer: int, core: AttentionCore, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    if core.flash_version and (not core.chunk_size or keys.spans.lengths.max() <= core.chunk_size):
+        return flash_with_shared_keys(step, keys, core, q, *keys.pool(layer, k, v))
+    if core.needs_scores:
+        return _by_scores(step, layer, core, q, k, v)
+    with _without_cudnn():
+        return fused_with_shared_keys(step, keys, core, q, *keys.pool(layer, k, v))
+
+
+def _by_scores(step: DirectStep, layer: int, core: AttentionCore, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    (whole,) = step.slices
+    keys, values = KeyLayout.of(whole).by_column(layer, k, v)
+    layout = QueryLayout.of(whole, KeyLayout.of(whole))
+    return layout.mix(layout.softmax(core, layout.scores(core, q, keys)), values).to(q.dtype)
 
 
 @contextmanager

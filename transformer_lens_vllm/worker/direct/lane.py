@@ -14,6 +14,7 @@ from ..._utils.memory import bytes_free, require_memory
 from ..._utils.wrapping import ieee_float32, replaced
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
+from ...protocol.spec import Piece
 from ...protocol.tokens import TokenTable
 from ...vllm_compat.names import IntermediateTensors, get_pp_group, set_forward_context
 from ..job import RankJob
@@ -26,6 +27,7 @@ from ..tensor_parallel import TensorParallel
 from .autograd import RankAutograd
 from .install import install_substitutes
 from .pauses import Paused, PausingPass
+from .sharing import Lead, SharedStep, describe_sharing
 from .step import DirectStep, EarlyExit, Substitutes
 
 # What a block makes of one token, in vectors of the stream's width, and in float32 rows of attention scores.
@@ -46,21 +48,28 @@ class DirectLane:
         self.between_steps: Callable[[], AbstractContextManager[object]] | None = None
         self.autograds: dict[int, RankAutograd] = {}
         self._paused: dict[int, PausingPass] = {}
+        # By job, while pieces are still to take from it.
+        self._leads: dict[int, Lead] = {}
         self._step_bytes: int | None = None
         self._model = model
         self._taps = taps
         self._tp = tp
         self._layers = range(layout.blocks[0].layer, layout.blocks[-1].layer + 1)
         self._shares_keys = any(core.kv_owner(taps.config) for core in self._cores)
+        self._blocks = {block.layer: block.named.module for block in layout.blocks}
+        describe_sharing(self.support, taps, self._cores)
 
-    def run(self, job: RankJob, prompts: range, ask_user: AskUser) -> bool:
-        """Whether the pass left early. If it raises on one tensor-parallel rank, the others raise `PeerError`."""
+    def run(self, job: RankJob, number: int, ask_user: AskUser) -> bool:
+        """Run one of a job's pieces, and return whether the pass left early.
+
+        If it raises on one tensor-parallel rank, the others raise `PeerError`.
+        """
         if not job.plan.pausing:
-            return self._tp.together(self._run, job, prompts, ask_user, None)
+            return self._tp.together(self._run, job, number, ask_user, None)
 
         def work(own: PausingPass) -> bool:
             ask = partial(self._ask_leaving_room, job.device, partial(own.on_ranks_thread, ask_user))
-            return self._tp.together(self._run, job, prompts, ask, own.pause)
+            return self._tp.together(self._run, job, number, ask, own.pause)
 
         own = self._paused.pop(job.plan.id, None) or PausingPass(work, job.device)
         try:
@@ -70,7 +79,8 @@ class DirectLane:
             raise
 
     def close(self, job: int) -> None:
-        """End its pass, if that has paused."""
+        """End its pass, if that has paused, and drop what it has kept."""
+        self._leads.pop(job, None)
         if job in self._paused:
             self._paused.pop(job).abandon()
 
@@ -85,21 +95,32 @@ class DirectLane:
             require_memory(self._step_bytes, device, "Beside this call and all open graphs, another user's step", "")
         return ask_user(job, hook, *args)
 
-    def _run(self, job: RankJob, prompts: range, ask_user: AskUser, pause: Callable[[], None] | None) -> bool:
-        spec = job.spec
-        own = slice(prompts.start, prompts.stop)
-        job_slice = JobSlice(job, TokenTable.of_prompts(spec.padding.lengths[own], prompts.start))
+    def _step(self, job: RankJob, number: int, ask_user: AskUser) -> DirectStep:
+        piece = job.plan.pieces[number]
+        job_slice = JobSlice(job, _tokens_of(piece, job.lengths))
         job_slice.rows = Rows(np.arange(job_slice.n_tokens), job.device)
-        step = DirectStep(job_slice, self._tp, ask_user, partial(self._resumed, self._taps.weights.n_writes))
+        arguments = job_slice, self._tp, ask_user, partial(self._resumed, self._taps.weights.n_writes)
+        if not piece.sources:
+            return DirectStep(*arguments)
+        if not piece.follows:
+            self._leads[job.plan.id] = Lead(job, number, job_slice.tokens)
+        n_layers = self._taps.config.model_config.get_total_num_hidden_layers()
+        return SharedStep(self._leads[job.plan.id], piece, n_layers, *arguments)
+
+    def _run(self, job: RankJob, number: int, ask_user: AskUser, pause: Callable[[], None] | None) -> bool:
+        spec = job.spec
+        step = self._step(job, number, ask_user)
         step.pause = pause
         self._fit_memory(step, job)
         if spec.gradients and self.between_steps is None:
             step.autograd = RankAutograd(self._tp)
             self.autograds[job.plan.id] = step.autograd
-        ids = _flattened(prompt.tokens for prompt in spec.prompts[own])
-        positions = job_slice.tokens.positions
+        prompts = step.spans.prompts.tolist()
+        starts = step.spans.starts.tolist()
+        ids = _flattened(spec.prompts[prompt].tokens[start:] for prompt, start in zip(prompts, starts, strict=True))
+        positions = step.slices[0].tokens.positions
         if spec.position_ids is not None:
-            positions = _flattened(spec.position_ids[own])
+            positions = _flattened(spec.position_ids[prompt] for prompt in prompts)
         has_finished = False
         try:
             with (
@@ -112,6 +133,8 @@ class DirectLane:
         finally:
             step.scratch.clear()
             step.autograd = None
+            if not any(piece.follows for piece in job.plan.pieces[number + 1 : number + 2]):
+                self._leads.pop(job.plan.id, None)
         if step.watch and step.watch.finding:
             raise NotImplementedError(step.watch.finding)
         return not has_finished
@@ -123,11 +146,14 @@ class DirectLane:
         given = None
         if not stage.is_first_rank:
             blank = self._model.make_empty_intermediate_tensors(len(ids), config.dtype, ids.device).tensors  # type: ignore[operator]
-            with step.trusted():
-                stream = step.call_back(job_slice, CallbackOp(STAGE_INPUT), torch.stack(list(blank.values()), dim=1))
+            stream: Tensor | None = torch.stack(list(blank.values()), dim=1)
+            # A pass that takes its stream from a lead on this stage has run on no earlier one.
+            if step.resumes_at <= self._layers.start:
+                with step.trusted():
+                    stream = step.call_back(job_slice, CallbackOp(STAGE_INPUT), stream)
             assert stream is not None
             given = IntermediateTensors({name: stream[:, place].clone() for place, name in enumerate(sorted(blank))})
-        with step.watch or nullcontext():
+        with step.watch or nullcontext(), step.with_blocks(self._blocks):
             output = self._model(
                 input_ids=ids if stage.is_first_rank else None,
                 positions=positions.repeat(3, 1) if config.uses_mrope else positions,
@@ -180,6 +206,13 @@ class DirectLane:
                 yield
             finally:
                 step.scratch.clear()
+
+
+def _tokens_of(piece: Piece, lengths: np.ndarray) -> TokenTable:
+    prompts = np.array(piece.prompts)
+    starts = np.array(piece.starts) if piece.starts else np.zeros_like(prompts)
+    order = prompts.argsort()
+    return TokenTable.of_spans(prompts[order], starts[order], (lengths[prompts] - starts)[order])
 
 
 def _flattened(rows: Iterable[list[int]]) -> np.ndarray:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -33,6 +33,9 @@ class EarlyExit(Exception):
 class DirectStep(Step):
     """Whole prompts of one job, packed end to end. It holds no tensor that has a graph once its pass is over."""
 
+    # The stream that enters this block is taken from an earlier pass.
+    resumes_at = 0
+
     def __init__(
         self,
         job_slice: JobSlice,
@@ -46,7 +49,7 @@ class DirectStep(Step):
         self.gradients = plan.spec.gradients
         self.first_layer = plan.spec.first_layer
         self.spans = job_slice.tokens.spans
-        self.loras = plan.lora_ids[self.spans.prompts[0] : self.spans.prompts[-1] + 1]
+        self.loras = [plan.lora_ids[prompt] for prompt in self.spans.prompts.tolist()]
         self.memo = job_slice.memo
         self.recomputes = False
         # Where the hooks are in another process.
@@ -63,6 +66,10 @@ class DirectStep(Step):
     @cached_property
     def grids(self) -> Grids:
         return Grids(self.spans.lengths, self.slices[0].job.device)
+
+    def with_blocks(self, blocks: dict[int, nn.Module]) -> AbstractContextManager[None]:
+        """Around the model's forward pass, for a step that treats some blocks, by their layers, in its own way."""
+        return nullcontext()
 
     def trusted(self) -> AbstractContextManager[None]:
         """Around code of ours that has its own backward."""
