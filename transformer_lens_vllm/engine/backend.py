@@ -304,11 +304,13 @@ class LocalBackend:
         def fits_in_lockstep() -> bool:
             return runtime.loop.admission.why_not_alone(requests_of(spec, loras)) is None
 
-        is_direct = runtime.lanes.takes_direct(spec, blocking, fits_in_lockstep)
+        shared = runtime.lanes.shared_pieces(spec)
+        is_direct = shared is not None or runtime.lanes.takes_direct(spec, blocking, fits_in_lockstep)
         if spec.gradients and self._why_no_gradients:
             raise NotImplementedError(f"This model has no gradients here: {self._why_no_gradients}.")
         if spec.generation is None:
             job = Job(spec, self.info, callbacks, loras, is_direct)
+            job.plan.pieces = shared or []
             handle = LocalHandle(spec, job, unembedding)
         else:
             job = Job(with_decoding(spec, callbacks), self.info, callbacks, loras)
