@@ -34,8 +34,8 @@ nav:
   - index.md
   - tutorial.md
   - transformerlens.md
-  - Guides: [hooks.md, generation.md, attention.md, gradients.md, weights.md, patching.md, saes.md, readouts.md, scoring.md, harvests.md]
+  - Guides: [hooks.md, generation.md, spans.md, attention.md, gradients.md, weights.md, patching.md, saes.md, readouts.md, scoring.md, harvests.md]
   - Serving: [serving.md, connect.md, openai.md, evaluations.md]
   - Models: [engines.md, checkpoints.md, quantised.md, families.md, overlays.md]
-  - Reference: [reference/bridge.md, reference/edits.md, reference/readouts.md, reference/patching.md, reference/harvest.md]
+  - Reference: [reference/bridge.md, reference/edits.md, reference/spans.md, reference/readouts.md, reference/patching.md, reference/harvest.md]
   - More: [troubleshooting.md, glossary.md, upgrading.md, benchmarks.md, architecture.md]

@@ -12,7 +12,7 @@ from sae_lens import StandardSAE, StandardSAEConfig
 from sae_lens.saes.sae import SAEMetadata
 
 import transformer_lens_vllm
-from transformer_lens_vllm import VLLMBridge, edits, harvest, patching, readouts
+from transformer_lens_vllm import VLLMBridge, edits, harvest, patching, readouts, spans
 from transformer_lens_vllm.protocol.sites import FLAGS
 
 PACKAGE = Path(transformer_lens_vllm.__file__).parent
@@ -46,6 +46,7 @@ def names(gpt2, tmp_path, monkeypatch):
         **{name: getattr(harvest, name) for name in harvest.__all__},
         **{name: importlib.import_module(name) for name in ("asyncio", "torch")},
         **{"VLLMBridge": VLLMBridge, "edits": edits, "patching": patching, "readouts": readouts, "bridge": gpt2},
+        "spans": spans,
         **{"texts": texts, "prompts": texts, "tokens": tokens, "vector": torch.ones(768)},
         **{"clean_tokens": tokens[:1, :3], "corrupted_tokens": tokens[1:, 3:], "metric": torch.mean},
         **{"batch": next(gpt2.iter_activations(texts, SITE)), "train": torch.Tensor.sum},

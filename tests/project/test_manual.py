@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from transformer_lens_vllm import VLLMBridge, edits, harvest, readouts
+from transformer_lens_vllm import VLLMBridge, edits, harvest, readouts, spans
 from transformer_lens_vllm.lens.interface.module import FixedModule
 from transformer_lens_vllm.lens.interface.refusals import Refusals
 
@@ -59,7 +59,7 @@ def test_troubleshooting_quotes_messages_that_exist():
 
 def test_the_reference_has_every_public_member_with_an_example():
     pages = "".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
-    members = {name: getattr(module, name) for module in (edits, harvest, readouts) for name in module.__all__}
+    members = {name: getattr(module, name) for module in (edits, harvest, readouts, spans) for name in module.__all__}
     for owner in VLLMBridge.__mro__:
         # The page speaks of torch's methods and of the refusals as a whole.
         if owner.__module__.startswith("transformer_lens_vllm") and owner not in (FixedModule, Refusals):

@@ -238,7 +238,7 @@ class TextCodec:
         bos = tokenizer.bos_token_id
         for number, row in enumerate(rows if prepend_bos else ()):
             if row[:1] != [bos]:
-                text, encoding, chat, _ = sources[number]
+                text, encoding, chat, *_ = sources[number]
                 rows[number] = [bos, *row]
                 sources[number] = Source(text, encoding, chat, n_added=1)
         return rows, sources

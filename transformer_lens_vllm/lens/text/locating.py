@@ -1,6 +1,6 @@
 """Finding spans in prompts: from characters and messages to tokens."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -113,12 +113,16 @@ class PromptText:
     def tokens_in(self, start: int, stop: int | None) -> slice:
         if start == stop:
             return slice(0, 0)
-        # Without decoding the reply, if this lies in the prompt.
-        is_in_head = stop is not None and stop <= len(self._head.text)
-        tokens = range(self._n_added + self._head.n_tokens if is_in_head else self.n_known)
-        first = bisect_right(tokens, start, self._n_added, key=self._end_of)
-        last = len(tokens) if stop is None else bisect_left(tokens, stop, first, key=self._start_of)
-        return slice(first, last)
+        head = self._head
+        # The reply is decoded only if this may reach into it.
+        n_tokens, offsets_of = head.n_tokens, head.offsets_of
+        if stop is None or stop > len(head.text):
+            n_tokens, offsets_of = self.n_known - self._n_added, self._offsets_of
+        first = bisect_left(range(n_tokens), (start,), key=offsets_of)
+        last = n_tokens if stop is None else bisect_left(range(n_tokens), (stop,), first, key=offsets_of)
+        while first and offsets_of(first - 1)[1] > start:
+            first -= 1
+        return slice(self._n_added + first, self._n_added + last)
 
     def turns_of(self, role: str) -> list[int]:
         chat = self._chat
@@ -154,12 +158,13 @@ class PromptText:
 
     @property
     def _chat(self) -> Chat:
-        if self._source is None or self._source.chat is None:
+        source = self._source or Source()
+        if source.chat is None:
             raise ValueError(
-                "spans.role needs chat messages, and this prompt is text or token ids, or has lost tokens to a mask. "
+                f"spans.role needs chat messages, and {source.why_no_chat}. "
                 "Pass the messages, or use spans.between with the template's markers."
             )
-        return self._source.chat
+        return source.chat
 
     def _place_of(self, turn: int) -> Place:
         if self._places is not None:
@@ -177,14 +182,14 @@ class PromptText:
         return self._reader.turns.places(self._chat, self._head.text)
 
     def _start_of(self, token: int) -> int:
-        return self._offsets_of(token)[0]
+        return self._offsets_of(token - self._n_added)[0]
 
     def _end_of(self, token: int) -> int:
-        return self._offsets_of(token)[1]
+        return self._offsets_of(token - self._n_added)[1]
 
-    def _offsets_of(self, token: int) -> Place:
+    def _offsets_of(self, place: int) -> Place:
+        """Of a token, by its place among those that have text."""
         head = self._head
-        place = token - self._n_added
         if place < head.n_tokens:
             return head.offsets_of(place)
         start, stop = self._tail.offsets_of(place - head.n_tokens)

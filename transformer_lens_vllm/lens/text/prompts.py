@@ -40,6 +40,7 @@ class Source(NamedTuple):
     chat: Chat | None = None
     # 1 if we put a BOS before those tokens.
     n_added: int = 0
+    why_no_chat: str = "this prompt is text or token ids, or has lost tokens to a mask"
 
 
 class PromptError(ValueError):
