@@ -91,17 +91,20 @@ an_edit = st.tuples(st.sampled_from(["a", "b"]), st.sampled_from(["add", "set"])
     st.sampled_from([None, 1]),
     st.sampled_from([None, 1, 2]),
 )
-def test_salts_are_equal_only_for_equal_histories(first, second, first_depth, second_depth):
-    def salt(described, depth):
+def test_salts_are_equal_only_as_far_as_histories_are(first, second, first_depth, second_depth):
+    def salt(described, depth, stop):
         writes = {}
         for site, kind, value, position in described:
             writes.setdefault(site, []).append(EditOp(kind, value, Positions.of([position])))
         spec = spec_of([3], writes=writes, tensors=[torch.zeros(1, 1, 2), torch.ones(1, 1, 2)])
-        return cache_salts(spec, depth, 0), (writes, depth)
+        ((of_all, later),) = cache_salts(spec, depth, 0)
+        begun = {site: [edit for edit in writes.get(site, ()) if edit.positions.start < stop] for site in "ab"}
+        return (of_all, [digest for start, digest in later.items() if start < stop][-1:]), (begun, depth)
 
-    (salts, history), (other_salts, other_history) = salt(first, first_depth), salt(second, second_depth)
-    assert (salts == other_salts) == (history == other_history)
-    assert (salts == [None]) == (not first and first_depth is None)
+    for stop in (1, 2, 3):
+        (ours, history), (other, other_history) = salt(first, first_depth, stop), salt(second, second_depth, stop)
+        assert (ours == other) == (history == other_history)
+        assert (ours == (None, [])) == (history == ({"a": [], "b": []}, None))
 
 
 @given(st.lists(st.integers(0, 5), max_size=3), st.sampled_from([torch.bfloat16, torch.float32, torch.int64]))

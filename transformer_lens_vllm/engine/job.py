@@ -27,6 +27,7 @@ from .ranks import Link
 from .readouts import ReadoutUpload
 from .scheduling.lanes import DirectRun, pausing_callbacks
 from .scheduling.request import Request, requests_of
+from .scheduling.salts import Salt
 
 # A larger tensor has pages of its own, so that keeping it keeps nothing else.
 OWN_PAGES_BYTES = 16 * 2**20
@@ -102,7 +103,7 @@ class Job:
         # Only the loop writes these.
         self.n_entered = 0
         self.n_finished = 0
-        self.salts: list[str | None] = []
+        self.salts: list[Salt] = []
         self.first_needed: list[int] = []
         # Prompt -> vLLM's id, while its request is in the scheduler.
         self.living: dict[int, str] = {}

@@ -324,10 +324,7 @@ class Loop:
         prompt = job.n_entered
         request = job.requests[prompt]
         name = f"{job.plan.id}.{prompt}"
-        salt = job.salts[prompt]
-        if job.spec.cache_salt:
-            salt = f"{job.spec.cache_salt}.{salt}"
-        self._core.add(name, request, job.plan.id, prompt, job.first_needed[prompt], salt, job.lockstep)
+        self._core.add(name, request, job.plan.id, prompt, job.first_needed[prompt], job.salts[prompt], job.lockstep)
         self._by_request[name] = (job, prompt)
         job.living[prompt] = name
         job.n_entered += 1
@@ -340,6 +337,9 @@ class Loop:
         if finished and has_broken_grammar(output, request):
             job.fail(ValueError(f"vLLM could not compile the grammar of prompt {prompt}, or no token could follow it."))
         keep_logprobs(output, request)
+        if output.is_unusable and job.salts[prompt].later:
+            # Kernels multiply later values by zero, so an edit's NaN may have reached the blocks before it.
+            self.forget_prefixes()
         stopped = False
         if job.on_token is not None and job.error is None:
             try:

@@ -1,9 +1,10 @@
-"""Prefix-cache salts: two requests share KV blocks only if the same was done to both."""
+"""Prefix-cache salts: two requests share a KV block only if the same was done to both, up to that block's end."""
 
 import hashlib
 import secrets
+from bisect import bisect_right
 from functools import cache
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import msgspec
 import torch
@@ -17,18 +18,33 @@ from ...protocol.spec import JobSpec
 _INDEX_SITES = (*ID_SITES, "mlp.hook_expert_indices")
 
 
-def cache_salts(spec: JobSpec, depth: int | None, epoch: int) -> list[str | None]:
+class Salt(NamedTuple):
+    """What enters the hashes of one prompt's blocks, beside its tokens."""
+
+    # Of every block.
+    first: str | None
+    # From position 1 on, each at which an edit begins, and a digest of the edits up to there.
+    later: dict[int, bytes]
+
+
+def cache_salts(spec: JobSpec, depth: int | None, epoch: int) -> list[Salt]:
     """A salt for each prompt. `epoch` changes whenever the cache may hold wrong or outdated blocks."""
-    n_prompts = len(spec.prompts)
     if spec.hooked_sites() or any(split_site(site)[1] in _INDEX_SITES for site in spec.writes):
-        return [secrets.token_hex(16)] * n_prompts
+        return [Salt(secrets.token_hex(16), {})] * len(spec.prompts)
     # Early exit leaves the upper layers' blocks unwritten, so the depth is part of what was done.
-    start = [] if depth is None else [b"depth %d" % depth]
-    histories = [start.copy() for _ in range(n_prompts)]
+    common = (spec.cache_salt, depth, epoch)
+    return [_salt(common, history) for history in _histories(spec)]
+
+
+def _histories(spec: JobSpec) -> list[dict[int, list[bytes]]]:
+    """For each prompt, its edits by the first position that they touch."""
+    n_prompts = len(spec.prompts)
+    histories: list[dict[int, list[bytes]]] = [{} for _ in range(n_prompts)]
     digest = cache(lambda value, row: _digest(spec.tensors[value][row]))
     for site in sorted(spec.writes):
         # A pattern's edit addresses keys by their column in the padded batch.
         by_column = has_key_axis(site)
+        starts_of: dict[int, list[int]] = {}
         for edit in spec.writes[site]:
             if isinstance(edit, CallbackOp):
                 # At the sampler, where it changes only which tokens follow.
@@ -40,19 +56,29 @@ def cache_salts(spec: JobSpec, depth: int | None, epoch: int) -> list[str | None
             what = msgspec.msgpack.encode(
                 (site, edit.kind, edit.positions, edit.scale, edit.offset, edit.feature_index, levels, directions)
             )
+            start = edit.positions.start
             prompts = range(n_prompts) if edit.prompts is None else edit.prompts
             for prompt in prompts:
-                description = what + digest(edit.value, edit.row + prompt * edit.by_prompt)
-                if by_column:
-                    description += b"@%d" % spec.padding.columns[prompt]
-                histories[prompt].append(description)
-    return [_salt(history, epoch) for history in histories]
+                # Its turn at this site among the edits that have begun, which those that begin later leave as it is.
+                starts = starts_of.setdefault(prompt, [])
+                turn = bisect_right(starts, start)
+                starts.insert(turn, start)
+                column = spec.padding.columns[prompt] * by_column
+                value = digest(edit.value, edit.row + prompt * edit.by_prompt)
+                histories[prompt].setdefault(start, []).append(what + value + b"%d@%d" % (turn, column))
+    return histories
 
 
-def _salt(history: list[bytes], epoch: int) -> str | None:
-    if not history and not epoch:
-        return None
-    return hashlib.sha256(msgspec.msgpack.encode((epoch, history))).hexdigest()
+def _salt(common: tuple[str | None, int | None, int], history: dict[int, list[bytes]]) -> Salt:
+    first = None
+    if 0 in history or common != (None, None, 0):
+        first = hashlib.sha256(msgspec.msgpack.encode((common, history.get(0)))).hexdigest()
+    later = {}
+    so_far = b""
+    for start in sorted(history.keys() - {0}):
+        so_far = hashlib.sha256(msgspec.msgpack.encode((so_far, history[start]))).digest()
+        later[start] = so_far
+    return Salt(first, later)
 
 
 def _digest(tensor: torch.Tensor) -> bytes:

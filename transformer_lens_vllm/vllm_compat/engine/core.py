@@ -29,8 +29,10 @@ from vllm.v1.executor.abstract import Executor
 from ..._utils.wrapping import replaced, wrap
 from ...engine.boot.stages import Stage
 from ...engine.scheduling.request import Request
+from ...engine.scheduling.salts import Salt
 from ...protocol.backend import Usage
 from ...protocol.ranks import KEY
+from .block_hashes import salt_later_blocks
 from .sampling import RequestStep, request_steps, sampling_params
 
 # Longer than vLLM takes to go from asking a worker to end to killing it.
@@ -170,12 +172,12 @@ class Core:
         return self._executor.collective_rpc(method, args=args)
 
     def add(
-        self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: str | None, lockstep: bool
+        self, name: str, request: Request, job: int, prompt: int, first_needed: int, salt: Salt, lockstep: bool
     ) -> None:
         if self._caches_states and not first_needed:
             # Its prompt is not cut where vLLM takes a recurrent state to lie, so nobody may reuse its blocks.
-            salt = secrets.token_hex(16)
-        prompt_input = {"type": "token", "prompt_token_ids": request.prompt.tokens, "cache_salt": salt}
+            salt = Salt(secrets.token_hex(16), {})
+        prompt_input = {"type": "token", "prompt_token_ids": request.prompt.tokens, "cache_salt": salt.first}
         try:
             params = sampling_params(request, first_needed, {KEY: (job, prompt, first_needed)})
             checked = self._engine.input_processor.process_inputs(
@@ -190,7 +192,10 @@ class Core:
             # A request that waited for its grammar would fall behind its batch.
             self._core.structured_output_manager._use_async_grammar_compilation = not lockstep
         # Straight to the core. vLLM's output processor makes text and result objects, which would slow every step.
-        self._client.add_request(checked)
+        scheduled, wave = self._core.preprocess_add_request(checked)
+        if salt.later and self._core.request_block_hasher is not None:
+            salt_later_blocks(scheduled, salt.later, self._scheduler.hash_block_size)
+        self._core.add_request(scheduled, wave)
 
     def load_lora(self, lora: LoRARequest) -> None:
         self._engine.add_lora(lora)
