@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_lens_vllm import VLLMBridge, readouts, spans
+from transformer_lens_vllm import VLLMBridge, edits, readouts, spans
 from transformer_lens_vllm.engine.backend import LocalBackend
 from transformer_lens_vllm.protocol.pooling import COUNTS, RunningPool, finished
-from transformer_lens_vllm.worker.pooling import RunningTotals
+from transformer_lens_vllm.worker.pooling import PassTotals, ReplyTotals
 
 from ..support import assert_close, random_tokens, random_vector
 from ..support.encoding import through_the_wire
@@ -95,7 +95,7 @@ def test_replies_that_a_readout_cuts_back(llama, llama_oracle, pool):
 
 
 @pytest.mark.local
-def test_a_pooled_generation_has_no_buffer_that_grows_with_its_replies(llama, monkeypatch):
+def test_pooling_has_no_buffer_that_grows_with_the_tokens(llama, monkeypatch):
     n_rows, submit = [], LocalBackend.submit
 
     def watch(backend, spec, *arguments):
@@ -105,7 +105,8 @@ def test_a_pooled_generation_has_no_buffer_that_grows_with_its_replies(llama, mo
     monkeypatch.setattr(LocalBackend, "submit", watch)
     for n_new in (2, 30):
         llama.generate(TEXTS, n_new, return_cache=True, names_filter=POST, positions="generated", pool="mean", **GREEDY)
-    assert n_rows == [4 * len(TEXTS)] * 2
+    llama.run_with_cache(TEXTS, names_filter=POST, pool="max", return_type=None)
+    assert n_rows == [4 * len(TEXTS), 4 * len(TEXTS), len(TEXTS)]
 
 
 @pytest.mark.slow
@@ -125,7 +126,7 @@ steps = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 7)), min_size=3, ma
 def test_a_rank_has_each_recent_total_however_the_rows_come(kind, schedule):
     """In a step, each prompt goes back by some positions and then runs some."""
     depth, rows = 3, random_vector(3, 40, 5)
-    totals = RunningTotals(RunningPool(kind, depth), [0, 40, 80], torch.device("cpu"))
+    totals = ReplyTotals(RunningPool(kind, depth), [0, 40, 80], torch.device("cpu"))
     buffers, reached = {"x": torch.zeros(3 * depth, 5), COUNTS: torch.zeros(3 * depth, dtype=torch.long)}, [0, 0, 0]
     for step in schedule:
         places = []
@@ -144,6 +145,30 @@ def test_a_rank_has_each_recent_total_however_the_rows_come(kind, schedule):
             assert_close(
                 finished(kind, buffers["x"][[row]], torch.tensor([count]))[0], POOLS[kind](rows[prompt, :count])
             )
+
+
+@given(st.sampled_from(["mean", "max"]), st.permutations(range(12)), st.integers(1, 5), st.integers(0, 2))
+def test_a_rank_has_the_totals_of_a_pass_in_any_order_and_with_repeats(kind, order, size, n_repeated):
+    rows, found = random_vector(12, 5), torch.zeros(3, 5)
+    totals = PassTotals(RunningPool(kind), [0, 1, 7], 12, torch.device("cpu"))
+    for first in range(0, 12, size):
+        places = np.array(order[max(first - n_repeated, 0) : first + size])
+        written, targets = totals.add("x", rows[places], places)
+        found[targets.index] = written["x"]
+    expected = torch.stack([POOLS[kind](own) for own in rows.split([1, 6, 5])])
+    assert_close(finished(kind, found, torch.tensor([1, 6, 5])), expected)
+
+
+@pytest.mark.parametrize("pool", ["mean", "max"])
+def test_prompts_that_share_layers_and_positions(llama, pool):
+    tokens = random_tokens(1, 120).repeat(40, 1)
+    hooks = [("blocks.2.hook_resid_pre", edits.PerPrompt([edits.Scale(2.0, 3 * row) for row in range(40)]))]
+    options = {"names_filter": [PRE, POST], "fwd_hooks": hooks, "return_type": None}
+    before = llama.step_counts.tokens
+    pooled = llama.run_with_cache(tokens, pool=pool, **options)[1]
+    assert llama.step_counts.tokens - before < tokens.numel()
+    for name, x in llama.run_with_cache(tokens, **options)[1].items():
+        assert_close(pooled[name], POOLS[pool](x.transpose(0, 1)))
 
 
 def test_what_cannot_be_pooled_is_refused_if_named_and_else_left_out(llama):

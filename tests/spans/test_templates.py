@@ -115,6 +115,19 @@ def test_tool_calls_are_the_assistants_and_results_the_tools(on, name, call, n_m
     assert words(bridge, messages, role("user")) == ["Rain?", "Thanks"][: 1 + (n_messages > 4)]
 
 
+def test_a_result_inside_the_callers_turn_is_not_the_assistants(on):
+    """As in Gemma 4."""
+    template = (
+        "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.content or '' }}"
+        "{% for call in m.tool_calls or [] %}call:{{ call.function.name }}"
+        "{% for other in messages if other.tool_call_id == call.id %} gives {{ other.content }}{% endfor %}"
+        "{% endfor %}<|im_end|>{% endfor %}"
+    )
+    options = {"chat_template_kwargs": {"chat_template": template}}
+    assert said(on("qwen3"), WITH_TOOL, role("assistant"), **options) == ["call:weather", "No rain."]
+    assert said(on("qwen3"), WITH_TOOL, role("tool"), **options) == ["sunny"]
+
+
 def test_a_quoted_result_and_content_in_parts(on):
     quoted = [*WITH_TOOL[:2], {"role": "tool", "content": 'a "b"\nc'}]
     assert said(on("llama3"), quoted, role("tool")) == [r"a \"b\"\nc"]

@@ -8,19 +8,19 @@ from msgspec import Struct
 from torch import Tensor
 
 PoolKind = Literal["mean", "max", "last"]
-# The buffer of a running pool that says how many positions each of its rows stands for.
+# The buffer of a generation's running pool that says how many positions each of its rows stands for.
 COUNTS = "counts"
 
 
 class RunningPool(Struct, frozen=True):
-    """A generation's capture that keeps totals, and no row of any one token.
+    """A capture that keeps totals, and no row of any one token. The total for a mean is the sum.
 
-    A request may run past the end of its reply. So each prompt has `depth` rows, and its total over `n` positions is in
-    row `n % depth` until a later one takes that place. The total for a mean is the sum.
+    In a forward pass each prompt has one row. But a request may run past the end of its reply. So in a generation each
+    has `depth` rows, and its total over `n` positions is in row `n % depth` until a later one takes that place.
     """
 
     kind: PoolKind
-    depth: int
+    depth: int = 1
 
 
 def check_pool(pool: object) -> None:

@@ -85,7 +85,8 @@ class Capture(Struct, frozen=True):
         if self.running and contents:
             kind = self.running.kind
             contents = {name: (shape, pooled_dtype(kind, dtype)) for name, (shape, dtype) in contents.items()}
-            contents[COUNTS] = ((), "int64")
+            if self.running.depth > 1:
+                contents[COUNTS] = ((), "int64")
         return contents
 
     def row_logit_bytes(self, info: ModelInfo) -> int:

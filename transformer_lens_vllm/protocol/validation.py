@@ -181,7 +181,9 @@ def _check_captures(spec: JobSpec, info: ModelInfo) -> None:
         has_picks = any(each.picks for each in set(capture.positions))
         if capture.running:
             if not _can_run_on(capture, spec, info):
-                _refuse("a running pool needs a generation, ascending positions, and plain rows that it can pool")
+                _refuse(
+                    "a running pool needs ascending positions, rows that it can pool, and a depth that fits the job"
+                )
             continue
         if capture.padding is None:
             if spec.generation or capture.reduction == "loss" or any(map(has_key_axis, sites)):
@@ -207,14 +209,17 @@ def _can_run_on(capture: Capture, spec: JobSpec, info: ModelInfo) -> bool:
     running = capture.running
     assert running is not None
     others = (capture.padding, capture.reduction, capture.targets, capture.logit_tokens)
-    if spec.generation is None or capture.streamed or any(each is not None for each in others):
+    is_for_a_pass = running.depth == 1 and running.kind != "last"
+    if not (running.depth > 1 if spec.generation else is_for_a_pass):
+        return False
+    if capture.streamed or any(each is not None for each in others):
         return False
     if LOGITS in capture.sites or any(map(has_key_axis, capture.sites)):
         return False
     are_numbers = all("float" in info.sites[site].dtype for site in capture.sites)
     are_numbers &= capture.readout is None or capture.readout.kind == "linear"
     is_ordered = all(each and each == each.in_order() for each in set(capture.positions))
-    return is_ordered and running.depth > 0 and (are_numbers or running.kind == "last")
+    return is_ordered and (are_numbers or running.kind == "last")
 
 
 def _positions_exist(positions: list[Positions], ends: list[int]) -> bool:

@@ -15,7 +15,7 @@ from ..protocol.readouts import read
 from ..protocol.sites import SAMPLER, has_key_axis, split_site
 from ..protocol.spec import RankPlan
 from ..protocol.tokens import Ranges, SpanTable
-from .pooling import RunningTotals
+from .pooling import totals_for
 from .rows import Rows, upload
 from .transfer.host_copier import DecodeCopyBatch, HostCopier
 
@@ -194,7 +194,7 @@ class RankJob:
         self.readout_weights: dict[int, dict[str, torch.Tensor]] = {}
         # By the number of their capture.
         self._totals = {
-            number: RunningTotals(capture.running, plan.first_rows[number], device)
+            number: totals_for(capture, plan.first_rows[number], device)
             for number, capture in enumerate(spec.captures)
             if capture.running
         }

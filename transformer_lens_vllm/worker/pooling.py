@@ -1,5 +1,7 @@
-"""The totals of a running pool, which a rank keeps on its device while the replies grow."""
+"""The totals of a running pool, which a rank keeps on its device in place of the tokens' rows."""
 
+from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +9,11 @@ import torch
 from torch import Tensor
 
 from ..protocol.pooling import COUNTS, RunningPool, totals_of
+from ..protocol.spec import Capture
 from .rows import Rows, upload
+
+# What to write to a capture's buffers, by name, and to which of their rows.
+Written = tuple[dict[str, Tensor], Rows]
 
 
 class _Round(NamedTuple):
@@ -27,59 +33,89 @@ class _Plan(NamedTuple):
     counts: np.ndarray
 
 
-class RunningTotals:
-    """Of one capture. Each prompt's rows must come in order, and those that run again after a preemption count once."""
+class Totals:
+    """Of one capture. Rows that run again after a preemption count once."""
 
     def __init__(self, pool: RunningPool, first_rows: list[int], device: torch.device) -> None:
         self._pool = pool
         self._first_rows = np.array(first_rows)
         self._device = device
-        self._n_added = np.zeros(len(first_rows), np.int64)
         # By site, or by the part of a readout.
         self._totals: dict[str, Tensor] = {}
-        self._plan: _Plan | None = None
+
+    def add(self, name: str, x: Tensor, places: np.ndarray) -> Written | None:
+        """`places` number all of the capture's positions, end to end."""
+        raise NotImplementedError
+
+    def _prompts_of(self, places: np.ndarray) -> np.ndarray:
+        return self._first_rows.searchsorted(places, side="right") - 1
+
+    def _round(self, tokens: np.ndarray, prompts: np.ndarray) -> _Round:
+        """The tokens are in the order of their prompts."""
+        members, lengths = np.unique(prompts, return_counts=True)
+        return _Round(Rows(tokens, self._device), Rows(members, self._device), upload(lengths, self._device))
 
     # Any thread may deliver the rows of CUDA graphs.
     @torch.inference_mode()
-    def add(self, name: str, x: Tensor, places: np.ndarray) -> tuple[dict[str, Tensor], Rows] | None:
-        """What to write to which rows of the buffers. `places` number all of the capture's positions, end to end.
-
-        Every site is given the same places, and always the same site first.
-        """
+    def _added(self, name: str, x: Tensor, rows: _Round) -> Tensor:
+        """The new totals of these rows' prompts."""
+        kind = self._pool.kind
         if name not in self._totals:
-            self._totals[name] = self._empty_totals(x)
-        is_first = name == next(iter(self._totals))
+            shape = (len(self._first_rows), *x.shape[1:])
+            dtype = torch.float32 if kind == "mean" else x.dtype
+            self._totals[name] = x.new_full(shape, -torch.inf if kind == "max" else 0, dtype=dtype)
+        totals = self._totals[name]
+        own = totals_of(kind, rows.tokens.of(x), rows.lengths)
+        if kind == "mean":
+            own += rows.prompts.of(totals)
+        elif kind == "max":
+            own = torch.maximum(own, rows.prompts.of(totals))
+        totals[rows.prompts.index] = own
+        return own
+
+
+class PassTotals(Totals):
+    """Of a forward pass. Where prompts share work, rows come in any order, and in another for each site."""
+
+    def __init__(self, pool: RunningPool, first_rows: list[int], n_places: int, device: torch.device) -> None:
+        super().__init__(pool, first_rows, device)
+        self._is_added: dict[str, np.ndarray] = defaultdict(partial(np.zeros, n_places, bool))
+
+    def add(self, name: str, x: Tensor, places: np.ndarray) -> Written | None:
+        is_added = self._is_added[name]
+        tokens = places.argsort()
+        tokens = tokens[~is_added[places[tokens]]]
+        if not len(tokens):
+            return None
+        is_added[places] = True
+        rows = self._round(tokens, self._prompts_of(places[tokens]))
+        return {name: self._added(name, x, rows)}, rows.prompts
+
+
+class ReplyTotals(Totals):
+    """Of a generation. Each prompt's rows come in order, and each step gives all sites the same places, in turn."""
+
+    def __init__(self, pool: RunningPool, first_rows: list[int], device: torch.device) -> None:
+        super().__init__(pool, first_rows, device)
+        self._n_added = np.zeros(len(first_rows), np.int64)
+        self._plan: _Plan | None = None
+
+    def add(self, name: str, x: Tensor, places: np.ndarray) -> Written | None:
+        is_first = name == next(iter(self._totals), name)
         if is_first:
             self._plan = self._planned(places)
         if self._plan is None:
             return None
-        kind = self._pool.kind
-        totals = self._totals[name]
-        results = []
-        for tokens, prompts, lengths in self._plan.rounds:
-            own = totals_of(kind, tokens.of(x), lengths)
-            if kind == "mean":
-                own += prompts.of(totals)
-            elif kind == "max":
-                own = torch.maximum(own, prompts.of(totals))
-            totals[prompts.index] = own
-            results.append(own)
-        written = {name: torch.cat(results)}
+        written = {name: torch.cat([self._added(name, x, rows) for rows in self._plan.rounds])}
         if is_first:
             written[COUNTS] = upload(self._plan.counts, self._device)
         return written, self._plan.targets
-
-    def _empty_totals(self, x: Tensor) -> Tensor:
-        shape = (len(self._first_rows), *x.shape[1:])
-        if self._pool.kind == "mean":
-            return x.new_zeros(shape, dtype=torch.float32)
-        return x.new_full(shape, -torch.inf if self._pool.kind == "max" else 0)
 
     def _planned(self, places: np.ndarray) -> _Plan | None:
         """A prompt's last few rows each get a round, since the reply may turn out to end at any of them."""
         depth = self._pool.depth
         tokens = places.argsort()
-        prompts = self._first_rows.searchsorted(places[tokens], side="right") - 1
+        prompts = self._prompts_of(places[tokens])
         counts = places[tokens] - self._first_rows[prompts] + 1
         is_new = counts > self._n_added[prompts]
         tokens, prompts, counts = (each[is_new] for each in (tokens, prompts, counts))
@@ -91,9 +127,15 @@ class RunningTotals:
         lasts = []
         for number in np.unique(n_later)[::-1]:
             own = np.flatnonzero(n_later == number)
-            members, lengths = np.unique(prompts[own], return_counts=True)
-            rows = Rows(tokens[own], self._device)
-            rounds.append(_Round(rows, Rows(members, self._device), upload(lengths, self._device)))
-            lasts.append(own[lengths.cumsum() - 1])
+            rounds.append(self._round(tokens[own], prompts[own]))
+            lasts.append(own[np.diff(prompts[own], append=-1) != 0])
         last = np.concatenate(lasts)
         return _Plan(rounds, Rows(prompts[last] * depth + counts[last] % depth, self._device), counts[last])
+
+
+def totals_for(capture: Capture, first_rows: list[int], device: torch.device) -> Totals:
+    pool = capture.running
+    assert pool is not None
+    if pool.depth > 1:
+        return ReplyTotals(pool, first_rows, device)
+    return PassTotals(pool, first_rows, first_rows[-1] + len(capture.positions[-1]), device)

@@ -16,7 +16,7 @@ from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 from ..._utils.checks import raise_first, token_ids
 from ...edits import Edit, PerPrompt
 from ...protocol.backend import JobResult
-from ...protocol.pooling import PoolKind, check_pool
+from ...protocol.pooling import PoolKind, RunningPool, check_pool
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
 from ...spans.kinds import Span, as_span, is_mask
@@ -31,7 +31,7 @@ from ..jobs.builder import JobBuilder, Lora, refuse_others
 from ..jobs.call import Call
 from ..jobs.captures import NamedCapture, OwnCapture, Selection
 from ..jobs.extent import Extent, ScoreMask, position_rows
-from ..jobs.pooling import poolable_readouts, poolable_sites
+from ..jobs.pooling import from_totals, poolable_readouts, poolable_sites, ranks_can_pool
 from ..jobs.readouts import Readouts, bind_readouts
 from ..saes.attached import AttachedSAE
 from ..text.codec import Batch
@@ -193,10 +193,18 @@ class ForwardPass:
         if options.pos_slice is not None:
             selection = self.builder.selection(options.pos_slice)
         device = self._context.device(options.device)
-        like = selection.pooled(options.pool, device) if options.pool else selection.capture(device)
+        like = self._pooled(selection, options.pool, device) if options.pool else selection.capture(device)
         return self.builder.add_named(
             self._cached_sites, self._readouts, like, with_logits=not self._shares_logits, is_cache=True
         )
+
+    def _pooled(self, selection: Selection, kind: PoolKind, device: torch.device) -> Capture:
+        """If they can, the ranks keep totals. Else the chosen rows are kept, and reduced at the end."""
+        capture = selection.pooled(kind, device)
+        needs_rows = kind == "last" or self.builder.attaches_cache or self._batch.gapped_mask is not None
+        if needs_rows or not ranks_can_pool(self._cached_sites, self._readouts, kind):
+            return capture
+        return Capture([], capture.positions, None, capture.device, running=RunningPool(kind))
 
     def _keep_gradients(self, cached: NamedCapture, backward: dict[str, list[GradientCallback]]) -> None:
         """For `incl_bwd`: at the cache's hooks and positions, after the user's backward hooks."""
@@ -289,6 +297,8 @@ class ForwardPass:
 
     def _cached_tensors(self, cached: NamedCapture, result: JobResult, logits: Tensor | None) -> dict[str, Tensor]:
         selection = Selection.of(cached.capture)
+        if cached.capture.running:
+            return from_totals(cached, result, selection.padding.lengths)
         batch = self._batch
         if logits is not None and LOGITS in cached.sites.values():
             if not self.builder.attaches_cache:

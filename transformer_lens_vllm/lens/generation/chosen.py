@@ -10,17 +10,16 @@ from transformer_lens import ActivationCache
 from ...edits.positions import CheckedWhere
 from ...protocol.backend import JobResult
 from ...protocol.ops import Positions, lengths_of
-from ...protocol.pooling import COUNTS, PoolKind, RunningPool, finished, pool_rows
-from ...protocol.readouts import ReadoutOp
+from ...protocol.pooling import PoolKind, RunningPool, pool_rows
 from ...protocol.sites import has_key_axis, pad_value
 from ...protocol.spec import Capture
 from ...protocol.tokens import Padding
 from ...readouts.encoders import ModuleEncoder
 from ...spans.kinds import MAYBE, Span
 from ..context import BridgeContext
-from ..hooks.names import is_sae_hook
 from ..jobs.builder import JobBuilder
 from ..jobs.captures import Selection
+from ..jobs.pooling import from_totals, ranks_can_pool
 from ..jobs.readouts import BoundReadout
 from ..text.codec import Batch
 from ..text.locating import positions_of, replies_of
@@ -56,10 +55,7 @@ class ChosenCache:
         pool = self._pool
         if pool in ("mean", "max"):
             readouts = [readout.off_the_engine() for readout in readouts]
-        in_engine = all(isinstance(each.op, ReadoutOp) for each in readouts) and not any(
-            map(is_sae_hook, sites.values())
-        )
-        if pool and self._planned and in_engine and not may_end_earlier:
+        if pool and self._planned and ranks_can_pool(sites, readouts, pool) and not may_end_earlier:
             n_stages = 1 + max(rank.pp_rank for rank in self._context.info.ranks)
             like = Capture([], self._planned, None, "cpu", running=RunningPool(pool, _KEPT_TOTALS + n_stages))
         else:
@@ -78,7 +74,8 @@ class ChosenCache:
             fate = "They hold NaN" if self._pool else "They are all padding"
             warnings.warn(f"Rows {empty} ended with no token in {self._where!r}. {fate}.", stacklevel=1)
         if self._named.capture.running:
-            tensors = self._from_totals(result, chosen.padding.lengths)
+            pooled = from_totals(self._named, result, chosen.padding.lengths)
+            tensors = {name: x.to(self._device) for name, x in pooled.items()}
         elif self._pool:
             tensors = self._pooled(result, reached, chosen)
         else:
@@ -102,21 +99,6 @@ class ChosenCache:
                 own = locator.indexed(self._where, row).in_order()
             planned += [own] * batch.n_samples
         return None if None in planned else planned  # type: ignore[return-value]
-
-    def _from_totals(self, result: JobResult, lengths: list[int]) -> dict[str, Tensor]:
-        named = self._named
-        running = named.capture.running
-        assert running is not None
-        counts = torch.tensor(lengths)
-        rows = torch.arange(len(counts)) * running.depth + counts % running.depth
-        for number in (named.number, *named.readouts):
-            buffers = result.captures[number]
-            stored = buffers.pop(COUNTS, None)
-            if stored is not None and ((stored[rows] != counts) & (counts > 0)).any():
-                raise RuntimeError("The engine ran on too far past a reply's end to pool it. Please report this.")
-            result.captures[number] = {name: finished(running.kind, x[rows], counts) for name, x in buffers.items()}
-        tensors = named.hook_tensors(result) | named.readout_tensors(result)
-        return {name: x.to(self._device) for name, x in tensors.items()}
 
     def _pooled(self, result: JobResult, reached: Padding, chosen: Selection) -> dict[str, Tensor]:
         named = self._named

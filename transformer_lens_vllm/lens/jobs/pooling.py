@@ -1,12 +1,18 @@
-"""What of a cache can be pooled."""
+"""What of a cache can be pooled, and its tensors from the totals that the ranks kept."""
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from ..._utils.tensors import dtype_named
-from ...protocol.pooling import PoolKind
+from ...protocol.backend import JobResult
+from ...protocol.pooling import COUNTS, PoolKind, finished
+from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import LOGITS, has_key_axis
 from ..context import BridgeContext
-from ..hooks.names import NamesFilter
+from ..hooks.names import NamesFilter, is_sae_hook
+from .captures import NamedCapture
 from .readouts import BoundReadout
 
 
@@ -45,3 +51,26 @@ def poolable_readouts(readouts: Sequence[BoundReadout], kind: PoolKind | None) -
     if kind == "max":
         return [readout.off_the_engine() for readout in readouts]
     return [readout.with_all_features() for readout in readouts]
+
+
+def ranks_can_pool(sites: dict[str, str], readouts: Sequence[BoundReadout], kind: PoolKind) -> bool:
+    """They have nothing of what runs in the user's process, and only some of a token's features."""
+    if any(map(is_sae_hook, sites.values())):
+        return False
+    return all(isinstance(each.op, ReadoutOp) and (each.op.kind == "linear" or kind == "last") for each in readouts)
+
+
+def from_totals(named: NamedCapture, result: JobResult, lengths: list[int]) -> dict[str, Tensor]:
+    """`lengths` say how many of its positions each prompt has reached."""
+    running = named.capture.running
+    assert running is not None
+    counts = torch.tensor(lengths, device=named.device)
+    rows = torch.arange(len(counts), device=named.device) * running.depth + counts % running.depth
+    for number in (named.number, *named.readouts):
+        buffers = result.captures[number]
+        stored = buffers.pop(COUNTS, None)
+        if stored is not None and ((stored[rows] != counts) & (counts > 0)).any():
+            raise RuntimeError("The engine ran on too far past a reply's end to pool it. Please report this.")
+        for name, x in buffers.items():
+            buffers[name] = finished(running.kind, x[rows], counts)
+    return named.hook_tensors(result) | named.readout_tensors(result)

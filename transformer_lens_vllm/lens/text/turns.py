@@ -49,14 +49,21 @@ class TurnFinder:
         return places if start == len(text) else None
 
     def place(self, chat: Chat, text: str, number: int) -> Place:
-        """Of one message, whatever the template has made of it: all that changes when a stand-in takes its place."""
+        """Of one message, whatever the template has made of it."""
         messages = chat.messages
-        try:
-            parts = self._around_stand_in(chat, number, messages[number + 1 :])
-        except Exception:
-            if not messages[number].get("tool_calls"):
-                raise
-            return self._place_of_call(chat, text, number)
+        if not (messages[number].get("tool_calls") and messages[number + 1 :]):
+            return self._replaced(chat, text, number)
+        # Some templates take a tool's result only after its call, and some write it inside the caller's turn.
+        with suppress(Exception):
+            start, stop = self._replaced(chat, text, number)
+            following, _ = self.place(chat, text, number + 1)
+            if not start < following < stop:
+                return start, stop
+        return self._place_of_call(chat, text, number)
+
+    def _replaced(self, chat: Chat, text: str, number: int) -> Place:
+        """All that changes when a stand-in takes the message's place."""
+        parts = self._around_stand_in(chat, number, chat.messages[number + 1 :])
         if len(parts) == 1:
             # The template leaves it out.
             return 0, 0
@@ -68,18 +75,18 @@ class TurnFinder:
         return start, len(text) - n_after
 
     def _place_of_call(self, chat: Chat, text: str, number: int) -> Place:
-        """Some templates take a tool's result only after its call, so the rest of that exchange goes too."""
+        """It starts where a stand-in for its whole exchange does, and reads as it does at the end of a chat."""
         later = chat.messages[number + 1 :]
         n_dropped = next((place for place, message in enumerate(later) if message["role"] == "user"), len(later))
-        closed = Chat(chat.messages, {**chat.options, "continue_final_message": False})
-        before, after = self._around_stand_in(closed, number, later[n_dropped:])
+        open_ended = Chat(chat.messages, chat.options | {"continue_final_message": False})
+        before, _ = self._around_stand_in(open_ended, number, later[n_dropped:])
         start = self._start(chat, text, before)
-        eos = self._tokenizer.eos_token
-        stop = text.find(eos, start)
-        following, _ = self.place(chat, text, number + 1) if later else (len(text), 0)
-        if not (after.lstrip().startswith(eos) and start < stop < following):
+        shorter = Chat(chat.messages[: number + 1], open_ended.options | {"add_generation_prompt": False})
+        shorter_text = self._text(*shorter)
+        call = shorter_text[slice(*self._replaced(shorter, shorter_text, number))]
+        if not text.startswith(call, start):
             raise ValueError("the template does not show where its tool call ends")
-        return start, stop
+        return start, start + len(call)
 
     def _start(self, chat: Chat, text: str, before: str) -> int:
         """`before` is what the template writes before a stand-in."""
