@@ -74,6 +74,30 @@ def test_results_with_statistics_match(llama, llama_oracle, name, metric, keywor
             assert actual.equals(expected) if field == "index_df" else actual == expected, field
 
 
+@pytest.mark.parametrize("component", "qkv")
+@pytest.mark.parametrize("hook", [None, edits.Scale(0.5, positions=1), lambda x, hook: x.flip(0)])
+def test_direct_paths_match_transformer_lens(llama, llama_oracle, component, hook):
+    hooks = [(name, hook) for name in ("blocks.2.hook_resid_pre", f"blocks.2.attn.hook_{component}") if hook]
+    grids = []
+    for module, model in ((patching, llama), (reference, llama_oracle)):
+        caches = [model.run_with_cache(tokens)[1] for tokens in (CLEAN, CORRUPTED)]
+        with model.hooks(hooks):
+            grids.append(module.get_act_patch_direct_path(model, CORRUPTED, *caches, overall, 0, 3, component, False))
+    assert_same_effects(grids[0][1:], grids[1][1:])
+    assert not grids[0][0].any() and not llama.cfg.use_split_qkv_input
+
+
+def test_direct_paths_from_all_sources_run_many_cells_in_a_pass(llama, llama_oracle):
+    grids, before = [], llama.step_counts
+    for module, model in ((patching, llama), (reference, llama_oracle)):
+        caches = [model.run_with_cache(tokens)[1] for tokens in (CLEAN, CORRUPTED)]
+        grids.append(module.get_act_patch_direct_path_all_sources(model, CORRUPTED, *caches, overall, verbose=False))
+    after, measured = llama.step_counts, grids[1] != 0
+    assert torch.equal(grids[0].cpu() != 0, measured)
+    assert_same_effects(grids[0][measured], grids[1][measured])
+    assert after.eager + after.graph_replays - before.eager - before.graph_replays < 0.7 * measured.sum()
+
+
 def test_chosen_cells_in_any_order(llama, llama_oracle):
     cells = pd.DataFrame({"layer": [3, 0, 3, 1], "pos": [-1, 0, 1, 2], "head": [0, 3, -2, 1]})
     keywords = {"index_axis_names": None, "index_df": cells, "return_index_df": True}

@@ -7,7 +7,7 @@ Examples:
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from functools import partial, wraps
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -21,6 +21,7 @@ from transformer_lens.patching import PatchingResult, make_df_from_ranges
 
 from ..lens.adapters import Lora
 from ..lens.context import context_of, with_frozen_hooks
+from .paths import get_act_patch_direct_path, get_act_patch_direct_path_all_sources
 from .sweep import Sweep, can_batch
 
 __all__ = [
@@ -213,23 +214,6 @@ get_act_patch_attn_head_q_all_pos = _batched("attn_head_q_all_pos", "Patch queri
 get_act_patch_attn_head_k_all_pos = _batched("attn_head_k_all_pos", "Patch keys everywhere: [layer, kv_head].")
 get_act_patch_attn_head_v_all_pos = _batched("attn_head_v_all_pos", "Patch values everywhere: [layer, kv_head].")
 get_act_patch_attn_head_pattern_all_pos = _batched("attn_head_pattern_all_pos", "Patch whole patterns: [layer, head].")
-
-
-def _refusing_lora(sweep: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(sweep)
-    def run(*args: Any, lora: Lora = None, **kwargs: Any) -> Any:
-        if lora is not None:
-            raise NotImplementedError(
-                "A direct path is patched at a head's own input, which is here computed from the base weights, so it "
-                "cannot be used with `lora`. Merge the adapter instead."
-            )
-        return sweep(*args, **kwargs)
-
-    return run
-
-
-get_act_patch_direct_path = _refusing_lora(reference.get_act_patch_direct_path)
-get_act_patch_direct_path_all_sources = _refusing_lora(reference.get_act_patch_direct_path_all_sources)
 
 
 def get_act_patch_block_every(

@@ -120,7 +120,7 @@ class Sweep:
         self._clean = {name: self._checked(name, cache) for name in names.values()}
         self._cells = [self._cell(names[layer], rest) for layer, *rest in indices]
 
-    def logits(self) -> Generator[torch.Tensor, None, None]:
+    def logits(self, verbose: bool = True) -> Generator[torch.Tensor, None, None]:
         """Each cell's `[batch, pos, d_vocab]`, in order."""
         n_prompts, width = self._batch.tokens.shape
         row_bytes = n_prompts * self._context.cfg.d_vocab * torch.float32.itemsize
@@ -132,7 +132,7 @@ class Sweep:
         unpatched = None
         with (
             closing(prefetch(self._call(each, starts) for each in calls)) as results,
-            tqdm(total=len(self._cells), unit="cell", delay=2, leave=False) as bar,
+            tqdm(total=len(self._cells), unit="cell", delay=2, leave=False, disable=not verbose) as bar,
         ):
             for cells, hidden in zip(calls, results, strict=True):
                 if any(starts) and unpatched is None:
