@@ -113,8 +113,8 @@ ROWS = {
 }
 
 
-def measure(session: Session, row_seconds: float) -> None:
-    for name, row in ROWS.items():
+def measure(session: Session, rows: dict[str, Row], row_seconds: float) -> None:
+    for name, row in rows.items():
         if session.is_ours or name not in OURS_ALONE:
             result: dict[str, Any] = {}
             session.measure(row, result, row_seconds)
@@ -129,7 +129,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for contender in (OURS, THEIRS):
             print(contender, flush=True)
-            measure(Session(contender, SHAPES[options.shape], Path(folder, contender)), options.row_seconds)
+            measure(Session(contender, SHAPES[options.shape], Path(folder, contender)), ROWS, options.row_seconds)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from ..support.failing_hooks import assert_failing_hooks_lose_nothing
 from ..support.generation import GREEDY, assert_logits_processors_keep_to_their_prompts
 from ..support.knockouts import scores_of
 from ..support.parity import perturb
+from ..support.pooling import assert_replies_pool
 from ..support.ranks import FULL_MEMORY, workers, workers_of
 from ..support.readouts import assert_cache_matches, assert_replies_stop_where_they_fire, every_kind, named
 from ..support.weight_edits import assert_direction_is_removed, assert_gradients_follow_an_edit, edit_writers
@@ -123,6 +124,12 @@ def test_knockouts_reach_each_ranks_heads(both):
     assert_caches_close(*(bridge.generate(TEXTS, 4, **options)[1] for bridge in both))
     options = {"fwd_hooks": hooks, "names_filter": "blocks.0.hook_resid_pre", "incl_bwd": True, "return_type": "loss"}
     assert_caches_close(*(bridge.run_with_cache(TEXTS, **options)[1] for bridge in both))
+
+
+@pytest.mark.parametrize("pool", ["mean", "last"])
+def test_replies_and_passes_are_pooled_on_each_stage(both, pool):
+    assert_replies_pool(*both, pool, n_new=12)
+    assert_same_run(both, names_filter=[PRE, Z, POST], pool=pool)
 
 
 def test_every_hook_and_weight_comes_back_whole(both):

@@ -1,10 +1,10 @@
-"""The benchmark of attention knockout runs, and its check can fail."""
+"""The benchmarks of attention knockout and of pooling run, and the knockout's check can fail."""
 
 from dataclasses import replace
 
 import pytest
 
-from benchmarks import attention
+from benchmarks import attention, pooling
 from benchmarks.notebook.rows import Call
 
 from ..support import random_tokens
@@ -12,10 +12,10 @@ from ..support import random_tokens
 SHAPE = replace(attention.SHAPES["tiny"], n_layers=4)
 
 
-@pytest.mark.parametrize("name", attention.ROWS)
-def test_each_row_passes_its_check(llama, name):
+@pytest.mark.parametrize("row", [*attention.ROWS.values(), *pooling.ROWS.values()], ids=lambda row: row.title)
+def test_each_row_passes_its_check(llama, row):
     tokens = random_tokens(2, 16).to(llama.cfg.device)
-    attention.ROWS[name].work(Call(llama, SHAPE, tokens, is_ours=True, warm_up=True))()
+    row.work(Call(llama, SHAPE, tokens, is_ours=True, warm_up=True))()
 
 
 def test_a_hook_that_masks_nothing_fails_the_check(llama):
