@@ -1,7 +1,6 @@
 """Overlay files, and the commands that list, draft and check them."""
 
 import re
-import tomllib
 
 import pytest
 import torch
@@ -23,7 +22,7 @@ from transformer_lens_vllm.protocol.overlay import (
 )
 
 from ..support import ROOT
-from ..support.families import CONFIGS, NO_FLOAT32_ROUTER, boot
+from ..support.families import CONFIGS, boot
 
 DOCS = ROOT / "docs"
 LIKE_LLAMA = 'schema = 1\nextends = "llama"\n'
@@ -50,7 +49,6 @@ def config_only(config, folder):
 
 @pytest.fixture(scope="module")
 def starcoder2(tmp_path_factory):
-    """No shipped overlay fits it."""
     return save_tiny(transformers.Starcoder2Config(hidden_size=1536), tmp_path_factory.mktemp("starcoder2"))
 
 
@@ -64,6 +62,7 @@ def starcoder2(tmp_path_factory):
         (LIKE_LLAMA + 'conventions.rotary = "yes"', r"`bool`.*conventions\.rotary"),
         (LIKE_LLAMA + 'absent.attn.hook_patern = "x"', "`absent.attn.hook_patern`. Nearest: 'attn.hook_pattern'"),
         (LIKE_LLAMA + 'absent.hook_resid_mid = "x"', "`absent.hook_resid_mid`"),
+        (LIKE_LLAMA + 'absent.neuron = "x"', "`absent.neuron`. Nearest: 'neurons'"),
         (LIKE_LLAMA + "block.o = 3", "`block.o` must be a module path"),
         (LIKE_LLAMA + 'block = "x"', "`block` must be a table"),
         (LIKE_LLAMA + 'block.attn = ""', "`block.attn` is required"),
@@ -148,12 +147,14 @@ def test_the_guide_names_every_key():
     assert [key for key in (*MODEL_ROLES, *BLOCK_ROLES, *Conventions.__struct_fields__) if f"`{key}`" not in page] == []
 
 
+@pytest.mark.slow
 def test_the_guides_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "overlays.md").read_text(), re.DOTALL)), {})
-    assert tl_vllm("check-overlay", "starcoder2", "--overlay", "starcoder2.toml") == 0
+    assert tl_vllm("check-overlay", "arcee", "--overlay", "arcee.toml") == 0
 
 
+@pytest.mark.slow
 def test_another_packages_overlay_is_found_by_its_entry_point(starcoder2, tmp_path, monkeypatch, recwarn):
     for folder in ("their_overlays", "theirs-1.dist-info"):
         (tmp_path / folder).mkdir()
@@ -205,18 +206,3 @@ def test_the_check_says_why_a_model_refuses_gradients(tiny, capsys):
     assert tl_vllm("check-overlay", tiny("llama"), *dtype, *options) == 0
     table = capsys.readouterr().out
     assert re.search(r"gradients +refused: .*fully_sharded_loras", table) and "gradient at" not in table
-
-
-DRAFTED = ["opt_post_ln", "bloom", "granite", "gemma4", "qwen2_moe", "deepseek_v3", "qwen3_5_wrapped", "nemotron_h"]
-
-
-@pytest.mark.parametrize("family", ["starcoder2", *(pytest.param(each, marks=pytest.mark.slow) for each in DRAFTED)])
-def test_a_draft_passes_the_check(starcoder2, tmp_path, family):
-    folder = starcoder2 if family == "starcoder2" else save_tiny(CONFIGS[family](), tmp_path / "model")
-    dtype = ["--dtype", "bfloat16"] if NO_FLOAT32_ROUTER and family == "qwen2_moe" else []
-    assert tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml", *dtype) == 0
-    roles = tomllib.loads((tmp_path / "draft.toml").read_text())["block"]
-    assert {"ln1", "attn", "o", "mlp_out"} <= roles.keys()
-    assert tl_vllm("check-overlay", folder, "--overlay", tmp_path / "draft.toml", *dtype) == 0
-    with pytest.raises(FileExistsError):
-        tl_vllm("new-overlay", folder, "-o", tmp_path / "draft.toml")

@@ -12,8 +12,11 @@ from safetensors.torch import load_file
 from vllm import ModelRegistry
 
 from transformer_lens_vllm import edits
+from transformer_lens_vllm.authoring.judge import boot_uncompared
 from transformer_lens_vllm.authoring.table import hooks_of
+from transformer_lens_vllm.authoring.tiny import save_tiny
 from transformer_lens_vllm.cli import main
+from transformer_lens_vllm.engine.boot.config_keys import is_audited
 from transformer_lens_vllm.protocol.overlay import known_overlays, load_overlay
 from transformer_lens_vllm.protocol.sites import FLAGS, all_sites, is_hook, split_site
 
@@ -28,6 +31,8 @@ BACKEND_BY_DEFAULT = ("stablelm_parallel",)
 # The Transformers backend cannot run these.
 NATIVE_ONLY = ("bloom", "gptj", "gemma4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_wrapped", "qwen3_next", "granitemoe")
 NATIVE_ONLY += tuple(family for family in CONFIGS if family.startswith(("llama4", "nemotron_h")))
+# A boot compares these with Hugging Face, so whichever code runs them is judged then.
+COMPARED = tuple(family for family, make in CONFIGS.items() if not is_audited(make().get_text_config().model_type))
 # The CPU build has no kernel for experts with no gate.
 GPU_ONLY = ("nemotron_h_moe", "nemotron_h_latent")
 # On the backend these need a processor, which a tiny checkpoint lacks.
@@ -38,7 +43,7 @@ CASES = [
     *(
         pytest.param(family, "transformers", marks=pytest.mark.slow)
         for family in CONFIGS
-        if family not in (*BACKEND_ONLY, *BACKEND_BY_DEFAULT, *NATIVE_ONLY, *WITHOUT_PROCESSOR)
+        if family not in (*BACKEND_ONLY, *BACKEND_BY_DEFAULT, *NATIVE_ONLY, *WITHOUT_PROCESSOR, *COMPARED)
     ),
 ]
 TOKENS = random_tokens(1, 12)
@@ -56,7 +61,8 @@ def checkpoint(tmp_path_factory):
 def test_family(checkpoint, family, backend):
     folder = checkpoint(family)
     backend = None if family in BACKEND_BY_DEFAULT else backend
-    with boot(folder, model_impl=backend, skip_tokenizer_init=family != "gemma3_wrapped") as bridge:
+    # The boot's own comparison would repeat the first of these checks, and take away what fails it.
+    with boot(folder, boot_uncompared, model_impl=backend, skip_tokenizer_init=family != "gemma3_wrapped") as bridge:
         biased = bridge.cfg.dtype == torch.bfloat16 and family in BIASED_IN_BFLOAT16
         assert_matches_hugging_face(bridge, folder, but_scales=biased)
         assert_hooks_are_those_of_the_manual(bridge)
@@ -72,7 +78,7 @@ def assert_hooks_are_those_of_the_manual(bridge):
     overlay = load_overlay(bridge.coverage.overlay)
     present = {split_site(hook)[1] for hook in bridge.coverage}
     # One checkpoint of these has either neurons or experts, say, and never all that the family can have.
-    has_a_part = overlay.name in ("gemma4", "qwen3_5", "nemotron_h")
+    has_a_part = overlay.name in ("gemma4", "qwen3_5", "nemotron_h", "falcon", "granitemoehybrid", "lfm2")
     assert present <= hooks_of(overlay) if has_a_part else present == hooks_of(overlay)
     assert [why for why in bridge.coverage.absent.values() if "boot check" in why] == []
     for hook in filter(is_hook, all_sites(bridge.cfg.n_layers)):
@@ -236,11 +242,14 @@ def test_chunked_prefill_gives_the_same_values(checkpoint, family):
     ("family", "options"),
     [
         ("gemma4_moe", {"tensor_parallel_size": 2}),
+        # vLLM sums these families' branches over the ranks in the block.
+        ("falcon_grouped", {"tensor_parallel_size": 2}),
+        ("cohere2", {"tensor_parallel_size": 2}),
         ("gpt2", {"pipeline_parallel_size": 2, "model_impl": "transformers"}),
     ],
 )
 def test_two_ranks(checkpoint, family, options):
-    with boot(checkpoint(family), **options) as bridge:
+    with boot(checkpoint(family), boot_uncompared, **options) as bridge:
         assert_matches_hugging_face(bridge, checkpoint(family))
 
 
@@ -363,12 +372,11 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
         ("llama4", {"model_impl": "transformers"}, "keep attention to chunks"),
         ("llama4", {"hf_overrides": {"moe_layers": [0, 1]}}, "moe_layers"),
         ("llama4", {"hf_overrides": {"layer_types": ["full_attention"] * 48}}, "layer_types"),
-        ("deepseek_v4", {}, "4 residual streams"),
         ("mixtral", {"enable_eplb": True}, "numbers experts"),
     ],
 )
 def test_settings_that_would_give_wrong_values_are_refused(tmp_path, family, options, cause):
-    config = transformers.DeepseekV4Config() if family == "deepseek_v4" else CONFIGS[family]()
+    config = CONFIGS[family]()
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     config.save_pretrained(tmp_path)
     with pytest.raises(NotImplementedError, match=cause):
@@ -381,6 +389,19 @@ def test_what_the_cpus_kernels_lack_for_nemotron_is_refused(checkpoint):
         boot(checkpoint("nemotron_h"), enable_prefix_caching=True)
     with pytest.raises(NotImplementedError, match="experts need a GPU"):
         boot(checkpoint("nemotron_h_moe"))
+
+
+@pytest.mark.slow
+def test_sparse_attention_has_every_hook_while_it_keeps_every_key(tmp_path):
+    folder = save_tiny(transformers.DeepseekV32Config(index_topk=64), tmp_path)
+    with boot(folder, n_ctx=None) as bridge:
+        assert bridge.cfg.n_ctx == 64
+        assert "blocks.2.attn.hook_pattern" in bridge.coverage
+        tokens = random_tokens(1, 64)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        assert_close(bridge(tokens), reference(tokens).logits, 1e-3 if bridge.cfg.dtype == torch.float32 else 0.1)
+        with pytest.raises(ValueError, match="64"):
+            bridge(random_tokens(1, 65))
 
 
 @pytest.mark.slow

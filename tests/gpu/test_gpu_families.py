@@ -1,7 +1,9 @@
 """The families on a GPU, with CUDA graphs. Each test makes its own checkpoint, so that they can run side by side."""
 
 import pytest
+import transformers
 
+from transformer_lens_vllm.authoring.judge import boot_uncompared
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
 from ..support import random_tokens, relative_error
@@ -18,6 +20,26 @@ SHORT_BOOT = {"cudagraph_capture_sizes": [1, 64], "max_num_batched_tokens": 256,
 def test_family_matches_hugging_face(family, tmp_path):
     folder = save_tiny(CONFIGS[family](), tmp_path)
     with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
+        assert_matches_hugging_face(bridge, folder)
+        assert bridge.step_counts.graph_replays > 0
+
+
+@pytest.mark.parametrize(
+    "family",
+    """falcon cohere2 olmo apertus exaone4 glm4 granite_hybrid_moe lfm2 falcon_h1 minimax_m2 deepseek_v32
+    glm_moe_dsa""".split(),
+)
+def test_family_that_is_compared_as_it_boots(family, tmp_path):
+    folder = save_tiny(CONFIGS[family](), tmp_path)
+    with boot(folder, boot_uncompared, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
+        assert_matches_hugging_face(bridge, folder)
+        assert bridge.step_counts.graph_replays > 0
+
+
+def test_a_family_with_no_overlay(tmp_path):
+    folder = save_tiny(transformers.NemotronConfig(num_key_value_heads=8), tmp_path)
+    with boot(folder, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
+        assert {"blocks.1.attn.hook_pattern", "blocks.1.mlp.hook_post"} <= bridge.coverage.keys()
         assert_matches_hugging_face(bridge, folder)
         assert bridge.step_counts.graph_replays > 0
 

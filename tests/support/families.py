@@ -65,6 +65,25 @@ _LLAMA4_VISION = {
 }
 # Most of the random model's time steps are under this floor.
 _NEMOTRON_H = {"head_dim": 64, "routed_scaling_factor": 2.5, "time_step_min": 0.5}
+_GRANITE_HYBRID = {**_GRANITE, "mamba_n_heads": 64, "layer_types": ["linear_attention", "full_attention"] * 16}
+_CONVOLUTIONS = ["conv", "full_attention"] * 16
+_FALCON_H1 = {
+    "hidden_size": 2048,
+    "mamba_d_ssm": 2048,
+    "mamba_n_heads": 32,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "mamba_rms_norm": True,
+    "mamba_norm_before_gate": False,
+    "embedding_multiplier": 5.6,
+    "lm_head_multiplier": 0.04,
+    "key_multiplier": 0.4,
+    "attention_out_multiplier": 0.9,
+    "ssm_in_multiplier": 1.25,
+    "ssm_out_multiplier": 0.24,
+    "ssm_multipliers": [0.35, 0.25, 0.35, 0.5, 0.35],
+    "mlp_multipliers": [0.88, 0.58],
+}
 _QWEN3_5_VISION = {"hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
 
 
@@ -159,6 +178,26 @@ CONFIGS = {
         text_config={"head_dim": 64, "global_head_dim": 128, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
         vision_config={},
     ),
+    "falcon": hf.FalconConfig,
+    "falcon_grouped": lambda: hf.FalconConfig(
+        hidden_size=8192, num_attention_heads=128, num_kv_heads=8, new_decoder_architecture=True, bias=True
+    ),
+    "cohere": lambda: hf.CohereConfig(hidden_size=4096, num_key_value_heads=8, use_qk_norm=True),
+    "cohere2": lambda: hf.Cohere2Config(hidden_size=4096, num_key_value_heads=8, logit_scale=0.25),
+    "starcoder2": lambda: hf.Starcoder2Config(hidden_size=1536, sliding_window=4096),
+    "olmo": lambda: hf.OlmoConfig(hidden_size=2048, clip_qkv=2.0),
+    "apertus": lambda: hf.ApertusConfig(hidden_size=2048, num_key_value_heads=8),
+    "exaone4": lambda: hf.Exaone4Config(hidden_size=2048, num_key_value_heads=8),
+    "glm4": lambda: hf.Glm4Config(head_dim=64),
+    "seed_oss": lambda: hf.SeedOssConfig(head_dim=64),
+    "granite_hybrid": lambda: hf.GraniteMoeHybridConfig(**_GRANITE_HYBRID, num_local_experts=0, num_experts_per_tok=0),
+    "granite_hybrid_moe": lambda: hf.GraniteMoeHybridConfig(**_GRANITE_HYBRID, position_embedding_type="rope"),
+    "lfm2": lambda: hf.Lfm2Config(hidden_size=2048, layer_types=_CONVOLUTIONS),
+    "lfm2_moe": lambda: hf.Lfm2MoeConfig(layer_types=_CONVOLUTIONS),
+    "falcon_h1": lambda: hf.FalconH1Config(**_FALCON_H1),
+    "minimax_m2": lambda: hf.MiniMaxM2Config(head_dim=64, rotary_dim=32),
+    "deepseek_v32": hf.DeepseekV32Config,
+    "glm_moe_dsa": lambda: hf.GlmMoeDsaConfig(indexer_types=["full", "shared"] * 39),
 }
 
 
@@ -174,12 +213,12 @@ def save_family(family, folder):
     return save_tiny(CONFIGS[family](), folder)
 
 
-def boot(folder, **options):
+def boot(folder, load=VLLMBridge.from_pretrained, **options):
     config = "".join(file.read_text() for file in Path(folder).glob("config.json"))
     if NO_FLOAT32_ROUTER and re.search(r'_experts": \d', config) and "gpt_oss" not in config:
         # In half precision, Gemma 4's attention would need that package too.
         options = {"dtype": "bfloat16", "attention_backend": "TRITON_ATTN" if "gemma4" in config else None, **options}
-    return VLLMBridge.from_pretrained(folder, **{"skip_tokenizer_init": True, "n_ctx": CONTEXT, **options})
+    return load(folder, **{"skip_tokenizer_init": True, "n_ctx": CONTEXT, **options})
 
 
 def assert_matches_hugging_face(bridge, folder, but_scales=False):

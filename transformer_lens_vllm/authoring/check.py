@@ -52,13 +52,13 @@ def context_for(config: PretrainedConfig) -> int:
     return min(CONTEXT, getattr(config.get_text_config(), "max_position_embeddings", None) or CONTEXT)
 
 
-def compare(bridge: VLLMBridge, checkpoint: str, **loading: Any) -> list[Row]:
+def compare(bridge: VLLMBridge, checkpoint: str, seed: int = 0, **loading: Any) -> list[Row]:
     """Rows for the hooks, their gradients, the logits, the logits after an edit, and the stream during generation.
 
-    Keywords go to Hugging Face's `from_pretrained`. Its model runs on the CPU.
+    `seed` draws the prompt. Other keywords go to Hugging Face's `from_pretrained`. Its model runs on the CPU.
     """
     loading = {"config": loading.get("config") or AutoConfig.from_pretrained(checkpoint, **loading), **loading}
-    tokens, vector, ours = _run_bridge(bridge)
+    tokens, vector, ours = _run_bridge(bridge, seed)
     refused = []
     try:
         ours |= _bridge_gradients(bridge, tokens)
@@ -106,8 +106,8 @@ def relative_error(name: str, ours: Tensor, reference: Tensor, by_median: bool =
     return float((difference / (size + tiny)).median() if by_median else difference.norm() / (size.norm() + tiny))
 
 
-def _run_bridge(bridge: VLLMBridge) -> tuple[Tensor, Tensor, Values]:
-    generator = torch.Generator().manual_seed(0)
+def _run_bridge(bridge: VLLMBridge, seed: int) -> tuple[Tensor, Tensor, Values]:
+    generator = torch.Generator().manual_seed(seed)
     # Special tokens lie at the ends of a vocabulary.
     d_vocab = bridge.cfg.d_vocab
     length = min(_PROMPT_TOKENS, bridge.cfg.n_ctx - _NEW_TOKENS)

@@ -32,7 +32,9 @@ from .trace import find_blocks
 _PROBE = torch.arange(8, 21)[None]
 
 
-def boot_uncompared(checkpoint: str, overlay: Overlay | None, infers: bool = False, **options: Any) -> VLLMBridge:
+def boot_uncompared(
+    checkpoint: str, overlay: Overlay | None = None, infers: bool = False, **options: Any
+) -> VLLMBridge:
     """For callers that compare the model with Hugging Face themselves."""
     choice: Any = OverlayChoice(overlay, infers, compares=False)
     return VLLMBridge.from_pretrained(checkpoint, overlay=choice, **options)
@@ -92,7 +94,7 @@ def _judge_copy(folder: str, config: PretrainedConfig, comparison: Comparison) -
             processor.save_pretrained(folder)
             options["skip_tokenizer_init"] = False
     implementations: list[dict[str, str]] = [{}]
-    if comparison.overlay is None and options.get("model_impl", "auto") == "auto":
+    if options.get("model_impl", "auto") == "auto":
         implementations.append({"model_impl": "transformers"})
     failures = []
     for implementation in implementations:

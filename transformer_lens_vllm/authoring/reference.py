@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ _NO_GRADIENT = (
     *HEAD_INPUTS,
     *("hook_mlp_in", "hook_scale", "hook_normalized", "hook_result", "hook_rot_k", "hook_expert_indices"),
 )
+_FAINT = 2**-10
 _MISREADINGS = (IndexError, KeyError, ValueError, RuntimeError, AttributeError)
 
 
@@ -55,29 +55,25 @@ def final_norm(trace: Trace) -> Event | None:
     return _reading(_of_kind(trace.after, "norm"), trace.blocks[-1][-1].outputs[0])
 
 
-def norm_kind(norm: Event) -> str:
-    """Told from what the norm makes of a constant, whose mean and root mean square are both 1."""
-    module = norm.module
-    x = norm.inputs[0]
-    weight = getattr(module, "weight", None)
+def _answer_to(norm: Event, row: Tensor) -> Tensor:
+    """What the norm makes of a vector, without its bias."""
+    weight = getattr(norm.module, "weight", None)
+    x = row.to(norm.inputs[0].dtype).to(None if weight is None else weight.device)[None]
     with torch.no_grad():
-        ones = torch.ones_like(x, device=None if weight is None else weight.device)
-        gain = (module(ones) - module(0 * ones)).float()
-        weight = torch.ones_like(gain) if weight is None else weight.float()
-        expected = {"layer": 0 * weight, "rms": weight, "rms_offset": weight + 1}
-        return min(expected, key=lambda kind: float((gain - expected[kind]).norm()))
+        return (norm.module(x) - norm.module(0 * x)).float().cpu()
 
 
 class BlockReading:
-    """One block's hook values, the calls that play each of an overlay's roles, and the conventions that it follows."""
+    """One block's hook values."""
 
     def __init__(self, events: list[Event]) -> None:
         self._events = events
         self._norms = _of_kind(events, "norm")
         self._pre = _rows(events[-1].inputs[0])
         self.values: Values = {"hook_resid_pre": self._pre, "hook_resid_post": _rows(events[-1].outputs[0])}
-        self.roles: dict[str, Event] = {}
-        self.conventions: dict[str, Any] = {}
+        self._has_heads = False
+        self._mlp_out: Event | None = None
+        self._is_post_ln = False
         # In a block of another form a reading may fail. Its hooks then have no counterpart.
         o = events[-1]
         with suppress(*_MISREADINGS):
@@ -95,15 +91,13 @@ class BlockReading:
         ln1 = _reading(self._norms, self._pre)
         if not (joining and ln1 and same(joining[0].outputs[0], self.values["hook_resid_post"])):
             return False
-        if "o" in self.roles and not same(o.outputs[0], joining[1]):
+        if self._has_heads and not same(o.outputs[0], joining[1]):
             # Parallel branches, added up before they join the stream.
             return False
         # Mamba has a norm of its own.
-        is_mlp = "o" not in self.roles and len(self._norms) == 1
+        is_mlp = not self._has_heads and len(self._norms) == 1
         if is_mlp:
             self._read_mlp(ln1)
-        self.conventions |= {"residual": "parallel", "one_branch": True}
-        self.roles["ln1"] = ln1
         self.values |= {"hook_mlp_out" if is_mlp else "hook_attn_out": joining[1], **_norm_values("ln1", ln1)}
         return True
 
@@ -117,14 +111,15 @@ class BlockReading:
             return _of_kind(self._before(joining[0] if joining else self._events[-1]), "linear")[-1]
         before = self._before(softmax)
         after = self._after(softmax)
-        o = self.roles["o"] = _of_kind(after, "linear")[0]
+        o = _of_kind(after, "linear")[0]
+        self._has_heads = True
         scores = softmax.inputs[0]
         if scores.shape[-1] != n_tokens:
             # A column for the attention sinks was appended.
             scores = _of_kind(before, "cat")[-1].inputs[0]
         n_heads = scores.shape[1]
-        queries, keys = (x.reshape(n_heads, *x.shape[-2:]) for x in _of_kind(before, "product")[-1].inputs[-2:])
-        mixed = _of_kind(after, "product")[0].inputs[1].reshape(n_heads, n_tokens, -1).transpose(0, 1)
+        queries, keys = (_by_head(x, n_heads) for x in _of_kind(before, "product")[-1].inputs[-2:])
+        mixed = _by_head(_of_kind(after, "product")[0].inputs[1], n_heads).transpose(0, 1)
         z = o.inputs[0].reshape(n_tokens, n_heads, -1)
         weight = o.module.weight.detach().cpu()
         weight = (weight.T if isinstance(o.module, torch.nn.Linear) else weight).reshape(n_heads, -1, d_model)
@@ -136,15 +131,16 @@ class BlockReading:
             "attn.hook_result": torch.einsum("thd,hdm->thm", z, weight),
             "attn.o.hook_out": _rows(o.outputs[0]),
         }
-        heads = self._projections(_of_kind(before, "linear"), n_heads, queries.shape[-1], mixed)
+        # Not those of a Mamba layer beside the attention.
+        linears = [each for each in _of_kind(before, "linear") if each.path.startswith(o.path.rpartition(".")[0])]
+        heads = self._projections(linears, n_heads, queries.shape[-1], mixed)
         for letter, value in heads.items():
             self.values[f"attn.hook_{letter}"] = value
             self.values[f"hook_{letter}_input"] = self._pre[:, None].expand(-1, value.shape[1], -1)
         self.values["hook_attn_in"] = self._pre[:, None].expand(-1, n_heads, -1)
         if "k" in heads:
             # Grouped keys were repeated for each query head.
-            rotated = self.values["attn.hook_rot_k"] = keys.permute(2, 0, 1)[:, :: n_heads // heads["k"].shape[1]]
-            self.conventions["rotary"] = not same(rotated, heads["k"])
+            self.values["attn.hook_rot_k"] = keys.permute(2, 0, 1)[:, :: n_heads // heads["k"].shape[1]]
         return o
 
     def _projections(self, linears: list[Event], n_heads: int, d_head: int, mixed: Tensor) -> Values:
@@ -154,16 +150,14 @@ class BlockReading:
         outputs = [_rows(each.outputs[0]).unflatten(-1, (-1, d_head)) for each in linears]
         first = outputs[0]
         if len(linears) == 1 and first.shape[1] > n_heads:
-            self.roles["qkv"] = linears[0]
-            if same(first[:, 2::3], mixed):
-                self.conventions["qkv_layout"] = "per_head"
-                return {letter: first[:, place::3] for place, letter in enumerate("qkv")}
             n_kv_heads = (first.shape[1] - n_heads) // 2
+            # Each key and value may follow the queries that share them.
+            groups = first.unflatten(1, (n_kv_heads, -1))
+            if same(groups[:, :, -1], mixed[:, :: n_heads // n_kv_heads]):
+                return {"q": groups[:, :, :-2].flatten(1, 2), "k": groups[:, :, -2], "v": groups[:, :, -1]}
             return dict(zip("qkv", first.split([n_heads, n_kv_heads, n_kv_heads], dim=1), strict=True))
-        self.roles |= dict(zip("qkv", linears, strict=False))
         heads = dict(zip("qkv", outputs, strict=False))
         if first.shape[1] == 2 * n_heads:
-            self.conventions["gated_q"] = True
             heads["q"] = first[:, ::2]
         # With no layer for the values, the keys serve as values too.
         return {"v": heads["k"], **heads} if "k" in heads else heads
@@ -172,7 +166,6 @@ class BlockReading:
         later = _of_kind(self._after(o), "linear")
         if router := next((each for each in _of_kind(self._events, "router") if len(each.outputs) == 3), None):
             own = [each for each in later if each.path.startswith(f"{router.path}.")]
-            self.roles["router"] = own[0] if own else router
             # Granite's has its outputs in the other order.
             logits, weights, indices = router.outputs[:: 1 if router.outputs[0].is_floating_point() else -1]
             logits = own[0].outputs[0] if own else logits
@@ -183,7 +176,6 @@ class BlockReading:
             }
         elif router := next((each for each in _of_kind(self._events, "router") if len(each.outputs) == 2), None):
             # Llama 4's gives a weight for every expert.
-            self.roles["router"] = router
             (weights, logits) = router.outputs
             self.values |= {
                 "mlp.hook_router_logits": logits,
@@ -193,28 +185,28 @@ class BlockReading:
         first = [each for each in later if same(each.inputs[0], later[0].inputs[0])][:2]
         if len(first) == len(later):
             return
-        out = self.roles["mlp_out"] = later[len(first)]
+        # Falcon-H1 runs its gate second.
+        first.sort(key=lambda each: "gate" not in each.path.rpartition(".")[2])
+        out = self._mlp_out = later[len(first)]
         post = self.values["mlp.hook_post"] = _rows(out.inputs[0])
         halves = torch.cat([_rows(each.outputs[0]) for each in first], dim=-1).split(post.shape[-1], dim=-1)
         self.values |= dict(zip(("mlp.hook_pre", "mlp.hook_pre_linear"), halves, strict=False))
-        names = ["mlp_gate", "mlp_in"] if len(first) == 2 else ["mlp_gate_in" if len(halves) == 2 else "mlp_in"]
-        self.roles |= dict(zip(names, first, strict=True))
 
     def _read_stream(self, o: Event) -> None:
         if not (first := self._addition_to(self._pre)):
             return
         mid = _rows(first[0].outputs[0])
-        if same(mid, self.values["hook_resid_post"]) and "mlp_out" in self.roles:
-            self.conventions["residual"] = "parallel"
+        if same(mid, self.values["hook_resid_post"]) and self._mlp_out:
+            # The branches run side by side.
             self.values |= {
                 "hook_attn_out": _rows(o.outputs[0]),
-                "hook_mlp_out": _rows(self.roles["mlp_out"].outputs[0]),
+                "hook_mlp_out": _rows(self._mlp_out.outputs[0]),
             }
             return
         second = self._addition_to(mid)
         norm = _reading(self._norms, mid)
         if not second and norm and (second := self._addition_to(norm.outputs[0])):
-            self.conventions["residual"] = "post_ln"
+            self._is_post_ln = True
             mid = _rows(norm.outputs[0])
         self.values |= {"hook_attn_out": first[1], "hook_resid_mid": mid}
         if second:
@@ -223,9 +215,8 @@ class BlockReading:
                 self.values["hook_per_layer_out"] = third[1]
 
     def _read_norms(self, o: Event) -> None:
-        residual = self.conventions.get("residual")
         found: dict[str, Event | None]
-        if residual == "post_ln":
+        if self._is_post_ln:
             found = {"ln1": self._writing("hook_resid_mid"), "ln2": self._writing("hook_resid_post")}
         else:
             ln1 = _reading(self._norms, self._pre)
@@ -237,7 +228,6 @@ class BlockReading:
                 self.values["hook_mlp_in"] = _rows(ln2.inputs[0])
         for role, norm in found.items():
             if norm:
-                self.roles[role] = norm
                 self.values |= _norm_values(role, norm)
 
     def _writing(self, hook: str) -> Event | None:
@@ -279,14 +269,28 @@ def _embeddings(trace: Trace) -> Values:
 
 def _norm_values(name: str, norm: Event) -> Values:
     x = _rows(norm.inputs[0]).float()
-    if norm_kind(norm) == "layer":
+    ones = torch.ones(x.shape[-1])
+    signs = 1 - 2 * (torch.arange(len(ones)) % 2)
+    gain = _answer_to(norm, signs * 2**7).norm()
+    # A norm that centres makes nothing of a constant.
+    if _answer_to(norm, ones).norm() < gain / 2:
         x = x - x.mean(dim=-1, keepdim=True)
     eps = getattr(norm.module, "variance_epsilon", getattr(norm.module, "eps", None))
-    values = {f"{name}.hook_out": _rows(norm.outputs[0])}
-    if eps is not None:
-        scale = (x.square().mean(dim=-1, keepdim=True) + eps).sqrt()
-        values |= {f"{name}.hook_scale": scale, f"{name}.hook_normalized": x / scale}
-    return values
+    if eps is None:
+        # It shows in how far a faint vector falls short of the gain.
+        eps = float((gain / _answer_to(norm, signs * _FAINT).norm()) ** 2 - 1) * _FAINT**2
+    scale = (x.square().mean(dim=-1, keepdim=True) + eps).sqrt()
+    return {
+        f"{name}.hook_out": _rows(norm.outputs[0]),
+        f"{name}.hook_scale": scale,
+        f"{name}.hook_normalized": x / scale,
+    }
+
+
+def _by_head(x: Tensor, n_heads: int) -> Tensor:
+    """With an entry for each query head, also where all share one."""
+    heads = x.reshape(-1, *x.shape[-2:])
+    return heads.expand(n_heads, -1, -1) if len(heads) == 1 else heads
 
 
 def _rows(x: Tensor) -> Tensor:

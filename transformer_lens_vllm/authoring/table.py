@@ -1,12 +1,20 @@
-"""The manual's table of families. `python -m transformer_lens_vllm.authoring.table docs/families.md` renews it."""
+"""The manual's tables of families.
 
+`python -m transformer_lens_vllm.authoring.table docs/families.md` renews those of the overlays.
+"""
+
+import html
 import sys
+from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
+from ..engine.boot.options import device_type
 from ..protocol.hook_groups import GROUPS
 from ..protocol.overlay import Overlay, known_overlays
+from ..vllm_compat.names import vllm_version
+from .census import Entry, Outcome
 
-_START, _END = "<!-- Generated from the overlays: start -->", "<!-- Generated from the overlays: end -->"
 _ALWAYS = ("hook_embed", "hook_resid_pre", "hook_resid_post", "unembed.hook_in")
 _GROUPS = {"pos": ("hook_pos_embed",), **{name: group.hooks for name, group in GROUPS.items()}}
 
@@ -30,7 +38,34 @@ def renewed(page: str) -> str:
         lines.append(
             f"| `{overlay.name}` | {_quoted(tuple(overlay.model_types))}{when} | {groups} | {overlay.limits} |"
         )
-    return "\n".join([page[: page.index(_START)] + _START, "", *lines, "", page[page.index(_END) :]])
+    return _with_lines(page, "the overlays", lines)
+
+
+def with_census(page: str, entries: list[Entry]) -> str:
+    versions = f"vLLM {vllm_version} on the {device_type().replace('cuda', 'gpu').upper()}"
+    lines = [f"With {versions}, and transformers {version('transformers')}. {census_summary(entries)}", ""]
+    lines += ["| `model_type` | Result | Groups of hooks, or the cause |", "|---|---|---|"]
+    for entry in entries:
+        detail = html.escape(entry.detail, quote=False).replace("|", "&#124;").replace("[", "&#91;")
+        lines.append(f"| `{entry.kind}` | {entry.outcome.value} | {detail} |")
+    return _with_lines(page, "the census", lines)
+
+
+def census_summary(entries: list[Entry]) -> str:
+    counts = Counter(entry.outcome for entry in entries)
+    n_runnable = len(entries) - counts[Outcome.UNRUNNABLE]
+    return (
+        f"Of {len(entries)} decoders, {n_runnable} run here. Of those, {counts[Outcome.RIGHT]} are right, "
+        f"{counts[Outcome.NO_GRADIENTS]} are right and refuse gradients, {counts[Outcome.REFUSED]} are refused, and "
+        f"{counts[Outcome.WRONG]} are wrong."
+    )
+
+
+def _with_lines(page: str, source: str, lines: list[str]) -> str:
+    start, end = (f"<!-- Generated from {source}: {mark} -->" for mark in ("start", "end"))
+    if start not in page or end not in page:
+        raise ValueError(f"The page has no place for the table. Give it the lines {start} and {end}.")
+    return "\n".join([page[: page.index(start)] + start, "", *lines, "", page[page.index(end) :]])
 
 
 def _groups_of(overlay: Overlay) -> list[str]:

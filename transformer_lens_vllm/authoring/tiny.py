@@ -38,7 +38,7 @@ _COUNTS = {
     "num_kv_shared_layers|max_window_layers": 2,
 }
 _WIDTHS = {
-    "intermediate_size(_mlp)?|ffn_dim|n_inner|ffn_hidden_size|block_ff_dim": 384,
+    "intermediate_size(_mlp)?|ffn_dim|n_inner|block_ff_dim": 384,
     "(moe|shared|expert).*(intermediate|ffn_hidden|latent)_size|[qo]_lora_rank": 128,
     "linear_num_key_heads|(mamba_)?n_?groups": 2,
     "linear_num(_value)?_heads|mamba_num_heads": 4,
@@ -54,7 +54,9 @@ _TOWER_CEILINGS = {
 }
 _PER_LAYER = re.compile(r"^(?!mlp_only_layers).*(layer|_types|_pattern|intermediate_size)")
 _KV_HEADS = ("num_key_value_heads", "num_global_key_value_heads", "num_kv_heads", "num_query_groups")
-_FOLLOW_THE_STREAM = ("word_embed_proj_dim", "conv_dim", "block_dim", "ple_embed_dim")
+_FOLLOW_THE_STREAM = ("word_embed_proj_dim", "conv_dim", "block_dim", "ple_embed_dim", "ffn_hidden_size")
+# Zamba2 works these out again.
+_DERIVED = ("mamba_headdim", "attention_hidden_size", "attention_head_dim", "kv_channels")
 # Together these heads are some multiple of the stream's width.
 _MAMBA_HEADS = (("mamba_n_heads", "mamba_d_head"), ("num_heads", "head_dim"))
 # vLLM's name for each option that finds a checkpoint, and Hugging Face's.
@@ -136,6 +138,9 @@ def _with_text(config: PretrainedConfig, settings: dict[str, Any]) -> Pretrained
     """This config with other settings for its text model, small towers and no quantisation."""
     text = config.get_text_config()
     settings = _with_small_token_ids(settings)
+    if "first_k_dense_replace" in settings and settings.get("mlp_layer_types"):
+        # Hugging Face reads the one, and vLLM the other.
+        settings["first_k_dense_replace"] = settings["mlp_layer_types"].count("dense")
     if text is not config:
         outer = config.to_dict()
         for name in config.sub_configs:
@@ -153,10 +158,10 @@ def model_class(config: PretrainedConfig) -> Any:
     return AutoModelForImageTextToText if wrapped and known else AutoModelForCausalLM
 
 
-def random_model(config: PretrainedConfig, **options: Any) -> Any:
+def random_model(config: PretrainedConfig, seed: int = 0, **options: Any) -> Any:
     """Gains, biases and learned factors are moved off their usual values, so that dropping one shows."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         model = model_class(config).from_config(config, dtype=torch.float32, **options)
         spread = config.get_text_config().hidden_size ** -0.5
         for tensor in model.state_dict().values():
@@ -211,6 +216,8 @@ def _narrowed(config: PretrainedConfig, n_layers: int | None) -> dict[str, Any]:
     few_heads = small.get(heads) or 1
     is_sized_apart = settings.get("head_dim") or settings.get("v_head_dim") or heads not in settings
     small[hidden] = min(d_model, 256) if is_sized_apart else d_model // n_heads * few_heads
+    for key in _DERIVED:
+        small.pop(key, None)
     for key in _FOLLOW_THE_STREAM:
         if settings.get(key):
             small[key] = settings[key] * small[hidden] // d_model

@@ -44,7 +44,9 @@ class Trace:
 
 
 def find_blocks(model: PreTrainedModel) -> nn.ModuleList:
-    n_layers = model.config.get_text_config().num_hidden_layers
+    settings = model.config.get_text_config()
+    # LongCat counts the two halves of each block as hidden layers.
+    n_layers = getattr(settings, "num_layers", settings.num_hidden_layers)
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == n_layers:
             return module

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from .._utils.version import __version__
-from . import check_overlay, harvest, hooks, new_overlay, serve
+from . import census, check_overlay, harvest, hooks, new_overlay, serve
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tl-vllm", description="TransformerLens' hooks on vLLM's engine.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (hooks, new_overlay, check_overlay, harvest, serve):
+    for command in (hooks, new_overlay, check_overlay, census, harvest, serve):
         command.register(commands)
     return parser
 

@@ -88,25 +88,16 @@ _FILE_KEYS = ("extends", *(key for key in Overlay.__struct_fields__ if key != "n
 
 def overlay_files() -> dict[str, Path]:
     """The shipped overlays by name, and those in the folders of packages that register our entry point."""
-    folders = [Path(folder) for point in entry_points(group=ENTRY_POINT_GROUP) for folder in point.load().__path__]
-    return _shipped_files() | {file.stem: file for folder in folders for file in sorted(folder.glob("*.toml"))}
-
-
-def _shipped_files() -> dict[str, Path]:
     package = Path(__file__).parents[1]
     # The wheel holds the folder inside the package; a checkout holds it beside the package.
-    folder = package / "overlays" if (package / "overlays").is_dir() else package.parent / "overlays"
-    return {file.stem: file for file in sorted(folder.glob("*.toml"))}
+    folders = [package / "overlays" if (package / "overlays").is_dir() else package.parent / "overlays"]
+    for point in entry_points(group=ENTRY_POINT_GROUP):
+        folders += map(Path, point.load().__path__)
+    return {file.stem: file for folder in folders for file in sorted(folder.glob("*.toml"))}
 
 
 def known_overlays() -> list[Overlay]:
     files = overlay_files()
-    return [_build(file, files) for file in files.values()]
-
-
-def shipped_overlays() -> list[Overlay]:
-    """Those of the families that our tests cover."""
-    files = _shipped_files()
     return [_build(file, files) for file in files.values()]
 
 

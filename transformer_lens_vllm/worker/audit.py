@@ -212,9 +212,12 @@ class Audit:
         )
         projections = head_projections(block, core, taps.conventions, taps.config)
 
+        # OLMo clips its projections.
+        bound = getattr(taps.config.model_config.hf_text_config, "clip_qkv", None) or torch.inf
+
         def check_values(inputs: list[Tensor], output: Tensor) -> None:
             # By direction, because some models normalise each head's value on the way.
-            pair = self._kept.pop(v), core.split_heads(inputs)[2]
+            pair = self._kept.pop(v).clamp(-bound, bound), core.split_heads(inputs)[2]
             ours, models = (normalize(x.float(), dim=-1, eps=1e-30).to(x.dtype) for x in pair)
             self._compare(v, "these are not the values that attention gets; see `qkv_layout`", ours, models)
 

@@ -179,13 +179,26 @@ _REFUSED: list[tuple[str, str, Callable[[Settings], Any]]] = [
 ]
 
 
+def is_audited(kind: str) -> bool:
+    """Whether the tables here have every key that vLLM misreads in this family. Others are compared as they boot."""
+    return kind in (*_ALL.split(), "transformer")
+
+
 def neutral_values(settings: Settings) -> Settings:
     """The overrides that make vLLM ignore what Hugging Face ignores."""
     kind = settings.get("model_type")
     rows = [(key, value) for kinds, key, value in _NEUTRALISED if kind in kinds.split()]
     wanted = {key: value for key, value in rows if settings.get(key) is not None}
-    if kind in ("deepseek_v3", "kimi_k2"):
+    if kind in ("deepseek_v3", "kimi_k2", "deepseek_v32", "glm_moe_dsa"):
         wanted |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    if kind in ("deepseek_v32", "glm_moe_dsa") and settings.get("mlp_layer_types"):
+        wanted["first_k_dense_replace"] = settings["mlp_layer_types"].count("dense")
+    if kind == "minimax_m2":
+        # Hugging Face's class writes none of these, nor LFM2's.
+        wanted |= {"scoring_func": "sigmoid", "use_routing_bias": True}
+        wanted["rotary_dim"] = settings.get("rotary_dim") or settings.get("head_dim", 128)
+    if kind == "lfm2" and "hidden_size" in settings:
+        wanted |= dict.fromkeys(("conv_dim", "block_dim"), settings["hidden_size"])
     if kind == "deepseek_v2" and settings.get("topk_method", "greedy") == "greedy":
         wanted |= {"n_group": 1, "topk_group": 1}
     if kind == "ministral3" and (beta := (rope := rope_of(settings)).get("llama_4_scaling_beta")):

@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from ...protocol.overlay import INFERRED, Overlay, known_overlays, shipped_overlays
+from ...protocol.overlay import INFERRED, Overlay, known_overlays
 from ...protocol.ranks import KEY, BootSettings
 from ...vllm_compat.engine.core import make_config
 from ...vllm_compat.names import ModelConfig, VllmConfig
 from . import limits, options
 from .comparison import Verdict, verdict_on
+from .config_keys import is_audited
 from .stages import Stage
 
 
@@ -49,13 +50,11 @@ class Configuration:
         model = config.model_config
         overlay = choice.given
         if overlay is None and not choice.infers:
-            overlay = _overlay_for(model, known_overlays())
-        is_tested = _overlay_for(model, shipped_overlays()) is not None and not limits.runs_sparse(model)
-        if choice.compares and not is_tested:
+            overlay = _overlay_for(model)
+        kinds = (model.hf_config.model_type, model.hf_text_config.model_type)
+        if choice.compares and not (overlay and any(map(is_audited, kinds))):
             begin(Stage.COMPARISON)
-            if choice.given is None and limits.runs_sparse(model):
-                overlay = None
-            overlay, changes, more = _compared(name, given, overlay, model.hf_config.model_type)
+            overlay, changes, more = _compared(name, given, overlay, kinds[0], is_users=choice.given is not None)
             if changes:
                 config, notices = _vllm_config(name, given | changes)
             notices += more
@@ -79,8 +78,11 @@ def _vllm_config(name: str, given: dict[str, Any]) -> tuple[VllmConfig, list[str
     return config, [dtype_notice] if dtype_notice else []
 
 
-def _overlay_for(model: ModelConfig, overlays: list[Overlay]) -> Overlay | None:
+def _overlay_for(model: ModelConfig) -> Overlay | None:
     """Another package's overlay comes after ours, and wins."""
+    if limits.runs_sparse(model):
+        return None
+    overlays = known_overlays()
     kinds = {model.hf_config.model_type, model.hf_text_config.model_type}
     fitting = [each for each in overlays if kinds & set(each.model_types) and each.applies_to(model.hf_text_config)]
     return fitting[-1] if fitting else None
@@ -90,7 +92,7 @@ def _refuse_for_its_structure(name: str, given: dict[str, Any]) -> None:
     """Where vLLM fails on the config, that is of no use to know if no vLLM would serve the model's hooks."""
     checkpoint, _ = options.read_config(name, given)
     kind = limits.text_settings(checkpoint, None).get("model_type")
-    if not any(kind in overlay.model_types for overlay in shipped_overlays()):
+    if not is_audited(str(kind)):
         _raise_refusal(verdict_on(name, given, None), kind)
 
 
@@ -100,15 +102,15 @@ def _raise_refusal(verdict: Verdict, kind: object) -> None:
 
 
 def _compared(
-    name: str, given: dict[str, Any], overlay: Overlay | None, kind: str
+    name: str, given: dict[str, Any], overlay: Overlay | None, kind: str, is_users: bool
 ) -> tuple[Overlay | None, dict[str, str], list[str]]:
     """The overlay that passed, the options that it needs, and notices."""
     verdict = verdict_on(name, given, overlay)
     _raise_refusal(verdict, kind)
-    if verdict.obstacle and verdict.has_reference and overlay is None:
+    if verdict.obstacle and verdict.has_reference and not is_users:
         raise NotImplementedError(
-            f"This {kind!r} model cannot be served: our tests do not cover its family, and a small copy could not be "
-            f"compared with Hugging Face's code, because {verdict.obstacle}."
+            f"This {kind!r} model is served only once a small copy of it has matched Hugging Face's code, or with an "
+            f"`overlay` that you pass. No copy could be compared, because {verdict.obstacle}."
         )
     if verdict.obstacle:
         return overlay, {}, [f"The values are vLLM's, and were not compared with Hugging Face's: {verdict.obstacle}."]

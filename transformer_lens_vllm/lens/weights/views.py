@@ -208,6 +208,18 @@ class UnembedView(View):
         return self._hooked("hook_out", logits)
 
 
+class _UnknownFactor:
+    """In place of the factor on what heads or neurons add to the stream, which ActivationCache would take to be 1."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise NotImplementedError(f"The stream cannot be split into heads or neurons: {self._reason}.")
+
+    __mul__ = __rmul__ = __eq__
+
+
 def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
     """The bridge's attributes `embed`, `blocks`, `ln_final` and so on, for those that this model has."""
     conventions = info.overlay.conventions
@@ -222,12 +234,16 @@ def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
         view.uses_rms_norm = conventions.norm != "layer"
         return view
 
+    def factor(branch: str) -> Any:
+        reason = info.overlay.absent.get(branch)
+        return _UnknownFactor(reason) if reason else info.branch_scale
+
     def block(layer: int) -> View:
         view = BlockView(owner, f"blocks.{layer}", points)
         # With no view of a branch whose hook is withheld, ActivationCache would leave it out of the stream's parts.
         if block_site(layer, "hook_attn_out") in info.sites or "attn_out" in info.overlay.absent:
             view.attn = AttentionView(owner, block_site(layer, "attn"), points)
-            view.attn._result_contribution_scale = info.branch_scale
+            view.attn._result_contribution_scale = factor("attn_out")
         else:
             # Without a mixer, ActivationCache would take the block to have attention.
             view.mixer = View(owner, block_site(layer, "mixer"), points)
@@ -239,6 +255,7 @@ def make_views(owner: HasContext, info: ModelInfo) -> dict[str, nn.Module]:
         # What ActivationCache reads to decompose the stream.
         view.mlp_input_includes_attn = conventions.residual != "parallel"
         view.residual_contribution_scale = info.branch_scale
+        view.mlp_contribution_scale = factor("mlp_out")
         return view
 
     views: dict[str, nn.Module] = {

@@ -1,22 +1,25 @@
 """The model loader."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 from transformers import DeepseekV3Config
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 
-from ..._utils.wrapping import replaced
+from ..._utils.wrapping import replaced, wrap
 from ..substitutes.mamba import floor_time_steps
 from ..worker.lora import unembed_without_adapters
 from ..worker.modules import is_elsewhere, is_quantised
@@ -56,6 +59,7 @@ def careful_loading(config: VllmConfig) -> Iterator[None]:
         _whole_sums(config),
         _llama4_as_saved(config),
         _without_indexer(config),
+        _built_as_in_hugging_face(config),
         _checked_weights(config),
         # vLLM shares rotary tables between all models of a process, whatever their device and context length.
         replaced(rotary_embedding, "_ROPE_DICT", {}),
@@ -104,6 +108,24 @@ def _whole_sums(config: VllmConfig) -> AbstractContextManager[None]:
     return replaced(code, fusion, None) if hasattr(code, fusion) else nullcontext()
 
 
+def _built_as_in_hugging_face(config: VllmConfig) -> AbstractContextManager[None]:
+    kind = config.model_config.hf_text_config.model_type
+    if kind not in ("apertus", "cohere2", "cohere2_moe") or config.model_config.using_transformers_backend():
+        return nullcontext()
+    code: Any = sys.modules[get_model_cls(config.model_config).__module__]
+    if kind == "apertus":
+        # vLLM keeps the activation's parameters in bfloat16, whatever the model's dtype.
+        return replaced(code, "XIELU", partial(code.XIELU, dtype=config.model_config.dtype))
+    attention = code.Attention
+
+    def narrower(*args: Any, per_layer_sliding_window: int | None, **kwargs: Any) -> Any:
+        # vLLM's window has one key more.
+        window = per_layer_sliding_window and per_layer_sliding_window - 1
+        return attention(*args, per_layer_sliding_window=window, **kwargs)
+
+    return replaced(code, "Attention", narrower)
+
+
 def _without_indexer(config: VllmConfig) -> AbstractContextManager[None]:
     """Where sparse attention would keep every key, DeepSeek-V3's code runs. It goes by whether a setting exists."""
     model = config.model_config
@@ -145,10 +167,8 @@ def fix_upstream_bugs(model: nn.Module) -> None:
         # The Transformers backend hands Hugging Face's GPT-2 a shape that it flattens into one long row.
         if type(module).__name__ == "GPT2Attention" and hasattr(module.c_proj, "nf"):
             module.c_proj.register_forward_pre_hook(lambda linear, inputs: inputs[0].view(1, -1, linear.nx))
-        # The CPU's rotary kernel takes heads to lie side by side, and latent attention rotates a part of each.
-        is_latent = type(module).__name__ == "MultiHeadLatentAttentionWrapper"
-        if is_latent and module.rotary_emb is not None and current_platform.is_cpu():
-            module.rotary_emb._forward_method = module.rotary_emb.forward_native
+        if isinstance(module, RotaryEmbeddingBase) and current_platform.is_cpu():
+            wrap(module, "_forward_method", partial(_rotate_on_the_cpu, module))
         # Hugging Face gives DeepSeek's latent norms this epsilon, whatever `rms_norm_eps` says.
         if type(module).__name__ in ("DeepseekV2MLAAttention", "DeepseekV2Attention"):
             for name, norm in module.named_children():
@@ -157,6 +177,14 @@ def fix_upstream_bugs(model: nn.Module) -> None:
         # vLLM's own class of parameter serves loading, and sends every later operation through Python.
         if isinstance(module, LinearBase) and not is_quantised(module):
             module.weight.__class__ = nn.Parameter
+        # It runs under `no_grad`.
+        if type(module).__name__ in ("CohereForCausalLM", "Cohere2MoeForCausalLM"):
+            module.forward = partial(inspect.unwrap(type(module).forward), module)
+        # Cohere's norms would be compiled as they meet new shapes.
+        if type(module).__module__.endswith(".commandr") and type(module).__name__ in ("LayerNorm", "RMSNorm"):
+            module.forward = partial(_cohere_norm, module)
+        if type(getattr(module, "router", None)).__name__ == "CPURouter":
+            _route_in_one_group(module.router)
         # Its code has this number, and no attribute.
         if type(module).__name__ == "OlmoLayerNorm":
             module.eps = 1e-5
@@ -166,6 +194,28 @@ def fix_upstream_bugs(model: nn.Module) -> None:
         # Hugging Face puts this floor under Nemotron-H's time steps.
         if type(module).__name__ == "NemotronHMambaDecoderLayer" and module.config.time_step_min:
             floor_time_steps(module.mixer, module.config.time_step_min)
+
+
+def _rotate_on_the_cpu(rotary: Any, kernel: Any, positions: Tensor, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The kernel takes a token's heads to be one row, and misreads queries that have an axis for them."""
+    return (kernel if query.dim() == 2 else rotary.forward_native)(positions, query, *args, **kwargs)
+
+
+def _cohere_norm(norm: Any, hidden: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    function = functional.layer_norm if type(norm).__name__ == "LayerNorm" else functional.rms_norm
+    normalized = function(hidden.float(), hidden.shape[-1:], eps=norm.variance_epsilon)
+    return (normalized * norm.weight).to(hidden.dtype), residual
+
+
+def _route_in_one_group(router: Any) -> None:
+    """Without groups, the CPU's router knows only a plain softmax, and drops any bias or factor."""
+    if router.use_grouped_topk or router.custom_routing_function or router.scoring_func not in ("softmax", "sigmoid"):
+        return
+    has_bias = router.e_score_correction_bias is not None
+    if has_bias or router.scoring_func == "sigmoid" or router.routed_scaling_factor != 1:
+        router.use_grouped_topk = True
+        router.num_expert_group = 1
+        router.topk_group = 1
 
 
 def _unshare_activations(model: nn.Module) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from ..._utils.wrapping import replaced
 from ...worker.direct.step import DirectStep, Substitutes
@@ -16,11 +17,26 @@ _SWITCHES = {"use_fused_qk_norm_rope_gate", "use_fused_output_gate", "fuse_qkv_r
 
 
 def substitute_fusions(model: nn.Module, substitutes: Substitutes) -> None:
+    clips = getattr(substitutes.config.model_config.hf_text_config, "clip_qkv", None)
     for module in model.modules():
+        if clips and hasattr(module, "qkv_proj"):
+            substitutes.for_gradients(module, "forward", _splitting_into_copies)
         if switches := _SWITCHES & vars(module).keys():
             substitutes.for_gradients(module, "forward", partial(_switched_off, module, switches))
         if type(module).__name__ == "Qwen3_5RMSNorm" and hasattr(module, "forward_fused"):
             substitutes.for_gradients(module, "forward", partial(_offset_norm, module))
+
+
+class _SplitsCopy(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        return tuple(part.clone() for part in result) if func in (Tensor.split, Tensor.chunk) else result
+
+
+def _splitting_into_copies(step: DirectStep, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """OLMo clips its queries, keys and values in place, which autograd forbids for the parts of a fused projection."""
+    with _SplitsCopy():
+        return original(*args, **kwargs)
 
 
 def _switched_off(

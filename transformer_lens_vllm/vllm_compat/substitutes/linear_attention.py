@@ -10,11 +10,10 @@ from torch.nn import functional as F
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from ...worker.direct.step import DirectStep, Substitutes
-from .mamba import causal_convolution, mamba2_forward
+from .mamba import RECURRENT_FORWARDS, causal_convolution
 
 
 def substitute_linear_attention(model: nn.Module, substitutes: Substitutes) -> None:
-    is_nemotron = substitutes.config.model_config.hf_text_config.model_type == "nemotron_h"
     layer: Any
     for path, layer in model.named_modules():
         if type(layer).__name__ == "QwenGatedDeltaNetAttention":
@@ -22,8 +21,8 @@ def substitute_linear_attention(model: nn.Module, substitutes: Substitutes) -> N
             for method in ("forward", "forward_cuda"):
                 substitutes.always(layer, method, partial(_forward, layer))
             substitutes.prefer_scheduler()
-        elif type(layer).__name__ == "MambaMixer2" and is_nemotron:
-            substitutes.always(layer, "forward", partial(mamba2_forward, layer))
+        elif type(layer).__name__ in RECURRENT_FORWARDS:
+            substitutes.always(layer, "forward", partial(RECURRENT_FORWARDS[type(layer).__name__], layer))
             substitutes.prefer_scheduler()
         elif isinstance(layer, MambaBase):
             substitutes.refuse(f"`{path}` is a {type(layer).__name__}, which runs only with a cache of its state")

@@ -1,6 +1,7 @@
-"""The Mamba-2 layer of Nemotron-H on whole prompts, in plain torch and with no cache of its state."""
+"""Mamba-2 layers and short convolutions on whole prompts, in plain torch and with no cache of their state."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,20 +16,42 @@ from ...worker.direct.step import DirectStep
 _CHUNK = 64
 
 
-def mamba2_forward(layer: Any, step: DirectStep, original: Any, hidden_states: Tensor) -> Tensor:
-    widths = [layer.tped_intermediate_size, layer.tped_conv_size, layer.tped_dt_size]
-    gate, *inputs = layer.in_proj(hidden_states)[0].split(widths, dim=-1)
+def _mamba2(
+    layer: Any, step: DirectStep, original: Any, hidden_states: Tensor, mup_vector: Tensor | None = None
+) -> Tensor:
+    projected = layer.in_proj(hidden_states)[0]
+    if mup_vector is not None:
+        projected = projected * mup_vector
+    gate, *inputs = projected.split([layer.tped_intermediate_size, layer.tped_conv_size, layer.tped_dt_size], dim=-1)
     mixed = step.grids.join([_scan(layer, *map(grid.pad, inputs)) for grid in step.grids])
     return layer.out_proj(layer.norm.forward_native(mixed.flatten(1).to(gate.dtype), gate))[0]
 
 
+def _short_convolution(layer: Any, step: DirectStep, original: Any, hidden_states: Tensor, output: Tensor) -> None:
+    gate_before, gate_after, x = layer.in_proj(hidden_states)[0].chunk(3, dim=-1)
+    gated = gate_before * x
+    mixed = step.grids.join([_convolved(layer.conv, grid.pad(gated)) for grid in step.grids])
+    output.copy_(layer.out_proj(gate_after * mixed.to(x.dtype))[0])
+
+
+# By the name of vLLM's class.
+RECURRENT_FORWARDS: dict[str, Callable[..., Any]] = {
+    "MambaMixer2": _mamba2,
+    "ShortConv": _short_convolution,
+}
+
+
 def causal_convolution(layer: Any, x: Tensor) -> Tensor:
     """A recurrent layer's short convolution and its activation, on `[prompt, pos, channel]`, in float32."""
+    return ACT2FN[layer.activation](_convolved(layer.conv1d, x))
+
+
+def _convolved(convolution: Any, x: Tensor) -> Tensor:
     # Some CPUs keep `weight` packed.
-    kernel = getattr(layer.conv1d, "_cpu_unpacked_conv_weight", layer.conv1d.weight).flatten(1).float()
-    bias = None if layer.conv1d.bias is None else layer.conv1d.bias.float()
+    kernel = getattr(convolution, "_cpu_unpacked_conv_weight", convolution.weight).flatten(1).float()
+    bias = None if convolution.bias is None else convolution.bias.float()
     channels = F.pad(x.float().transpose(1, 2), (kernel.shape[1] - 1, 0))
-    return ACT2FN[layer.activation](F.conv1d(channels, kernel[:, None], bias, groups=len(kernel))).transpose(1, 2)
+    return F.conv1d(channels, kernel[:, None], bias, groups=len(kernel)).transpose(1, 2)
 
 
 def floor_time_steps(layer: Any, least: float) -> None:

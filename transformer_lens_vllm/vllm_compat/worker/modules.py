@@ -42,7 +42,8 @@ class AttentionCore:
 
     def split_heads(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """The layer's arguments as queries, keys and values, each `[token, head, d_head]`."""
-        return [x.view(len(x), -1, self.d_head) for x in inputs[:3]]
+        sizes = (self.d_head, self.d_head, self.module.head_size_v)
+        return [x.view(len(x), -1, size) for x, size in zip(inputs, sizes, strict=False)]
 
     @property
     def alibi_slopes(self) -> torch.Tensor | None:

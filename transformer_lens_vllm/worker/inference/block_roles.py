@@ -21,6 +21,7 @@ from .calls import Call, factor_between, is_close
 _GATE_NAMES = ("gate", "w1")
 _NO_ATTENTION = "no one module's output is what attention adds to the stream"
 _NO_MLP = "no one module's output is what the MLP adds to the stream"
+_NO_HEADS = "no layer gives just the queries, keys and values, all of one size"
 _NO_MID = "no module reads the stream between attention and the MLP"
 
 
@@ -71,7 +72,10 @@ class BlockRoles:
         order = list(attention.descendants())
         if mixer in order:
             later = order[order.index(mixer) :]
-            self._put("o", _first(call for call in reversed(linears) if call in later and self._is_wide(call)))
+            # A gate may be computed this late too, from attention's own input.
+            gates = [call for call in linears if any(is_close(call.inputs[0], x) for x in attention.inputs)]
+            outputs = (call for call in linears if call in later and call not in gates)
+            self._put("o", _first(filter(self._is_wide, outputs)))
             self._find_projections([call for call in linears if call not in later], mixer)
         return attention
 
@@ -80,16 +84,19 @@ class BlockRoles:
         is_latent = hasattr(self._config.model_config.hf_text_config, "kv_lora_rank")
         if core is None or is_latent or not linears:
             return
-        _, keys, values = mixer.inputs[:3] if len(mixer.inputs) > 2 else (None, None, None)
         initials = {call.path.rpartition(".")[2].removeprefix("w")[:1]: call for call in reversed(linears)}
+        found = {"qkv": max(linears, key=lambda call: call.outputs[0].shape[-1])}
         if initials.keys() >= {"q", "k", "v"}:
-            self.roles |= {letter: initials[letter] for letter in "qkv"}
-        else:
-            self.roles["qkv"] = max(linears, key=lambda call: call.outputs[0].shape[-1])
-        projected = self.roles.get("qkv", self.roles.get("k"))
-        assert projected is not None
-        if keys is None or values is None or projected.outputs[0].shape[-1] % core.d_head:
+            found = {letter: initials[letter] for letter in "qkv"}
+        n_ranks = self._config.parallel_config.tensor_parallel_size
+        width = sum(call.outputs[0].shape[-1] for call in found.values()) / core.d_head
+        plain = core.n_heads + 2 * core.n_kv_heads
+        if len(mixer.inputs) < 3 or width not in (plain, plain * n_ranks, plain + core.n_heads):
+            self.absent |= dict.fromkeys(("qkv", "rot"), _NO_HEADS)
             return
+        self.roles |= found
+        _, keys, values = mixer.inputs[:3]
+        projected = found.get("qkv") or found["k"]
         heads = projected.outputs[0].reshape(len(self._pre), -1, core.d_head)
         own_keys = heads
         if "qkv" in self.roles:
@@ -146,8 +153,9 @@ class BlockRoles:
     def _find_norms(self) -> None:
         for role, branch in (("ln1_post", "attn"), ("ln2_post", "mlp")):
             call = self.roles.get(branch)
-            if call and self._is_wide(call):
-                self._put(role, self._norm_of(call.outputs[0]))
+            norm = self._norm_of(call.outputs[0]) if call and self._is_wide(call) else None
+            if norm is not self.roles.get("ln1"):
+                self._put(role, norm)
         reader = self._mlp_reader()
         if reader is None:
             return

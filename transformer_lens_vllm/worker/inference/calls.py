@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from ..._utils.wrapping import replaced
 
+# Large, so that what a branch adds shows beside any embedding.
+_SPREAD = 16
+
 
 @dataclass(eq=False)
 class Call:
@@ -58,7 +61,7 @@ def record_calls(
         output = forward(*args, **kwargs)
         outputs = list(_floats(output))
         if outputs and is_scrambled(module):
-            outputs[0].copy_(torch.randn(outputs[0].shape, generator=generator))
+            outputs[0].copy_(_SPREAD * torch.randn(outputs[0].shape, generator=generator))
         running.pop().outputs = [x.clone() for x in outputs]
         return output
 

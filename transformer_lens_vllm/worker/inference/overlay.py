@@ -38,7 +38,6 @@ def infer_overlay(model: nn.Module, config: VllmConfig, device: torch.device) ->
     calls = block_calls(root, stack)
     again = block_calls(_traced(model, config, device, seed=1), stack)
     d_model = config.model_config.get_hidden_size()
-    # Before the first block, the random numbers are the embedding's.
     require_one_stream(calls, again, _stream_inputs, _N_TOKENS, d_model)
     n_halves = 1 if _ignores_residual(calls[-1]) else 2
     entries = [_summed(_stream_inputs(call)[:n_halves]) for call in calls]
@@ -54,6 +53,8 @@ def infer_overlay(model: nn.Module, config: VllmConfig, device: torch.device) ->
     absent = {group: reason for block in blocks for group, reason in block.absent.items()}
     conventions = {key: value for block in blocks for key, value in block.conventions.items()}
     conventions |= outside.conventions | {"idle_residual": n_halves == 1}
+    if any("Rotary" in type(call.module).__name__ for call in root.descendants()):
+        conventions["rotary"] = True
     norms = [block.roles[role].module for block in blocks for role in BLOCK_NORMS if role in block.roles]
     kinds = list(filter(None, map(norm_kind, [*norms, *outside.norms])))
     conventions["norm"] = mode(kinds or ["layer"])

@@ -26,7 +26,7 @@ def require_one_stream(
     """Both are the blocks' calls on the same tokens, with other random numbers inside the blocks."""
     for call, again in zip(first, second, strict=True):
         stream = stream_of(call)
-        n_streams = stream[0].numel() / (n_tokens * d_model) if stream else 0
+        n_streams = max((part.numel() for part in stream), default=0) / (n_tokens * d_model)
         if n_streams != 1:
             raise StructureError(f"This model has {n_streams:g} residual streams, which its blocks mix. {_CONSEQUENCE}")
         for x, other in zip(call.inputs, again.inputs, strict=True):

@@ -28,6 +28,7 @@ class Norm:
         self.readers: set[str] = set()
         self._stream_parts = taps.stream_parts
         self._kind = taps.conventions.norm
+        self._is_offset = self._kind == "rms_offset" or type(named.module).__name__.endswith("LayerNorm1P")
         self._eps = torch.tensor(self.eps, dtype=torch.float32, device=taps.device)
 
     def input_of(self, inputs: list[torch.Tensor]) -> torch.Tensor:
@@ -38,7 +39,7 @@ class Norm:
         weight = getattr(self.named.module, "weight", None)
         if weight is None:
             return None
-        return weight.detach().float() + 1 if self._kind == "rms_offset" else weight.detach()
+        return weight.detach().float() + 1 if self._is_offset else weight.detach()
 
     def bias(self) -> torch.Tensor | None:
         return bias_of(self.named.module)
