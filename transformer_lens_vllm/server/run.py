@@ -111,7 +111,8 @@ def serve(backend: EngineBackend, config: bytes, plan: FrontEndPlan, started: li
     # What exists by now stays, and full collections would stall every stream to walk it.
     gc.freeze()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    print(f"Serving {plan.settings.model_name} at {plan.url}", flush=True)
+    # In one write, or a front end's log could land inside the line.
+    print(f"Serving {plan.settings.model_name} at {plan.url}\n", end="", flush=True)
     try:
         _watch(jobs, started, signals, plan.settings.drain_seconds)
     except EngineDeadError:
