@@ -15,10 +15,11 @@ from transformer_lens_vllm.protocol.ops import EditOp, Positions
 from transformer_lens_vllm.protocol.spec import JobSpec, Prompt
 from transformer_lens_vllm.protocol.tokens import Padding
 from transformer_lens_vllm.worker.direct.sharing import Lead
+from transformer_lens_vllm.worker.direct.step import DirectStep
 
 from ..support import HAS_GPU, assert_close, random_tokens, random_vector
 from ..support.families import boot, save_family
-from ..support.sharing import always_sharing, assert_sharing_agrees, support_of
+from ..support.sharing import always_sharing, assert_a_late_gradient_agrees, assert_sharing_agrees, support_of
 
 N_LAYERS = 4
 on_cpu = pytest.mark.skipif(HAS_GPU, reason="on a GPU, passes this small take no less time for fewer tokens")
@@ -52,6 +53,7 @@ def test_they_agree_with_windows_soft_caps_and_experts_on_several_ranks(tmp_path
     with boot(save_family(family, tmp_path), enforce_eager=True, **options) as bridge:
         assert support_of(bridge).shares_layers and support_of(bridge).shares_positions
         assert_sharing_agrees(bridge, 16, 1e-3)
+        assert_a_late_gradient_agrees(bridge, 1e-3)
 
 
 @on_cpu
@@ -108,6 +110,33 @@ def test_a_failed_pass_leaves_nothing_kept_and_the_next_call_works(llama, llama_
         gc.collect()
         assert not any(type(each) is Lead for each in gc.get_objects())
         assert_close(llama.run_with_hooks(tokens, fwd_hooks=fine), llama_oracle.run_with_hooks(tokens, fwd_hooks=fine))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("site", ["blocks.1.hook_resid_post", "blocks.2.hook_resid_pre", "blocks.2.attn.hook_z"])
+def test_blocks_below_the_lowest_hook_run_without_gradients(llama, llama_oracle, monkeypatch, site, recompute):
+    tokens, gradients, modes = random_tokens(3, 9), [], []
+    scale = edits.Scale(random_vector(128), positions=[0, 4])
+    run_block = DirectStep.run_block
+
+    def watched(step, layer, block, /, *args, **kwargs):
+        def run(*args, **kwargs):
+            modes.append((layer, step.gradients, torch.is_grad_enabled()))
+            return block(*args, **kwargs)
+
+        return run_block(step, layer, run, *args, **kwargs)
+
+    # The first call with gradients checks the whole model.
+    llama.run_with_cache(tokens, names_filter=site, return_type="loss", incl_bwd=True)
+    monkeypatch.setattr(DirectStep, "run_block", watched)
+    monkeypatch.setattr(llama, "recompute", recompute)
+    for model in (llama, llama_oracle):
+        vector = torch.zeros(32 if site.endswith("z") else 128, requires_grad=True)
+        hooks = [(site, edits.Add(vector)), ("blocks.0.hook_mlp_out", scale), ("blocks.3.hook_mlp_out", scale)]
+        model.run_with_hooks(tokens, fwd_hooks=hooks, return_type="loss").backward()
+        gradients.append(vector.grad)
+    assert_close(*gradients)
+    assert set(modes) == {(layer, layer >= 2, layer >= 2) for layer in range(N_LAYERS)}
 
 
 an_edit = st.tuples(st.integers(0, N_LAYERS - 1), st.integers(0, 5), st.sets(st.integers(0, 7), min_size=1))

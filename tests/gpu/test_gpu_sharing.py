@@ -7,7 +7,7 @@ from transformer_lens_vllm import patching
 
 from ..support import assert_close, random_tokens
 from ..support.families import boot, save_family
-from ..support.sharing import always_sharing, assert_sharing_agrees, support_of
+from ..support.sharing import always_sharing, assert_a_late_gradient_agrees, assert_sharing_agrees, support_of
 
 pytestmark = pytest.mark.gpu
 
@@ -40,3 +40,4 @@ def test_they_agree_in_half_precision(family, dtype, tolerance, tmp_path):
     with boot(save_family(family, tmp_path), dtype=dtype, enforce_eager=True) as bridge:
         assert support_of(bridge).shares_layers and support_of(bridge).shares_positions
         assert_sharing_agrees(bridge, 20, tolerance)
+        assert_a_late_gradient_agrees(bridge, tolerance)

@@ -156,6 +156,21 @@ def assert_a_sweep_agrees(bridge, tolerance):
     assert_close(logits[:, -LENGTH:], expected[:, -LENGTH:], tolerance)
 
 
+def assert_a_late_gradient_agrees(bridge, tolerance):
+    """With the blocks below its hook run as in inference, and with a graph throughout."""
+    tokens = random_tokens(2, LENGTH, d_vocab=bridge.cfg.d_vocab)
+    gradients = []
+    for throughout in (False, True):
+        vector = torch.zeros(bridge.cfg.d_model, requires_grad=True)
+        hooks = [(f"blocks.{bridge.cfg.n_layers // 2}.hook_resid_pre", edits.Add(vector))]
+        try:
+            bridge.requires_grad_(throughout).run_with_hooks(tokens, fwd_hooks=hooks, return_type="loss").backward()
+        finally:
+            bridge.requires_grad_(False)
+        gradients.append(vector.grad)
+    assert_close(*gradients, tolerance)
+
+
 def assert_sharing_agrees(bridge, n_examples, tolerance=1e-4):
     assert_batches_agree(bridge, n_examples, tolerance)
     assert_grids_agree(bridge, n_examples // 2, tolerance)

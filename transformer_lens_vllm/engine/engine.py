@@ -153,6 +153,7 @@ class Engine:
         if plan.spec.gradients and not self._in_process:
             autograd = HookAutograd(partial(self._send_back, plan.id), partial(self._release_autograd, plan.id))
         plan.pieces = plan.pieces or self.runtime.lanes.pieces(plan.spec)
+        plan.graph_from = self.runtime.lanes.graph_from(plan.spec)
         return DirectRun(plan, self.runtime.info, stream, autograd)
 
     def _send_back(self, job: int, stage: int, cut: int, gradient: torch.Tensor | None, resumes: bool) -> torch.Tensor:

@@ -219,6 +219,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     gradients: bool = False
     # Whether the backward pass runs each block again, to save memory. None: where memory is short.
     recompute: bool | None = None
+    # Whether the blocks below its lowest callback run as the others do, so that no further hook would change a bit.
+    graph_throughout: bool = False
 
     @property
     def n_new(self) -> int:
@@ -299,6 +301,8 @@ class RankPlan(Struct, kw_only=True):
     # In the direct lane: its passes, and vLLM's id of each prompt's adapter, or 0.
     pieces: list[Piece] = []
     lora_ids: list[int] = []
+    # With gradients, the blocks below this one run without.
+    graph_from: int = 0
     # The callbacks for whose answers a pass is set aside, so that other steps can run.
     pausing: frozenset[int] = frozenset()
     # Whether a rank may record a CUDA graph for it, during which nobody in its process may wait for the whole device.

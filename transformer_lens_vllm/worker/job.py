@@ -290,7 +290,9 @@ class RankJob:
     def tensor(self, number: int) -> torch.Tensor:
         """One of the edits' tensors on the device, as `[rows, places, *features]`."""
         if number not in self._uploaded:
-            self._uploaded[number] = upload(self._tensors[number], self.device)
+            # A pass may use it below its graph, and then inside.
+            with torch.inference_mode(False):
+                self._uploaded[number] = upload(self._tensors[number], self.device)
         return self._uploaded[number]
 
     def n_places(self, edit: EditOp) -> int:

@@ -286,7 +286,7 @@ class Step:
         changes = [(own != given).any(dim=-1, keepdim=True) for own, given in pairs if own is not given]
         return reduce(torch.logical_or, changes)
 
-    def run_block(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run_block(self, layer: int, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return block(*args, **kwargs)
 
     def exit_early(self) -> Any:

@@ -14,7 +14,7 @@ from ...protocol.backend import Callback, Spans
 from ...protocol.model_info import DirectSupport, Limits, ModelInfo
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
-from ...protocol.sites import block_site, has_key_axis, split_site
+from ...protocol.sites import block_site, has_key_axis, layer_of, split_site
 from ...protocol.spec import JobSpec, Piece, RankPlan
 from ..autograd import HookAutograd
 from ..errors import out_of_memory
@@ -118,6 +118,15 @@ class Lanes:
             pieces.append(Piece(list(range(first, stop))))
             first = stop
         return pieces
+
+    def graph_from(self, spec: JobSpec) -> int:
+        """The lowest block of a direct job that a gradient may reach. Only a callback can start a graph."""
+        # A block that hands more than the stream to a later one must run as that one does.
+        if not spec.gradients or spec.graph_throughout or not self.support.shares_layers:
+            return 0
+        n_layers = self.budget.n_layers
+        layers = [layer_of(site, n_layers) + site.endswith("hook_resid_post") for site in spec.hooked_sites()]
+        return min(layers, default=n_layers)
 
     def _fits_a_step(self, lengths: list[int]) -> bool:
         return sum(lengths) <= self.limits.step_tokens and len(lengths) <= self.limits.step_prompts

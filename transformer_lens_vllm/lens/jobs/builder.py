@@ -258,6 +258,7 @@ class JobBuilder:
             position_ids=position_ids,
             gradients=has_gradients,
             recompute=context.recompute if has_gradients else None,
+            graph_throughout=self.attaches_cache,
         )
         restart = partial(self.build, finish, generation, first_layer, position_ids)
         if own_captures:

@@ -175,7 +175,7 @@ class DirectLane:
             n_heads = max((core.n_heads for core in self._cores), default=0)
             block += _SCORE_ROWS_PER_BLOCK * n_heads * job.n_keys * torch.float32.itemsize * step.n_tokens
         stop = layers.stop if step.depth is None else min(layers.stop, step.depth)
-        n_blocks = len(range(max(layers.start, spec.first_layer), stop))
+        n_blocks = len(range(max(layers.start, spec.first_layer, job.plan.graph_from), stop))
         kept = block * n_blocks if spec.gradients else 0
         # Keys that later blocks read would be gone by the time that those run again.
         if kept and not self._shares_keys:

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor, inference_mode, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from ..._utils.wrapping import wrap
+from ..._utils.wrapping import replaced, wrap
 from ...protocol.model_info import DirectSupport
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import PAUSED_ANSWER
 from ..rows import Grids
 from ..step import AskUser, JobSlice, Step
-from ..taps.registry import TapRegistry
+from ..taps.registry import TapRegistry, writable
 from ..tensor_parallel import TensorParallel
 from .autograd import RankAutograd
 from .kernel_watch import KernelWatch
@@ -58,14 +58,18 @@ class DirectStep(Step):
         # For a job that has callbacks which pause. It returns once their answer has come.
         self.pause: Callable[[], None] | None = None
         self._changes: list[tuple[Callable[[], AbstractContextManager[Any]], ExitStack]] = []
+        self._graph_from = plan.graph_from
+        self._memo_without_graph: dict[object, Any] = {}
         self._resume = resume
         # Those of the block that is running, if it may run again.
         self._answers: list[_Answer] | None = None
         self._is_repeating = False
 
-    @cached_property
+    @property
     def grids(self) -> Grids:
-        return Grids(self.spans.lengths, self.slices[0].job.device)
+        if Grids not in self.memo:
+            self.memo[Grids] = Grids(self.spans.lengths, self.slices[0].job.device)
+        return self.memo[Grids]
 
     def with_blocks(self, blocks: dict[int, nn.Module]) -> AbstractContextManager[None]:
         """Around the model's forward pass, for a step that treats some blocks, by their layers, in its own way."""
@@ -94,7 +98,12 @@ class DirectStep(Step):
     def exit_early(self) -> NoReturn:
         raise EarlyExit
 
-    def run_block(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run_block(self, layer: int, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if layer < self._graph_from:
+            with self._without_graph():
+                output = block(*args, **kwargs)
+            # Autograd cannot keep what was made in inference mode.
+            return writable(output)
         if not self.recomputes:
             return block(*args, **kwargs)
         recorded: list[list[_Answer]] = []
@@ -112,6 +121,17 @@ class DirectStep(Step):
                     self._answers = None
 
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+    @contextmanager
+    def _without_graph(self) -> Iterator[None]:
+        """As a pass with no gradients runs, with vLLM's own kernels."""
+        with (
+            inference_mode(),
+            replaced(self, "gradients", False),
+            replaced(self, "memo", self._memo_without_graph),
+            replaced(self.slices[0], "memo", self._memo_without_graph),
+        ):
+            yield
 
     def call_back(self, job_slice: JobSlice, callback: CallbackOp, rows: Tensor) -> Tensor | None:
         if self._answers is None:

@@ -212,7 +212,7 @@ def _tap_block(taps: TapRegistry, block: Block, entry: _StreamTap, leave: _Strea
         depth = step.depth if taps.lane is Lane.EAGER else None
         if depth is not None and block.layer >= depth and (output := step.exit_early()) is not None:
             return output
-        output = leave.writable(step.run_block(original, *args, **kwargs))
+        output = leave.writable(step.run_block(block.layer, original, *args, **kwargs))
         n_outputs = len(output) if isinstance(output, tuple) else 0
         is_split = residual_argument and n_outputs and n_parts == 2
         leave(main_output(output), output[1] if is_split else None)
