@@ -65,7 +65,7 @@ def _check_fit(catalogue: Catalogue, context: BridgeContext) -> None:
     generation = GenerationSpec(max_new_tokens=1, sampler=SamplerSpec(), seeds=[0])
     for name in catalogue.presets:
         try:
-            LensPlan(context, catalogue, name, Lens()).job(longest, generation)
+            LensPlan(context, catalogue, name, Lens()).check_fit(longest, generation)
         except (ValueError, IndexError, NotImplementedError) as error:
             raise ValueError(f"The preset {name!r} does not fit this model. {error}") from None
     for name, (_, hook) in catalogue.saes.items():

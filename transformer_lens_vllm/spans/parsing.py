@@ -11,7 +11,7 @@ from .kinds import Span, as_span
 _LEAVES: dict[str, Callable[..., Span]] = {"role": role, "text": text, "between": between, "special": special}
 _OPERATORS = {ast.BitOr: operator.or_, ast.BitAnd: operator.and_, ast.Sub: operator.sub}
 _MOST_CHARACTERS = 20_000
-_MOST_NODES = 1_000
+_MOST_NODES = 400
 
 
 def parse_span(written: str) -> Span:

@@ -26,6 +26,7 @@ from ..text.locating import positions_of, replies_of
 
 # Beside one for each pipeline stage, a prompt keeps its latest total, and those before an extra step and a stop token.
 _KEPT_TOTALS = 3
+_MOST_NAMED = 20
 
 
 class ChosenCache:
@@ -72,7 +73,8 @@ class ChosenCache:
         empty = [row for row, each in enumerate(positions) if not each]
         if empty:
             fate = "They hold NaN" if self._pool else "They are all padding"
-            warnings.warn(f"Rows {empty} ended with no token in {self._where!r}. {fate}.", stacklevel=1)
+            rows = f"{empty[:_MOST_NAMED]} and more" if len(empty) > _MOST_NAMED else empty
+            warnings.warn(f"Rows {rows} ended with no token in {self._where!r}. {fate}.", stacklevel=1)
         if self._named.capture.running:
             pooled = from_totals(self._named, result, chosen.padding.lengths)
             tensors = {name: x.to(self._device) for name, x in pooled.items()}

@@ -162,7 +162,7 @@ class PromptText:
         if source.chat is None:
             raise ValueError(
                 f"spans.role needs chat messages, and {source.why_no_chat}. "
-                "Pass the messages, or use spans.between with the template's markers."
+                "Without them, use spans.between with the template's markers."
             )
         return source.chat
 

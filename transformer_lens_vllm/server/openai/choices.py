@@ -54,6 +54,8 @@ class Choice:
         self.error: RequestError | None = None
         self.has_news = asyncio.Event()
         self._outputs = outputs
+        # The events that vLLM's route has been given, if a span needs them.
+        self.passed: list[TokenEvent] | None = [] if any(each.find for each in outputs) else None
         self._n_positions_sent = 0
         self._n_bytes_sent = 0
 
@@ -65,7 +67,10 @@ class Choice:
         start = self._n_positions_sent
         self._n_positions_sent = self.n_prompt + n_tokens
         self._n_bytes_sent = self.rows.n_bytes
-        return lens_result(self.rows, self._outputs, start, self._n_positions_sent, is_chunk)
+        outputs = self._outputs
+        if self.passed is not None:
+            outputs = [each.found_in(self.passed, n_tokens, is_chunk) for each in outputs]
+        return lens_result(self.rows, outputs, start, self._n_positions_sent, is_chunk)
 
 
 class Choices:
@@ -123,6 +128,8 @@ class Choices:
             seconds = time.monotonic() - self._arrived
             self._metrics.count_tokens(choice.n_prompt, choice.n_tokens, len(events), seconds)
             choice.n_tokens += len(events)
+            if choice.passed is not None:
+                choice.passed += events
             yield events
         self.error = self.error or choice.error
         raise choice.error
@@ -164,7 +171,7 @@ class Choices:
 
     async def _start(self) -> None:
         try:
-            if len(self._prompts) <= _FEW_PROMPTS:
+            if len(self._prompts) <= _FEW_PROMPTS and not self._plan.has_spans:
                 order, choices = self._jobs()
             else:
                 order, choices = await asyncio.to_thread(self._jobs)

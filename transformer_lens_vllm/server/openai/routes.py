@@ -10,10 +10,12 @@ from typing import Any
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.responses import StreamingResponse
 
+from ...lens.text.prompts import Chat
 from ...vllm_compat.server import openai as vllm
 from ..errors import RequestError, refusing_bad_input
 from ..sizes import check_prompts
 from ..streaming import ClosingStream
+from .chats import chat_of
 from .choices import CURRENT, Choices
 from .content import refuse_unread_options, require_text, require_text_blocks, require_text_items
 from .lens_plan import LensPlan
@@ -70,7 +72,10 @@ async def completions(request: LensCompletionRequest, raw_request: Request) -> R
 async def chat_completions(request: LensChatRequest, raw_request: Request) -> Response:
     refuse_unread_options(request, raw_request.app.state)
     check_prompts(raw_request.app.state.limits, request.n or 1)
-    return await _answer(vllm.create_chat_completion, request, raw_request)
+    find_chat = partial(
+        chat_of, request, await raw_request.json(), raw_request.app.state.openai_serving_chat.chat_template
+    )
+    return await _answer(vllm.create_chat_completion, request, raw_request, find_chat)
 
 
 @router.post("/v1/responses", dependencies=[Depends(require_text_items)])
@@ -96,11 +101,18 @@ router.add_api_route(
 )
 
 
-async def _answer(route: Callable[..., Awaitable[Any]], request: Any, raw_request: Request) -> Response:
+async def _answer(
+    route: Callable[..., Awaitable[Any]],
+    request: Any,
+    raw_request: Request,
+    find_chat: Callable[[], Chat] | None = None,
+) -> Response:
     state = raw_request.app.state
     _refuse_unserved_fields(request)
     preset = request.model if request.model in state.catalogue.presets else None
-    make_plan = partial(LensPlan, state.context, state.catalogue, preset, request.lens or Lens())
+    make_plan = partial(
+        LensPlan, state.context, state.catalogue, preset, request.lens or Lens(), find_chat, bool(request.stream)
+    )
     is_small = len(await raw_request.body()) <= _SMALL_BODY_BYTES
     with refusing_bad_input():
         plan = make_plan() if is_small else await asyncio.to_thread(make_plan)

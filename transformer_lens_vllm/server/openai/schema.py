@@ -12,6 +12,7 @@ from ..._utils.tensors import dtype_name, dtype_named
 from ...edits.kinds import Edit, MaskAttention, make_edit
 from ...edits.positions import CheckedWhere
 from ...protocol.ops import Condition
+from ...spans.parsing import parse_where
 
 
 class _Strict(BaseModel):
@@ -61,10 +62,13 @@ class PositionSlice(_Strict):
     step: Annotated[_Position, Field(ge=1)] | None = None
 
 
-_Where = _Position | list[_Position] | PositionSlice | Literal["prompt", "generated"] | None
+_Named = Annotated[str, Field(description="prompt, generated, or a span as in Python, such as role('assistant').")]
+_Where = _Position | list[_Position] | PositionSlice | _Named | None
 
 
 def _where(given: _Where) -> Any:
+    if isinstance(given, str):
+        return parse_where(given)
     if isinstance(given, PositionSlice):
         return slice(given.start, given.stop, given.step)
     return given
