@@ -106,6 +106,11 @@ def assert_batches_agree(bridge, n_examples, tolerance=1e-4):
     agree()
     assert work_shared(bridge) > before
     prompts = random_tokens(2, LENGTH, d_vocab=bridge.cfg.d_vocab).repeat_interleave(3, dim=0).tolist()
+    pooled = {"names_filter": _sites(bridge, ["hook_resid_post"]), "pool": "mean", "return_type": None}
+    with always_sharing(bridge):
+        _, means = bridge.run_with_cache(prompts, **pooled)
+    with never_sharing():
+        assert_caches_close(means, bridge.run_with_cache(prompts, **pooled)[1], tolerance)
     completions = [[5, 6, 7], [5, 6], [8]] * 2
     with always_sharing(bridge):
         scores = bridge.score(prompts, completions)

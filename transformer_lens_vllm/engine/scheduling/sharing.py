@@ -159,9 +159,9 @@ def _has_common_beginnings(spec: JobSpec) -> bool:
     """A quick look, which spares most jobs the planning."""
     lengths = spec.padding.lengths
     n_tokens = sum(lengths)
-    width = n_tokens // (8 * len(lengths)) + 1
+    width = int((1 - _MOST_COST) * n_tokens / len(lengths)) + 1
     length_of = {tuple(prompt.tokens[:width]): len(prompt.tokens) for prompt in spec.prompts}
-    return sum(length_of.values()) <= 0.9 * n_tokens
+    return sum(length_of.values()) <= _MOST_COST * n_tokens
 
 
 class _Planner:
