@@ -118,8 +118,8 @@ class PromptText:
         n_tokens, offsets_of = head.n_tokens, head.offsets_of
         if stop is None or stop > len(head.text):
             n_tokens, offsets_of = self.n_known - self._n_added, self._offsets_of
-        first = bisect_left(range(n_tokens), (start,), key=offsets_of)
-        last = n_tokens if stop is None else bisect_left(range(n_tokens), (stop,), first, key=offsets_of)
+        first = bisect_left(range(n_tokens), (start, 0), key=offsets_of)
+        last = n_tokens if stop is None else bisect_left(range(n_tokens), (stop, 0), first, key=offsets_of)
         while first and offsets_of(first - 1)[1] > start:
             first -= 1
         return slice(self._n_added + first, self._n_added + last)
