@@ -22,6 +22,7 @@ from transformer_lens_vllm.protocol.sites import FLAGS, all_sites, is_hook, spli
 
 from ..support import HAS_GPU, assert_caches_close, assert_close, random_tokens, relative_error, word_tokenizer
 from ..support.families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot, save_family
+from ..support.sharing import assert_a_sweep_agrees
 
 QUICK = ("gemma3", "qwen3_moe", "qwen3_5")
 # vLLM 0.32 has no code of its own for these.
@@ -68,6 +69,7 @@ def test_family(checkpoint, family, backend):
         assert_hooks_are_those_of_the_manual(bridge)
         assert_stream_adds_up(bridge, folder)
         assert_edits_act_and_identities_do_not(bridge)
+        assert_a_sweep_agrees(bridge, 1e-3 if bridge.cfg.dtype == torch.float32 else 0.06)
         assert_a_branchs_input_is_that_of_its_projections(bridge)
         assert_processed_weights_give_the_processed_activations(bridge)
         assert_a_branchs_input_is_that_of_its_projections(bridge)

@@ -14,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import alternate
+from benchmarks import alternate, sharing
 from benchmarks.contenders.ours import Contender
 from benchmarks.measure import measure
 from benchmarks.notebook import rows as notebook
@@ -124,6 +124,12 @@ def test_spoilt_notebook_work_fails_the_check(session, name, spoil, message):
         _, check = session.run(small(name))
     with pytest.raises(AssertionError, match=message):
         check()
+
+
+@pytest.mark.parametrize("name", sharing.ROWS)
+def test_each_row_of_shared_work_runs_and_passes_its_check(contender, name):
+    row = sharing.ROWS[name]
+    assert sharing.seconds_of(contender.bridge, replace(row, n_prompts=min(row.n_prompts, 2), length=9)) > 0
 
 
 def test_the_summary_is_of_forward_rows_and_names_those_that_failed():

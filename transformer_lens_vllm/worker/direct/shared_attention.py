@@ -37,8 +37,8 @@ def flash_with_shared_keys(step: SharedStep, keys: SharedKeys, core: AttentionCo
             (upload(np.append(0, lengths.cumsum()).astype(np.int32), q.device), int(lengths.max()))
             for lengths in (step.spans.lengths, keys.spans.lengths)
         ]
-    of_queries, of_keys = step.memo[flash_with_shared_keys]
-    return core.flash_attention(q, keys.rows.of(k), keys.rows.of(v), *of_queries, of_keys)
+    (boundaries, longest), of_keys = step.memo[flash_with_shared_keys]
+    return core.flash_attention(q, keys.rows.of(k), keys.rows.of(v), boundaries, longest, of_keys)
 
 
 def fused_with_shared_keys(step: SharedStep, keys: SharedKeys, core: AttentionCore, *heads: Packed) -> Packed:
