@@ -249,7 +249,7 @@ class VLLMBridge(FixedModule):
     def connect(cls, url: str, api_key: str | None = None, *, device: str | torch.device = "cpu") -> Self:
         """Use the model of a `tl-vllm serve`. This needs no vLLM and no GPU.
 
-        Python hooks run in this process. Gradients and weight edits raise NotImplementedError.
+        Python hooks run in this process. Weight edits need a server that was started with --allow-weight-edits.
 
         Args:
             url: The server's address.

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformer_lens_vllm import VLLMBridge, edits
 from transformer_lens_vllm.protocol.unembed import project
 
-from ..support import assert_close, random_tokens, random_vector, relative_error
+from ..support import SERVERS, assert_close, random_tokens, random_vector, relative_error
 from ..support.ranks import ask_workers
 
 TOKENS = random_tokens(3, 9)
@@ -22,9 +22,10 @@ PRE, Z, POST = "blocks.1.hook_resid_pre", "blocks.2.attn.hook_z", "blocks.3.hook
 EARLY = "blocks.0.hook_attn_out"
 
 
-@pytest.fixture(
-    scope="module", params=[None, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("tensor", "pipeline"))]
-)
+SEVERAL_RANKS = [pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.local]) for kind in ("tensor", "pipeline")]
+
+
+@pytest.fixture(scope="module", params=[None, *SEVERAL_RANKS])
 def _bridge(request, tiny):
     if request.param is None:
         yield request.getfixturevalue("_llama")
@@ -196,7 +197,7 @@ def test_a_dropped_graph_is_freed_with_no_garbage_collection(bridge):
         loss.backward(retain_graph=True)
         del marker
         assert alive() is not None
-        is_here = len(bridge._context.info.ranks) == 1
+        is_here = len(bridge._context.info.ranks) == 1 or bool(SERVERS)
         assert is_here or all(ask_workers(bridge, "tests_graphs"))
         del loss
         bridge(TOKENS)
@@ -277,7 +278,7 @@ def test_second_derivatives_are_right_on_one_rank_and_raise_on_several(bridge, l
         return jvp(steered(model, site, "logits"), start, direction)[1]
 
     for derive in (through_backward, hessian_times_vector, tangent):
-        if len(bridge._context.info.ranks) == 1:
+        if len(bridge._context.info.ranks) == 1 and not SERVERS:
             assert_close(derive(bridge), derive(llama_oracle), what=derive.__name__)
         else:
             with pytest.raises(NotImplementedError, match="Second derivatives"):
@@ -301,6 +302,7 @@ def test_batched_gradients_are_transformer_lens(bridge, llama_oracle):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.local
 def test_a_batched_gradient_in_half_precision_is_as_near_as_its_members(half_llama, llama_oracle, recompute):
     """It takes a way of its own around the fused attention and the norms."""
     half_llama.recompute = recompute
@@ -331,7 +333,7 @@ def test_a_ragged_batchs_whole_cache_is_part_of_the_graph(bridge):
 
 
 def test_in_compatibility_mode_the_cache_has_the_processed_models_gradients(tiny):
-    with VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
+    with VLLMBridge.connect(SERVERS["gpt2"]) if SERVERS else VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
         for refactored in (False, True):
             bridge.enable_compatibility_mode(refactor_factored_attn_matrices=refactored)
             assert_the_cache_has_the_gradients_of_incl_bwd(bridge)

@@ -63,15 +63,21 @@ def remote(server):
 
 
 @pytest.mark.timeout(1800)
-def test_parity_edits_hooks_and_generation_pass_from_a_client_with_no_vllm(tiny):
-    with running_server(tiny("llama"), "--vllm", "block_size=32") as llama, running_server(tiny("gpt2")) as gpt2:
+def test_parity_edits_hooks_generation_gradients_and_weights_pass_from_a_client_with_no_vllm(tiny):
+    with (
+        running_server(tiny("llama"), "--vllm", "block_size=32", "--allow-weight-edits") as llama,
+        running_server(tiny("gpt2"), "--allow-weight-edits") as gpt2,
+    ):
         environment = os.environ | {"TESTS_SERVERS": json.dumps({"llama": llama.url, "gpt2": gpt2.url})}
-        names = ("bridge/test_parity", "bridge/test_hooks", "edits/test_edits", "generation/test_generate")
+        names = """
+            bridge/test_parity bridge/test_hooks edits/test_edits generation/test_generate gradients/test_gradients
+            weights/test_weights weights/test_weight_tensors weights/test_own_results
+        """.split()
         files = [f"tests/{name}.py" for name in names]
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not local", *files]
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
         assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-8000:]
-        assert int(done.stdout.rpartition(" passed")[0].split()[-1]) > 150
+        assert int(done.stdout.rpartition(" passed")[0].split()[-1]) > 220
 
 
 def test_readouts_scores_sweeps_saes_and_async_calls_equal_a_local_bridges(remote, llama):
@@ -103,6 +109,28 @@ def test_readouts_scores_sweeps_saes_and_async_calls_equal_a_local_bridges(remot
     assert "".join(remote.generate_stream("w5", 6, 2, **GREEDY)) == llama.generate("w5", 6, **GREEDY)
 
 
+def test_a_large_result_that_comes_in_parts_equals_a_local_bridges(remote, llama):
+    lengths = torch.randint(1, 200, (260,), generator=torch.Generator().manual_seed(0)).tolist()
+    prompts = [random_tokens(length, seed=seed).tolist() for seed, length in enumerate(lengths)]
+    names = ["blocks.0.hook_resid_pre", "blocks.0.attn.hook_z"]
+
+    def results(bridge):
+        yield from bridge.run_with_cache(prompts, names_filter=names, return_type=None)[1].values()
+        yield from (batch[names[1]] for batch in bridge.iter_activations(prompts, names, batch_tokens=10**5))
+
+    before = remote.step_counts.direct
+    for ours, expected in zip(list(results(remote)), list(results(llama)), strict=True):
+        assert_close(ours, expected)
+    assert remote.step_counts.direct >= before + 2 * sum(lengths) // 4096
+
+
+def test_every_stream_has_its_last_rows(remote):
+    async def stream():
+        return [step.activations[PRE] async for step in remote.astream(TOKENS[:1], PRE, max_new_tokens=8, **GREEDY)]
+
+    assert {len(asyncio.run(stream())) for _ in range(20)} == {8}
+
+
 def test_a_harvest_names_the_checkpoint_as_a_local_one_does(remote, llama, tmp_path):
     for name, bridge in {"remote": remote, "local": llama}.items():
         bridge.harvest(["w5 w6", "w7"], tmp_path / name, POST, verbose=False)
@@ -125,15 +153,10 @@ def test_an_adapter_is_named_and_never_located(tiny, adapter):
     assert_close(torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"][1:]), expected, tolerance)
 
 
-def test_gradients_and_weight_edits_are_refused_by_name(remote, llama_oracle):
-    learned = V.clone().requires_grad_()
-    for hooks in ([(PRE, edits.Add(learned))], [(PRE, lambda x, hook: x + learned)]):
-        with pytest.raises(NotImplementedError, match="gradients"):
-            remote(TOKENS, fwd_hooks=hooks)
-    with pytest.raises(NotImplementedError, match="gradients"):
-        remote.run_with_cache(TOKENS, incl_bwd=True, return_type="loss")
-    with pytest.raises(NotImplementedError, match="weight edits"):
+def test_weight_edits_need_the_servers_consent(server, remote, llama_oracle):
+    with pytest.raises(NotImplementedError, match="--allow-weight-edits"):
         remote.blocks[1].mlp.W_out.data -= 1
+    assert httpx.post(f"{server.url}{PREFIX}/WriteWeights", headers={"x-api-key": "one"}).status_code == 404
     assert_close(remote.W_out, llama_oracle.W_out)
     assert_close(remote(TOKENS), llama_oracle(TOKENS))
 

@@ -83,6 +83,8 @@ class EncodingHandle:
 
 def through_the_wire(bridge):
     """Another bridge on the same engine."""
+    if SERVERS:
+        return VLLMBridge.connect(SERVERS["llama"])
     return VLLMBridge(EncodingBackend(bridge._context.backend))
 
 

@@ -187,6 +187,7 @@ def test_a_view_of_a_weight_serves_in_hooks_and_edits(llama):
     assert_close(llama(torch.arange(10, 15)[None]), expected)
 
 
+@pytest.mark.local
 def test_only_what_is_used_is_fetched_and_only_what_changed_is_sent(fresh, reference, monkeypatch):
     bridge, fetched, sent = fresh(), [], []
     backend = bridge._context.backend

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformer_lens_vllm import VLLMBridge
 
 from ..support import (
+    SERVERS,
     SMOLLM,
     assert_caches_close,
     assert_close,
@@ -38,7 +39,7 @@ def bridge(llama):
 
 @pytest.fixture(scope="module")
 def _gpt2(tiny):
-    with VLLMBridge.from_pretrained(tiny("gpt2")) as booted:
+    with VLLMBridge.connect(SERVERS["gpt2"]) if SERVERS else VLLMBridge.from_pretrained(tiny("gpt2")) as booted:
         yield booted
 
 
@@ -73,6 +74,7 @@ def test_removing_a_direction_leaves_no_stale_prefix(bridge, tiny):
 
 @pytest.mark.slow
 @pytest.mark.download
+@pytest.mark.local
 def test_removing_a_direction_from_smollm():
     with VLLMBridge.from_pretrained(SMOLLM) as bridge:
         tokens = bridge.to_tokens("The keeper climbed the stairs, lit the lamp and watched the ships go by. " * 9).cpu()
@@ -80,6 +82,7 @@ def test_removing_a_direction_from_smollm():
 
 
 @pytest.mark.gpu
+@pytest.mark.local
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_cuda_graphs_run_the_edited_weights(tiny, family):
     with VLLMBridge.from_pretrained(tiny(family)) as bridge:

@@ -34,6 +34,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     add("--preset", **named, metavar="NAME=FILE", help="serve saved edits as the model NAME; may be repeated")
     add("--sae", **named, metavar="NAME=FOLDER", help="an SAE that readouts may name; may be repeated")
     add("--lora", **named, metavar="NAME=FOLDER", help="serve a LoRA adapter as the model NAME; may be repeated")
+    add("--allow-weight-edits", action="store_true", help="let connected bridges edit the weights, for all users")
     add = parser.add_argument_group("as in `vllm serve`").add_argument
     add("--chat-template", metavar="FILE", help="use this template and not the tokenizer's")
     add("--tool-call-parser", metavar="NAME", help="how tool calls are read from the model's text")
@@ -98,6 +99,7 @@ def _settings(arguments: argparse.Namespace) -> ServerSettings:
         loras=dict(arguments.lora),
         presets=dict(arguments.preset),
         saes=dict(arguments.sae),
+        allows_weight_edits=arguments.allow_weight_edits,
         drain_seconds=arguments.drain_timeout,
         generation_config=arguments.generation_config,
         frontend={name: getattr(arguments, name) for name in _FRONTEND},

@@ -1,9 +1,10 @@
 """The `Backend` that runs jobs on a vLLM engine of this process, and the handles that make their results."""
 
 import os
+import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from concurrent.futures import Future
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ from .._utils.tensors import raw_bytes
 from ..protocol.backend import Callback, JobResult, StepCounts, TokenEvent, TokenizerFiles, Usage, WeightUpdate
 from ..protocol.logits import Unembedding, capture_result
 from ..protocol.model_info import READOUT_BYTES
+from ..protocol.serving import EarlyRows
 from ..protocol.sites import FINAL, LOGITS, has_key_axis, pad_value
-from ..protocol.spec import JobSpec
+from ..protocol.spec import Capture, JobSpec
 from ..protocol.tokens import Padding
 from ..protocol.validation import validate_job
 from .boot.describe import hugging_face_config
@@ -47,10 +49,36 @@ class LocalHandle:
         self._spec = spec
         self._job = job
         self._unembedding = unembedding
+        self._n_prompts_taken = 0
 
     def result(self, on_progress: Callable[[int], None] | None = None) -> JobResult:
         self._job.wait(on_progress)
         return self._assemble()
+
+    def wait(self, on_progress: Callable[[int], None]) -> None:
+        self._job.wait_until_over(on_progress)
+
+    def take_rows(self) -> list[EarlyRows]:
+        start = self._n_prompts_taken
+        stop = self._job.n_landed
+        self._n_prompts_taken = stop
+        found = []
+        for number, capture in enumerate(self._spec.captures if start < stop else ()):
+            if not _is_plain(capture):
+                continue
+            padding = capture.padding
+            first_rows = self._job.plan.first_rows[number]
+            for site, x in self._job.outputs[number].buffers.items():
+                if padding is None:
+                    own = slice(first_rows[start], first_rows[stop])
+                else:
+                    own = slice(start, stop)
+                    x = x.unflatten(0, (len(first_rows), padding.width))
+                    if not padding.is_full:
+                        real = Padding(padding.lengths[own], padding.columns[own], padding.width).mask()
+                        x[own][~real] = pad_value(site)
+                found.append(EarlyRows(number, site, len(x), own.start, x[own]))
+        return found
 
     def __await__(self) -> Generator[Any, None, JobResult]:
         yield from self._job.finished().__await__()
@@ -73,13 +101,8 @@ class LocalHandle:
 
     def discard(self) -> None:
         self.cancel()
-        outputs = self._job.outputs
-
-        def release(_: object) -> None:
-            for output in outputs:
-                output.buffers = {}
-
-        self._job.done.add_done_callback(release)
+        # Weakly, since the job holds `done`, and that keeps its callbacks.
+        self._job.done.add_done_callback(partial(_release, weakref.ref(self._job)))
 
     @property
     def done(self) -> Future[None]:
@@ -363,3 +386,15 @@ class LocalBackend:
             self.engine.refuse_reentry()
         self._weights.forget()
         self.engine.close(wait)
+
+
+def _release(reference: weakref.ref[Job], done: Future[None]) -> None:
+    job = reference()
+    if job is not None:
+        job.release()
+
+
+def _is_plain(capture: Capture) -> bool:
+    """Whether its result is its buffers, in their own order."""
+    is_computed = capture.reduction or capture.readout or capture.running or LOGITS in capture.sites
+    return not (is_computed or any(map(has_key_axis, capture.sites)))

@@ -23,11 +23,11 @@ from ..protocol.model_info import ModelInfo
 from ..protocol.overlay import load_overlay
 from ..protocol.ranks import RankReport
 from ..protocol.spec import RankPlan
+from ..transport.hook_autograd import HookAutograd
 from ..transport.messages import CountSteps
 from ..transport.rank_messages import DescribeRank, ForgetPages, ReleaseAutogradGraph, SendGradient, TakeGradient
 from ..vllm_compat.engine.core import Core
 from ..vllm_compat.engine.isolation import THREAD_NAME, Isolation, undisturbed_process
-from .autograd import HookAutograd
 from .boot import options
 from .boot.check import check_boot
 from .boot.configuration import Configuration, OverlayChoice

@@ -103,6 +103,7 @@ class Job:
         # Only the loop writes these.
         self.n_entered = 0
         self.n_finished = 0
+        self.n_landed = 0
         self.salts: list[Salt] = []
         self.first_needed: list[int] = []
         # Prompt -> vLLM's id, while its request is in the scheduler.
@@ -208,6 +209,10 @@ class Job:
 
     def wait(self, on_progress: Callable[[int], None] | None = None) -> None:
         """Block until the job is over, and raise its error. An interrupt cancels it."""
+        self.wait_until_over(on_progress)
+        self._raise_error()
+
+    def wait_until_over(self, on_progress: Callable[[int], None] | None) -> None:
         try:
             while not self.done.done():
                 with suppress(queue.Empty):
@@ -219,7 +224,20 @@ class Job:
         except BaseException:
             self.cancel()
             raise
-        self._raise_error()
+
+    def note_landed(self) -> None:
+        """The rows of the prompts that have finished are in their buffers, and the caller may want them now."""
+        self.n_landed = self.n_finished
+        self._mailbox.put(None)
+
+    def release(self) -> None:
+        """Once it is over: let go of its results, and of any hook's rows that nobody came for."""
+        for output in self.outputs:
+            output.buffers = {}
+        for waiting in (self._mailbox, self._replies):
+            with suppress(queue.Empty):
+                while True:
+                    waiting.get_nowait()
 
     async def finished(self) -> None:
         try:

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..protocol.backend import WeightUpdate
+from ..protocol.backend import EDITED_MEANWHILE, WeightUpdate
 from ..protocol.logits import Unembedding, Unembeddings
 from ..protocol.model_info import B_U, W_E, W_U
 from ..protocol.readouts import ReadoutWeights
@@ -17,8 +17,6 @@ from ..protocol.spec import JobSpec
 from ..transport.rank_messages import ReadShard, ResetWeights, WriteShard
 from .engine import Engine
 from .scheduling.loop import RankTask
-
-_EDITED_MEANWHILE = "The weights were edited after this call was made and before it began. Call again."
 
 
 class EngineWeights:
@@ -63,8 +61,8 @@ class EngineWeights:
         own = object()
         try:
             with self._lock:
-                if spec.weights_epoch != self._epoch:
-                    raise RuntimeError(_EDITED_MEANWHILE)
+                if spec.weights_epoch not in (None, self._epoch):
+                    raise RuntimeError(EDITED_MEANWHILE)
                 self._being_submitted.add(own)
                 unembedding = self._unembeddings.get(spec.centre_logits)
             yield unembedding

@@ -25,6 +25,7 @@ Callback = Callable[..., Any]
 StopReason = Literal["length", "stop_token", "stop_string", "stopping_criteria", "stop_when"]
 
 IN_HOOK = "A hook cannot run or close its own bridge, which is waiting for that hook. It may read weights."
+EDITED_MEANWHILE = "The weights were edited after this call was made and before it began. Call again."
 CLOSED = "This bridge is closed."
 
 
@@ -129,6 +130,16 @@ class WeightUpdate(Struct, frozen=True):
             raise ValueError(f"{W_E} and {W_U} are tied, so they are set together.")
 
 
+class SharedEdits(Struct, frozen=True):
+    """How a server's weights differ from the checkpoint's, as an `EditLog` has it. Each change adds 1 to `epoch`."""
+
+    epoch: int = 0
+    edited: frozenset[str] = frozenset()
+    uncentred: frozenset[str] = frozenset()
+    added: dict[str, Float[Tensor, " d_model"]] = {}
+    has_processed_edits: bool = False
+
+
 class JobHandle(Protocol):
     """A job that was submitted. Its result can be taken once, by `result` or by awaiting the handle."""
 
@@ -196,3 +207,16 @@ class Backend(Protocol):
     def is_closed(self) -> bool: ...
 
     def close(self, wait: bool = True) -> None: ...
+
+
+class SharedBackend(Backend, Protocol):
+    """One whose weights other bridges edit too. A job's `weights_epoch` is that of its `SharedEdits`."""
+
+    def edits_after(self, epoch: int) -> SharedEdits | None:
+        """None while the weights are still those of this epoch."""
+
+    def share_weights(self, update: WeightUpdate, edits: SharedEdits) -> None:
+        """In place of `set_weights`, with what other bridges must know to compute the same."""
+
+    def forget_weights(self) -> None:
+        """Drop any that it keeps, since another bridge has changed them."""

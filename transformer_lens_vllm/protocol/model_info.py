@@ -105,6 +105,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     ranks: list[RankInfo]
     # Where no weight can be edited.
     why_read_only: str | None = None
+    # Whether others may edit them too. The backend is then a `SharedBackend`.
+    shares_edits: bool = False
 
     def vocabulary_weights(self) -> tuple[str, ...]:
         """Those whose memory the unembedding reads."""

@@ -69,3 +69,7 @@ class AuditReport(Struct):
     mismatches: list[tuple[str, str]] = []
     # Site -> the size of the stream at each token. Tensor-parallel ranks must agree.
     stream_norms: dict[str, list[float]] = {}
+
+
+class PeerError(Exception):
+    """Work has ended for a reason that another rank or process reports."""

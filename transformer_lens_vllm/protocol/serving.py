@@ -3,8 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from msgspec import Struct
+from torch import Tensor
+
 from .backend import Backend, Callback, JobHandle, TokenEvent, TokenizerFiles
 from .spec import JobSpec
+
+
+class EarlyRows(Struct, tag=True):
+    """A part of a capture's result, along its first axis, that is ready while later prompts still run."""
+
+    capture: int
+    site: str
+    # Of the whole result.
+    length: int
+    start: int
+    values: Tensor
 
 
 class EngineHandle(JobHandle, Protocol):
@@ -17,6 +31,12 @@ class EngineHandle(JobHandle, Protocol):
     @property
     def pausing(self) -> frozenset[int]:
         """The callbacks for which its pass is set aside. Any other holds the engine while it runs."""
+
+    def wait(self, on_progress: Callable[[int], None]) -> None:
+        """As `result`, but it takes nothing and raises no error of the job's, so the last events can still be read."""
+
+    def take_rows(self) -> list[EarlyRows]:
+        """Those since the last call, in order. The result has them too."""
 
     def on_events(self, notify: Callable[[], None]) -> None:
         """In place of `events`. `notify` runs now, after each new event and at the job's end, and must not block."""

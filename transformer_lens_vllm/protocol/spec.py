@@ -201,8 +201,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     finite_mask: bool = True
     # Whether blocks above the last site that is watched may be skipped.
     early_exit: bool = True
-    # That of the `WeightUpdate` for which the writes were made.
-    weights_epoch: int = 0
+    # That of the `WeightUpdate` for which the writes were made. None runs on any weights.
+    weights_epoch: int | None = 0
     # Jobs whose salts differ share no cached prefixes.
     cache_salt: str | None = None
     # Jobs of one group start in order, and groups take turns. A job with a group leaves room for other groups.

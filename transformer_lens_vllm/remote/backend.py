@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait as wait_for
 from io import BytesIO
 from tempfile import TemporaryDirectory
 from typing import Protocol
@@ -16,18 +17,19 @@ from msgspec.structs import replace
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
 
-from ..protocol.backend import CLOSED, IN_HOOK, Callback, StepCounts, Usage, WeightUpdate
+from ..protocol.backend import CLOSED, IN_HOOK, Callback, SharedEdits, StepCounts, Usage, WeightUpdate
 from ..protocol.model_info import B_U, W_U
 from ..protocol.spec import JobSpec
 from ..transport.client import Carrier, Client
 from ..transport.messages import (
-    NO_GRADIENTS,
-    READ_ONLY,
     CountSteps,
     DescribeModel,
     DigestAdapter,
+    ReadEdits,
     ReadStatus,
     ReadWeight,
+    RestoreWeights,
+    WriteWeights,
 )
 from .handle import RemoteHandle
 from .session import Session
@@ -72,8 +74,6 @@ class RemoteBackend:
         """The server validates every job, and its refusal is the job's error."""
         if self.is_in_hook():
             raise RuntimeError(IN_HOOK)
-        if spec.gradients:
-            raise NotImplementedError(NO_GRADIENTS)
         with self._lock:
             self._require_open()
             handle = RemoteHandle(self._session, spec, callbacks, None if blocking else self._threads)
@@ -82,20 +82,33 @@ class RemoteBackend:
 
     def weight(self, name: str) -> Shaped[Tensor, "..."] | None:
         self._require_open()
-        if name in self._kept:
-            return self._kept[name]
+        # `forget_weights` may replace it meanwhile.
+        kept = self._kept
+        if name in kept:
+            return kept[name]
         value = self._client.ask(ReadWeight(name))
         if value is not None:
             value = value.to(self.info.device)
         if name in (W_U, B_U):
-            self._kept[name] = value
+            kept[name] = value
         return value
 
     def set_weights(self, update: WeightUpdate) -> None:
-        raise NotImplementedError(f"The weights cannot be edited: {READ_ONLY}.")
+        raise NotImplementedError("A server's weights are set with `share_weights`.")
+
+    def share_weights(self, update: WeightUpdate, edits: SharedEdits) -> None:
+        self._change(WriteWeights(update, edits), not update.values.keys().isdisjoint(self.info.vocabulary_weights()))
 
     def reset_weights(self) -> None:
-        """They are always as they were loaded."""
+        if self.info.shares_edits:
+            self._change(RestoreWeights(), moves_logits=True)
+
+    def edits_after(self, epoch: int) -> SharedEdits | None:
+        self._require_open()
+        return self._client.ask(ReadEdits(epoch))
+
+    def forget_weights(self) -> None:
+        self._kept = {}
 
     def adapter_digest(self, location: str) -> str:
         self._require_open()
@@ -127,8 +140,21 @@ class RemoteBackend:
             self._kept = {}
             for handle in list(self._handles):
                 handle.fail(RuntimeError(CLOSED))
+        self._session.release_graphs()
         self._threads.shutdown(wait)
         self._folder.cleanup()
+
+    def _change(self, request: WriteWeights | RestoreWeights, moves_logits: bool) -> None:
+        with self._lock:
+            self._require_open()
+            earlier = [handle.done for handle in self._handles]
+        # Some may not have reached the server yet, and they too keep their weights.
+        wait_for(earlier)
+        try:
+            self._client.ask(request)
+        finally:
+            if moves_logits:
+                self.forget_weights()
 
     def _require_open(self) -> None:
         if self._is_closed:

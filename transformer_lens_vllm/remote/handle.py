@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._utils.feed import Feed
 from ..protocol.backend import Callback, JobResult, TokenEvent
+from ..protocol.serving import EarlyRows
 from ..protocol.spec import JobSpec
-from ..transport.messages import Progress, Token
+from ..transport.messages import News, Token
 from .session import Session
 
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -82,7 +83,13 @@ class RemoteHandle:
         self._hang_up_if_done()
 
     def _run(self, on_progress: Callable[[int], None] | None = None) -> None:
-        def on_news(news: Progress | Token) -> None:
+        # By capture and site.
+        early: dict[tuple[int, str], Tensor] = {}
+
+        def on_news(news: News) -> None:
+            if isinstance(news, EarlyRows):
+                _take_rows(early, news)
+                return
             if isinstance(news, Token):
                 self._events.add(self._placed_event(news.event))
                 return
@@ -94,6 +101,10 @@ class RemoteHandle:
             return
         try:
             result = self._session.run(self._spec, self._callbacks, on_news, self._on_open)
+            for (number, site), whole in early.items():
+                rest = result.captures[number][site]
+                whole[len(whole) - len(rest) :] = rest
+                result.captures[number][site] = whole
             result.captures = [self._placed(number, tensors) for number, tensors in enumerate(result.captures)]
             self.done.set_result(result)
         except BaseException as error:
@@ -109,3 +120,10 @@ class RemoteHandle:
             elif capture.streamed:
                 event.activations |= self._placed(number, {site: event.activations[site] for site in capture.sites})
         return event
+
+
+def _take_rows(early: dict[tuple[int, str], Tensor], rows: EarlyRows) -> None:
+    key = (rows.capture, rows.site)
+    if key not in early:
+        early[key] = rows.values.new_empty(rows.length, *rows.values.shape[1:])
+    early[key][rows.start : rows.start + len(rows.values)] = rows.values

@@ -2,8 +2,10 @@
 
 import asyncio
 from http import HTTPStatus
+from math import prod
 from typing import Any
 
+import torch
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -55,7 +57,8 @@ async def make_app(
     await attach_frontend(app, client, settings, [settings.model_name, *catalogue.presets])
     for kind in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _reply_with_error)
-    app.add_middleware(Guard, api_keys=settings.api_keys, limits=settings.limits)
+    weight_bytes = sum(prod(each.shape) * torch.float32.itemsize for each in context.info.weights.values())
+    app.add_middleware(Guard, api_keys=settings.api_keys, limits=settings.limits, weight_bytes=weight_bytes)
     return app
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import uvicorn
 import uvloop
+from msgspec.structs import replace
 
 from ..lens.context import HasContext
 from ..protocol.backend import Backend
@@ -88,6 +89,8 @@ async def _serve(plan: FrontEndPlan, door: Door, stream: socket.socket) -> None:
     channel = SocketChannel(stream)
     vllm_config = channel.receive(bytes)
     with closing(RemoteBackend(door, "cpu")) as backend:
+        # It makes no job of the weights, so it need not follow their edits.
+        backend.info = replace(backend.info, shares_edits=False)
         link = EngineLink()
         try:
             context = plan.make_bridge(backend)._context

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..transport.messages import Upload, path_of
+from ..transport.messages import Upload, WriteWeights, path_of
 from .errors import RequestError, error_response, require_within
 from .settings import ServerLimits
 
@@ -16,7 +16,9 @@ from .settings import ServerLimits
 class Guard:
     """ASGI middleware. It sets `scope["user"]` to a name for the request's key, which is "" on a server with none."""
 
-    def __init__(self, app: ASGIApp, api_keys: list[str], limits: ServerLimits) -> None:
+    def __init__(self, app: ASGIApp, api_keys: list[str], limits: ServerLimits, weight_bytes: int) -> None:
+        """An edit of the weights may have `weight_bytes` more than other requests."""
+        self._weight_bytes = weight_bytes
         self._app = app
         self._limits = limits
         # Numbers, which are the same in every front end, and say nothing of their keys.
@@ -54,6 +56,8 @@ class Guard:
         return users[0]
 
     def _check_size(self, scope: Scope, size: int) -> None:
+        if scope["path"] == path_of(WriteWeights):
+            size -= self._weight_bytes
         limit = "max_upload_bytes" if scope["path"] == path_of(Upload) else "max_body_bytes"
         what = "The request's body has at least {} bytes"
         status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE

@@ -4,7 +4,8 @@ import hashlib
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from http import HTTPStatus
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from ..protocol.backend import Callback
 from ..protocol.readouts import ReadoutWeights
 from ..protocol.serving import EngineBackend, EngineHandle
 from ..protocol.spec import Capture, JobSpec
+from .connected.weights import SharedWeights
 from .errors import RequestError, refusing_bad_input, require_within
 from .settings import ServerSettings
 
@@ -26,10 +28,12 @@ class Jobs:
         self.backend = backend
         self.limits = settings.limits
         self.served = served
+        self.weights = SharedWeights(backend)
         self.is_draining = False
         self._loras = settings.loras
         self._lock = threading.Lock()
         self._open: Counter[str] = Counter()
+        self._graphs: Counter[str] = Counter()
         self._groups = itertools.count()
         self._has_owners = len(set(settings.api_keys)) > 1
         # By bridge, the requests that need the engine now. All of OpenAI's clients count as None.
@@ -53,6 +57,21 @@ class Jobs:
     def n_open(self) -> int:
         with self._lock:
             return self._open.total()
+
+    @contextmanager
+    def holding_graph(self, user: str) -> Iterator[None]:
+        with self._lock:
+            what = "This key would hold {} autograd graphs"
+            remedy = "Drop earlier results, or run their backward passes first"
+            require_within(
+                self.limits, "max_graphs", self._graphs[user] + 1, what, HTTPStatus.TOO_MANY_REQUESTS, remedy
+            )
+            self._graphs[user] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._graphs[user] -= 1
 
     def count_work(self, bridge: object, change: int) -> None:
         with self._lock:

@@ -18,6 +18,8 @@ class ServerLimits:
     max_capture_bytes: int = _limit(2**35, "the most bytes of activations and logits that a request captures")
     max_upload_bytes: int = _limit(2**32, "the most bytes of readouts' weights that are kept for each key")
     max_waiting: int = _limit(1024, "the most requests of each key that run or wait at once")
+    max_graphs: int = _limit(32, "the most autograd graphs that are kept for each key")
+    graph_timeout: float = _limit(600.0, "the most seconds that an autograd graph is kept without a backward pass")
     hook_timeout: float = _limit(30.0, "the most seconds that one call of a client's Python hook takes")
     hook_budget: float = _limit(1.0, "the most seconds for which a bridge's Python hooks keep other users waiting")
 
@@ -38,6 +40,7 @@ class ServerSettings:
     loras: dict[str, str]
     presets: dict[str, str]
     saes: dict[str, str]
+    allows_weight_edits: bool
     # How long requests may go on after SIGTERM.
     drain_seconds: float
     # "auto" for the checkpoint's sampling defaults, or "vllm" for none.

@@ -2,16 +2,16 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
 from . import wire
-from .messages import Done, Failure, Progress, Question, Reply, Request, Token, Value
+from .messages import Done, Failure, News, Question, Reply, Request, Value
 
 # It is given the socket, which another thread may shut down to end the wait.
 OnOpen = Callable[[socket.socket], None]
 # It is given all that comes before a request's answer. What it returns for a `Question` is sent back.
-Listener = Callable[[Progress | Token | Question], Any]
+Listener = Callable[[News | Question], Any]
 
 
 class Channel(Protocol):
@@ -39,14 +39,24 @@ class Client:
     def ask(self, request: Request[Value], listener: Listener | None = None, on_open: OnOpen | None = None) -> Value:
         """`listener` runs on this thread. Only a job needs one."""
         with self._carrier.exchange(request, on_open) as channel:
-            while True:
-                reply = channel.receive(Reply)
-                if isinstance(reply, Done):
-                    return wire.checked(reply.value, request.value_type())
-                if isinstance(reply, Failure):
-                    raise self._error_of(reply)
-                assert listener is not None
-                if isinstance(reply, Question):
-                    channel.send(Done(listener(reply)))
-                else:
-                    listener(reply)
+            return self._answer(request, channel, listener)
+
+    def converse(
+        self, request: Request[Value], listener: Listener, on_open: OnOpen, cleanup: ExitStack
+    ) -> tuple[Value, Channel]:
+        """As `ask`, but the channel stays open until `cleanup` closes it."""
+        channel = cleanup.enter_context(self._carrier.exchange(request, on_open))
+        return self._answer(request, channel, listener), channel
+
+    def _answer(self, request: Request[Value], channel: Channel, listener: Listener | None) -> Value:
+        while True:
+            reply = channel.receive(Reply)
+            if isinstance(reply, Done):
+                return wire.checked(reply.value, request.value_type())
+            if isinstance(reply, Failure):
+                raise self._error_of(reply)
+            assert listener is not None
+            if isinstance(reply, Question):
+                channel.send(Done(listener(reply)))
+            else:
+                listener(reply)

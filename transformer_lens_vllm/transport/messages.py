@@ -1,6 +1,6 @@
 """The form of every exchange, and the requests that `tl-vllm serve` takes from a connected bridge.
 
-A client sends a `Request`. It gets any number of `Progress`, `Token` and `Question`, and then `Done` or `Failure`.
+A client sends a `Request`. It gets any amount of `News` and `Question`, and then `Done` or `Failure`.
 """
 
 from typing import Annotated, Any, Generic, TypeVar, get_args
@@ -9,14 +9,14 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from ..protocol.backend import JobResult, StepCounts, TokenEvent, TokenizerFiles, Usage
+from ..protocol.backend import JobResult, SharedEdits, StepCounts, TokenEvent, TokenizerFiles, Usage, WeightUpdate
 from ..protocol.model_info import ModelInfo
+from ..protocol.serving import EarlyRows
 from ..protocol.spec import JobSpec
 
 # Raise the number with any change to these or to what they hold, since a field that one side lacks would be dropped.
 PREFIX = "/lens/2"
-NO_GRADIENTS = "A server computes no gradients. Use from_pretrained, or run under torch.no_grad()."
-READ_ONLY = "a server's weights are shared, so it takes no weight edits. Use `edits`, or from_pretrained"
+READ_ONLY = "weight edits change a server's model for all its users, so it must be started with --allow-weight-edits"
 # An error crosses as the first of these that it is.
 _ERROR_KINDS = (
     NotImplementedError,
@@ -93,7 +93,8 @@ class Failure(Struct, tag=True):
         return kind(self.message)
 
 
-Reply = Progress | Token | Question | Done | Failure
+News = Progress | Token | EarlyRows
+Reply = News | Question | Done | Failure
 
 
 class ServedModel(Struct, kw_only=True):
@@ -112,12 +113,38 @@ class DescribeModel(Request[ServedModel]):
 
 
 class RunJob(Request[JobResult]):
-    """A readout whose weights have a key and no tensors names an upload."""
+    """A readout whose weights have a key and no tensors names an upload. The result lacks any `EarlyRows`."""
 
     spec: JobSpec
     n_callbacks: Annotated[int, Meta(ge=0, le=2**20)]
     # The same for all of one bridge's jobs.
     bridge: Annotated[str, Meta(max_length=64)] = ""
+
+
+class TakeBack(Request[Tensor]):
+    """On the connection of a job with gradients, once it is over: from one callback's rows to the answer before."""
+
+    cut: int
+    gradient: Tensor | None
+    # Whether a backward pass is waiting at this cut.
+    resumes: bool
+
+
+class ReadEdits(Request[SharedEdits | None]):
+    """None while the weights are still those of this epoch."""
+
+    epoch: int
+
+
+class WriteWeights(Request[None]):
+    """For all users, once the jobs that are running are over."""
+
+    update: WeightUpdate
+    edits: SharedEdits
+
+
+class RestoreWeights(Request[None]):
+    """The same, back to those that were loaded."""
 
 
 class ReadWeight(Request[Tensor | None]):

@@ -7,14 +7,11 @@ from typing import Any
 import torch
 from torch import distributed
 
+from ..protocol.ranks import PeerError
 from ..vllm_compat.names import get_tp_group
 
 # What ranks tell each other before a collective. The largest counts.
 _READY, _HAS_ANSWER, _FAILED = range(3)
-
-
-class PeerError(Exception):
-    """A tap failed on another rank, which reports it."""
 
 
 class CollectiveError(Exception):

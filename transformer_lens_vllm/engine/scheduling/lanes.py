@@ -16,7 +16,7 @@ from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
 from ...protocol.sites import block_site, has_key_axis, layer_of, split_site
 from ...protocol.spec import JobSpec, Piece, RankPlan
-from ..autograd import HookAutograd
+from ...transport.hook_autograd import HookAutograd
 from ..errors import out_of_memory
 from .sharing import Budget, Plan, shared_plan
 
@@ -30,6 +30,8 @@ _MUCH_OF_A_CALL = 0.1
 _SMALL_TOKENS = 512
 _SMALL_PROMPTS = 24
 _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
+# Enough to keep a GPU busy. Other users wait for a whole piece, and a client for the last one's rows.
+_SERVED_PIECE_TOKENS = 4096
 _PAUSED = "Paused"
 _LESS = "Pass fewer or shorter prompts"
 _LESS_WITH_HOOKS = f"Python hooks see the whole batch at once. {_LESS}, or use `edits`, whose batches run in pieces"
@@ -105,6 +107,8 @@ class Lanes:
         budget = self.limits.step_tokens
         if sum(lengths) <= budget or spec.hooked_sites():
             return [Piece(list(range(n_prompts)))]
+        if spec.group is not None:
+            budget = min(budget, _SERVED_PIECE_TOKENS)
         if any(map(has_key_axis, spec.sites())):
             # Patterns lay out keys for the padding too.
             lengths = [spec.n_keys] * n_prompts
@@ -202,6 +206,8 @@ class DirectRun:
     ) -> None:
         """A rank in this process runs on the caller's `stream`. With others, `graph` is the hooks' autograd graph."""
         self.pieces = deque(enumerate(plan.pieces))
+        # Whether the pieces take the prompts in their order, and each piece fills its own rows.
+        self.is_in_order = not any(piece.sources for piece in plan.pieces)
         self.stream = stream
         self.autograd = autograd
         self._plan = plan

@@ -221,6 +221,13 @@ class Loop:
             self._between_steps.add_first(job.spec.owner, job)
         elif job.direct.pieces:
             self._between_steps.add(job.spec.owner, job)
+            if job.spec.group is not None and job.direct.is_in_order and job.error is None:
+                self._try(job, partial(self._land, job))
+
+    def _land(self, job: Job) -> None:
+        """A server sends these rows while the next piece runs. Nor do others queue behind pieces that ran ahead."""
+        self.flush(job.plan.id)
+        job.note_landed()
 
     def _note_answer(self, job_id: int) -> None:
         self._answered.append(job_id)

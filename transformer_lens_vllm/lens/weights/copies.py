@@ -36,6 +36,8 @@ class WeightCopies:
         # Name -> its memory, and its layer if that is a stack.
         self._places: dict[str, tuple[Memory, int | None]] = {}
         self._written: set[str] = set()
+        # Kept until they are fetched again, in case that is interrupted.
+        self._outdated: set[str] = set()
         self._n_writes = 0
         # Whether weights that nobody edited were processed from some that were.
         self._inherits_edits = bool(edit_log.edited)
@@ -88,6 +90,8 @@ class WeightCopies:
 
     def apply_edits(self) -> None:
         """Send the engine what was written since the last call. It waits for the calls that are running."""
+        if self._info.shares_edits:
+            self._follow()
         if not (self._written or self.edit_log.unsent or self._reset_is_due) or self._backend.is_in_hook():
             return
         with self._sending, torch.inference_mode(False):
@@ -114,6 +118,7 @@ class WeightCopies:
         if self._backend.is_in_hook():
             raise RuntimeError(f"The weights cannot be reset: {_IN_HOOK}.")
         with self._sending:
+            self._follow()
             # If this is interrupted, the next call finishes it.
             self._reset_is_due = True
             self._written |= self.edit_log.edited
@@ -150,6 +155,20 @@ class WeightCopies:
         self._given = {}
         self._places = {}
         self._written = set()
+
+    def _follow(self) -> None:
+        """Give the copies what others have written to a server's weights. One with an edit to send keeps that."""
+        if self._backend.is_in_hook():
+            return
+        with self._sending, torch.inference_mode(False):
+            changed = self.edit_log.follow()
+            if changed:
+                self._store.forget_shifts()
+                self._inherits_edits = True
+                self._outdated |= set(self._places) if self._editor.is_processed else changed & self._places.keys()
+            own = self._written | set(filter(None, map(self._editor.twin, self._written)))
+            self._restore([name for name in self._outdated - own if name in self._places and "*" not in name])
+            self._outdated = set()
 
     def _on_write(self, memory: Memory, extent: range) -> None:
         if self._backend.is_closed():

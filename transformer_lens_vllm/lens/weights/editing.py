@@ -35,7 +35,8 @@ class Editor:
 
     def twin(self, name: str) -> str | None:
         """The weight that is this one's transpose. As in TransformerLens, processing unties them."""
-        is_tied = self._info.tied_embeddings and not self.is_processed and W_E in self._info.weights
+        is_processed = self.is_processed or self._edit_log.has_processed_edits
+        is_tied = self._info.tied_embeddings and not is_processed and W_E in self._info.weights
         return {W_E: W_U, W_U: W_E}.get(name) if is_tied else None
 
     def refusal(self, name: str) -> str | None:

@@ -14,6 +14,7 @@ from ...protocol.ops import CallbackOp
 from ...protocol.spec import JobSpec
 from ...transport.messages import Done, Question
 from .bridges import ConnectedBridge
+from .graphs import ServedGraph
 from .relay import RelayedChannel
 
 # A client's answer, and the tensor that it was shown -> what the engine is given.
@@ -29,7 +30,13 @@ class SetAside(Exception):
 class ClientCallbacks:
     """The engine asks one question at a time, and trusts only answers that were checked."""
 
-    def __init__(self, send: Callable[[Question], object], channel: RelayedChannel, bridge: ConnectedBridge) -> None:
+    def __init__(
+        self,
+        send: Callable[[Question], object],
+        channel: RelayedChannel,
+        bridge: ConnectedBridge,
+        graph: ServedGraph | None,
+    ) -> None:
         """`send` must not block."""
         # The callbacks that do not hold the engine.
         self.pausing: frozenset[int] = frozenset()
@@ -37,6 +44,7 @@ class ClientCallbacks:
         self._send = send
         self._channel = channel
         self._bridge = bridge
+        self._graph = graph
         self._timeout = bridge.jobs.limits.hook_timeout
         # The callback that was last asked, and when its answer is late.
         self._number = 0
@@ -75,11 +83,13 @@ class ClientCallbacks:
         self._number = number
         self._deadline = time.monotonic() + self._timeout
         # A copy, because once the job has failed the same memory may hold another user's rows.
-        self._send(Question(0, number, places, x.to("cpu", copy=True)))
+        self._send(Question(0, number, places, x.detach().to("cpu", copy=True)))
         answer = self._answer(holds_engine=number not in self.pausing)
         if self.may_start_again:
             # The model may write to what it is given.
             self._recorded[number].append(answer.clone() if isinstance(answer, Tensor) else answer)
+        if self._graph is not None and x.is_floating_point():
+            return self._graph.cut(x, check(answer, x))
         return check(answer, x)
 
     def _answer(self, holds_engine: bool) -> Any:

@@ -2,23 +2,25 @@
 
 import queue
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from threading import Thread
+from http import HTTPStatus
+from threading import Lock, Thread
 
 from msgspec.structs import replace
 
-from ...protocol.backend import JobResult
+from ...protocol.backend import EDITED_MEANWHILE, JobResult, TokenEvent
 from ...protocol.model_info import ModelInfo
 from ...protocol.readouts import ReadoutWeights
 from ...protocol.serving import EngineHandle
 from ...protocol.spec import Capture, JobSpec
-from ...transport.messages import NO_GRADIENTS, Done, Failure, Progress, Reply, Token
+from ...transport.messages import Done, Failure, Progress, Reply, Token
 from ..errors import RequestError
 from ..jobs import JobGroup
 from ..sizes import RequestSize
 from .bridges import ConnectedBridge
 from .callbacks import ClientCallbacks, SetAside
+from .graphs import ServedGraph
 from .relay import RelayedChannel
 from .uploads import Uploads
 
@@ -42,6 +44,8 @@ class BridgeJob:
         if n_callbacks and not channel.answers:
             raise ValueError("A job with Python hooks must come over the WebSocket.")
         _refuse_what_is_local(spec, info)
+        if spec.weights_epoch != bridge.jobs.weights.edits.epoch:
+            raise RequestError(EDITED_MEANWHILE, HTTPStatus.CONFLICT, RuntimeError.__name__)
         spec = replace(spec, captures=[_on_server(each, group.user, uploads) for each in spec.captures])
         RequestSize(info, bridge.jobs.limits).add(spec, n_callbacks)
         self._spec = spec
@@ -51,28 +55,45 @@ class BridgeJob:
         # None stands for any new tokens.
         self._outbox: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._reported = time.monotonic()
-        self._client = ClientCallbacks(self._outbox.put, channel, bridge)
+        self._graph = ServedGraph() if spec.gradients else None
+        self._client = ClientCallbacks(self._outbox.put, channel, bridge, self._graph)
         self._callbacks = self._client.of(spec, n_callbacks, info)
         self._streams = spec.generation is not None and spec.generation.streams
         self._handle: EngineHandle | None = None
+        self._reading_events = Lock()
+        # By capture and site, how much of the result has gone ahead.
+        self._n_sent: dict[tuple[int, str], int] = {}
         self._has_left = False
         # A pass with hooks is submitted when its turn comes.
         if spec.generation or not n_callbacks:
             self._submit(prefers_pauses=False)
 
     def run(self) -> None:
-        """Return once the last reply is sent, or the client has gone."""
+        """Return once the last reply is sent and any graph is freed, or the client has gone."""
+        with ExitStack() as cleanup:
+            has_succeeded = self._run_job(cleanup)
+            if has_succeeded and self._graph is not None:
+                self._graph.serve(self._channel, self._bridge)
+
+    def _run_job(self, cleanup: ExitStack) -> bool:
         sender = Thread(target=self._send_replies, name="tl-vllm-replies", daemon=True)
         sender.start()
         try:
+            if self._graph is not None:
+                cleanup.enter_context(self._bridge.jobs.holding_graph(self._group.user))
+                cleanup.callback(self._graph.close)
             result = self._result()
+            for (number, site), n_sent in self._n_sent.items():
+                result.captures[number][site] = result.captures[number][site][n_sent:]
             result.captures = [{name: x.contiguous() for name, x in each.items()} for each in result.captures]
-            self._outbox.put(Done(result))
-        except RequestError as error:
-            self._outbox.put(error.failure())
+            last: Reply = Done(result)
         except Exception as error:
-            self._outbox.put(Failure.of(error))
+            last = error.failure() if isinstance(error, RequestError) else Failure.of(error)
+            # The job keeps its error, and the error's frames would keep the job's tensors.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+        self._outbox.put(last)
         sender.join()
+        return isinstance(last, Done)
 
     def _submit(self, prefers_pauses: bool) -> EngineHandle:
         handle = self._group.submit(replace(self._spec, prefers_pauses=prefers_pauses), self._callbacks)
@@ -85,7 +106,11 @@ class BridgeJob:
     def _result(self) -> JobResult:
         if self._handle is not None:
             with self._bridge.working():
-                return self._handle.result(self._report)
+                self._handle.wait(self._report)
+                # The result takes the rows that events are made of.
+                for event in self._new_events():
+                    self._outbox.put(Token(event))
+                return self._handle.result()
         with self._bridge.turn(partial(self._report, 0)), self._bridge.working():
             # While nobody else waits, it takes the lane that it would with no hook, and so gives the same bits.
             is_shared = self._bridge.keeps_others_waiting()
@@ -99,31 +124,36 @@ class BridgeJob:
     def _report(self, n_finished: int) -> None:
         if self._has_left:
             raise ConnectionError("The client has gone.")
+        for rows in self._handle.take_rows() if self._handle else ():
+            self._n_sent[rows.capture, rows.site] = rows.start + len(rows.values)
+            self._outbox.put(rows)
         if time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS and self._outbox.empty():
             self._reported = time.monotonic()
             self._outbox.put(Progress(n_finished))
+
+    def _new_events(self) -> list[TokenEvent]:
+        with self._reading_events:
+            return self._handle.take_events() if self._handle and self._streams else []
 
     def _send_replies(self) -> None:
         reply = None
         try:
             while not isinstance(reply, Done | Failure):
                 reply = self._outbox.get()
-                for event in self._handle.take_events() if self._handle and self._streams else ():
-                    self._channel.send(Token(event))
-                if reply is not None:
-                    self._channel.send(reply)
-        except ConnectionError:
+                for each in map(Token, self._new_events()) if reply is None else [reply]:
+                    self._channel.send(each)
+        except Exception as error:
             self._has_left = True
             if self._handle is not None:
                 self._handle.cancel()
+            with suppress(ConnectionError):
+                self._channel.send(Failure.of(error))
 
 
 def _refuse_what_is_local(spec: JobSpec, info: ModelInfo) -> None:
     """What a spec may hold only where its author owns the engine."""
-    if spec.gradients or spec.recompute is not None:
-        raise NotImplementedError(NO_GRADIENTS)
-    if spec.weights_epoch:
-        raise NotImplementedError("This job was made for edited weights, and a server takes no weight edits.")
+    if spec.gradients and not spec.hooked_sites():
+        raise ValueError("A job with gradients needs a callback, since only those get any.")
     widths = [each.width for each in (spec.padding, *(capture.padding for capture in spec.captures)) if each]
     if max(widths) > 2 * info.limits.n_ctx:
         raise ValueError(f"A padded batch can be {2 * info.limits.n_ctx} wide, twice the context. Pad it less.")

@@ -68,11 +68,14 @@ class Relay:
         self._writer.writelines(wire.pieces(head))
         await self.consent()
 
-    async def forward(self, chunks: Sequence[bytes]) -> None:
-        """One message of the client's."""
+    async def forward(self, chunks: Sequence[bytes], size: int | None = None) -> None:
+        """One message of the client's. With a `size`, these are its first bytes, and `write` takes the rest."""
+        await self.write([*wire.pieces(sum(map(len, chunks)) if size is None else size), *chunks])
+
+    async def write(self, chunks: Sequence[bytes | memoryview]) -> None:
         # If the engine's process has hung up, the next read shows it.
         with suppress(ConnectionError, RuntimeError):
-            self._writer.writelines([*wire.pieces(sum(map(len, chunks))), *chunks])
+            self._writer.writelines(chunks)
             await self._writer.drain()
 
     async def consent(self) -> None:
@@ -108,7 +111,7 @@ class RelayedChannel(SocketChannel):
             raise ConnectionError("The client has gone.") from error
 
     def wait(self, seconds: float) -> bool:
-        """Whether the client has sent something, or has gone. A front end passes on only whole messages."""
+        """Whether the client has sent something, or has gone. A front end passes on only whole answers."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(1000 * seconds))

@@ -11,7 +11,7 @@ from ...protocol.readouts import ReadoutWeights
 from ...protocol.serving import EngineBackend
 from ...protocol.spec import JobSpec
 from ...transport import messages
-from ...transport.server import Server
+from ...transport.server import Handlers, Server
 from ..errors import RequestError
 from ..jobs import JobGroup, Jobs
 from ..settings import ServerSettings
@@ -21,7 +21,7 @@ from .relay import RelayedChannel
 from .uploads import Uploads
 
 # The requests that count towards a key's --max-waiting. The others must have small bodies.
-COUNTED = (messages.RunJob, messages.ReadWeight, messages.Upload)
+COUNTED = (messages.RunJob, messages.ReadWeight, messages.Upload, messages.WriteWeights, messages.RestoreWeights)
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,14 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
         is_up = not (jobs.is_draining or backend.is_closed())
         return messages.ServerStatus(is_up, jobs.n_open(), backend.usage())
 
+    editing: Handlers = {
+        messages.ReadEdits: lambda caller, epoch: jobs.weights.edits_after(epoch),
+        messages.WriteWeights: lambda caller, update, edits: jobs.weights.set(update, edits),
+        messages.RestoreWeights: lambda caller: jobs.weights.reset(),
+    }
     return Server(
         {
+            **(editing if settings.allows_weight_edits else {}),
             messages.DescribeModel: lambda caller: served,
             messages.RunJob: run_job,
             messages.ReadWeight: read_weight,
@@ -85,7 +91,11 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
 
 def _describe(backend: EngineBackend, settings: ServerSettings) -> messages.ServedModel:
     provenance = replace(backend.info.provenance, checkpoint=checkpoint_identity(backend.info))
-    info = replace(backend.info, name=settings.model_name, provenance=provenance, why_read_only=messages.READ_ONLY)
+    info = replace(
+        backend.info, name=settings.model_name, provenance=provenance, shares_edits=settings.allows_weight_edits
+    )
+    if not settings.allows_weight_edits:
+        info = replace(info, why_read_only=messages.READ_ONLY)
     return messages.ServedModel(
         info=info,
         hf_config=backend.hf_config.to_json_string(use_diff=False),

@@ -26,14 +26,20 @@ async def over_http(name: str, request: Request) -> Response:
     with ExitStack() as cleanup:
         relay = cleanup.enter_context(closing(await Relay.open(request.app.state.door)))
         await relay.announce(Relayed(request.user, name, answers=False))
-        await relay.forward(await _body(request, is_small=name not in _COUNTED_NAMES))
+        if name in _COUNTED_NAMES and "content-length" in request.headers:
+            # It may hold all of the model's weights.
+            await relay.forward([], int(request.headers["content-length"]))
+            async for chunk in request.stream():
+                await relay.write([chunk])
+        else:
+            await relay.forward(await _body(request, is_small=name not in _COUNTED_NAMES))
         await relay.consent()
         return ClosingStream(relay.replies(), "application/octet-stream", cleanup.pop_all())
 
 
 @router.websocket(path_of(RunJob))
 async def over_web_socket(socket: WebSocket) -> None:
-    """The client sends its job, and then one answer to each `Question`."""
+    """The client sends its job, one answer to each `Question`, and then any gradients."""
     await socket.accept()
     # Starlette raises RuntimeError for a socket that is closed.
     with suppress(WebSocketDisconnect, RuntimeError):

@@ -115,9 +115,12 @@ class ChoiceRunner:
         positions_at_once = max(_BYTES_IN_NEWS * n_positions // max(order.n_bytes, 1), 1)
         refusal = None
         try:
+            self._jobs.weights.require_plain_edits()
             for number, (spec, seed) in enumerate(specs):
                 assert spec.generation is not None
-                handle = group.submit(replace(spec, generation=replace(spec.generation, seeds=[seed])))
+                generation = replace(spec.generation, seeds=[seed])
+                # Nothing in it was computed from the weights.
+                handle = group.submit(replace(spec, generation=generation, weights_epoch=None))
                 choices[number] = _RunningChoice(handle, positions_at_once)
                 handle.on_events(partial(self._due.put, (order.request, number)))
         except Exception as error:

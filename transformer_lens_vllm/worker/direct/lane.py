@@ -16,6 +16,7 @@ from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
 from ...protocol.spec import Piece
 from ...protocol.tokens import TokenTable
+from ...transport.model_autograd import ModelAutograd
 from ...vllm_compat.names import IntermediateTensors, get_pp_group, set_forward_context
 from ..job import RankJob
 from ..knockout import scored_layers
@@ -24,7 +25,6 @@ from ..rows import Rows, upload
 from ..step import AskUser, JobSlice, Lane
 from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
-from .autograd import RankAutograd
 from .install import install_substitutes
 from .pauses import Paused, PausingPass
 from .sharing import Lead, SharedStep, describe_sharing
@@ -46,7 +46,7 @@ class DirectLane:
         self.support = substitutes.support
         # In the user's process a graph reaches the hooks by itself, and its backward pass must wait for any step.
         self.between_steps: Callable[[], AbstractContextManager[object]] | None = None
-        self.autograds: dict[int, RankAutograd] = {}
+        self.autograds: dict[int, ModelAutograd] = {}
         self._paused: dict[int, PausingPass] = {}
         # By job, while pieces are still to take from it.
         self._leads: dict[int, Lead] = {}
@@ -113,7 +113,7 @@ class DirectLane:
         step.pause = pause
         self._fit_memory(step, job)
         if spec.gradients and self.between_steps is None:
-            step.autograd = RankAutograd(self._tp)
+            step.autograd = ModelAutograd(self._tp)
             self.autograds[job.plan.id] = step.autograd
         prompts = step.spans.prompts.tolist()
         starts = step.spans.starts.tolist()

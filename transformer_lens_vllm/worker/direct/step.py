@@ -13,11 +13,11 @@ from ..._utils.wrapping import replaced, wrap
 from ...protocol.model_info import DirectSupport
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import PAUSED_ANSWER
+from ...transport.model_autograd import ModelAutograd
 from ..rows import Grids
 from ..step import AskUser, JobSlice, Step
 from ..taps.registry import TapRegistry, writable
 from ..tensor_parallel import TensorParallel
-from .autograd import RankAutograd
 from .kernel_watch import KernelWatch
 
 # A hook's answer with no graph (None if it had the values of its rows), and whether it had a graph.
@@ -53,7 +53,7 @@ class DirectStep(Step):
         self.memo = job_slice.memo
         self.recomputes = False
         # Where the hooks are in another process.
-        self.autograd: RankAutograd | None = None
+        self.autograd: ModelAutograd | None = None
         self.watch = KernelWatch() if plan.watches_kernels else None
         # For a job that has callbacks which pause. It returns once their answer has come.
         self.pause: Callable[[], None] | None = None

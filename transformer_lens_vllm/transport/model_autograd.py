@@ -1,4 +1,4 @@
-"""A rank's part of an autograd graph whose hooks are in another process.
+"""A rank's or a server's part of an autograd graph whose hooks are in another process.
 
 The graph is cut at each hook. A backward pass runs on a thread of its own, and waits at each cut while the user's
 process takes the gradient through that hook. Between cuts the engine is free.
@@ -6,19 +6,42 @@ process takes the gradient through that hook. Between cuts the engine is free.
 
 import queue
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from ..tensor_parallel import PeerError, TensorParallel
+from ..protocol.ranks import PeerError
+
+
+class Ranks(Protocol):
+    """Those that hold the graph together."""
+
+    rank: int
+
+    def all_reduce(self, x: Tensor) -> Tensor: ...
+
+    def together(self, work: Callable[..., Any], *args: Any) -> Any: ...
+
+
+class OneRank:
+    """For a server, which sees the model whole."""
+
+    rank = 0
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def together(self, work: Callable[..., Any], *args: Any) -> Any:
+        return work(*args)
 
 
 class _BackwardPass:
     """Runs from one cut towards the first, and stops at each."""
 
-    def __init__(self, start: Tensor, tp: TensorParallel) -> None:
+    def __init__(self, start: Tensor, tp: Ranks) -> None:
         # The gradient at a cut's rows, in a list; None ends the pass.
         self.given: queue.SimpleQueue[list[Tensor | None] | None] = queue.SimpleQueue()
         self.reached: queue.SimpleQueue[Tensor | Exception | None] = queue.SimpleQueue()
@@ -70,10 +93,10 @@ class _Cut(torch.autograd.Function):
         return ctx.passes[0].exchange(of_answer), of_link, None, None
 
 
-class RankAutograd:
-    """One job's graph on one rank. It is kept until the client releases it."""
+class ModelAutograd:
+    """One job's graph in one process. It is kept until the client releases it."""
 
-    def __init__(self, tp: TensorParallel) -> None:
+    def __init__(self, tp: Ranks) -> None:
         self._tp = tp
         self._links: list[Tensor] = []
         # The backward pass that is under way, if one is.
@@ -98,6 +121,10 @@ class RankAutograd:
         if isinstance(reached := self._passes[0].reached.get(), Exception):
             raise reached
         return reached
+
+    def close(self) -> None:
+        self.end_pass()
+        self._links = []
 
     def end_pass(self) -> None:
         if self._passes:

@@ -1,6 +1,6 @@
 """The user's part of an autograd graph whose model is in other processes.
 
-Each time that a rank asks a hook, the hook's rows get a node that stands for the model since the hook before.
+Each time that a hook is asked, the hook's rows get a node that stands for the model since the hook before.
 """
 
 import weakref
@@ -16,8 +16,8 @@ from .._utils.tensors import is_batched, is_in_forward_mode, one_at_a_time
 # (pipeline stage, cut, the gradient at its rows, whether a pass is waiting there) -> that at the answer before.
 SendBack = Callable[[int, int, Tensor | None, bool], Tensor]
 _NO_SECOND_DERIVATIVES = (
-    "Second derivatives cannot pass through a model that runs in other processes, as it does on several ranks. "
-    "Load it on one rank."
+    "Second derivatives cannot pass through a model that runs in other processes, as it does on several ranks "
+    "or on a server. Load it on one rank with from_pretrained."
 )
 
 
@@ -67,7 +67,7 @@ class _Stage:
         if torch.is_grad_enabled():
             raise NotImplementedError(_NO_SECOND_DERIVATIVES)
         if resumes and not self._sent:
-            raise NotImplementedError("On several ranks, a batch of gradients cannot join a pass that began as one.")
+            raise NotImplementedError("Across processes, a batch of gradients cannot join a pass that began as one.")
         self._sent.append((cut, of_rows))
         gradients = [each.reshape(-1).float() for _, each in self._sent if each is not None]
         return one_at_a_time(self._send_again, torch.cat(gradients))
