@@ -146,12 +146,13 @@ class DirectLane:
         given = None
         if not stage.is_first_rank:
             blank = self._model.make_empty_intermediate_tensors(len(ids), config.dtype, ids.device).tensors  # type: ignore[operator]
-            stream: Tensor | None = torch.stack(list(blank.values()), dim=1)
+            stream = torch.stack(list(blank.values()), dim=1)
             # A pass that takes its stream from a lead on this stage has run on no earlier one.
             if step.resumes_at <= self._layers.start:
                 with step.trusted():
-                    stream = step.call_back(job_slice, CallbackOp(STAGE_INPUT), stream)
-            assert stream is not None
+                    handed_on = step.call_back(job_slice, CallbackOp(STAGE_INPUT), stream)
+                assert handed_on is not None
+                stream = handed_on
             given = IntermediateTensors({name: stream[:, place].clone() for place, name in enumerate(sorted(blank))})
         with step.watch or nullcontext(), step.with_blocks(self._blocks):
             output = self._model(
