@@ -16,7 +16,7 @@ class Contender:
     def __init__(self, model: str, shape: Shape, **options) -> None:
         """`model` is a folder, or a server's URL."""
         if model.startswith("http://"):
-            self.bridge = VLLMBridge.connect(model)
+            self.bridge = VLLMBridge.connect(model, **options)
         else:
             self.bridge = VLLMBridge.from_pretrained(model, **shape.engine_options(), **options)
         self.shape = shape

@@ -1,6 +1,7 @@
 """Many clients, each of which streams one chat after another."""
 
 import asyncio
+import itertools
 import json
 import statistics
 import time
@@ -11,7 +12,7 @@ import torch
 
 from ..shapes import Shape
 from ..work import Row
-from .servers import Stock
+from .servers import KEYS, Stock
 
 
 @dataclass
@@ -65,18 +66,18 @@ def check(server: Stock, row: Row, reply: Reply, probe: torch.Tensor) -> None:
 
 
 async def _run(url: str, rounds: list[list[bytes]]) -> list[list[Reply]]:
-    async def client(bodies: tuple[bytes, ...]) -> list[Reply]:
-        return [await _stream(session, body) for body in bodies]
+    async def client(key: str, bodies: tuple[bytes, ...]) -> list[Reply]:
+        return [await _stream(session, key, body) for body in bodies]
 
     headers, connector = {"Content-Type": "application/json"}, aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(url, headers=headers, connector=connector) as session:
-        return await asyncio.gather(*map(client, zip(*rounds, strict=True)))
+        return await asyncio.gather(*map(client, itertools.cycle(KEYS), zip(*rounds, strict=True)))
 
 
-async def _stream(session: aiohttp.ClientSession, body: bytes) -> Reply:
+async def _stream(session: aiohttp.ClientSession, key: str, body: bytes) -> Reply:
     """Nothing is parsed while the clock runs. The first event has only the role, and the second the first token."""
     started, first, data = time.perf_counter(), None, bytearray()
-    async with session.post("/v1/chat/completions", data=body) as response:
+    async with session.post("/v1/chat/completions", data=body, headers={"Authorization": f"Bearer {key}"}) as response:
         assert response.status == 200, await response.text()
         async for piece in response.content.iter_any():
             data += piece

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from ..shapes import Shape
 from ..turns import BOOT_SECONDS, environment_of, kill_group, python_of
 from ..work import NO_WARM_UP
 
+# Ours takes these, and the clients of a load use them in turn.
+KEYS = [f"key{number}" for number in range(64)]
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
@@ -25,7 +28,7 @@ class Stock:
     name = "stock"
     probes_reply = True
 
-    def __init__(self, model: Path, shape: Shape) -> None:
+    def __init__(self, model: Path, shape: Shape, flags: Sequence[str] = ()) -> None:
         self.layer = shape.n_layers // 2
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -33,7 +36,7 @@ class Stock:
         shared = [str(model), "--host", "127.0.0.1", "--port", str(port), "--chat-template", _TEMPLATE]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [python_of(self.name), *self.command(shared, shape.engine_options())],
+                [python_of(self.name), *self.command(shared, shape.engine_options()), *flags],
                 stdout=log,
                 stderr=log,
                 env=environment_of(self.name),
@@ -70,7 +73,8 @@ class Ours(Stock):
 
     def command(self, shared: list[str], options: dict[str, Any]) -> list[str]:
         main = "import sys; from transformer_lens_vllm.cli import main; sys.exit(main())"
-        return ["-c", main, "serve", *shared, *(f"--vllm={name}={value}" for name, value in options.items())]
+        keys = [f"--api-key={key}" for key in KEYS]
+        return ["-c", main, "serve", *shared, *keys, *(f"--vllm={name}={value}" for name, value in options.items())]
 
     def extras(self, vector: torch.Tensor, probe: torch.Tensor) -> dict[str, Any]:
         def encoded(x):

@@ -25,6 +25,7 @@ from benchmarks.notebook.rows import OURS, THEIRS
 from benchmarks.profile import covered
 from benchmarks.server.load import measure_streams
 from benchmarks.server.servers import Ours
+from benchmarks.server.sharing import measure_sharing
 from benchmarks.shapes import SHAPES
 from benchmarks.work import ROWS, check
 
@@ -205,6 +206,7 @@ def test_the_servers_load_passes_its_check_only_with_the_vectors_added(tmp_path,
         server.wait_for_boot()
         result = measure_streams(server, row, SHAPE)
         assert 0 < result["first_token_seconds"] < result["seconds"]
+        assert measure_sharing(server.url, n_flooding=4, repeats=2)["flood_running"] > 0
         monkeypatch.setattr(server, "extras", lambda vector, probe: Ours.extras(server, 0 * vector, probe))
         with pytest.raises(AssertionError, match="not added"):
             measure_streams(server, row, SHAPE)

@@ -20,9 +20,19 @@ from transformer_lens_vllm.cli import main
 from transformer_lens_vllm.transport import wire
 from transformer_lens_vllm.transport.messages import DescribeModel, path_of
 
-from ..support import ROOT, TINY_CONFIGS, assert_close, byte_tokenizer, random_tokens, random_vector, save_tiny_model
+from ..support import (
+    ROOT,
+    TINY_CONFIGS,
+    assert_close,
+    boot_oracle,
+    byte_tokenizer,
+    random_tokens,
+    random_vector,
+    save_tiny_model,
+)
 from ..support.ranks import workers
 from ..support.serving import decoded, encoded, have_ended, running_server, wait_until
+from ..support.weight_edits import assert_gradients_follow_an_edit
 
 pytestmark = pytest.mark.slow
 PROMPT, PRE, POST = random_tokens(12).tolist(), "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
@@ -403,7 +413,9 @@ def test_sigterm_lets_running_work_end_and_refuses_more(server, client, llama_or
 @pytest.mark.alone
 def test_two_ranks_serve_and_the_server_ends_when_one_dies(tiny, llama_oracle):
     sharing = "import pytest, tests.support.ranks; tests.support.ranks.prepare_ranks(pytest.MonkeyPatch())"
-    with running_server(tiny("llama"), "--vllm", "tensor_parallel_size=2", before=sharing) as server:
+    with running_server(
+        tiny("llama"), "--vllm", "tensor_parallel_size=2", "--allow-weight-edits", before=sharing
+    ) as server:
         bridge, tokens = VLLMBridge.connect(server.url), torch.tensor([PROMPT])
         hooks = [*PRESET, ("blocks.2.attn.hook_z", lambda z, hook: z.flip(2))]
         assert_close(bridge(tokens, fwd_hooks=hooks), llama_oracle.run_with_hooks(tokens, hooks))
@@ -412,6 +424,8 @@ def test_two_ranks_serve_and_the_server_ends_when_one_dies(tiny, llama_oracle):
         nested = [("blocks.2.attn.hook_q", lambda q, hook: inner.append(other(tokens, fwd_hooks=hooks)))]
         for logits in (bridge(tokens, fwd_hooks=hooks + nested), *inner):
             assert_close(logits, llama_oracle.run_with_hooks(tokens, hooks))
+        assert_gradients_follow_an_edit(bridge, boot_oracle(tiny("llama")))
+        bridge.reset_weights()
         request = {"prompt": PROMPT, "max_tokens": 3, "return_token_ids": True, "lens": {"capture": [POST]}}
         assert httpx.post(f"{server.url}/v1/completions", json=request, headers={"Origin": "null"}).status_code == 403
         (choice,) = httpx.post(f"{server.url}/v1/completions", json=request, timeout=60).json()["choices"]
