@@ -1,11 +1,15 @@
 """Experts and linear attention in the direct lane, against Hugging Face. `test_families.py` has one prompt of each."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
+from transformer_lens_vllm import edits
 from transformer_lens_vllm.worker.direct.experts import Experts, mix, with_backward
 
 from ..support import assert_close, random_tokens, random_vector
@@ -44,6 +48,36 @@ def test_hooks_see_a_batch_of_many_steps_at_once(pair):
     )
     assert seen == [tokens.shape] * len(names)
     assert_close(logits, model(tokens).logits, tolerance)
+
+
+def test_a_pass_that_pauses_at_each_hook_and_the_steps_between_leave_each_other_alone(pair, monkeypatch):
+    """As on a server, whose jobs have a group."""
+    bridge, backend, tokens = pair[0], pair[0]._context.backend, random_tokens(2, 7)
+    is_sparse = "blocks.1.mlp.hook_router_logits" in bridge.coverage
+    names = [name for name in bridge.coverage if name.startswith("blocks.1.") and name in bridge.hook_dict]
+    names = [name for name in names if not name.endswith(("_result", "_input", "hook_attn_in", "hook_mlp_in"))]
+
+    def other():
+        return bridge.generate(random_tokens(3, 4), 2, do_sample=False, stop_at_eos=False, verbose=False)
+
+    def interrupt(x, hook):
+        if not (is_sparse and ".mlp." in hook.name):
+            with ThreadPoolExecutor(1) as thread:
+                assert torch.equal(thread.submit(other).result(30), others)
+
+    def run(hook):
+        hooks = [(name, hook) for name in names]
+        vector = torch.zeros(bridge.cfg.d_model, device=bridge.cfg.device, requires_grad=True)
+        loss = bridge(tokens, "loss", fwd_hooks=[("blocks.0.hook_resid_pre", edits.Add(vector)), *hooks])
+        return bridge(tokens, fwd_hooks=hooks), *torch.autograd.grad(loss, vector)
+
+    def submit(spec, *args, submit=backend.submit, **kwargs):
+        return submit(replace(spec, group=0, prefers_pauses=True), *args, **kwargs)
+
+    monkeypatch.setattr(backend, "submit", submit)
+    others, expected = other(), run(lambda x, hook: None)
+    for ours, alone in zip(run(interrupt), expected, strict=True):
+        assert_close(ours, alone, 1e-6)
 
 
 @given(
