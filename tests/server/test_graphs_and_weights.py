@@ -194,3 +194,12 @@ def test_a_bias_that_the_model_lacks_reaches_other_bridges_and_stops_other_route
     assert reply.status_code == 422 and "b_out" in reply.text
     two.reset_weights()
     assert next_log_probs(server).status_code == 200 and not one(TOKENS).allclose(expected.detach(), atol=1e-2)
+
+
+def test_an_idle_graph_does_not_delay_ctrl_c(server, two):
+    """It ends this module's server."""
+    kept = loss_and_vector(two)
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(60) == 130
+    with pytest.raises(RuntimeError, match="shut down"):
+        torch.autograd.grad(*kept)

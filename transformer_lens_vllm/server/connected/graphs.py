@@ -1,11 +1,16 @@
 """The server's part of a connected bridge's autograd graph."""
 
+import time
+
 from torch import Tensor
 
 from ...transport.messages import Done, Failure, TakeBack
 from ...transport.model_autograd import ModelAutograd, OneRank
 from .bridges import ConnectedBridge
 from .relay import RelayedChannel
+
+# A graph that is idle for this long does not delay a shutdown.
+_SECONDS_BETWEEN_LOOKS = 1.0
 
 
 class ServedGraph:
@@ -25,8 +30,14 @@ class ServedGraph:
     def serve(self, channel: RelayedChannel, bridge: ConnectedBridge) -> None:
         """Run backward passes until the client hangs up, which raises ConnectionError, or is silent for too long."""
         timeout = bridge.jobs.limits.graph_timeout
-        while channel.wait(timeout):
-            channel.send(self._reply(channel, bridge))
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            if channel.wait(_SECONDS_BETWEEN_LOOKS):
+                channel.send(self._reply(channel, bridge))
+                deadline = time.monotonic() + timeout
+            elif bridge.jobs.is_draining:
+                channel.send(Failure.of(RuntimeError("The server has shut down, and this graph went with it.")))
+                return
         problem = f"This graph was unused for the server's --graph-timeout of {timeout:g} s, and was freed."
         channel.send(Failure.of(TimeoutError(f"{problem} Run the call again.")))
 
