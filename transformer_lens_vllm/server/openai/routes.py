@@ -72,7 +72,7 @@ async def completions(request: LensCompletionRequest, raw_request: Request) -> R
 async def chat_completions(request: LensChatRequest, raw_request: Request) -> Response:
     refuse_unread_options(request, raw_request.app.state)
     check_prompts(raw_request.app.state.limits, request.n or 1)
-    find_chat = partial(chat_of, request, await raw_request.json(), raw_request.app.state.online_renderer.chat_template)
+    find_chat = partial(chat_of, request, await raw_request.json(), raw_request.app.state.served_template)
     return await _answer(vllm.create_chat_completion, request, raw_request, find_chat)
 
 

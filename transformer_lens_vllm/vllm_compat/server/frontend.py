@@ -15,6 +15,7 @@ from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
 from vllm.entrypoints.serve.instrumentator import basic, metrics
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
+from vllm.renderers.chat_utils import load_chat_template
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from ..._utils.wrapping import wrap
@@ -31,6 +32,7 @@ async def attach_frontend(app: FastAPI, client: LensEngineClient, settings: Serv
     # Our --max-prompts takes the place of vLLM's own caps.
     os.environ.update(dict.fromkeys(("VLLM_MAX_COMPLETION_PROMPTS", "VLLM_MAX_N_SEQUENCES"), str(2**31)))
     app.state.args = arguments = _arguments(settings, names, client.vllm_config)
+    app.state.served_template = load_chat_template(arguments.chat_template)
     app.include_router(basic.router)
     app.include_router(tokenize.router, dependencies=[Depends(require_text)])
     for module in (metrics, models):
