@@ -122,22 +122,27 @@ def test_rows_that_run_again_after_a_preemption_count_once(tiny, llama_oracle):
 steps = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 7)), min_size=3, max_size=3)
 
 
-@given(st.sampled_from(list(POOLS)), st.lists(steps, min_size=1, max_size=4))
+@given(st.sampled_from(list(POOLS)), st.lists(st.tuples(steps, st.booleans()), min_size=1, max_size=4))
 def test_a_rank_has_each_recent_total_however_the_rows_come(kind, schedule):
-    """In a step, each prompt goes back by some positions and then runs some."""
+    """In a step, each prompt goes back by some positions and then runs some. The sites come in turn or together."""
     depth, rows = 3, random_vector(3, 40, 5)
     totals = ReplyTotals(RunningPool(kind, depth), [0, 40, 80], torch.device("cpu"))
     buffers, reached = {"x": torch.zeros(3 * depth, 5), COUNTS: torch.zeros(3 * depth, dtype=torch.long)}, [0, 0, 0]
-    for step in schedule:
+    for step, are_together in schedule:
         places = []
         for prompt, (n_back, n_run) in enumerate(step):
             first = max(reached[prompt] - n_back, 0)
             places += range(40 * prompt + first, 40 * prompt + first + n_run)
             reached[prompt] = max(reached[prompt], first + n_run)
         places = np.array(places[::-1], dtype=int)
-        written, targets = totals.add("x", rows.flatten(0, 1)[places], places) or ({}, None)
-        for name, x in written.items():
-            buffers[name][targets.index] = x
+        x = rows.flatten(0, 1)[places]
+        if are_together:
+            results = [totals.add_all(["x", "other"], torch.stack([x, -x], dim=1), places)]
+        else:
+            results = [totals.add("other", -x, places), totals.add("x", x, places)]
+        for written, targets in filter(None, results):
+            for name in written.keys() & buffers.keys():
+                buffers[name][targets.index] = written[name]
     for prompt, n_reached in enumerate(reached):
         for count in range(max(n_reached - depth, 0) + 1, n_reached + 1):
             row = prompt * depth + count % depth

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from ..protocol.pooling import COUNTS, RunningPool, totals_of
@@ -55,16 +56,19 @@ class Totals:
         members, lengths = np.unique(prompts, return_counts=True)
         return _Round(Rows(tokens, self._device), Rows(members, self._device), upload(lengths, self._device))
 
-    # Any thread may deliver the rows of CUDA graphs.
-    @torch.inference_mode()
-    def _added(self, name: str, x: Tensor, rows: _Round) -> Tensor:
-        """The new totals of these rows' prompts."""
+    def _totals_of(self, name: str, x: Tensor) -> Tensor:
         kind = self._pool.kind
         if name not in self._totals:
             shape = (len(self._first_rows), *x.shape[1:])
             dtype = torch.float32 if kind == "mean" else x.dtype
             self._totals[name] = x.new_full(shape, -torch.inf if kind == "max" else 0, dtype=dtype)
-        totals = self._totals[name]
+        return self._totals[name]
+
+    # Any thread may deliver the rows of CUDA graphs.
+    @torch.inference_mode()
+    def _added(self, totals: Tensor, x: Tensor, rows: _Round) -> Tensor:
+        """The new totals of these rows' prompts."""
+        kind = self._pool.kind
         own = totals_of(kind, rows.tokens.of(x), rows.lengths)
         if kind == "mean":
             own += rows.prompts.of(totals)
@@ -89,7 +93,7 @@ class PassTotals(Totals):
             return None
         is_added[places] = True
         rows = self._round(tokens, self._prompts_of(places[tokens]))
-        return {name: self._added(name, x, rows)}, rows.prompts
+        return {name: self._added(self._totals_of(name, x), x, rows)}, rows.prompts
 
 
 class ReplyTotals(Totals):
@@ -99,17 +103,37 @@ class ReplyTotals(Totals):
         super().__init__(pool, first_rows, device)
         self._n_added = np.zeros(len(first_rows), np.int64)
         self._plan: _Plan | None = None
+        # The sites that have had that plan's places. One that comes again brings new ones.
+        self._served: set[str] = set()
+        # Once some sites have come side by side, their totals are views of this.
+        self._stacked: Tensor | None = None
 
     def add(self, name: str, x: Tensor, places: np.ndarray) -> Written | None:
-        is_first = name == next(iter(self._totals), name)
+        is_first = not self._served or name in self._served
         if is_first:
             self._plan = self._planned(places)
+            self._served = set()
+        self._served.add(name)
         if self._plan is None:
             return None
-        written = {name: torch.cat([self._added(name, x, rows) for rows in self._plan.rounds])}
+        totals = self._totals_of(name, x)
+        written = {name: torch.cat([self._added(totals, x, rows) for rows in self._plan.rounds])}
         if is_first:
             written[COUNTS] = upload(self._plan.counts, self._device)
         return written, self._plan.targets
+
+    def add_all(self, sites: list[str], x: Float[Tensor, "token site d_model"], places: np.ndarray) -> Written | None:
+        """All of this rank's sites at once, at the cost to the host of one."""
+        self._served = set()
+        plan = self._planned(places)
+        if plan is None:
+            return None
+        if self._stacked is None:
+            self._stacked = torch.stack([self._totals_of(site, x[:, 0]) for site in sites], dim=1)
+            self._totals = dict(zip(sites, self._stacked.unbind(dim=1), strict=True))
+        totals = torch.cat([self._added(self._stacked, x, rows) for rows in plan.rounds])
+        written = dict(zip(sites, totals.unbind(dim=1), strict=True))
+        return written | {COUNTS: upload(plan.counts, self._device)}, plan.targets
 
     def _planned(self, places: np.ndarray) -> _Plan | None:
         """A prompt's last few rows each get a round, since the reply may turn out to end at any of them."""

@@ -145,9 +145,6 @@ class Lanes:
         # These are computed only at the tokens that are wanted, and another prompt may want others.
         if any(has_key_axis(site) or site.endswith("hook_result") for site in spec.captured_sites()):
             return False
-        # A running pool must get each prompt's rows in order.
-        if any(capture.running for capture in spec.captures):
-            return False
         longest = max(spec.padding.lengths)
         return longest <= self.limits.step_tokens and not (support.forms_scores and longest > _LONG_PROMPT)
 
