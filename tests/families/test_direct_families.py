@@ -108,8 +108,11 @@ def test_grouped_experts_have_the_derivatives_of_their_formula(choices, weighs_i
         total = sum(each.square().sum() for each in plain) + y.sum()
         return y, *batched, *plain, *torch.autograd.grad(total, inputs)
 
-    for own, right in zip(derivatives(ours), derivatives(expected), strict=True):
-        assert_close(own, right)
+    exact = derivatives(expected)
+    # With no experts elsewhere, autograd may also go through `mix` itself.
+    for y in (ours,) if at_once else (ours, mix(experts, *inputs, chosen)):
+        for own, right in zip(derivatives(y), exact, strict=True):
+            assert_close(own, right)
 
 
 @pytest.mark.slow

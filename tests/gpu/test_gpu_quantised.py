@@ -6,16 +6,19 @@ from ..support.quantised import assert_matches_twin, assert_same_branches, boot,
 
 pytestmark = pytest.mark.gpu
 
-TRITON = {"linear_backend": "triton"}
 CASES = {
     "fp8-blocks": ("dense", "fp8-blocks", {}),
     "fp8-blocks-experts": ("experts", "fp8-blocks", {}),
-    "fp8-channels": ("dense", "fp8-channels", {}),
+    "fp8-channels-experts": ("experts", "fp8-channels", {}),
     "fp8-static": ("dense", "fp8-static", {}),
+    "int8-static": ("dense", "int8-static", {}),
     "mxfp4-experts": ("gpt_oss", "mxfp4", {}),
-    "int4-experts": ("experts", "int4", TRITON),
-    "gptq-experts": ("experts", "gptq", TRITON),
-    "awq-experts": ("experts", "awq", TRITON),
+    "awq": ("dense", "awq", {}),
+    "gptq-head": ("dense", "gptq-head", {"linear_backend": "triton"}),
+    # Triton's kernels, since some builds of vLLM lack Marlin.
+    "int4-experts": ("experts", "int4", {"moe_backend": "triton"}),
+    "gptq-experts": ("experts", "gptq", {"quantization": "moe_wna16"}),
+    "awq-experts": ("experts", "awq", {"quantization": "moe_wna16"}),
 }
 
 

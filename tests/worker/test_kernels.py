@@ -93,6 +93,25 @@ def test_one_hugging_face_model_takes_our_rotation_and_others_keep_theirs(family
     assert lengths.count(9) == model.config.num_hidden_layers
 
 
+@pytest.mark.parametrize(("family", "n_angles"), [("llama", 32), ("gpt_oss", 16), ("glm4", 16), ("cohere", 32)])
+def test_a_rotation_has_the_plain_batched_and_second_derivatives_of_its_original(family, n_angles):
+    original = rotation_of(family)
+    heads = [random_vector(1, 5, n, 32, seed=n).to(DEVICE).transpose(1, 2).requires_grad_() for n in (4, 2)]
+    angles = random_vector(2, 1, 5, n_angles, seed=1).to(DEVICE)
+
+    def derivatives(rotated):
+        weights = [random_vector(3, *x.shape, seed=2).to(DEVICE) for x in rotated]
+        plain = torch.autograd.grad(rotated, heads, [each[0] for each in weights], retain_graph=True)
+        batched = torch.autograd.grad(rotated, heads, weights, retain_graph=True, is_grads_batched=True)
+        first = torch.autograd.grad(sum(x.pow(3).sum() for x in rotated), heads, create_graph=True)
+        return *rotated, *plain, *batched, *torch.autograd.grad(sum(x.square().sum() for x in first), heads)
+
+    ours = Rotations(lambda n_tokens: False)._rotate(original, *heads, *angles)
+    assert ours[0].grad_fn.name() == "_RotateBackward"
+    for own, right in zip(derivatives(ours), derivatives(original(*heads, *angles)), strict=True):
+        assert_close(own, right, 1e-5)
+
+
 @dtypes
 @pytest.mark.parametrize("is_offset", [False, True])
 def test_norms(dtype, is_offset):

@@ -19,6 +19,8 @@ from .routing import substitute_gates, substitute_router
 
 # Of the median token. FP8 kernels round two activations, and a wrong layout is off by far more.
 _TOLERANCE = 0.15
+# Over all choices of a layer. Up to here launches take the time, and a graph may as well keep the neurons.
+_FEW_NEURONS = 2**22
 
 
 def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -116,15 +118,17 @@ def _forward(
         _ACTIVATIONS[layer.activation.value],
         layer.apply_router_weight_on_input,
     )
-    # A monolithic kernel chooses for itself, and may break a tie otherwise than the backward would.
-    if step.watch or runner.is_monolithic:
-        output = partial(mix, experts, x, weights, own)
-    else:
-        output = partial(_given_choice, layer, x, weights, chosen)
+    n_neurons = chosen.numel() * layer.moe_config.intermediate_size_per_partition
     with step.trusted():
         if step.watch and not unquantised_method(layer):
             _choose_tensors(reader_of(layer), experts, kernel, x, weights, own)
-        routed = with_backward(output, experts, x, weights, own)
+        if experts.at_once is None and n_neurons <= _FEW_NEURONS:
+            routed = mix(experts, x, weights, own)
+        elif step.watch or runner.is_monolithic:
+            # A monolithic kernel chooses for itself, and may break a tie otherwise than the backward would.
+            routed = with_backward(partial(mix, experts, x, weights, own), experts, x, weights, own)
+        else:
+            routed = with_backward(partial(_given_choice, layer, x, weights, chosen), experts, x, weights, own)
     shared = runner._shared_experts
     return routed if shared is None else (shared._layer(shared_input), routed)
 
@@ -142,7 +146,9 @@ def _given_choice(layer: Any, x: Tensor, weights: Tensor, chosen: Tensor) -> Ten
     """Kernels may write to any of their inputs, unseen by autograd, and leave their result in a workspace."""
     copy = partial(Tensor.to, copy=True, memory_format=torch.contiguous_format)
     ids = copy(chosen, layer.quant_method.topk_indices_dtype or torch.int32)
-    output = layer.forward_modular(x=copy(x, x.dtype), topk_weights=copy(weights, torch.float32), topk_ids=ids)
+    # The workspace was made in this mode.
+    with torch.inference_mode():
+        output = layer.forward_modular(x=copy(x, x.dtype), topk_weights=copy(weights, torch.float32), topk_ids=ids)
     # Some leave out the padding of their input. This also copies.
     return F.pad(output, (0, x.shape[-1] - output.shape[-1]))
 
@@ -151,7 +157,8 @@ def _given_choice(layer: Any, x: Tensor, weights: Tensor, chosen: Tensor) -> Ten
 def _choose_tensors(reader: Any, experts: Experts, kernel: Callable[[], Any], *inputs: Tensor) -> None:
     """Have quantised experts settle on tensors that give their kernel's output on these tokens."""
     x, weights, chosen = (each.clone() for each in inputs)
-    result = kernel()
+    with torch.inference_mode():
+        result = kernel()
     expected = result[1] if isinstance(result, tuple) else result
     # The others went to other ranks alone.
     served = (chosen >= 0).any(dim=1)

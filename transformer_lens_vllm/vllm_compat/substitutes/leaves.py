@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from ..._utils.tensors import is_batched, suits_kernels
-from ...worker.direct.batched import with_batched_backward
+from ...worker.direct.batched import rms_norm_backward, with_batched_backward
 from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.dispatch import native_ops
 from ..worker.modules import is_quantised, reader_of
@@ -69,8 +69,10 @@ class _QuantisedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Any, reader: Any) -> Tensor:
         ctx.reader = reader
-        # Taps write to it, which autograd forbids if it is a view.
-        return kernel(x).detach()
+        # A kernel may write to a workspace that was made in this mode. Autograd can keep only a copy of its result.
+        with torch.inference_mode():
+            output = kernel(x)
+        return output.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -90,14 +92,8 @@ def _rms_norm(module: Any, step: DirectStep, original: Any, x: Tensor, residual:
         return _native(module, step, original, x, residual)
     stream = x if residual is None else x + residual
     output = functional.rms_norm(stream, stream.shape[-1:], weight, module.variance_epsilon)
-    output = with_batched_backward(step, output, partial(_plain_rms_norm, weight, module.variance_epsilon), stream)
+    output = with_batched_backward(step, output, partial(rms_norm_backward, weight, module.variance_epsilon), stream)
     return output if residual is None else (output, stream)
-
-
-def _plain_rms_norm(weight: Tensor | None, epsilon: float, x: Tensor) -> Tensor:
-    wide = x.float()
-    normalized = wide * (wide.square().mean(dim=-1, keepdim=True) + epsilon).rsqrt()
-    return normalized if weight is None else normalized * weight
 
 
 def _rotate(

@@ -44,16 +44,22 @@ def _gate(gate: Any, step: DirectStep, original: Any, x: Tensor) -> Any:
 
 
 def _route(router: Any, step: DirectStep, original: Any, x: Tensor, logits: Tensor, *_: Any, **__: Any) -> Choice:
-    """Plain top-k is grouped top-k with one group."""
+    """Plain top-k is grouped top-k with one group. The commonest kind has a form with a third of the launches."""
+    n_groups = getattr(router, "num_expert_group", None) or 1
+    factor = getattr(router, "routed_scaling_factor", 1.0)
+    bias = getattr(router, "e_score_correction_bias", None)
+    if router.scoring_func == "softmax" and router.renormalize and (n_groups, factor) == (1, 1.0) and bias is None:
+        best, chosen = logits.topk(router.top_k)
+        return best.softmax(dim=-1, dtype=torch.float32), chosen.to(torch.int32)
     return _grouped_topk(
         gating_output=logits,
         topk=router.top_k,
         renormalize=router.renormalize,
-        num_expert_group=getattr(router, "num_expert_group", None) or 1,
+        num_expert_group=n_groups,
         topk_group=getattr(router, "topk_group", None) or 1,
         scoring_func=router.scoring_func,
-        routed_scaling_factor=getattr(router, "routed_scaling_factor", 1.0),
-        e_score_correction_bias=getattr(router, "e_score_correction_bias", None),
+        routed_scaling_factor=factor,
+        e_score_correction_bias=bias,
     )
 
 

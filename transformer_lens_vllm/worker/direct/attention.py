@@ -15,7 +15,7 @@ from ..attention import KeyLayout, QueryLayout
 from ..layout import Layout
 from ..rows import Grid, upload
 from ..taps.registry import tensor_arguments
-from .batched import with_batched_backward
+from .batched import attention_backward, with_batched_backward
 from .exact_attention import Heads, unfused_attention, without_common_part
 from .shared_attention import flash_with_shared_keys, fused_with_shared_keys
 from .sharing import SharedKeys, SharedStep
@@ -110,10 +110,7 @@ def _attend_grid(step: DirectStep, core: AttentionCore, grid: Grid, *heads: Tens
 
 
 def _fused_for_gradients(step: DirectStep, q: Heads, k: Heads, v: Heads, scale: float, window: int | None) -> Heads:
-    def formula(*heads: Heads) -> Heads:
-        q, k, v = (x.float() for x in heads)
-        return unfused_attention(q, k, v, scale, window)
-
+    formula = partial(attention_backward, scale, window)
     return with_batched_backward(step, _fused(q, k, v, scale, window), formula, q, k, v)
 
 

@@ -46,7 +46,13 @@ def unfused_attention(q: Heads, k: Heads, v: Heads, scale: float, window: int | 
 
 
 def _attend_last(window: int | None, q: Heads, k: Heads, v: Heads) -> Heads:
-    """The queries are those of the keys' last positions."""
+    pattern = causal_pattern(window, q, k)
+    z = pattern.view(*k.shape[:2], -1, k.shape[2]) @ v
+    return z.view(*q.shape[:3], -1)
+
+
+def causal_pattern(window: int | None, q: Heads, k: Heads) -> Float[Tensor, "prompt head query key"]:
+    """The queries are scaled already, and are those of the keys' last positions."""
     n_prompts, n_heads, n_queries, d_head = q.shape
     n_kv_heads, n_keys = k.shape[1:3]
     n_earlier = n_keys - n_queries
@@ -57,6 +63,4 @@ def _attend_last(window: int | None, q: Heads, k: Heads, v: Heads) -> Heads:
     # Heads that share their keys are multiplied as one.
     grouped = q.reshape(n_prompts, n_kv_heads, -1, d_head)
     scores = (grouped @ k.mT).view(n_prompts, n_heads, n_queries, n_keys)
-    pattern = (scores + mask).softmax(dim=-1)
-    z = pattern.view(n_prompts, n_kv_heads, -1, n_keys) @ v
-    return z.view(n_prompts, n_heads, n_queries, -1)
+    return (scores + mask).softmax(dim=-1)

@@ -49,8 +49,7 @@ class _Routing:
         self._experts = experts
         self._shape = chosen.shape
         self._ids, self._order = chosen.flatten().sort(stable=True)
-        self._places = torch.empty_like(self._order)
-        self._places[self._order] = torch.arange(len(self._order), device=chosen.device)
+        self._places = self._order.argsort()
 
     def groups(self) -> Iterator[_Group]:
         count = self._experts.count
@@ -80,9 +79,11 @@ def mix(experts: Experts, x: Stream, weights: Weights, chosen: Chosen) -> Stream
     """Each token's weighted sum of its experts' outputs."""
     routing = _Routing(experts, chosen)
     take = experts.open()
+    # With a row for each choice, autograd sums a token's gradients in a fixed order, and not by atomic additions.
+    by_choice = x.repeat_interleave(chosen.shape[1], dim=0)
     parts = []
     for group in routing.groups():
-        rows = x.index_select(0, group.choices // chosen.shape[1])
+        rows = by_choice.index_select(0, group.choices)
         parts.append(_outputs(experts, take, group, rows, weights.flatten().index_select(0, group.choices)))
     return routing.by_token(parts, x).sum(dim=1)
 

@@ -107,6 +107,7 @@ def _rotate(  # type: ignore[no-untyped-def]
     ANGLE_GAP: tl.constexpr,
     BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
+    BACK: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
@@ -131,6 +132,8 @@ def _rotate(  # type: ignore[no-untyped-def]
     sin_x = tl.load(sines + angles, is_pair).to(tl.float32)
     cos_y = tl.load(cosines + angles + ANGLE_GAP, is_pair).to(tl.float32)
     sin_y = tl.load(sines + angles + ANGLE_GAP, is_pair).to(tl.float32)
+    if BACK:
+        sin_x, sin_y = -sin_y, -sin_x
     if positions is not None:
         wait_for_inputs(EARLY)
     first = pairs * STEP
@@ -152,10 +155,12 @@ def rotate(
     sin: torch.Tensor,
     pairs: Pairs,
     positions: torch.Tensor | None = None,
+    back: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Rotated copies of `[token, head, d_head]`. In every tensor the last axis is contiguous.
 
     `cos` and `sin` have the same strides, and a row for each token, or with `positions` for each position.
+    With `back` it applies the transpose, as a gradient needs.
     """
     (n_tokens, n_queries, d_head) = query.shape
     n_keys = key.shape[1]
@@ -176,6 +181,7 @@ def rotate(
         *pairs,
         triton.next_power_of_2(pairs.n_pairs),
         _HEADS_AT_ONCE,
+        back,
         num_warps=1,
         **early_launch(query),
     )

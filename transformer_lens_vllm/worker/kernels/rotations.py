@@ -1,6 +1,7 @@
 """Our kernel in place of Hugging Face's rotation, which is ten launches, in any family whose rotation it matches."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._utils.tensors import suits_kernels
 from . import elementwise
 from .elementwise import Pairs
 
@@ -20,9 +22,12 @@ Rotation = Callable[..., Any]
 class Rotations:
     """It learns how a function pairs dimensions by trying it, so it needs no list of families."""
 
-    def __init__(self, pays_off: Callable[[int], bool]) -> None:
-        """`pays_off` takes a number of tokens."""
+    def __init__(
+        self, pays_off: Callable[[int], bool], trusted: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """`pays_off` takes a number of tokens. `trusted` is entered around a rotation that has a gradient."""
         self._pays_off = pays_off
+        self._trusted = trusted
         self._pairs: dict[tuple[Rotation, int, int], Pairs | None] = {}
 
     def install(self, module: nn.Module) -> None:
@@ -36,14 +41,49 @@ class Rotations:
         module.forward = MethodType(copy, module)
 
     def _rotate(self, original: Rotation, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or not _fit_kernel(args) or not self._pays_off(args[0].shape[2]):
+        if kwargs or not _fit_kernel(args):
             return original(*args, **kwargs)
-        query, _, cos, _ = args
+        query, key, cos, _ = args
+        # With a backward, the kernel saves twice as many launches, and so always pays off.
+        has_gradient = query.requires_grad or key.requires_grad
+        if not (has_gradient or self._pays_off(query.shape[2])):
+            return original(*args)
         kind = original, query.shape[-1], cos.shape[-1]
         if kind not in self._pairs:
             self._pairs[kind] = find_pairs(*kind, query.device)
         pairs = self._pairs[kind]
-        return original(*args) if pairs is None else _by_kernel(pairs, *args)
+        if pairs is None:
+            return original(*args)
+        if not has_gradient:
+            return _by_kernel(pairs, *args)
+        with self._trusted():
+            return _Rotate.apply(original, pairs, *args)
+
+
+class _Rotate(torch.autograd.Function):
+    """The kernel, and its transpose for a plain gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, original: Rotation, pairs: Pairs, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
+    ) -> Any:
+        ctx.rotation = original, pairs, cos, sin
+        # Taps write to them, which autograd forbids if they are views.
+        return tuple(each.detach() for each in _by_kernel(pairs, query, key, cos, sin))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        original, pairs, cos, sin = ctx.rotation
+        if suits_kernels(*gradients) and _fit_kernel((*gradients, cos, sin)):
+            query, key = gradients
+            with torch.cuda.device_of(query):
+                return None, None, *_by_kernel(pairs, query, key, cos, sin, back=True), None, None
+        # It is linear, so any input has this derivative.
+        heads = [torch.zeros(x.shape, dtype=x.dtype, device=x.device, requires_grad=True) for x in gradients]
+        with torch.enable_grad():
+            rotated = [each.to(heads[0].dtype) for each in original(*heads, cos, sin)]
+        found = torch.autograd.grad(rotated, heads, gradients, create_graph=torch.is_grad_enabled())
+        return None, None, *found, None, None
 
 
 def find_pairs(rotation: Rotation, d_head: int, n_angles: int, device: torch.device) -> Pairs | None:
@@ -70,8 +110,11 @@ def find_pairs(rotation: Rotation, d_head: int, n_angles: int, device: torch.dev
     return None
 
 
-def _by_kernel(pairs: Pairs, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    query, key = elementwise.rotate(query[0].transpose(0, 1), key[0].transpose(0, 1), cos[0], sin[0], pairs)
+def _by_kernel(
+    pairs: Pairs, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, back: bool = False
+) -> tuple[Tensor, Tensor]:
+    query, key = (x[0].transpose(0, 1) for x in (query, key))
+    query, key = elementwise.rotate(query, key, cos[0], sin[0], pairs, None, back)
     return query.transpose(0, 1)[None], key.transpose(0, 1)[None]
 
 
@@ -86,4 +129,4 @@ def _fit_kernel(arguments: tuple[Any, ...]) -> bool:
         for x in (query, key)
     )
     angles_fit = cos.shape == sin.shape and cos.shape[:2] == (1, n_tokens) and cos.stride() == sin.stride()
-    return heads_fit and angles_fit and cos.stride(2) == 1
+    return heads_fit and angles_fit and cos.stride(2) == 1 and not (cos.requires_grad or sin.requires_grad)
