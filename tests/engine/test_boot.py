@@ -20,7 +20,7 @@ from ..support import D_VOCAB, HAS_GPU, ROOT, TINY_CONFIGS, assert_close, engine
 
 ATTN_OUT, FIRST_INPUT = "blocks.0.hook_attn_out", "blocks.0.hook_resid_pre"
 REFUSED = {
-    "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
+    "speculative_config": {"method": "medusa", "num_speculative_tokens": 2},
     "data_parallel_size": 2,
     "kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"},
     "compilation_config": {"mode": 3},

@@ -33,6 +33,7 @@ from .boot.check import check_boot
 from .boot.configuration import Configuration, OverlayChoice
 from .boot.describe import describe_lanes, describe_model
 from .boot.direct_check import direct_problem
+from .boot.draft_check import check_drafts
 from .boot.sharing_check import check_sharing
 from .boot.stages import Stage, showing_stages
 from .errors import boot_error, summary, trace_of
@@ -103,6 +104,8 @@ class Engine:
                 self._begin(Stage.CHECK)
                 ranks = runtime.loop.ranks
                 check_boot(runtime.info, runtime.reports, ranks, self.run, runtime.configuration.is_inferred)
+                if runtime.info.limits.drafts:
+                    check_drafts(runtime.info, self.run, self.step_counts)
                 support = runtime.lanes.support
                 support.why_not = support.why_not or direct_problem(runtime.info, self.run, gradients=False)
                 check_sharing(support, runtime.info, self.run)

@@ -8,6 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import repeat
 from math import prod
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ from .._utils.tensors import dtype_named, raw_bytes
 from ..protocol.backend import Callback, Spans
 from ..protocol.model_info import ModelInfo
 from ..protocol.ranks import PAUSED_ANSWER
-from ..protocol.sites import SAMPLER
+from ..protocol.sites import ID_SITES, SAMPLER, has_key_axis
 from ..protocol.spec import JobSpec, RankPlan
 from ..vllm_compat.names import LoRARequest
 from .page_pool import PagePool, close_all, pinned_pages, shared_pages
@@ -78,6 +79,10 @@ class Job:
                 self.plan.pausing = pausing_callbacks(spec, info)
         else:
             self.requests = requests_of(spec, loras)
+        if info.limits.drafts:
+            self.plan.takes_drafts = _takes_drafts(spec, info)
+            for request in () if self.plan.takes_drafts else self.requests:
+                request.drafts = repeat([])
         self.outputs: list[CaptureBuffers] = []
         for capture in spec.captures:
             # Rows that are to be reduced stay where the model is.
@@ -253,6 +258,18 @@ class Job:
             for output in self.outputs:
                 output.buffers = {}
             raise self.error
+
+
+def _takes_drafts(spec: JobSpec, info: ModelInfo) -> bool:
+    """Python must see no rejected draft, and a pattern must keep none among its keys."""
+    if spec.generation is None or spec.hooked_sites() or any(map(has_key_axis, spec.sites())):
+        return False
+    sampler = spec.generation.sampler
+    # The CPU's sampler would give a seed other tokens, and hold to `min_tokens` for too long.
+    if sampler.structured_outputs or (info.device == "cpu" and (sampler.temperature or sampler.min_tokens)):
+        return False
+    # Drafts are judged by the ids that the model was given.
+    return spec.writes.keys().isdisjoint((SAMPLER, *ID_SITES))
 
 
 def _lora_ids(loras: dict[int, LoRARequest], n_prompts: int) -> list[int]:

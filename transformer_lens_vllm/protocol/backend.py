@@ -94,6 +94,9 @@ class StepCounts(Struct):
     shared_tokens: int = 0
     # Over the tokens that ran, the lower blocks that they took from another prompt.
     shared_blocks: int = 0
+    # With speculation: the drafts that ran, and those of them that the model would have chosen itself.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Usage(Struct, frozen=True):

@@ -27,6 +27,8 @@ class Limits(Struct, frozen=True):
     samples: int
     # Of the readouts' weights that a rank keeps.
     readout_bytes: int = READOUT_BYTES
+    # Of one prompt, in a step.
+    drafts: int = 0
 
 
 class CheckpointIdentity(Struct, frozen=True):

@@ -307,6 +307,7 @@ class RankPlan(Struct, kw_only=True):
     pausing: frozenset[int] = frozenset()
     # Whether a rank may record a CUDA graph for it, during which nobody in its process may wait for the whole device.
     may_record: bool = False
+    takes_drafts: bool = False
     # For the boot check: whether to take no CUDA graph, and whether to look for kernels that have no backward.
     eager: bool = False
     watches_kernels: bool = False

@@ -313,6 +313,11 @@ class RankJob:
         return any(self.n_places(edit) > 1 for edit in edits)
 
     @cached_property
+    def has_values_by_position(self) -> bool:
+        """`edits_vary_by_position`, for the edits of every lane."""
+        return any(self.n_places(write) > 1 for _, write in self._writes if isinstance(write, EditOp))
+
+    @cached_property
     def _needed(self) -> np.ndarray:
         return np.array(self.spec.first_needed())
 

@@ -16,11 +16,13 @@ from ..protocol.spec import RankPlan
 from ..transport.wire import PAGE_BYTES
 from ..vllm_compat.names import VllmConfig, get_pp_group
 from ..vllm_compat.worker.cuda_graphs import GraphMemory, graph_rows, records_prompts
+from ..vllm_compat.worker.drafts import Verdict, follow_verdicts
 from ..vllm_compat.worker.modules import logit_transform
 from ..vllm_compat.worker.runner import Schedule
 from ..vllm_compat.worker.sampler import flag_unusable_logits
 from .audit import Audit, AuditStep
 from .direct.lane import DirectLane
+from .drafts import Drafts
 from .job import BufferSink, OutboxSink, RankJob, RowChunk, Sink
 from .layout import Layout
 from .readout_store import ReadoutStore
@@ -75,6 +77,7 @@ class Rank:
         # The boot check puts its own kind of step here for one job.
         self._make_step: Callable[..., Step] = Step
         self._counts = StepCounts()
+        self._drafts = Drafts(self._counts, self._copier) if config.speculative_config else None
         self._n_steps = self._marked_step = 0
         self.ask_user = lambda job, hook, spans, rows: None
         self.on_failure = lambda error: None
@@ -130,6 +133,8 @@ class Rank:
     def flush(self, jobs: list[int], to_mark: bool = False) -> dict[int, str]:
         """Wait for the jobs' rows. Returns what has gone wrong with any of them so far."""
         errors = {}
+        if self._drafts and any(self._jobs[number].plan.takes_drafts for number in jobs):
+            self._drafts.flush()
         for number in jobs:
             job = self._jobs[number]
             if isinstance(job.sink, BufferSink):
@@ -147,6 +152,8 @@ class Rank:
 
     def drain(self) -> list[RowChunk]:
         """About a page's worth of captured rows, oldest first."""
+        if self._drafts:
+            self._drafts.deliver(waits=False)
         chunks = []
         size = 0
         while self._outbox and size < PAGE_BYTES:
@@ -224,8 +231,11 @@ class Rank:
         self._requests.update(schedule.new)
         self._n_steps += 1
         taps = self._taps
+        if self._drafts:
+            self._drafts.begin_step(schedule)
         if not taps.step.move_on(schedule.lengths, schedule.starts):
             taps.step = self._make_step(self._slices_of(schedule), schedule.lengths, self._tp, self.ask_user)
+            taps.step.drafts = schedule.drafts
         taps.lane = self._choose_lane() if schedule.lengths else Lane.IDLE
 
     def _choose_lane(self) -> Lane:
@@ -289,6 +299,10 @@ class Rank:
     def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
         self._taps.step.logits_made(hidden, logits)
 
+    def drafts_judged(self, verdict: Verdict) -> None:
+        assert self._drafts is not None
+        self._drafts.end_step(self._taps.step.slices, verdict)
+
     def _slices_of(self, schedule: Schedule) -> list[JobSlice]:
         spans: dict[int, list[Span]] = {}
         for request_id, length in schedule.lengths.items():
@@ -299,7 +313,10 @@ class Rank:
         slices = []
         for job_id, own in sorted(spans.items()):
             job_slice = before.get(job_id)
-            if job_slice and job_slice.goes_on_as(own, schedule.starts):
+            drafted = self._drafts and self._drafts.slice_for(self._jobs[job_id], own, job_slice)
+            if drafted:
+                job_slice = drafted
+            elif job_slice and job_slice.goes_on_as(own, schedule.starts):
                 job_slice.move_on()
             else:
                 job_slice = JobSlice.of_spans(self._jobs[job_id], own)
@@ -326,7 +343,9 @@ class ReportsFailures:
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)  # type: ignore[misc]
-        flag_unusable_logits(self.model_runner)
+        unusable = flag_unusable_logits(self.model_runner)
+        if self._lens is not None and self.model_runner.speculative_config:
+            follow_verdicts(self.model_runner, unusable, self._lens.drafts_judged)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         return self._reporting(super().execute_model, *args, **kwargs)  # type: ignore[misc]

@@ -1,8 +1,9 @@
 """One step of the model on a rank: each job's slice of its rows, and what happens to them at a site."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from functools import cached_property, partial, reduce
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -34,6 +35,8 @@ class JobSlice:
     """One job's share of a step. Its tokens are numbered prompt by prompt; `rows` says where the runner put each."""
 
     rows: Rows
+    # In a step with drafts, captured rows wait here, by capture and site.
+    held: dict[tuple[int, str], torch.Tensor] | None = None
 
     def __init__(self, job: RankJob, tokens: TokenTable, request_ids: Sequence[str] = ()) -> None:
         self.job = job
@@ -157,6 +160,7 @@ class JobSlice:
         if key not in self.memo:
             self.memo[key] = JobSlice(self.job, TokenTable(self.tokens.prompts[wanted], self.tokens.positions[wanted]))
             self.memo[key].rows = Rows(self.rows.array[wanted], self.job.device)
+            self.memo[key].held = self.held
         return self.memo[key]
 
     def needs_eager(self) -> bool:
@@ -203,6 +207,8 @@ class Step:
     # Only a direct pass builds an autograd graph, or skips the blocks below one.
     gradients = False
     first_layer = 0
+    # By request. Each draft has a row of logits too.
+    drafts: Mapping[str, list[int]] = {}
 
     def __init__(self, slices: list[JobSlice], lengths: dict[str, int], tp: TensorParallel, ask_user: AskUser) -> None:
         self.slices = slices
@@ -318,7 +324,8 @@ class Step:
         for job_slice in self.slices:
             for write in job_slice.writes.get(SAMPLER, ()):
                 assert isinstance(write, CallbackOp)
-                places = {request_id: place for place, request_id in enumerate(self.request_ids)}
+                counts = (1 + len(self.drafts.get(each, ())) for each in self.request_ids)
+                places = dict(zip(self.request_ids, accumulate(counts, initial=0), strict=False))
                 rows = Rows(np.array([places[each] for each in job_slice.request_ids]), logits.device)
                 answer = self.call_back(job_slice, write, rows.copy_from(logits))
                 if answer is not None:
@@ -365,7 +372,9 @@ class Step:
             return
         for number in job_slice.job.captures_of.get(site, ()):
             tokens, targets = job_slice.captured_tokens(number)
-            if len(tokens):
+            if len(tokens) and job_slice.held is not None:
+                job_slice.held[number, site] = job_slice.as_rows(number, tokens, in_step).copy_from(x)
+            elif len(tokens):
                 source = job_slice.as_rows(number, tokens, in_step)
                 job_slice.job.store(
                     number,

@@ -49,7 +49,11 @@ def describe_model(name: str, config: VllmConfig, reports: list[RankReport], ste
         logit_cap=reports[-1].logit_cap,
         eos_tokens=_eos_tokens(model),
         limits=Limits(
-            model.max_model_len - 1, step_tokens, config.scheduler_config.max_num_seqs, envs.VLLM_MAX_N_SEQUENCES
+            model.max_model_len - 1,
+            step_tokens,
+            config.scheduler_config.max_num_seqs,
+            envs.VLLM_MAX_N_SEQUENCES,
+            drafts=config.num_speculative_tokens,
         ),
         provenance=_provenance(config),
         # The boot check passes only if each site fires on every rank that reports it.

@@ -18,8 +18,8 @@ from ..._utils.tensors import dtype_name
 from ...vllm_compat.engine.core import allows_float16, has_own_code, make_model_config, mistral_config
 from ...vllm_compat.names import EngineArgs, ModelConfig, current_platform
 from . import hardware, limits
+from .speculation import check_speculation
 
-_SPECULATIVE = "speculative decoding runs positions that are then thrown away"
 _DATA_PARALLEL = "data parallelism runs separate engines; boot one bridge for each"
 _KV_CONNECTOR = "a KV connector brings in positions that never ran here"
 _SPLITS_ROWS = "it divides a step's tokens between ranks or micro-batches"
@@ -27,7 +27,7 @@ _WHOLE_LAYERS = "it decodes whole layers in one kernel, where no hook can run"
 _OWN_SAMPLING = "sampling follows the arguments of `generate` alone"
 # Keyword -> the value that leaves the feature off, and why it must stay so.
 _REFUSED: dict[str, tuple[object, str]] = {
-    **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"), (None, _SPECULATIVE)),
+    **dict.fromkeys(("spec_method", "spec_model", "spec_tokens"), (None, "put it in `speculative_config`")),
     **dict.fromkeys(("data_parallel_size", "data_parallel_size_local"), (1, _DATA_PARALLEL)),
     **dict.fromkeys(("kv_transfer_config", "ec_transfer_config", "kv_offloading_size"), (None, _KV_CONNECTOR)),
     **dict.fromkeys(("decode_context_parallel_size", "prefill_context_parallel_size"), (1, _SPLITS_ROWS)),
@@ -109,6 +109,8 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
     """Arguments for vLLM, and what the user should be told of the dtype."""
     checkpoint, config_format = read_config(model, given)
     settings = limits.text_settings(checkpoint, given.get("hf_overrides"))
+    if given.get("speculative_config") is not None:
+        check_speculation(settings, given)
     defaults: dict[str, Any] = {
         "distributed_executor_backend": executor(given),
         "config_format": config_format,

@@ -167,6 +167,8 @@ class Admission:
     def _blocks(self, request: Request, most_tokens: int = UNBOUNDED) -> int:
         # The last sampled token never runs.
         n_run = len(request.prompt.tokens) + min(request.max_tokens, most_tokens) - 1
+        # Two steps' drafts may lie past it, and then those that a head is making.
+        n_run += 3 * self._core.n_drafts
         return sum(-(-n_run // size) for size in self._block_sizes)
 
 

@@ -350,8 +350,9 @@ class Loop:
         stopped = False
         if job.on_token is not None and job.error is None:
             try:
-                for token in output.new_token_ids:
-                    stopped = job.on_token(prompt, NO_TOKEN if output.is_unusable else token)
+                tokens = output.new_token_ids
+                for token in [*tokens[:-1], NO_TOKEN] if output.is_unusable else tokens:
+                    stopped = job.on_token(prompt, token)
                     if stopped:
                         break
             except BaseException as error:
@@ -369,6 +370,8 @@ class Loop:
             self.admission.leave(job.requests[prompt], job.spec)
         if abort:
             self._core.abort(request_ids)
+        # With drafts, vLLM cannot foresee the step in which a request reaches its length.
+        if abort or job.plan.takes_drafts:
             job.aborted.update(request_ids)
 
     def _drop_failed(self) -> None:

@@ -1,5 +1,7 @@
 """One prompt on its way through vLLM's scheduler: what it asks for, its new tokens, and when it stops."""
 
+from collections.abc import Iterator
+
 import torch
 
 from ..._utils.detokenizer import StopStrings
@@ -25,6 +27,8 @@ class Request:
         self.max_tokens = max_tokens
         self.seed = seed
         self.lora = lora
+        # With speculation: its drafts for each step, in place of vLLM's.
+        self.drafts: Iterator[list[int]] | None = None
         self.generated: list[int] = []
         self.stop_reason: StopReason | None = None
         # Filled by the loop, where the sampler asks for them.

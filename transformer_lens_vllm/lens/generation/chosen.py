@@ -58,7 +58,9 @@ class ChosenCache:
             readouts = [readout.off_the_engine() for readout in readouts]
         if pool and self._planned and ranks_can_pool(sites, readouts, pool) and not may_end_earlier:
             n_stages = 1 + max(rank.pp_rank for rank in self._context.info.ranks)
-            like = Capture([], self._planned, None, "cpu", running=RunningPool(pool, _KEPT_TOTALS + n_stages))
+            # The last two steps may each have accepted all their drafts.
+            depth = _KEPT_TOTALS + n_stages + 2 * self._context.info.limits.drafts
+            like = Capture([], self._planned, None, "cpu", running=RunningPool(pool, depth))
         else:
             like = self._whole.capture(self._device)
         self._named = self._builder.add_named(sites, readouts, like, is_cache=True)

@@ -33,6 +33,7 @@ from ...engine.scheduling.salts import Salt
 from ...protocol.backend import Usage
 from ...protocol.ranks import KEY
 from .block_hashes import salt_later_blocks
+from .drafts import choose_drafts
 from .sampling import RequestStep, request_steps, sampling_params
 
 # Longer than vLLM takes to go from asking a worker to end to killing it.
@@ -90,6 +91,8 @@ class Core:
 
     def __init__(self, config: VllmConfig) -> None:
         self.config = config
+        # The most that a request gets in a step.
+        self.n_drafts: int = config.num_speculative_tokens
         self._executor: Any = None
         self._engine: LLMEngine = None
         self._reply_queues: list[Any] = []
@@ -115,6 +118,8 @@ class Core:
         self._core = self._client.engine_core
         self._scheduler: Scheduler = self._core.scheduler
         self._limit_prefix_hits()
+        if self.n_drafts:
+            choose_drafts(self._scheduler)
         self._caches_states = getattr(self._scheduler, "need_mamba_block_aligned_split", False)
         if self._caches_states:
             wrap(self._scheduler, "_mamba_block_aligned_split", _split_only_for_reuse)
@@ -195,6 +200,7 @@ class Core:
         scheduled, wave = self._core.preprocess_add_request(checked)
         if salt.later and self._core.request_block_hasher is not None:
             salt_later_blocks(scheduled, salt.later, self._scheduler.hash_block_size)
+        scheduled.lens_drafts = request.drafts
         self._core.add_request(scheduled, wave)
 
     def load_lora(self, lora: LoRARequest) -> None:
@@ -228,7 +234,9 @@ class Core:
 
     def backlog(self) -> int:
         """The tokens that the next step would hold if its budget had no limit."""
-        return sum(max(each.num_tokens - each.num_computed_tokens, 1) for each in self._scheduler.requests.values())
+        requests = self._scheduler.requests.values()
+        drafts = self.n_drafts * len(requests)
+        return drafts + sum(max(each.num_tokens - each.num_computed_tokens, 1) for each in requests)
 
     def usage(self) -> Usage:
         if (scheduler := self._scheduler) is None:

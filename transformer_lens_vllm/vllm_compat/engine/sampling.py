@@ -49,7 +49,7 @@ class RequestStep(NamedTuple):
     new_token_ids: list[int]
     finished: bool
     has_failed: bool
-    # Our workers' flag: the logits left nothing to sample, so the token means nothing.
+    # Our workers' flag: the logits left nothing to sample, so the last token means nothing.
     is_unusable: bool
     logprobs: LogprobsLists | None
     prompt_logprobs: LogprobsTensors | None
@@ -62,7 +62,7 @@ def request_steps(batch: EngineCoreOutputs) -> list[RequestStep]:
             output.new_token_ids,
             output.finish_reason is not None,
             output.finish_reason == FinishReason.ERROR,
-            bool(output.num_nans_in_logits),
+            0 < output.num_nans_in_logits <= len(output.new_token_ids),
             logprobs,
             output.new_prompt_logprobs_tensors,
         )

@@ -77,6 +77,10 @@ def _checked_weights(config: VllmConfig) -> AbstractContextManager[None]:
     load = DefaultModelLoader.load_weights
 
     def load_weights(loader: Any, model: Any, model_config: ModelConfig) -> None:
+        if config.speculative_config and model_config is not config.model_config:
+            # A draft head takes some weights from the model, and decides no value.
+            load(loader, model, model_config)
+            return
         files = CheckpointFiles()
         choose = partial(choose_files, config, loader._prepare_weights)
 

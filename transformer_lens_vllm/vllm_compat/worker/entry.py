@@ -29,6 +29,7 @@ from ..loading.loader import careful_loading, fix_upstream_bugs
 from ..loading.quantised import add_readers
 from ..loading.weight_check import CheckpointError
 from .communicator import unlink_exchange_memory
+from .drafts import separate_head
 from .lora import add_whole_adapter
 from .peers import absent_ranks
 from .runner import follow_steps, kv_bytes, plain_sampler_warm_up
@@ -71,6 +72,8 @@ class LensWorker:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         model = self.model_runner.get_model()
         stage = get_pp_group()
+        if config.speculative_config:
+            separate_head(self.model_runner)
         fix_upstream_bugs(model)
         make_branches_whole(model)
         add_readers(model, config.model_config.dtype, self.device)

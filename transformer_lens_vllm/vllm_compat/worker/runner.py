@@ -26,6 +26,8 @@ class Schedule:
     new: dict[str, tuple[int, int]]
     starts: dict[str, int]
     lengths: dict[str, int]
+    # The last of those tokens, where they are drafts. After such a step, the next start is only an upper bound.
+    drafts: dict[str, list[int]]
 
 
 class StepListener(Protocol):
@@ -53,7 +55,7 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
         nonlocal has_logits
         has_logits = False
         dummy = kwargs.get("dummy_run", False)
-        listener.begin_step(Schedule(set(), {}, {}, {}) if dummy else _read_schedule(output))
+        listener.begin_step(Schedule(set(), {}, {}, {}, {}) if dummy else _read_schedule(output))
         if not is_v1:
             _follow_v2_dispatch(runner, listener)
         # An empty step may run after a call has returned, when its caller would see the variable.
@@ -133,7 +135,8 @@ def _read_schedule(output: SchedulerOutput) -> Schedule:
         extra = request.sampling_params and request.sampling_params.extra_args
         if extra and KEY in extra:
             new[request.req_id] = (extra[KEY][0], extra[KEY][1])
-    return Schedule(output.finished_req_ids, new, starts, output.num_scheduled_tokens)
+    drafts = output.scheduled_spec_decode_tokens
+    return Schedule(output.finished_req_ids, new, starts, output.num_scheduled_tokens, drafts)
 
 
 def plain_sampler_warm_up() -> AbstractContextManager[None]:

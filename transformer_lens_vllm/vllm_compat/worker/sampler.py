@@ -13,17 +13,20 @@ from torch import Tensor
 from ..._utils.wrapping import wrap
 
 
-def flag_unusable_logits(runner: Any) -> None:
-    """Make `num_nans_in_logits` true where a request's logits hold NaN or +inf, or are all -inf."""
+def flag_unusable_logits(runner: Any) -> Callable[[], Bool[Tensor, " row"]]:
+    """Make `num_nans_in_logits` true where a request's logits hold NaN or +inf, or are all -inf.
+
+    The result gives the latest flags.
+    """
+    flags: Any = None
     if runner.sampler is None:
         # Only a pipeline's last stage samples.
-        return
-    flags: Any = None
+        return lambda: flags
 
     def process(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         nonlocal flags
         logits = original(*args, **kwargs)
-        flags = _has_no_finite_top(logits)
+        flags = has_no_finite_top(logits)
         return logits
 
     def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -47,9 +50,10 @@ def flag_unusable_logits(runner: Any) -> None:
         wrap(runner.sampler, "apply_sampling_params", process)
         wrap(runner.sampler, "sample", choose)
         wrap(runner, "sample", sample_v2)
+    return lambda: flags
 
 
-def _has_no_finite_top(logits: Float[Tensor, "request d_vocab"]) -> Bool[Tensor, " request"]:
+def has_no_finite_top(logits: Float[Tensor, "request d_vocab"]) -> Bool[Tensor, " request"]:
     top = logits.amax(dim=-1)
     # In fewer launches than `isfinite` takes.
     return top.sub_(top).isnan()

@@ -11,7 +11,8 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 def other_stateful_layers(config: VllmConfig, attention: Collection[nn.Module]) -> list[nn.Module]:
     """Those beside this attention: recurrent layers, convolutions, the indexers of sparse attention, and so on."""
     layers = config.compilation_config.static_forward_context.values()
-    return [layer for layer in layers if isinstance(layer, AttentionLayerBase) and layer not in attention]
+    own = [layer for layer in layers if not getattr(layer, "is_draft_layer", False)]
+    return [layer for layer in own if isinstance(layer, AttentionLayerBase) and layer not in attention]
 
 
 def is_recurrent(layer: nn.Module) -> bool:

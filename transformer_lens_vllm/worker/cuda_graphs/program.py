@@ -75,6 +75,14 @@ class TapProgram:
             CaptureSlots(job, capture, sites, slots + first, targets + each.age)
             for each, first in zip(parts, first_slots.tolist(), strict=True)
             for job, capture, sites, slots, targets in each.capture_slots
+            if each.job_slice.held is None
+        ]
+        # Those of steps with drafts, whose rows go to their slices.
+        self.held_slots = [
+            (each.job_slice, capture, sites, Rows((slots + first).ravel(), job.device))
+            for each, first in zip(parts, first_slots.tolist(), strict=True)
+            if each.job_slice.held is not None
+            for job, capture, sites, slots, _ in each.capture_slots
         ]
         # While a batch decodes, its steps are all alike, and this program serves `lifetime` of them.
         self.lifetime = min((each.lifetime - each.age for each in parts), default=1)
@@ -99,7 +107,7 @@ class SliceProgram:
         self.capture_slots: list[CaptureSlots] = []
         self.n_slots = self.n_vectors = 0
         self.lifetime = job_slice.steps_alike()
-        self._job_slice = job_slice
+        self.job_slice = job_slice
         self._first_move = job_slice.n_moves
         self._columns = columns
         self._width = width
@@ -117,7 +125,7 @@ class SliceProgram:
 
     @property
     def age(self) -> int:
-        return self._job_slice.n_moves - self._first_move
+        return self.job_slice.n_moves - self._first_move
 
     def _prepend_edit(self, heads: np.ndarray, tokens: np.ndarray, job_slice: JobSlice, edit: EditOp) -> None:
         following = heads[tokens]

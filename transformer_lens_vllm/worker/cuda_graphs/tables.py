@@ -116,6 +116,10 @@ class TapTables:
                 targets = Rows(captured.targets + program.age, self._device)
                 for site, slots in zip(captured.sites, captured.slots, strict=True):
                     job.store(captured.capture, site, self._arena, Rows(slots, self._device), targets)
+        for job_slice, capture, sites, sources in program.held_slots:
+            assert job_slice.held is not None
+            for site, rows in zip(sites, sources.copy_from(self._arena).chunk(len(sites)), strict=True):
+                job_slice.held[capture, site] = rows
         if self._copy_batch is None or not self._copy_batch.load():
             self._routes = self._routes or Routes(program, self._arena, self._copier)
             self._copy_batch = self._routes.start_batch()
