@@ -143,6 +143,7 @@ def test_the_prefix_cache_keeps_no_rejected_draft_and_no_edit(drafting, llama):
     edited = {"fwd_hooks": [(PRE, edits.Add(random_vector(128), positions=slice(40, None)))]}
     longer = drafting.generate(prompts_of([9], seed=7), **edited, **among_few(70)).tolist()
     for options, n_reused in ((edited, 64), ({}, 32)):
+        options = options | {"pool": "mean"}
         counts, _ = assert_same(
             drafting, llama, longer, positions="generated", **options, **among_few(45, frequency_penalty=0.2)
         )

@@ -33,7 +33,7 @@ from ...engine.scheduling.salts import Salt
 from ...protocol.backend import Usage
 from ...protocol.ranks import KEY
 from .block_hashes import salt_later_blocks
-from .drafts import choose_drafts
+from .drafts import choose_drafts, sparing_numba
 from .sampling import RequestStep, request_steps, sampling_params
 
 # Longer than vLLM takes to go from asking a worker to end to killing it.
@@ -113,7 +113,8 @@ class Core:
                 begin(Stage.WARM_UP)
                 return super().initialize_from_config(*args, **kwargs)
 
-        self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
+        with sparing_numba():
+            self._engine = LLMEngine(self.config, Remembered, log_stats=False, usage_context=UsageContext.LLM_CLASS)
         self._client: InprocClient = self._engine.engine_core
         self._core = self._client.engine_core
         self._scheduler: Scheduler = self._core.scheduler
