@@ -1,6 +1,7 @@
 """One step of the model on a rank: each job's slice of its rows, and what happens to them at a site."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from functools import cached_property, partial, reduce
 from itertools import accumulate
@@ -291,6 +292,10 @@ class Step:
             return pairs[0][0].new_ones((), dtype=torch.bool)
         changes = [(own != given).any(dim=-1, keepdim=True) for own, given in pairs if own is not given]
         return reduce(torch.logical_or, changes)
+
+    def trusted(self) -> AbstractContextManager[None]:
+        """Around code of ours that has its own backward."""
+        return nullcontext()
 
     def run_block(self, layer: int, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return block(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Our kernels in place of the leaves that stock vLLM leaves to `torch.compile`: norms, activations and rotations."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,7 +14,6 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from ..._utils.wrapping import replaced, wrap
 from ...worker.cuda_graphs.tables import TapTables
-from ...worker.direct.step import DirectStep
 from ...worker.kernels import elementwise
 from ...worker.kernels.norms import Gain, rms_norm
 from ...worker.kernels.pending import Pending, Work, settled
@@ -42,7 +41,7 @@ class KernelOverrides:
         self._is_graph_pass = False
         self._norms: set[nn.Module] = set()
         self._waiting: set[Work] = set()
-        rotations = Rotations(self._pays_off, self._trusted)
+        rotations = Rotations(self._pays_off, lambda: taps.step.trusted())
         for module in () if envs.VLLM_BATCH_INVARIANT else model.modules():
             rotations.install(module)
             if override := self._override_of(module):
@@ -95,10 +94,6 @@ class KernelOverrides:
             self._norms.add(module)
             return partial(self._normalize, module, is_offset)
         return None
-
-    def _trusted(self) -> AbstractContextManager[None]:
-        step = self._taps.step
-        return step.trusted() if isinstance(step, DirectStep) else nullcontext()
 
     def _pays_off(self, n_tokens: int) -> bool:
         return (self._is_graph_pass or n_tokens > _FEW_TOKENS) and not self._taps.step.gradients
