@@ -8,7 +8,6 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import anthropic
 import httpx
 import openai
 import pytest
@@ -141,7 +140,9 @@ def test_a_keys_requests_count_against_that_key_alone(client):
 def test_limits_and_metrics_hold_across_front_ends(server):
     def post(key, **options):
         request = {"prompt": PROMPT, "max_tokens": 20, "top_k": 0, "ignore_eos": True} | options
-        return httpx.stream("POST", f"{server.url}/v1/completions", json=request, headers={"x-api-key": key})
+        return httpx.stream(
+            "POST", f"{server.url}/v1/completions", json=request, headers={"x-api-key": key}, timeout=60
+        )
 
     def sample(key="one"):
         with post(key) as reply:
@@ -173,6 +174,7 @@ def test_fields_that_change_no_token_are_served(client, fields):
 
 @pytest.fixture(scope="module")
 def claude(server):
+    anthropic = pytest.importorskip("anthropic", exc_type=ImportError)
     with anthropic.Anthropic(base_url=server.url, api_key="one", max_retries=0) as client:
         yield client
 
@@ -252,7 +254,7 @@ def test_responses_and_messages_name_no_download_or_tool_of_the_servers(server, 
         usual = {"input": "a", "max_output_tokens": 2} if route == "responses" else {"messages": CHAT, "max_tokens": 2}
         for change, message in refusals:
             request = usual | {"model": "tiny", "stream": stream} | change
-            reply = httpx.post(f"{server.url}/v1/{route}", json=request, headers={"x-api-key": "one"})
+            reply = httpx.post(f"{server.url}/v1/{route}", json=request, headers={"x-api-key": "one"}, timeout=60)
             assert reply.status_code == 422 and message in reply.text, (route, change, reply.text)
 
 

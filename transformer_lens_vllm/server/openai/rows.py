@@ -1,6 +1,7 @@
 """A choice's captures in a front end, as far as the engine has sent them."""
 
 from collections import defaultdict
+from functools import cached_property
 from math import prod
 
 from torch import Tensor
@@ -34,16 +35,26 @@ class ReceivedRows:
     def rows(self, number: int, start: int, stop: int) -> dict[str, Tensor]:
         """A capture's sites, or its readout's parts, at positions that an event has passed."""
         capture = self._spec.captures[number]
-        contents = capture.row_contents(self._info, self._spec.n_keys)
-        if not capture.readout:
-            contents[LOGITS] = ((self._info.d_vocab,), "float32")
-            contents = {site: contents[site] for site in capture.sites}
         first = capture.positions[0].start
         rows = {}
-        for name, (shape, dtype) in contents.items():
-            size = prod(shape) * dtype_named(dtype).itemsize
+        for name, shape, dtype, size in self._layouts[number]:
             data = self._data[number][name][(start - first) * size : (stop - first) * size]
             rows[name] = tensor_on(data, 0, (stop - start, *shape), dtype)
             if not capture.readout and has_key_axis(name):
                 rows[name] = rows[name][..., :stop]
         return rows
+
+    @cached_property
+    def _layouts(self) -> list[list[tuple[str, tuple[int, ...], str, int]]]:
+        """For each capture's tensors: the name, and one row's shape, dtype and bytes."""
+        layouts = []
+        for capture in self._spec.captures:
+            contents = capture.row_contents(self._info, self._spec.n_keys)
+            if not capture.readout:
+                contents[LOGITS] = ((self._info.d_vocab,), "float32")
+                contents = {site: contents[site] for site in capture.sites}
+            own = contents.items()
+            layouts.append(
+                [(name, shape, dtype, prod(shape) * dtype_named(dtype).itemsize) for name, (shape, dtype) in own]
+            )
+        return layouts
