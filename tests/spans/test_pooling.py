@@ -16,11 +16,17 @@ from ..support.encoding import through_the_wire
 from ..support.generation import GREEDY
 from ..support.pooling import POOLS, POST, PRE, assert_replies_pool
 from ..support.readouts import assert_top, every_kind, named
-from ..support.saes import random_sae
 
 Z, PATTERN = "blocks.2.attn.hook_z", "blocks.2.attn.hook_pattern"
 TEXTS = ["w5 w6 w7 w8 w9", "w10 w7", "w7 w11 w12 w7"]
 each_pool = pytest.mark.parametrize("pool", POOLS)
+
+
+def random_sae(site):
+    """Imported here, so that only these tests skip without SAELens."""
+    from ..support import saes
+
+    return saes.random_sae(site)
 
 
 @each_pool

@@ -15,7 +15,7 @@ from ..protocol.readouts import read
 from ..protocol.sites import SAMPLER, has_key_axis, split_site
 from ..protocol.spec import RankPlan
 from ..protocol.tokens import Ranges, SpanTable
-from .pooling import totals_for
+from .pooling import ReplyTotals, Written, totals_for
 from .rows import Rows, upload
 from .transfer.host_copier import DecodeCopyBatch, HostCopier
 
@@ -238,10 +238,25 @@ class RankJob:
 
     def _deliver(self, capture: int, name: str, x: torch.Tensor, targets: Rows) -> None:
         """All rows of `x`, or the totals that they lead to."""
-        assert self.sink is not None
-        written = {name: x}
         if capture in self._totals:
-            written, targets = self._totals[capture].add(name, x, targets.array) or ({}, targets)
+            self._write(capture, self._totals[capture].add(name, x, targets.array))
+        else:
+            self._write(capture, ({name: x}, targets))
+
+    def pool_sites(self, capture: int, sites: list[str], x: torch.Tensor, sources: Rows, places: np.ndarray) -> None:
+        """As `store`, for all of a generation's pooled sites. `sources` has a row for each, token by token."""
+        totals = self._totals[capture]
+        assert isinstance(totals, ReplyTotals)
+        try:
+            self._write(capture, totals.add_all(sites, sources.of(x).unflatten(0, (-1, len(sites))), places))
+        except torch.OutOfMemoryError as error:
+            self.fail_for_memory(sites[0], error)
+
+    def _write(self, capture: int, rows: Written | None) -> None:
+        assert self.sink is not None
+        if rows is None:
+            return
+        written, targets = rows
         every_row = Rows(np.arange(len(targets)), self.device)
         for part, y in written.items():
             self.sink.store(capture, part, y, every_row, targets)

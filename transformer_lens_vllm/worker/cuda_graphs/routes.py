@@ -37,7 +37,10 @@ class Routes:
                 continue
             readout = job.spec.captures[number].readout
             matrix = job.readout_weights.get(number, {}).get("matrix")
-            if job.spec.captures[number].running:
+            running = job.spec.captures[number].running
+            if running and job.generates and readout is None:
+                self._readers.append(partial(_pool, captured))
+            elif running:
                 self._readers.append(partial(_read_out, captured))
             elif readout is None:
                 slots.append(captured.slots.ravel())
@@ -90,6 +93,14 @@ def _addresses(captured: CaptureSlots, name: str) -> np.ndarray:
     assert isinstance(captured.job.sink, BufferSink)
     buffer = captured.job.sink.buffers[captured.capture][name]
     return buffer.data_ptr() + captured.targets * (buffer.nbytes // len(buffer))
+
+
+def _pool(captured: CaptureSlots, age: int, arenas: Tensor) -> None:
+    job, capture, sites, slots, targets = captured
+    steps = np.arange(len(arenas))
+    sources = slots.T[:, None] + steps[:, None] * arenas.shape[1]
+    places = targets[:, None] + age + steps
+    job.pool_sites(capture, sites, arenas.flatten(0, 1), Rows(sources.ravel(), job.device), places.ravel())
 
 
 def _read_out(captured: CaptureSlots, age: int, arenas: Tensor) -> None:
