@@ -123,6 +123,8 @@ def test_masks_with_gaps(pair):
         (logits, loss), cache = bridge.run_with_cache(TOKENS, attention_mask=GAPS, return_type="both")
         (expected, expected_loss), theirs = oracle.run_with_cache(TOKENS, attention_mask=GAPS, return_type="both")
         assert_close(bridge(TOKENS, attention_mask=GAPS, return_type="loss"), expected_loss)
+        per_token = {"attention_mask": GAPS, "return_type": "loss", "loss_per_token": True}
+        assert_close(bridge(TOKENS, **per_token), oracle(TOKENS, **per_token))
         _, last = bridge.run_with_cache(TOKENS, attention_mask=GAPS, pos_slice=-1)
     assert_close(loss, expected_loss)
     assert_close(logits[real], expected[real])

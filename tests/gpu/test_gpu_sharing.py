@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from transformer_lens_vllm import patching
+from transformer_lens_vllm.patching import sweep
 
 from ..support import assert_close, random_tokens
 from ..support.families import boot, save_family
@@ -16,7 +17,8 @@ def test_shared_and_unshared_runs_agree(bridge):
     assert_sharing_agrees(bridge, 20, 1e-3)
 
 
-def test_a_metric_may_keep_its_logits_on_a_stream_of_its_own(bridge):
+def test_a_metric_may_keep_its_logits_on_a_stream_of_its_own(bridge, monkeypatch):
+    monkeypatch.setattr(sweep, "COPIED_BYTES", 0)
     corrupted = random_tokens(2, 12)
     _, cache = bridge.run_with_cache(corrupted.flip(1))
     kept = []

@@ -148,6 +148,21 @@ def test_attached_hooks_see_what_they_see_in_transformer_lens(llama, llama_oracl
         assert_same_effects(*both("get_act_patch_resid_pre", llama, llama_oracle))
 
 
+def test_large_logits_are_not_copied_for_a_metric_that_only_reads_them(llama, monkeypatch):
+    monkeypatch.setattr(sweep, "COPIED_BYTES", 0)
+    addresses = []
+
+    def metric(logits):
+        # Asking in the usual way would make the copy.
+        addresses.append(torch._C._data_address(logits))
+        return (logits[:, -1, 5] - logits[:, -1, 6]).mean() + logits.log_softmax(dim=-1)[0, -1, 7]
+
+    cells = pd.DataFrame({"layer": [0, 1, 2, 3], "pos": [2, 1, 1, 2]})
+    _, cache = llama.run_with_cache(CLEAN)
+    patching.get_act_patch_resid_pre(llama, CORRUPTED, cache, metric, index_axis_names=None, index_df=cells)
+    assert len(addresses) == 4 and len(set(addresses)) == 1
+
+
 def test_a_setter_of_ones_own(llama, llama_oracle):
     def halfway(corrupted, index, clean):
         corrupted[:, index[1]] = (corrupted[:, index[1]] + clean[:, index[1]]) / 2

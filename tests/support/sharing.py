@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from transformer_lens_vllm import edits, patching
 from transformer_lens_vllm.engine.scheduling import sharing
 from transformer_lens_vllm.engine.scheduling.lanes import Lanes
+from transformer_lens_vllm.patching import sweep
 
 from . import assert_caches_close, assert_close, engine_of, random_tokens, random_vector
 
@@ -135,7 +136,8 @@ def assert_grids_agree(bridge, n_examples, tolerance=1e-4):
         cells = pd.DataFrame(data.draw(st.lists(st.fixed_dictionaries(axes), min_size=2, max_size=6)))[list(axes)]
         run = partial(grid, bridge, corrupted, cache, index_axis_names=None, index_df=cells)
         seen, expected = [], []
-        with always_sharing(bridge):
+        with always_sharing(bridge), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sweep, "COPIED_BYTES", data.draw(st.sampled_from([0, sweep.COPIED_BYTES])))
             run(partial(metric, seen))
         # A setter of one's own is run as a Python hook, one cell at a time.
         run(partial(_keep, expected), patch_setter=partial(grid.keywords["patch_setter"]))

@@ -145,7 +145,7 @@ def generic_activation_patch(
     measure = partial(_measure, metrics, () if reduce == "scalar" else (len(corrupted_tokens),))
     cells = Sweep(context, corrupted_tokens, clean_cache, patch_setter, activation_name, index_df.to_numpy().tolist())
     with closing(cells.logits()) as each_cell:
-        values = torch.stack([measure(logits) for logits in each_cell], dim=1).unflatten(1, shape)
+        values = torch.stack(list(map(measure, each_cell)), dim=1).unflatten(1, shape)
 
     def finished(x: Tensor) -> Tensor:
         x = x.to(model.cfg.device)

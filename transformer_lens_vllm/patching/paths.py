@@ -77,8 +77,8 @@ def get_act_patch_direct_path(
     patched = _heads_with_change(model, corrupted_tokens, clean - corrupted, layers, component)
     cells = Sweep(context, corrupted_tokens, patched, _SETTER, component, [*map(list, product(layers, range(n_heads)))])
     with closing(cells.logits(verbose)) as each_cell:
-        for value, logits in zip(results[layers.start :].flatten(), each_cell, strict=True):
-            value.copy_(torch.as_tensor(patching_metric(logits)).detach().reshape(()))
+        for result, value in zip(results[layers.start :].flatten(), map(patching_metric, each_cell), strict=True):
+            result.copy_(torch.as_tensor(value).detach().reshape(()))
     return results
 
 

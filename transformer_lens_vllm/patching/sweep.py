@@ -31,6 +31,8 @@ from ..protocol.tokens import Padding
 
 # The logits of several cells come from one product, up to this size. One cell's may be larger.
 LOGIT_BYTES = 256 * 2**20
+# Up to this size, to copy a cell's logits takes less time than to avoid that.
+COPIED_BYTES = 64 * 2**20
 # The positions that a call's cells change fill this many steps, and all its prompts have at most this many tokens.
 _STEPS_IN_A_CALL = 2
 _MOST_TOKENS = 2**19
@@ -76,15 +78,18 @@ class _Logits:
     def __init__(self, logits: Float[Tensor, "batch pos d_vocab"], first_changed: int) -> None:
         self._logits = logits
         self._first_changed = first_changed
+        self._is_small = logits.nbytes <= COPIED_BYTES
         self._unpatched = logits[:, first_changed:].clone()
         # From here on, `_logits` has those of the last cell.
         self._start = logits.shape[1]
 
     def ending_in(self, changed: Float[Tensor, "batch some d_vocab"]) -> Float[Tensor, "batch pos d_vocab"]:
-        """The caller may keep them, or write to them."""
+        """The caller may keep them, or write to them. To hold them until its next call costs a copy."""
         start = self._logits.shape[1] - changed.shape[1]
         if start == 0:
             return changed
+        if self._is_small:
+            return torch.cat([self._logits[:, :start], changed], dim=1)
         if self._start < start:
             stale = slice(self._start - self._first_changed, start - self._first_changed)
             self._logits[:, self._start : start] = self._unpatched[:, stale]
@@ -119,6 +124,10 @@ class Sweep:
         names = {layer: get_act_name(activation_name, layer) for layer in sorted({row[0] for row in indices})}
         self._clean = {name: self._checked(name, cache) for name in names.values()}
         self._cells = [self._cell(names[layer], rest) for layer, *rest in indices]
+        # Now, since a later copy would wait for the calls in flight.
+        self._first_patched = min(cell.positions.start for cell in self._cells)
+        patched = slice(self._first_patched, max(cell.positions.stop for cell in self._cells))
+        self._clean = {name: _on_host(x[:, patched]) for name, x in self._clean.items()}
 
     def logits(self, verbose: bool = True) -> Generator[torch.Tensor, None, None]:
         """Each cell's `[batch, pos, d_vocab]`, in order."""
@@ -183,7 +192,8 @@ class Sweep:
         at_name: dict[str, dict[int, _Cell]] = {}
         for copy, number in enumerate(numbers, start=1):
             at_name.setdefault(self._cells[number].name, {})[copy] = self._cells[number]
-        patches = {self._context.names.site_of(name): _patch(self._clean[name], own) for name, own in at_name.items()}
+        site_of = self._context.names.site_of
+        patches = {site_of(name): _patch(self._clean[name], self._first_patched, own) for name, own in at_name.items()}
         lora = self._context.lora
         if isinstance(lora, list | tuple):
             lora = list(lora) * n_copies
@@ -191,7 +201,7 @@ class Sweep:
         return builder.build(lambda result: result.captures[final][FINAL])
 
     def _checked(self, name: str, cache: ActivationCache) -> torch.Tensor:
-        """The clean activation on the host, as `[batch, pos, ...]` even if it is a pattern."""
+        """The clean activation, as `[batch, pos, ...]` even if it is a pattern."""
         site = self._context.names.site_of(name)
         info = self._context.info.sites[site]
         n_prompts, width = self._batch.tokens.shape
@@ -206,7 +216,7 @@ class Sweep:
                 f"clean_cache[{name!r}] has shape {tuple(clean.shape)}, and the corrupted run has "
                 f"{(n_prompts, *shape)}. Use prompts of the same length, and no pos_slice or remove_batch_dim."
             )
-        usable = usable.cpu().expand(n_prompts, *shape)
+        usable = usable.expand(n_prompts, *shape)
         return rearrange(usable, "batch head query key -> batch query head key") if self._of_patterns else usable
 
     def _cell(self, name: str, indices: list[int]) -> _Cell:
@@ -232,13 +242,18 @@ def _runs(sizes: list[int], most_size: int, most_items: int) -> list[range]:
     return runs
 
 
-def _patch(clean: Tensor, cells: dict[int, _Cell]) -> Patch:
-    """The cells at one site, by their place in a call."""
+def _on_host(x: Tensor) -> Tensor:
+    """One prompt that serves the whole batch is copied once."""
+    return x.cpu() if x.stride(0) else x[:1].cpu().expand_as(x)
+
+
+def _patch(clean: Tensor, first: int, cells: dict[int, _Cell]) -> Patch:
+    """The cells at one site, by their place in a call. `clean` has the positions from `first` on."""
     n_prompts = len(clean)
     pieces = []
     edits = []
     for place, (number, (_, positions, index)) in enumerate(cells.items()):
-        where: tuple[slice | int, ...] = (slice(None), slice(positions.start, positions.stop), *index)
+        where: tuple[slice | int, ...] = (slice(None), slice(positions.start - first, positions.stop - first), *index)
         pieces.append(clean[where])
         prompts = tuple(range(number * n_prompts, (number + 1) * n_prompts))
         # With `by_prompt`, each prompt's own number is added to this.

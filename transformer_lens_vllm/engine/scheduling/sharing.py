@@ -21,11 +21,17 @@ from ...protocol.spec import JobSpec, Piece, depth_needed
 
 # A plan must cost at most this share of running every prompt whole.
 _MOST_COST = 0.8
+# A sweep has no other way to save work, where other jobs may have the prefix cache.
+_MOST_COST_OF_A_SWEEP = 0.97
 # While the host launches a block, a GPU runs this many tokens times the square of the stream's width.
-_LAUNCH_WORK = 800 * 4096**2
+_LAUNCH_WORK = 1000 * 4096**2
 _FLOAT32_COST = 12
 _GPU_PASS_TOKENS = (256, 2048)
 _CPU_PASS_TOKENS = 16
+# On a busy host, launching is not hidden below this many times as many tokens. A pass that small takes in another
+# layer's prompts, if their blocks grow by at most the second number.
+_BUSY_HOST = 3
+_LITTLE_MORE = 1 / 8
 # Of a recurrent layer in plain torch.
 _RECURRENCE_COST = 2
 # For each token of a step. That is less than one block makes of it.
@@ -111,6 +117,8 @@ class _Draft:
     members: list[_Member] = field(default_factory=list)
     n_rows: int = 0
     n_running: int = 0
+    # It takes all the prompts that start up to this many blocks after its first.
+    reach: int = 0
 
     def has_room(self, member: _Member) -> bool:
         n_keys = (self.n_running + 1) * max(self.width, member.length)
@@ -150,9 +158,11 @@ def shared_plan(spec: JobSpec, support: DirectSupport, budget: Budget) -> Plan |
         plans.append(planner.plan(by_edits=True))
     best = min(filter(None, plans), key=attrgetter("cost"), default=None)
     whole = planner.cost(sum(spec.padding.lengths), 0)
-    if best is None or best.cost * budget.handicap > _MOST_COST * whole:
+    is_sweep = any(plan.is_sweep for plan in plans if plan)
+    most = _MOST_COST_OF_A_SWEEP if is_sweep else _MOST_COST
+    if best is None or best.cost * budget.handicap > most * whole:
         return None
-    return best._replace(is_sweep=any(plan.is_sweep for plan in plans if plan))
+    return best._replace(is_sweep=is_sweep)
 
 
 def _has_common_beginnings(spec: JobSpec) -> bool:
@@ -308,16 +318,23 @@ class _Planner:
         rows_left = list(accumulate(each.length - each.start for each in reversed(running)))
         drafts = [lead]
         for member, n_left in zip(running, reversed(rows_left), strict=True):
+            self._extend_reach(drafts[-1], member.layer)
             if not (drafts[-1].has_room(member) and self._is_worth_joining(drafts[-1], member, n_left)):
                 drafts.append(_Draft(member.layer, self._budget.step_tokens, self._most_keys, self._least_width))
             drafts[-1].add(member)
         return drafts
 
+    def _extend_reach(self, draft: _Draft, layer: int) -> None:
+        n_more = layer - draft.first_layer
+        if draft.n_rows < _BUSY_HOST * self._budget.pass_tokens and n_more <= _LITTLE_MORE * (self._depth - layer):
+            draft.reach = n_more
+
     def _is_worth_joining(self, draft: _Draft, member: _Member, n_left: int) -> bool:
-        """To run blocks that it could skip costs nothing in a small pass, and less than a pass for the last few."""
-        if member.layer == draft.first_layer:
+        """To run blocks that it could skip costs nothing in a small job's small pass, and may spare a last pass."""
+        if member.layer <= draft.first_layer + draft.reach:
             return True
-        if draft.n_rows + member.length - member.start <= self._budget.pass_tokens:
+        pass_tokens = self._budget.pass_tokens
+        if draft.n_rows + member.length - member.start <= pass_tokens and n_left <= _BUSY_HOST * pass_tokens:
             return True
         return n_left * (self._depth - draft.first_layer) <= self.cost(n_left, member.layer)
 

@@ -261,6 +261,9 @@ class JobBuilder:
             graph_throughout=self.attaches_cache,
         )
         restart = partial(self.build, finish, generation, first_layer, position_ids)
+        for number, capture in enumerate(captures):
+            if capture.reduction == "loss" and self._batch.gapped_mask is not None:
+                finish = partial(_finish_with_gaps, number, self._batch, finish)
         if own_captures:
             finish = partial(_finish_with, own_captures, context.unembedding, finish)
         return Call(context.backend, spec, writes.callbacks, finish, restart)
@@ -318,7 +321,7 @@ class JobBuilder:
         has_gaps = self._batch.gapped_mask is not None
         own = {}
         for number, is_attached in ((self._cache_number, self.attaches_cache), (self._output_number, has_gradients)):
-            if number is not None and (has_gaps or is_attached):
+            if number is not None and (is_attached or (has_gaps and self._captures[number].reduction != "loss")):
                 own[number] = OwnCapture(self._captures[number], self._batch, is_attached, self.attaches_cache)
         return own
 
@@ -362,6 +365,15 @@ class JobBuilder:
 def _involve_saes(hooks: list[AttachedHook], backward: dict[str, list[GradientCallback]]) -> bool:
     sites = [*(hook.site for hook in hooks), *backward]
     return any(map(is_sae_hook, sites)) or any(isinstance(hook.function, AttachedSAE) for hook in hooks)
+
+
+def _finish_with_gaps(number: int, batch: Batch, finish: Callable[[JobResult], _T], result: JobResult) -> _T:
+    """The backend's losses are of the prompts with their gaps closed. None counts across a gap."""
+    closed = torch.nn.functional.pad(result.captures[number][LOGITS], (0, 1))
+    losses = torch.empty_like(closed).scatter_(1, batch.gap_order().to(closed.device), closed)
+    real = batch.mask().to(closed.device)
+    result.captures[number][LOGITS] = losses[:, :-1].masked_fill(~(real[:, :-1] & real[:, 1:]), 0.0)
+    return finish(result)
 
 
 def _finish_with(

@@ -70,6 +70,7 @@ def _attend_shared(
     if core.flash_version and (not core.chunk_size or keys.spans.lengths.max() <= core.chunk_size):
         return flash_with_shared_keys(step, keys, core, q, *keys.pool(layer, k, v))
     if core.needs_scores:
+        step.lay_out_keys()
         return _by_scores(step, layer, core, q, k, v)
     with _without_cudnn():
         return fused_with_shared_keys(step, keys, core, q, *keys.pool(layer, k, v))

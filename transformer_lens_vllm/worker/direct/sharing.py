@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ..._utils.wrapping import replaced
 from ...protocol.model_info import DirectSupport
-from ...protocol.sites import BEFORE_BLOCKS, layer_of
+from ...protocol.sites import BEFORE_BLOCKS, has_key_axis, layer_of
 from ...protocol.spec import Piece
-from ...protocol.tokens import TokenTable, ragged_range
+from ...protocol.tokens import SpanTable, TokenTable, ragged_range
 from ...vllm_compat.worker.modules import AttentionCore
 from ...vllm_compat.worker.states import is_recurrent, other_stateful_layers
 from ..attention import ByColumn, KeyLayout
@@ -61,6 +61,9 @@ class Lead:
     def rows_of(self, prompts: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return self._rows[self._offsets[prompts] + positions]
 
+    def whole_rows_of(self, prompts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return self._rows[ragged_range(self._offsets[prompts], lengths)]
+
     def _fill_rows(self, lengths: list[int], tokens: TokenTable) -> None:
         first_rows = dict(zip(tokens.spans.prompts.tolist(), tokens.spans.offsets.tolist(), strict=True))
         n_filled = 0
@@ -76,21 +79,19 @@ class Lead:
             n_filled += len(own)
 
 
-class SharedKeys(KeyLayout):
+class SharedKeys:
     """The keys and values of a pass's prompts from position 0 on: first those of their sources, and then their own."""
 
     def __init__(self, own: JobSlice, lead: Lead, follows: bool) -> None:
-        prompts, starts, _, _ = own.tokens.spans
+        prompts, starts, n_own, _ = own.tokens.spans
+        self.job = own.job
         lengths = own.job.lengths[prompts]
-        tokens = TokenTable.of_spans(prompts, np.zeros_like(starts), lengths)
-        rows = lead.rows_of(tokens.prompts, tokens.positions)
+        self.spans = SpanTable(prompts, np.zeros_like(starts), lengths, lengths.cumsum() - lengths)
+        rows = lead.whole_rows_of(prompts, lengths)
         if follows:
-            rows[tokens.positions >= starts.repeat(lengths)] = lead.n_rows + np.arange(own.n_tokens)
-        whole = JobSlice(own.job, tokens)
-        whole.rows = Rows(rows, own.job.device)
-        super().__init__(whole)
+            rows[ragged_range(self.spans.offsets + starts, n_own)] = lead.n_rows + np.arange(own.n_tokens)
         # Where each token of the whole prompts is in the `pool`.
-        self.rows = whole.rows
+        self.rows = Rows(rows, own.job.device)
         self._kept = lead.keys if follows else None
 
     def pool(self, layer: int, *own: Tensor) -> list[Tensor]:
@@ -99,8 +100,18 @@ class SharedKeys(KeyLayout):
             return list(own)
         return [torch.cat(pair) for pair in zip(self._kept[layer], own, strict=True)]
 
+
+class SharedKeyLayout(KeyLayout):
+    """Those keys, for whatever forms scores."""
+
+    def __init__(self, keys: SharedKeys) -> None:
+        whole = JobSlice(keys.job, TokenTable.of_spans(*keys.spans[:3]))
+        whole.rows = keys.rows
+        super().__init__(whole)
+        self._pool = keys.pool
+
     def by_column(self, layer: int, keys: Tensor, values: Tensor) -> list[ByColumn]:
-        return super().by_column(layer, *self.pool(layer, keys, values))
+        return super().by_column(layer, *self._pool(layer, keys, values))
 
 
 class SharedStep(DirectStep):
@@ -118,8 +129,13 @@ class SharedStep(DirectStep):
         self.keys: SharedKeys | None = None
         if self.spans.starts.any():
             self.keys = SharedKeys(self.slices[0], lead, piece.follows)
-            # The taps of scores and patterns lay out their keys by this too.
-            self.memo[KeyLayout] = self.keys
+        if any(map(has_key_axis, self.sites)):
+            self.lay_out_keys()
+
+    def lay_out_keys(self) -> None:
+        """Call it before any scores are formed."""
+        if self.keys is not None and KeyLayout not in self.memo:
+            self.memo[KeyLayout] = SharedKeyLayout(self.keys)
 
     @contextmanager
     def with_blocks(self, blocks: dict[int, nn.Module]) -> Iterator[None]:
