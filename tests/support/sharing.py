@@ -178,9 +178,24 @@ def assert_a_late_gradient_agrees(bridge, tolerance):
     assert_close(*gradients, tolerance)
 
 
+def assert_an_overflow_stays_in_its_prompt(bridge, tolerance):
+    tokens = random_tokens(1, LENGTH, d_vocab=bridge.cfg.d_vocab).expand(4, -1)
+    factors = [3e38, 0.5, 2.0, -1.0]
+
+    def last_logits(factors):
+        per_prompt = edits.PerPrompt([edits.Scale(factor, positions=-1) for factor in factors])
+        with always_sharing(bridge):
+            return bridge.run_with_hooks(tokens, fwd_hooks=[("blocks.1.hook_resid_pre", per_prompt)] * 2)[:, -1]
+
+    logits = last_logits(factors)
+    assert logits[0].isnan().all()
+    assert_close(logits[1:], last_logits([1.0, *factors[1:]])[1:], tolerance)
+
+
 def assert_sharing_agrees(bridge, n_examples, tolerance=1e-4):
     assert_batches_agree(bridge, n_examples, tolerance)
     assert_grids_agree(bridge, n_examples // 2, tolerance)
+    assert_an_overflow_stays_in_its_prompt(bridge, tolerance)
 
 
 def _keep(seen, logits):

@@ -284,6 +284,9 @@ class Piece(Struct, frozen=True):
     starts: list[int] = []
     first_layer: int = 0
     follows: bool = False
+    # Of a lead. Kernels multiply later values by zero, so a source's edit that overflows would spoil the positions that
+    # others take from it. The pass then fails, and the plan's last pieces, which share nothing, replace the rest.
+    checks_overflow: bool = False
     # For the boot check, in place of the plan's.
     depth: int | None = None
 

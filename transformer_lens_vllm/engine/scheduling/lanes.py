@@ -33,6 +33,7 @@ _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
 # Enough to keep a GPU busy. Other users wait for a whole piece, and a client for the last one's rows.
 _SERVED_PIECE_TOKENS = 4096
 _PAUSED = "Paused"
+_OVERFLOW = "FloatingPointError"
 _LESS = "Pass fewer or shorter prompts"
 _LESS_WITH_HOOKS = f"Python hooks see the whole batch at once. {_LESS}, or use `edits`, whose batches run in pieces"
 _LESS_WITH_GRADIENTS = f"{_LESS}, hook fewer names, drop earlier results, or set bridge.recompute = True"
@@ -63,6 +64,8 @@ class Lanes:
             return None
         if not plan.is_sweep and (only_sweeps or self._leaves_a_prefix(spec, plan)):
             return None
+        if any(piece.checks_overflow for piece in plan.pieces):
+            return plan.pieces + self.pieces(spec)
         return plan.pieces
 
     def takes_direct(self, spec: JobSpec, blocking: bool, fits_in_lockstep: Callable[[], bool]) -> bool:
@@ -202,9 +205,11 @@ class DirectRun:
         self, plan: RankPlan, info: ModelInfo, stream: torch.cuda.Stream | None, autograd: HookAutograd | None
     ) -> None:
         """A rank in this process runs on the caller's `stream`. With others, `graph` is the hooks' autograd graph."""
-        self.pieces = deque(enumerate(plan.pieces))
+        shared = deque(each for each in enumerate(plan.pieces) if each[1].sources)
+        self._whole = deque(each for each in enumerate(plan.pieces) if not each[1].sources)
+        self.pieces = shared or self._whole
         # Whether the pieces take the prompts in their order, and each piece fills its own rows.
-        self.is_in_order = not any(piece.sources for piece in plan.pieces)
+        self.is_in_order = not shared
         self.stream = stream
         self.autograd = autograd
         self._plan = plan
@@ -215,7 +220,7 @@ class DirectRun:
         self.is_paused = False
 
     def run_piece(self, ask_workers: Callable[..., list[Any]]) -> int:
-        """Returns its number of prompts, or 0 if it has paused."""
+        """Returns its number of prompts, or 0 if it has paused or must run in another way."""
         number, piece = self.pieces.popleft()
         stages = self._stages(piece)
         try:
@@ -223,7 +228,11 @@ class DirectRun:
                 for stage in range(max(self._stage, stages.start), stages.stop):
                     if self.autograd and not self.is_paused:
                         self.autograd.begin_stage(stage)
-                    self._check(ask_workers("lens_run_direct", self._plan.id, number, stage))
+                    errors = ask_workers("lens_run_direct", self._plan.id, number, stage)
+                    if piece.checks_overflow and any(error and error[0] == _OVERFLOW for error in errors):
+                        self.pieces = self._whole
+                        return 0
+                    self._check(errors)
                     if self.is_paused:
                         self._stage = stage
                         self.pieces.appendleft((number, piece))

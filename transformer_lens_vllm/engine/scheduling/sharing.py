@@ -131,9 +131,9 @@ class _Draft:
             self.n_running += 1
             self.width = max(self.width, member.length)
 
-    def piece(self, follows: bool) -> Piece:
+    def piece(self, follows: bool, checks_overflow: bool) -> Piece:
         prompts, sources, _, starts, _ = map(list, zip(*self.members, strict=True))
-        return Piece(prompts, sources, starts, self.first_layer, follows)
+        return Piece(prompts, sources, starts, self.first_layer, follows, checks_overflow)
 
 
 class Plan(NamedTuple):
@@ -224,8 +224,10 @@ class _Planner:
         n_rows = 0
         for lead, others in self._leads(families, lead_rows):
             lowered = [each._replace(layer=each.layer - each.layer % stride) for each in others]
+            takers = [each for each in (*lead.members, *others) if each.start]
+            has_edited_source = any(self._edits[each.source] for each in takers)
             for draft in self._with_followers(lead, lowered):
-                pieces.append(draft.piece(follows=draft is not lead))
+                pieces.append(draft.piece(draft is not lead, checks_overflow=has_edited_source and draft is lead))
                 cost += self.cost(draft.n_rows, draft.first_layer)
                 n_rows += draft.n_rows
         return Plan(pieces, cost, n_rows, is_sweep=bool(running))

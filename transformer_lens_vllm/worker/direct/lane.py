@@ -135,6 +135,8 @@ class DirectLane:
             step.autograd = None
             if not any(piece.follows for piece in job.plan.pieces[number + 1 : number + 2]):
                 self._leads.pop(job.plan.id, None)
+        if isinstance(step, SharedStep):
+            step.check_overflow()
         if step.watch and step.watch.finding:
             raise NotImplementedError(step.watch.finding)
         return not has_finished

@@ -22,7 +22,7 @@ from ..attention import ByColumn, KeyLayout
 from ..job import RankJob
 from ..rows import Rows, token_rows
 from ..step import JobSlice
-from ..taps.registry import TapRegistry
+from ..taps.registry import TapRegistry, main_output
 from .step import DirectStep
 
 # Shared rows are copied out in parts of this many, or of as many as the pass has.
@@ -122,6 +122,8 @@ class SharedStep(DirectStep):
         self._lead = lead
         self._piece = piece
         self._n_layers = n_layers
+        # Of each block's output.
+        self._sums: list[Tensor] = []
         self.resumes_at = piece.first_layer
         if piece.depth is not None:
             self.depth = piece.depth
@@ -147,8 +149,10 @@ class SharedStep(DirectStep):
         first_layer = self._piece.first_layer
         forwards: dict[int, Callable[..., Any]] = {}
         if not self._piece.follows:
-            for layer in blocks.keys() & {piece.first_layer - 1 for piece in lead.followers}:
-                forwards[layer] = partial(self._run_and_keep, layer, blocks[layer].forward)
+            kept = {piece.first_layer - 1 for piece in lead.followers}
+            for layer, block in blocks.items():
+                if layer in kept or self._piece.checks_overflow:
+                    forwards[layer] = partial(self._run_in_lead, layer, layer in kept, block.forward)
         elif first_layer - 1 in blocks:
             # The model may write to what a block returns, so the one that counts has a copy of its own.
             unused = self._kept_output()
@@ -163,9 +167,16 @@ class SharedStep(DirectStep):
         if self._lead.keeps_keys and not self._piece.follows:
             self._lead.keys[layer] = [x.clone(memory_format=torch.contiguous_format) for x in own]
 
-    def _run_and_keep(self, layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def check_overflow(self) -> None:
+        if self._sums and not torch.stack(self._sums).isfinite().all():
+            raise FloatingPointError("A prompt that others take from has overflowed.")
+
+    def _run_in_lead(self, layer: int, is_kept: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        self._lead.outputs[layer] = _for_each_tensor(Tensor.clone, output)
+        if is_kept:
+            self._lead.outputs[layer] = _for_each_tensor(Tensor.clone, output)
+        if self._piece.checks_overflow:
+            self._sums.append(main_output(output).sum(dtype=torch.float32))
         return output
 
     def _kept_output(self) -> Any:
