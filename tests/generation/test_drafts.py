@@ -24,6 +24,7 @@ from ..support.drafts import (
     Counted,
     among_few,
     assert_edited_preempted_and_stopped_alike,
+    assert_rows_are_of_their_tokens,
     assert_same,
     prompts_of,
     save_head,
@@ -226,12 +227,11 @@ def test_a_models_own_mtp_head(tmp_path):
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     experts = {"intermediate_size": 192, "moe_intermediate_size": 64, "n_routed_experts": 4, "num_experts_per_tok": 2}
     config = transformers.Glm4MoeConfig(
-        vocab_size=320, num_hidden_layers=4, max_position_embeddings=512, bos_token_id=0, **sizes, **experts
+        vocab_size=320, num_hidden_layers=4, max_position_embeddings=512, first_k_dense_replace=3, **sizes, **experts
     )
     model = save_tiny_model(config, tmp_path)
     head = save_head("mtp", model, tmp_path)
-    with (
-        VLLMBridge.from_pretrained(model, speculative_config=head, **CRAMPED) as bridge,
-        VLLMBridge.from_pretrained(model) as plain,
-    ):
-        assert_edited_preempted_and_stopped_alike(bridge, plain)
+    # On a GPU, a router in float32 needs a package that may be missing.
+    dtype, tolerance = ("bfloat16", 0.05) if HAS_GPU else ("float32", 1e-4)
+    with VLLMBridge.from_pretrained(model, speculative_config=head, dtype=dtype, **CRAMPED) as bridge:
+        assert assert_rows_are_of_their_tokens(bridge, "blocks.2.hook_resid_post", tolerance).recomputed_tokens > 0

@@ -90,6 +90,20 @@ def assert_edited_preempted_and_stopped_alike(drafting, plain, seed=0):
     return counts
 
 
+def assert_rows_are_of_their_tokens(bridge, name, tolerance, lengths=LENGTHS):
+    """Each row against a pass over the reply. In half precision, two engines may choose other tokens at a near tie."""
+    hooks = [("blocks.0.hook_resid_post", edits.Scale(-1.0, positions=slice(33, 36)))]
+    options = {"names_filter": name, "fwd_hooks": hooks}
+    with Counted(bridge) as counts:
+        tokens, cache = bridge.generate(prompts_of(lengths), return_cache=True, **options, **among_few())
+    assert 0 < counts.accepted_tokens < counts.drafted_tokens
+    for row, real in enumerate(cache.attention_mask.bool()):
+        expected = bridge.run_with_cache(tokens[row, real.to(tokens.device)][None], **options)[1][name][0].float()
+        errors = (cache[name][row, real] - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert errors.max() < tolerance, f"row {row}, position {errors.argmax()}"
+    return counts
+
+
 def save_head(method, model, folder):
     """The `speculative_config` of a head for this checkpoint whose weights are all zero. "mtp" joins the checkpoint."""
     config = json.loads(Path(model, "config.json").read_text())
