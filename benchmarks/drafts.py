@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from .shapes import SHAPES, Shape
+from .work import NO_WARM_UP
 
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 PROMPT_TOKENS = 16
@@ -53,7 +54,8 @@ class Stock:
     def __init__(self, model: str, shape: Shape, **options) -> None:
         from vllm import LLM
 
-        self.llm = LLM(model, speculative_config=DRAFTS, disable_log_stats=False, **shape.engine_options() | options)
+        options = shape.engine_options() | {"kernel_config": NO_WARM_UP, "disable_log_stats": False} | options
+        self.llm = LLM(model, speculative_config=DRAFTS, **options)
 
     def generate(self, tokens: torch.Tensor, row: Row) -> None:
         from vllm import SamplingParams

@@ -131,6 +131,7 @@ def save_head(method, model, folder):
         weights = {f"midlayer.{name}": x for name, x in block.items()}
         weights |= {f"{name}.weight": torch.zeros(shape) for name, shape in own.items()}
         config |= {"num_hidden_layers": 1, "draft_vocab_size": config["vocab_size"]}
+        config["eagle_aux_hidden_state_layer_ids"] = [1, 2, 3]
     save_file(weights, Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text(json.dumps(config))
     return {"method": method, "num_speculative_tokens": 2, "model": str(folder)}

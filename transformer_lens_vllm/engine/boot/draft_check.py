@@ -30,7 +30,8 @@ def check_drafts(info: ModelInfo, run: Callable[[Job], None], counts: Callable[[
     tokens = probe_tokens(info)[:_PROMPT_TOKENS]
     prompts = [tokens, tokens[::-1][:-1] or tokens]
     n_new = min(_NEW_TOKENS, info.limits.n_ctx - len(tokens))
-    right = info.d_vocab // 2
+    # The tokenizer may have fewer tokens than the model.
+    right = min(info.d_vocab // 2, 100)
     k = info.limits.drafts
     script = [[right + 1] * k, [right] * k, [right] * (k // 2) + [right + 1] * (k - k // 2), []]
     # It shows a row that is edited or stored at its neighbour's position.
@@ -57,7 +58,7 @@ def check_drafts(info: ModelInfo, run: Callable[[Job], None], counts: Callable[[
         expected.append(plain.outputs[0].buffers)
     for number, site in enumerate(spec.captures[0].sites):
         theirs = torch.cat([each[site] for each in expected]).double()
-        errors = (drafted.outputs[0].buffers[site] - theirs).norm(dim=-1) / theirs.norm(dim=-1)
+        errors = (drafted.outputs[0].buffers[site] - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-30)
         # Past the first attention, rounding may send a few tokens to other experts.
         error = errors.max() if number < 2 else errors.median()
         if not error <= _TOLERANCE[info.dtype == "float32"]:
