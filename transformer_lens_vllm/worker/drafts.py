@@ -7,7 +7,8 @@ step runs on nominal positions. Near the edge of an edit or a capture, the rank 
 
 import threading
 from collections import deque
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -104,6 +105,7 @@ class Drafts:
         self._accepted: dict[RankJob, dict[tuple[int, str], list[_Accepted]]] = {}
         self._n_steps = 0
         self._n_bytes = 0
+        self._stream = torch.cuda.Stream(copier.device) if copier else None
         self._model_stream: torch.cuda.Stream | None = None
         self._arrival: torch.cuda.Event | None = None
         self._lock = threading.RLock()
@@ -165,17 +167,28 @@ class Drafts:
             self._n_bytes = 0
             if not any(accepted.values()):
                 return
-            with torch.inference_mode(), torch.cuda.stream(self._model_stream) if self._copier else nullcontext():
+            with torch.inference_mode(), self._beside_the_model():
                 for job, sites in accepted.items():
                     for (capture, site), steps in sites.items():
                         _store(job, capture, site, steps)
-                self._arrival = self._copier.checkpoint() if self._copier else None
 
     def flush(self) -> None:
         """Return once the accepted rows of every step that has come back have arrived."""
         self.deliver(waits=False)
         if self._arrival is not None:
             self._arrival.synchronize()
+
+    @contextmanager
+    def _beside_the_model(self) -> Iterator[None]:
+        """On a stream of its own, so that to wait for rows is not to wait for the step in flight."""
+        if self._copier is None or self._stream is None or self._model_stream is None:
+            yield
+            return
+        with torch.cuda.stream(self._stream):
+            yield
+            self._arrival = self._copier.checkpoint()
+        # Later steps may reuse the held rows' memory, and add to the same pools.
+        self._model_stream.wait_stream(self._stream)
 
     def _read_verdicts(self, waits: bool) -> None:
         while self._unread and (waits or self._unread[0].verdict.is_ready()):
