@@ -7,7 +7,7 @@ from transformer_lens_vllm.authoring.judge import boot_uncompared
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
 from ..support import random_tokens, relative_error
-from ..support.families import CONFIGS, assert_matches_hugging_face, boot
+from ..support.families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot
 
 pytestmark = pytest.mark.gpu
 
@@ -30,6 +30,8 @@ def test_family_matches_hugging_face(family, tmp_path):
     glm_moe_dsa""".split(),
 )
 def test_family_that_is_compared_as_it_boots(family, tmp_path):
+    if family == "minimax_m2" and NO_FLOAT32_ROUTER:
+        pytest.skip("a router in float32 needs the `cutlass` package")
     folder = save_tiny(CONFIGS[family](), tmp_path)
     with boot(folder, boot_uncompared, dtype="bfloat16", max_num_seqs=8, **SHORT_BOOT) as bridge:
         assert_matches_hugging_face(bridge, folder)

@@ -9,14 +9,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ..vllm_compat.engine.stock import listed_architectures
 
-_FIRST_DENSE = {"first_k_dense_replace": 1}
 _HYBRID = ["linear_attention", "full_attention"] * 16
 # Where a class's defaults are no model, or lack a kind of layer or a key of the published checkpoints.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "axk1": _FIRST_DENSE | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
-    "glm4_moe_lite": _FIRST_DENSE | {"topk_method": "noaux_tc"},
-    "hy_v3": _FIRST_DENSE,
+    "glm4_moe": {"head_dim": 128},
+    "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
+    "mellum": {"num_nextn_predict_layers": 0},
     "bloom": {"hidden_size": 1024, "n_head": 16},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 128}},
     "deepseek_v2": {"num_experts_per_tok": 6, "n_group": 1, "topk_group": 1},

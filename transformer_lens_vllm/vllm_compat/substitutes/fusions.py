@@ -23,6 +23,8 @@ def substitute_fusions(model: nn.Module, substitutes: Substitutes) -> None:
             substitutes.for_gradients(module, "forward", _splitting_into_copies)
         if switches := _SWITCHES & vars(module).keys():
             substitutes.for_gradients(module, "forward", partial(_switched_off, module, switches))
+        if type(module).__name__ == "MiniMaxM2Attention" and type(module).__module__.startswith("vllm."):
+            substitutes.for_gradients(module, "forward", partial(_minimax_attention, module))
         if type(module).__name__ == "Qwen3_5RMSNorm" and hasattr(module, "forward_fused"):
             substitutes.for_gradients(module, "forward", partial(_offset_norm, module))
 
@@ -46,6 +48,13 @@ def _switched_off(
         for switch in switches:
             stack.enter_context(step.changing(partial(replaced, module, switch, False)))
         return original(*args, **kwargs)
+
+
+def _minimax_attention(layer: Any, step: DirectStep, original: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
+    """On several ranks, one kernel normalises its queries and keys and sums their squares over the ranks."""
+    q, k, v = layer.qkv_proj(hidden_states)[0].split([layer.q_size, layer.kv_size, layer.kv_size], dim=-1)
+    q, k = layer.rotary_emb(positions, layer.q_norm._forward(q), layer.k_norm._forward(k))
+    return layer.o_proj(layer.attn(q, k, v))[0]
 
 
 def _offset_norm(norm: Any, step: DirectStep, original: Any, x: Tensor, residual: Tensor | None = None) -> Any:

@@ -25,7 +25,8 @@ from ...worker.layout import resolve_layout
 from ...worker.rank import Rank
 from ...worker.transfer.handlers import RankServer, handlers_of
 from ..loading.branches import make_branches_whole
-from ..loading.loader import careful_loading, fix_upstream_bugs
+from ..loading.loader import careful_loading
+from ..loading.mends import fix_upstream_bugs
 from ..loading.quantised import add_readers
 from ..loading.weight_check import CheckpointError
 from .communicator import unlink_exchange_memory

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from ...vllm_compat.worker.modules import AttentionCore
+from ...vllm_compat.worker.module_kinds import is_attention_core
+from ...vllm_compat.worker.modules import AttentionCore, attention_core
 from ..attention import KeyLayout, QueryLayout
 from ..layout import Layout
 from ..rows import Grid, upload
@@ -30,6 +31,12 @@ def substitute_attention(layout: Layout, substitutes: Substitutes) -> list[Atten
             substitutes.refuse(reason)
         is_read_later = core.module in owners.values()
         substitutes.always(core.module, "forward", partial(_attend, layer, core, owners[core.module], is_read_later))
+    # A block may hold more, as LongCat's and Zamba2's do. They have no hooks.
+    others = {module: block.layer for block in layout.blocks for module in block.named.module.modules()}
+    for module, layer in others.items():
+        core = attention_core(module) if is_attention_core(module) and module not in owners else None
+        if core:
+            substitutes.always(module, "forward", partial(_attend, layer, core, None, False))
     return list(cores.values())
 
 
