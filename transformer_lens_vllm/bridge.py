@@ -21,7 +21,7 @@ from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge.composition_scores import CompositionScores
 from transformer_lens.utilities import SliceInput
-from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from ._utils.checks import check_int
 from ._utils.memory import return_free_memory
@@ -375,7 +375,8 @@ class VLLMBridge(FixedModule):
             start_at_layer: The block that a float `input` enters.
             position_ids: `[batch, pos]`, in place of counting from each prompt's first token.
             chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
-            **unsupported: Any other keyword is refused by name.
+            **unsupported: `pixel_values` and what else `prepare_multimodal_inputs` returns. Any other keyword is
+                refused by name.
 
         Returns:
             Float32 logits `[batch, pos, d_vocab]`, the loss, a pair of both, or None.
@@ -767,7 +768,7 @@ class VLLMBridge(FixedModule):
             structured_outputs: A grammar for the reply, such as `{"regex": "[0-9]+"}` or `{"json": schema}`.
             positions: Those that the cache keeps: "generated", a span, or any others that an edit takes.
             pool: "mean", "max" or "last" keeps one vector for each row, over those positions.
-            **unsupported: Any other keyword is refused by name.
+            **unsupported: As in `forward`.
 
         Returns:
             A string, a list of strings, or ids `[batch, pos]`, with the prompt included. If you asked for more, a tuple
@@ -1156,6 +1157,35 @@ class VLLMBridge(FixedModule):
     @tokenizer.setter
     def tokenizer(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._context.backend.tokenizer = tokenizer
+
+    @property
+    def processor(self) -> ProcessorMixin | None:
+        """The Hugging Face processor that prepares images, or None for a model that takes none. It loads when read."""
+        text = self._context.text
+        return text.images.processor if text.vision else None
+
+    @processor.setter
+    def processor(self, processor: ProcessorMixin) -> None:
+        self._context.text.images.processor = processor
+
+    def prepare_multimodal_inputs(self, text: str | list[str], images: Any = None) -> dict[str, Any]:
+        """Run the processor, as TransformerLens does. A chat that holds its images needs no such step.
+
+        Args:
+            text: One or more prompts, with the model's marker in the place of each image.
+            images: A PIL image or a list of them.
+
+        Returns:
+            `input_ids`, and the keywords to pass beside them, such as `attention_mask` and `pixel_values`.
+
+        Raises:
+            ValueError: The model takes no images.
+
+        Examples:
+            >>> inputs = bridge.prepare_multimodal_inputs("<image>What is it?", images=picture)  # doctest: +SKIP
+            >>> logits = bridge(inputs.pop("input_ids"), **inputs)  # doctest: +SKIP
+        """
+        return self._context.text.images.prepared(text, images, self._context.device())
 
     def to_tokens(
         self,

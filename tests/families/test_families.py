@@ -22,6 +22,7 @@ from transformer_lens_vllm.protocol.sites import FLAGS, all_sites, is_hook, spli
 
 from ..support import HAS_GPU, assert_caches_close, assert_close, random_tokens, relative_error, word_tokenizer
 from ..support.families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot, save_family
+from ..support.images import CONFIGS as WITH_IMAGES
 from ..support.sharing import assert_a_sweep_agrees
 
 QUICK = ("gemma3", "qwen3_moe", "qwen3_5")
@@ -203,6 +204,7 @@ def test_kimi_k2_runs_with_none_of_its_own_code(checkpoint, tmp_path, capsys):
 
 def test_every_shipped_overlay_has_a_checkpoint_here():
     configs = [make().get_text_config() for make in CONFIGS.values()]
+    configs += [config for make in WITH_IMAGES.values() for config in (make(), make().get_text_config())]
     for overlay in known_overlays():
         for kind in overlay.model_types:
             # These are DeepSeek-V3's and Mistral's checkpoints under other names.

@@ -6,18 +6,19 @@ from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from einops import rearrange
 from jaxtyping import Shaped
 from msgspec.structs import replace
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from .._utils.checks import check_int
 from .._utils.tensors import raw_bytes
 from ..protocol.backend import Callback, JobResult, StepCounts, TokenEvent, TokenizerFiles, Usage, WeightUpdate
+from ..protocol.images import EncodedTiles, Tile
 from ..protocol.logits import Unembedding, capture_result
 from ..protocol.model_info import READOUT_BYTES
 from ..protocol.serving import EarlyRows
@@ -33,11 +34,15 @@ from .boot.tokenizer import lacks_tokenizer_files, load_tokenizer, tokenizer_fil
 from .engine import Engine
 from .generation.decoding import Decoding, with_decoding
 from .job import OWN_PAGES_BYTES, Job, plain_copy
-from .lora import LoraRegistry
+from .lora import LoraRegistry, refuse_in_tower
 from .lora_digest import lora_digest
 from .readouts import ReadoutUpload
 from .scheduling.request import requests_of
+from .vision.describe import describe_vision
 from .weights import EngineWeights
+
+if TYPE_CHECKING:
+    from .vision.tower import Tower
 
 _NO_EVENTS = "Only a generation that streams has events."
 
@@ -295,7 +300,8 @@ class LocalBackend:
         self.engine = Engine(name, overlay, options)
         config = self.engine.runtime.configuration.vllm
         info = self.engine.runtime.info
-        self.info = replace(info, limits=replace(info.limits, readout_bytes=readout_bytes))
+        vision = describe_vision(config.model_config)
+        self.info = replace(info, limits=replace(info.limits, readout_bytes=readout_bytes), vision=vision)
         self.hf_config = hugging_face_config(config.model_config)
         self.tokenizer = tokenizer
         self.why_no_tokenizer = ""
@@ -323,6 +329,9 @@ class LocalBackend:
         runtime = self.engine.runtime
         adapters = {location: self._loras.get(location) for location in set(spec.loras.values())}
         loras = {prompt: adapters[location] for prompt, location in spec.loras.items()}
+
+        for adapter in {loras[prompt] for prompt in loras.keys() & spec.tiles.keys()}:
+            refuse_in_tower(adapter)
 
         def fits_in_lockstep() -> bool:
             return runtime.loop.admission.why_not_alone(requests_of(spec, loras)) is None
@@ -362,6 +371,29 @@ class LocalBackend:
     def adapter_digest(self, location: str) -> str:
         return lora_digest(self._loras.get(location))
 
+    def load_processor(self) -> ProcessorMixin:
+        from .vision.loading import load_processor
+
+        return load_processor(self.engine.runtime.configuration.vllm)
+
+    def processor_files(self) -> bytes:
+        from .vision.loading import packed_processor
+
+        return packed_processor(self.load_processor())
+
+    def encode_tiles(self, tiles: list[Tile], sites: list[str]) -> EncodedTiles:
+        self.engine.require_ready()
+        return self._tower.encode(tiles, sites)
+
+    @cached_property
+    def _tower(self) -> "Tower":
+        # transformers takes a while to import its code for images.
+        from .vision.tower import Tower
+
+        if self.info.vision is None:
+            raise NotImplementedError("This model takes no images here.")
+        return Tower(self.engine.runtime.configuration.vllm, self.info, self.info.vision)
+
     def is_in_hook(self) -> bool:
         return self.engine.is_in_hook()
 
@@ -385,6 +417,7 @@ class LocalBackend:
         if wait:
             self.engine.refuse_reentry()
         self._weights.forget()
+        vars(self).pop("_tower", None)
         self.engine.close(wait)
 
 

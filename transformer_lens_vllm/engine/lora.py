@@ -14,6 +14,7 @@ from ..vllm_compat.names import LoRARequest, VllmConfig
 
 _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _VOCABULARY_MODULES = ("lm_head", "embed_out", "embed_tokens", "embed_in", "wte")
+_VISION_MODULES = ("visual", "vision_tower", "vision_model", "multi_modal_projector", "connector")
 # PEFT's options that vLLM applies, or that leave a trained adapter's function alone. Any other must be off.
 _FREE_OPTIONS = """
     r lora_alpha use_rslora target_modules exclude_modules layers_to_transform layers_pattern auto_mapping
@@ -100,6 +101,17 @@ class LoraRegistry:
                 raise ValueError(f"In {folder}, `{key}` is not one of a pair of LoRA matrices of rank {config['r']}.")
             if not _is_targeted(module.removeprefix("base_model.model."), config):
                 raise ValueError(f"In {folder}, the config leaves `{key}` out of its targets, so PEFT would ignore it.")
+
+
+def refuse_in_tower(adapter: LoRARequest) -> None:
+    """For a prompt that has an image. Text never meets such tensors."""
+    with safe_open(Path(adapter.lora_path) / _WEIGHTS, "pt") as file:
+        keys = [key for key in file.keys() if not set(key.split(".")).isdisjoint(_VISION_MODULES)]  # noqa: SIM118
+    if keys:
+        raise NotImplementedError(
+            f"{adapter.lora_path} adapts the vision tower, as in `{keys[0]}`, and that runs with no adapter. "
+            "To use it with images, merge it instead."
+        )
 
 
 def _is_targeted(module: str, config: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from .storage.shards import digest_of_prompts, verify_shards
 _SHARD_BYTES = 512 * 2**20
 # A shard's prompts are tokenized before its first batch runs.
 _SHARD_TOKENS = 2**18
+_SHARD_PIXEL_BYTES = 2**30
 _NEW_FOLDER = "Use the same as before to resume it, or harvest to a new folder."
 
 
@@ -53,7 +55,7 @@ def write_harvest(
             prompts = _unwritten(tokenization.prompts(texts), manifest, folder)
             verify_shards(folder, manifest.shards)
             if not manifest.complete:
-                plans = grouped(batching.batches(prompts), _n_tokens, shard_tokens, shard_tokens)
+                plans = grouped(batching.batches(prompts), partial(_size, shard_tokens), shard_tokens, shard_tokens)
                 with _progress_bar(batching.entry_bytes, manifest, seen, folder, verbose) as bar:
                     manifest.save(folder)
                     harvester.write(plans, manifest, folder, bar.update)
@@ -136,5 +138,7 @@ def _progress_bar(entry_bytes: int, manifest: Manifest, seen: Survey | None, fol
     return tqdm(total=seen and seen.n_tokens, initial=done, unit="token", unit_scale=True, disable=not verbose)
 
 
-def _n_tokens(batch: list[RowPrompt]) -> int:
-    return sum(len(prompt.ids) for prompt in batch)
+def _size(shard_tokens: int, batch: list[RowPrompt]) -> int:
+    """In tokens. A shard's images wait in memory, so they count too."""
+    n_bytes = sum(each.tile.pixels.nbytes for prompt in batch for each in prompt.tiles)
+    return max(sum(len(prompt.ids) for prompt in batch), shard_tokens * n_bytes // _SHARD_PIXEL_BYTES)

@@ -1,7 +1,8 @@
 """All that a call needs of its bridge. `harvest` and `patching` reach a bridge through this alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 import torch
 from transformer_lens.config import TransformerBridgeConfig
@@ -20,6 +21,9 @@ from .weights.copies import WeightCopies
 from .weights.edit_log import EditLog
 from .weights.processing import Processing
 from .weights.refactoring import check_refactorable
+
+if TYPE_CHECKING:
+    from .images.tiles import PromptTile
 
 Device = str | torch.device | None
 _Model = TypeVar("_Model")
@@ -49,6 +53,8 @@ class BridgeContext:
     # Such work's adapters, and the digest that each had when it began.
     lora: Lora = None
     adapter_digests: dict[str, str] = field(default_factory=dict)
+    # For such work on the ids of some prompts: the images of each.
+    tiles: Sequence[Sequence["PromptTile"]] = ()
 
     @classmethod
     def create(

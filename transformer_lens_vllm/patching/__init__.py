@@ -8,7 +8,7 @@ Examples:
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from jaxtyping import Float, Int
@@ -20,7 +20,7 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.patching import PatchingResult, make_df_from_ranges
 
 from ..lens.adapters import Lora
-from ..lens.context import context_of, with_frozen_hooks
+from ..lens.context import BridgeContext, context_of, with_frozen_hooks
 from .paths import get_act_patch_direct_path, get_act_patch_direct_path_all_sources
 from .sweep import Sweep, can_batch
 
@@ -83,7 +83,7 @@ def generic_activation_patch(
 
     Args:
         model: A bridge.
-        corrupted_tokens: The ids to run.
+        corrupted_tokens: The ids to run, or chats of one length that hold images.
         clean_cache: The cache of a run on ids of the same length.
         patching_metric: A function of one cell's logits `[batch, pos, d_vocab]`, or a dict of such functions.
         patch_setter: One of TransformerLens' setters, or your own, which copies a cell's piece.
@@ -107,6 +107,7 @@ def generic_activation_patch(
         >>> patching.get_act_patch_attn_out(bridge, corrupted_tokens, clean_cache, metric).shape
         torch.Size([12, 3])
     """
+    model, corrupted_tokens = _with_images(model, corrupted_tokens)
     if not isinstance(corrupted_tokens, Tensor) or corrupted_tokens.dim() != 2:
         raise TypeError("corrupted_tokens must be a [batch, pos] tensor of ids. `bridge.to_tokens` makes one.")
     if (index_axis_names is None) == (index_df is None):
@@ -163,6 +164,22 @@ def generic_activation_patch(
         baseline=finished(measure(model(corrupted_tokens))) if baseline else None,
         has_metric_axis=named,
     )
+
+
+def _with_images(model: Model, prompts: Any) -> tuple[Model, Any]:
+    """Token ids carry no images. So chats become ids, and a bridge that gives those their images."""
+    context = context_of(model)
+    if context is None or context.info.vision is None or isinstance(prompts, Tensor):
+        return model, prompts
+    batch = context.text.batch(prompts)
+    tiles = list(map(batch.tiles_of, range(len(batch))))
+    if not any(tiles):
+        return model, prompts
+    if not batch.padding.is_full:
+        raise ValueError(f"These chats have {batch.padding.lengths} tokens. Patch chats of one length.")
+    model = with_frozen_hooks(model)
+    cast(BridgeContext, context_of(model)).tiles = tiles
+    return model, batch.tokens.to(context.device())
 
 
 def _grid_shape(

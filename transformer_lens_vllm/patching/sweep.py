@@ -25,7 +25,7 @@ from ..lens.jobs.call import Call
 from ..lens.jobs.writes import Patch
 from ..lens.text.codec import Batch
 from ..protocol.ops import EditOp, Positions
-from ..protocol.sites import FINAL, LOGITS, has_key_axis
+from ..protocol.sites import FINAL, has_key_axis
 from ..protocol.spec import Capture
 from ..protocol.tokens import Padding
 
@@ -64,7 +64,7 @@ def can_batch(context: BridgeContext, setter: Callable[..., Any], activation_nam
     if of_patterns != has_key_axis(get_act_name(activation_name, 0)):
         return False
     for hook in context.hooks.snapshot():
-        if not isinstance(hook.function, Edit) or hook.site == LOGITS:
+        if not isinstance(hook.function, Edit) or hook.site not in context.info.sites:
             return False
         # A value with more axes may differ by prompt.
         if hook.function.value.dim() > len(context.info.sites[hook.site].shape):
@@ -116,6 +116,8 @@ class Sweep:
         self._hooks = context.hooks.snapshot()
         # An attached edit of a pattern may let a position see later ones.
         self._reads_ahead = any(has_key_axis(hook.site) for hook in self._hooks)
+        vision = context.info.vision
+        self._reads_ahead |= bool(vision and vision.family.is_two_way and any(context.tiles))
         self._axes, self._of_patterns = _SETTERS[setter]
         if isinstance(context.lora, list | tuple) and len(context.lora) != len(tokens):
             raise ValueError(f"`lora` has {len(context.lora)} entries for {len(tokens)} prompts.")

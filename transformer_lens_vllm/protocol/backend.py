@@ -7,8 +7,9 @@ from typing import Any, Literal, Protocol
 from jaxtyping import Float, Shaped
 from msgspec import Struct
 from torch import Tensor
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
+from .images import EncodedTiles, Tile
 from .model_info import W_E, W_U, ModelInfo
 from .spec import JobSpec
 
@@ -196,6 +197,12 @@ class Backend(Protocol):
 
     def adapter_digest(self, location: str) -> str:
         """Of the files that a job which names this LoRA adapter would run now."""
+
+    def load_processor(self) -> ProcessorMixin:
+        """The checkpoint's own, which cuts images into tiles."""
+
+    def encode_tiles(self, tiles: list[Tile], sites: list[str]) -> EncodedTiles:
+        """Run the vision tower, and keep its values at `sites`. The result is on the model's device."""
 
     def is_in_hook(self) -> bool:
         """Whether a job is waiting for code that this thread runs."""

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from .images import VisionInfo
 from .overlay import Overlay
 from .readouts import ReadoutOp
 from .sites import FINAL, SiteInfo, has_key_axis
@@ -107,6 +108,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     ranks: list[RankInfo]
     # Where no weight can be edited.
     why_read_only: str | None = None
+    # Where the family takes images.
+    vision: VisionInfo | None = None
     # Whether others may edit them too. The backend is then a `SharedBackend`.
     shares_edits: bool = False
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from .images import TilePlace
 from .model_info import ModelInfo
 from .ops import UNBOUNDED, CallbackOp, Positions, Write, lengths_of
 from .pooling import COUNTS, RunningPool, pooled_dtype
@@ -196,6 +197,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     generation: GenerationSpec | None = None
     # Prompt -> its LoRA adapter's folder, or name on the Hub.
     loras: dict[int, str] = {}
+    # Prompt -> where its images lie, in order. Their features are among the writes.
+    tiles: dict[int, list[TilePlace]] = {}
+    # Whether a tile's tokens attend to its later ones too.
+    tiles_are_two_way: bool = False
     centre_logits: bool = False
     # Masked scores are the least finite number, or else -inf.
     finite_mask: bool = True
@@ -231,6 +236,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     def n_keys(self) -> int:
         """The width of the rows in which attention scores and patterns lay out each prompt's keys."""
         return self.padding.width + self.n_new
+
+    @property
+    def two_way_tiles(self) -> dict[int, list[TilePlace]]:
+        """Up to the end of its last one, such a prompt must run in one step, with nothing from the prefix cache."""
+        return self.tiles if self.tiles_are_two_way else {}
 
     def runs_last_token(self) -> bool:
         """Whether a capture has a row for the last token of a generation, which would else never run."""
@@ -268,7 +278,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         """For each prompt, the first position that must run even if the prefix cache holds it."""
         if self.hooked_sites() or any(map(has_key_axis, self.sites())):
             return [0] * len(self.padding.lengths)
-        return self.first_captured()
+        needed = self.first_captured()
+        for prompt in self.two_way_tiles:
+            needed[prompt] = 0
+        return needed
 
 
 class Piece(Struct, frozen=True):

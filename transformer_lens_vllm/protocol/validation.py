@@ -21,6 +21,8 @@ _POOLED_READOUTS = (("mean", "linear"), ("mean", "features"), ("max", "linear"))
 def validate_job(spec: JobSpec, info: ModelInfo, n_callbacks: int = 0) -> None:
     """Raise unless this model can run the job as it stands. Ranks trust what has passed."""
     _check_prompts(spec, info)
+    if spec.tiles:
+        _check_tiles(spec, info)
     _check_generation(spec, info, n_callbacks)
     _check_writes(spec, info, n_callbacks)
     _check_captures(spec, info)
@@ -52,6 +54,29 @@ def _check_prompts(spec: JobSpec, info: ModelInfo) -> None:
         has_each_token = list(map(len, spec.position_ids)) == lengths
         if not (has_each_token and _are_indices(chain.from_iterable(spec.position_ids), info.limits.n_ctx)):
             _refuse(f"position_ids needs a number from 0 to {info.limits.n_ctx - 1} for each token")
+
+
+def _check_tiles(spec: JobSpec, info: ModelInfo) -> None:
+    vision = info.vision
+    if vision is None or vision.why_not or spec.tiles_are_two_way != vision.family.is_two_way:
+        _refuse("this model takes no such images")
+    if not _are_indices(spec.tiles, len(spec.prompts)):
+        _refuse("an image is given for a prompt that it does not have")
+    if spec.position_ids is not None and vision.family.has_grid:
+        _refuse("an image's tokens have rows and columns in this model, which position_ids cannot give")
+    for prompt, places in spec.tiles.items():
+        stop = 0
+        for place in places:
+            if place.start < stop or min(place.height, place.width) < 1:
+                _refuse(f"the images of prompt {prompt} are empty, or not in order")
+            stop = place.stop
+        if not 0 < stop <= spec.padding.lengths[prompt]:
+            _refuse(f"the images of prompt {prompt} do not lie inside it")
+        if spec.generation and spec.tiles_are_two_way and stop > info.limits.step_tokens:
+            _refuse(
+                f"this model's images attend both ways, so the {stop} tokens up to the last one of prompt {prompt} "
+                f"must fit one step of {info.limits.step_tokens}. Raise `max_num_batched_tokens` in from_pretrained"
+            )
 
 
 def _check_generation(spec: JobSpec, info: ModelInfo, n_callbacks: int) -> None:
@@ -94,7 +119,7 @@ def _check_generation(spec: JobSpec, info: ModelInfo, n_callbacks: int) -> None:
 
 
 def _check_writes(spec: JobSpec, info: ModelInfo, n_callbacks: int) -> None:
-    if not all(x.dim() >= 2 and x.dtype == torch.float32 and x.is_cpu for x in spec.tensors):
+    if not all(x.dim() >= 2 and x.dtype == torch.float32 and (x.is_cpu or spec.tiles) for x in spec.tensors):
         _refuse("its tensors must be `[rows, places, *features]`, in float32 on the CPU")
     for site, writes in spec.writes.items():
         if site not in info.sites:

@@ -15,9 +15,10 @@ import torch
 from jaxtyping import Shaped
 from msgspec.structs import replace
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase
+from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..protocol.backend import CLOSED, IN_HOOK, Callback, SharedEdits, StepCounts, Usage, WeightUpdate
+from ..protocol.images import EncodedTiles, Tile
 from ..protocol.model_info import B_U, W_U
 from ..protocol.spec import JobSpec
 from ..transport.client import Carrier, Client
@@ -25,7 +26,9 @@ from ..transport.messages import (
     CountSteps,
     DescribeModel,
     DigestAdapter,
+    EncodeTiles,
     ReadEdits,
+    ReadProcessor,
     ReadStatus,
     ReadWeight,
     RestoreWeights,
@@ -113,6 +116,21 @@ class RemoteBackend:
     def adapter_digest(self, location: str) -> str:
         self._require_open()
         return self._client.ask(DigestAdapter(location))
+
+    def load_processor(self) -> ProcessorMixin:
+        from transformers import AutoProcessor
+
+        self._require_open()
+        with TemporaryDirectory(prefix="tl-vllm-") as folder:
+            ZipFile(BytesIO(self._client.ask(ReadProcessor()))).extractall(folder)
+            self.hf_config.save_pretrained(folder)
+            return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    def encode_tiles(self, tiles: list[Tile], sites: list[str]) -> EncodedTiles:
+        if self.is_in_hook():
+            raise RuntimeError(IN_HOOK)
+        self._require_open()
+        return self._client.ask(EncodeTiles(tiles, sites)).to(self.info.device)
 
     def is_in_hook(self) -> bool:
         return self._session.is_in_hook()

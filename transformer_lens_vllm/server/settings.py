@@ -16,6 +16,7 @@ class ServerLimits:
     max_body_bytes: int = _limit(2**30, "the most bytes in a request's body")
     max_prompts: int = _limit(2**16, "the most prompts in a request, counting each of its `n` samples")
     max_capture_bytes: int = _limit(2**35, "the most bytes of activations and logits that a request captures")
+    max_pixels: int = _limit(2**26, "the most pixels in the images of a request, as sent and again as processed")
     max_upload_bytes: int = _limit(2**32, "the most bytes of readouts' weights that are kept for each key")
     max_waiting: int = _limit(1024, "the most requests of each key that run or wait at once")
     max_graphs: int = _limit(32, "the most autograd graphs that are kept for each key")

@@ -4,6 +4,7 @@ from http import HTTPStatus
 from math import prod
 
 from .._utils.tensors import dtype_named
+from ..protocol.images import Tile
 from ..protocol.model_info import ModelInfo
 from ..protocol.sites import FINAL
 from ..protocol.spec import LOGIT_BYTES, JobSpec
@@ -36,6 +37,23 @@ class RequestSize:
 def check_prompts(limits: ServerLimits, n_prompts: int) -> None:
     what = "The request has {} prompts"
     require_within(limits, "max_prompts", n_prompts, what, HTTPStatus.UNPROCESSABLE_ENTITY, "Send fewer at a time")
+
+
+def check_pixels(limits: ServerLimits, n_pixels: int) -> None:
+    what = "The request's images have at least {} pixels"
+    require_within(limits, "max_pixels", n_pixels, what, HTTPStatus.UNPROCESSABLE_ENTITY, "Send fewer or smaller ones")
+
+
+def check_tiles(limits: ServerLimits, info: ModelInfo, tiles: list[Tile], sites: list[str]) -> None:
+    vision = info.vision
+    if vision is None:
+        raise NotImplementedError("This model takes no images here.")
+    vision.check(tiles, sites)
+    n_pixels = sum(map(vision.n_pixels, tiles))
+    check_pixels(limits, n_pixels)
+    n_bytes = len(set(sites)) * _bytes((n_pixels // vision.patch_size**2, vision.width), info.dtype)
+    what = "The request would capture about {} bytes"
+    require_within(limits, "max_capture_bytes", n_bytes, what, HTTPStatus.UNPROCESSABLE_ENTITY, "Ask for fewer hooks")
 
 
 def captured_bytes(spec: JobSpec, info: ModelInfo) -> int:

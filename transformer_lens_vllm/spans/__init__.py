@@ -7,9 +7,9 @@ Examples:
 """
 
 from .._utils.checks import check_int
-from .kinds import Between, Role, Span, Special, Text
+from .kinds import Between, Images, Role, Span, Special, Text
 
-__all__ = ["Span", "between", "role", "special", "text"]
+__all__ = ["Span", "between", "images", "role", "special", "text"]
 
 
 def role(name: str, turn: int | None = None) -> Span:
@@ -55,6 +55,16 @@ def between(start: str, end: str, occurrence: int | None = None) -> Span:
         role('assistant') & ~between('<think>', '</think>')
     """
     return Between(_checked_text("start", start), _checked_text("end", end), _checked_index("occurrence", occurrence))
+
+
+def images() -> Span:
+    """The positions that images fill, without the markers around them.
+
+    Examples:
+        >>> spans.role("user") - spans.images()
+        role('user') & ~images()
+    """
+    return Images()
 
 
 def special() -> Span:

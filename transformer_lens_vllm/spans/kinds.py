@@ -41,6 +41,10 @@ class PromptView(Protocol):
         """A flag for each token that exists."""
         ...
 
+    def image_tokens(self) -> np.ndarray:
+        """A flag for each token of the prompt."""
+        ...
+
     def own_part(self, mask: np.ndarray) -> np.ndarray:
         """The prompt's, of a `[batch, pos]` mask."""
         ...
@@ -204,6 +208,19 @@ class Special(Span):
         flags = _none(prompt)
         flags[: prompt.n_known] = YES * prompt.special_tokens()
         flags[prompt.n_known :] = MAYBE
+        return flags
+
+
+@dataclass(frozen=True, repr=False)
+class Images(Span):
+    """See `spans.images`."""
+
+    def __repr__(self) -> str:
+        return "images()"
+
+    def flags(self, prompt: PromptView) -> Flags:
+        flags = _none(prompt)
+        flags[: prompt.n_prompt] = YES * prompt.image_tokens()
         return flags
 
 

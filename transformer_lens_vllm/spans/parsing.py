@@ -5,10 +5,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from . import between, role, special, text
+from . import between, images, role, special, text
 from .kinds import Span, as_span
 
-_LEAVES: dict[str, Callable[..., Span]] = {"role": role, "text": text, "between": between, "special": special}
+_LEAVES: dict[str, Callable[..., Span]] = {
+    "role": role,
+    "text": text,
+    "between": between,
+    "special": special,
+    "images": images,
+}
 _OPERATORS = {ast.BitOr: operator.or_, ast.BitAnd: operator.and_, ast.Sub: operator.sub}
 _MOST_CHARACTERS = 20_000
 _MOST_NODES = 400

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from ..protocol.backend import JobResult, SharedEdits, StepCounts, TokenEvent, TokenizerFiles, Usage, WeightUpdate
+from ..protocol.images import EncodedTiles, Tile
 from ..protocol.model_info import ModelInfo
 from ..protocol.serving import EarlyRows
 from ..protocol.spec import JobSpec
@@ -157,6 +158,17 @@ class DigestAdapter(Request[str]):
     """Of the files of a LoRA adapter that the server was started with."""
 
     name: str
+
+
+class ReadProcessor(Request[bytes]):
+    """The files of the checkpoint's processor, as a zip archive."""
+
+
+class EncodeTiles(Request[EncodedTiles]):
+    """Run the vision tower, and keep its values at some sites."""
+
+    tiles: list[Tile]
+    sites: list[str]
 
 
 class Upload(Request[str]):

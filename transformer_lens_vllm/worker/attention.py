@@ -10,6 +10,7 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from ..protocol.spec import JobSpec
 from ..protocol.tokens import TokenTable
 from ..vllm_compat.worker.modules import AttentionCore
 from .rows import Grids, Rows, upload
@@ -95,7 +96,8 @@ class QueryLayout:
     def is_fused(self, core: AttentionCore) -> bool:
         """Whether the kernels should form these scores and mix by them. They have no backward."""
         is_large = len(self._tokens) * core.n_heads * self._n_columns >= _FEWEST_FUSED
-        return is_large and self._job.device.type == "cuda" and not self._job.spec.gradients
+        spec = self._job.spec
+        return is_large and self._job.device.type == "cuda" and not (spec.gradients or spec.two_way_tiles)
 
     def scores(self, core: AttentionCore, queries: Float[Tensor, "token head d_head"], keys: ByColumn) -> Scores:
         masked = torch.finfo(torch.float32).min if self._job.spec.finite_mask else -torch.inf
@@ -148,7 +150,8 @@ class QueryLayout:
     def unseen_by(self, core: AttentionCore) -> Bool[Tensor, "token 1 column"]:
         reach = (core.window, core.chunk_size)
         if reach not in self._unseen:
-            first, last = map(self._per_token, (core.first_keys(self._tokens.positions), self._tokens.positions))
+            last_keys = last_keys_of(self._job.spec, self._tokens)
+            first, last = map(self._per_token, (core.first_keys(self._tokens.positions), last_keys))
             self._unseen[reach] = (self._positions < first) | (self._positions > last)
         return self._unseen[reach]
 
@@ -181,6 +184,16 @@ class QueryLayout:
 
     def _per_token(self, numbers: np.ndarray) -> Tensor:
         return upload(numbers, self._job.device)[:, None, None]
+
+
+def last_keys_of(spec: JobSpec, tokens: TokenTable) -> np.ndarray:
+    """The latest position that each token attends to: its own, or the last of its tile."""
+    last_keys = tokens.positions.copy()
+    for prompt in tokens.spans.prompts.tolist() if spec.two_way_tiles else ():
+        own = last_keys[slice(*tokens.prompts.searchsorted([prompt, prompt + 1]))]
+        for place in spec.two_way_tiles.get(prompt, ()):
+            own[(own >= place.start) & (own < place.stop)] = place.stop - 1
+    return last_keys
 
 
 def _scaled_scores(

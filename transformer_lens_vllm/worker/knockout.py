@@ -14,7 +14,7 @@ from ..protocol.ops import EditOp, group_writes, is_mask
 from ..protocol.sites import has_key_axis, split_site
 from ..protocol.tokens import TokenTable
 from ..vllm_compat.worker.modules import AttentionCore
-from .attention import KeyLayout, QueryLayout
+from .attention import KeyLayout, QueryLayout, last_keys_of
 from .rows import Rows, upload
 from .step import JobSlice
 from .tensor_parallel import TensorParallel
@@ -60,7 +60,7 @@ def attend_masked(
 ) -> Attended:
     """Which heads of which tokens lose a key, and what they all give. `heads` has the queries, keys and values."""
     has_gradients = any(x.requires_grad for x in heads)
-    if job_slice.job.device.type == "cuda" and not has_gradients:
+    if job_slice.job.device.type == "cuda" and not (has_gradients or job_slice.job.spec.two_way_tiles):
         return QueryLayout.of(job_slice, keys).kernels(core).attend_masked(core, heads, *masks)
     q, k, v = heads
     size = max(_SCORES_AT_ONCE // (core.n_heads * job_slice.job.n_keys), 1)
@@ -78,7 +78,7 @@ def _attend_piece(
     """Of the tokens from `first` on."""
     own = slice(first, first + len(q))
     piece = TokenTable(tokens.prompts[own], tokens.positions[own])
-    n_columns = int((keys.job.columns[piece.prompts] + piece.positions).max()) + 1
+    n_columns = int((keys.job.columns[piece.prompts] + last_keys_of(keys.job.spec, piece)).max()) + 1
     layout = QueryLayout(piece, keys, n_columns)
     prompts = upload(tokens.spans.prompts.searchsorted(piece.prompts), q.device)
     masked = (masks.queries[:, own, None, None] & masks.keys[..., :n_columns][:, prompts]).any(dim=0)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..protocol.backend import StepCounts
+from ..protocol.images import TilePlace
 from ..protocol.ranks import AuditReport, RankReport
 from ..protocol.sites import EMBED, FINAL, POS_EMBED, STREAM_SITES, all_sites, split_site
 from ..protocol.spec import RankPlan
@@ -247,6 +248,11 @@ class Rank:
         taps.step.place(request_ids)
         if taps.lane is Lane.GRAPH and taps.tables is not None:
             taps.tables.arm(taps.step)
+
+    def tiles_of(self, request_id: str) -> list[TilePlace]:
+        job_id, prompt = self._requests.get(request_id, (-1, -1))
+        job = self._jobs.get(job_id)
+        return job.spec.tiles.get(prompt, []) if job else []
 
     def needs_eager(self) -> bool:
         return self._taps.lane is Lane.EAGER

@@ -12,6 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from ..protocol.backend import Spans
+from ..protocol.images import TilePlace
 from ..protocol.ops import CallbackOp, EditOp, group_writes
 from ..protocol.sites import SAMPLER
 from ..protocol.tokens import TokenTable
@@ -164,9 +165,24 @@ class JobSlice:
             self.memo[key].held = self.held
         return self.memo[key]
 
+    def two_way_tiles(self) -> list[tuple[int, TilePlace]]:
+        """Those that have a token here and attend both ways, each after the number of its span."""
+        tiles = self.job.spec.two_way_tiles
+        if not tiles:
+            return []
+        if TilePlace not in self.memo:
+            self.memo[TilePlace] = [
+                (span, place)
+                for span, (prompt, start, length) in enumerate(self.spans())
+                for place in tiles.get(prompt, ())
+                if start < place.stop and place.start < start + length
+            ]
+        return self.memo[TilePlace]
+
     def needs_eager(self) -> bool:
         return (
             self.job.always_eager
+            or bool(self.two_way_tiles())
             or any(len(self.edited_tokens(edit)[0]) for edit in self._eager_edits)
             or any(len(self.captured_tokens(number)[0]) for number in self.job.eager_captures)
         )

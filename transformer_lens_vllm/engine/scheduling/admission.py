@@ -95,6 +95,9 @@ class Admission:
                 break
             if lockstep_is_running and not self._has_room(waiting[: count + 1]):
                 break
+            tiles = job.spec.two_way_tiles.get(job.n_entered + count)
+            if tiles and not self._runs_at_once(backlog + tiles[-1].stop, waiting[: count + 1]):
+                break
             backlog += len(waiting[count].prompt.tokens)
             count += 1
         return count
@@ -151,6 +154,11 @@ class Admission:
             self._likely_blocks_of_owner[spec.owner] += sign * self._blocks(request, _LIKELY_TOKENS)
         if request.lora is not None:
             self._loras[request.lora.lora_name] += sign
+
+    def _runs_at_once(self, n_tokens: int, entering: list[Request]) -> bool:
+        """Whether the next step has room for these tokens, and the last of these requests will never be preempted."""
+        is_alone = not self._requests and len(entering) == 1
+        return is_alone or (n_tokens <= self._capacity.step_tokens and self._has_room(entering))
 
     def _has_room(self, requests: list[Request]) -> bool:
         load = self._load(requests)

@@ -181,6 +181,7 @@ def _need(spec: JobSpec, is_too_large: bool) -> str | None:
         "with gradients": spec.gradients,
         "from a later layer": spec.first_layer,
         "with position_ids": spec.position_ids,
+        "with images that attend both ways": spec.two_way_tiles,
         "a Python hook on a batch larger than one step": is_too_large,
     }
     return next((need for need, applies in needs.items() if applies), None)

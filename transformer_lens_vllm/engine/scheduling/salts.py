@@ -41,6 +41,9 @@ def _histories(spec: JobSpec) -> list[dict[int, list[bytes]]]:
     n_prompts = len(spec.prompts)
     histories: list[dict[int, list[bytes]]] = [{} for _ in range(n_prompts)]
     digest = cache(lambda value, row: _digest(spec.tensors[value][row]))
+    for prompt, places in spec.tiles.items():
+        for place in places:
+            histories[prompt].setdefault(place.start, []).append(msgspec.msgpack.encode(place))
     for site in sorted(spec.writes):
         # A pattern's edit addresses keys by their column in the padded batch.
         by_column = has_key_axis(site)
@@ -83,5 +86,5 @@ def _salt(common: tuple[str | None, int | None, int], history: dict[int, list[by
 
 def _digest(tensor: torch.Tensor) -> bytes:
     digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    digest.update(raw_bytes(tensor.contiguous()))
+    digest.update(raw_bytes(tensor.cpu().contiguous()))
     return digest.digest()

@@ -195,6 +195,10 @@ class _Planner:
         # Prompts of different kinds share nothing.
         columns = spec.padding.columns
         self._kinds = [(spec.loras.get(prompt, ""), column * edits_patterns) for prompt, column in enumerate(columns)]
+        for prompt, places in spec.tiles.items():
+            # Their features are edits, but their shapes decide the positions of all later tokens.
+            lora, column = self._kinds[prompt]
+            self._kinds[prompt] = (f"{lora} {places}", column)
         self._edits = _own_edits(spec, budget.n_layers)
         self._n_causal = _n_causal(spec) if support.shares_positions else [0] * len(columns)
 

@@ -46,8 +46,8 @@ class TokenChoice:
                 row = row._replace(chosen=_found(reader, self.positions, row))
                 if self._lacks(row, row.chosen, self.positions):
                     continue
-            # Offsets take much memory, and only edits need them from here on.
-            yield row if self.edited else row._replace(source=None)
+            # Offsets take much memory, and only edits need them from here on. Images must stay too.
+            yield row if self.edited or row.tiles else row._replace(source=None)
 
     def in_prompts(self, reader: Reader, prompts: Iterable[RowPrompt], are_pieces: bool) -> Iterator[RowPrompt]:
         """Afterwards. With `are_pieces` no token was lost, so a prompt that has none of a span's need not run."""

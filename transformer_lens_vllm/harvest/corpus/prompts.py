@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from os import PathLike
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from ...lens.images.parts import image_parts
 from ...lens.text.prompts import Source
 from .rows import RowError, is_table
 
+if TYPE_CHECKING:
+    from ...lens.images.tiles import PromptTile
+
 TooLong = Literal["refuse", "truncate", "split", "skip"]
 _T = TypeVar("_T")
+# An image counts as this many characters, so that few are processed at once.
+_IMAGE_LENGTH = 2**13
 
 
 class RowPrompt(NamedTuple):
@@ -21,6 +27,10 @@ class RowPrompt(NamedTuple):
     # Whether each token is kept; None for all.
     chosen: np.ndarray | None = None
     source: Source | None = None
+
+    @property
+    def tiles(self) -> Sequence["PromptTile"]:
+        return self.source.tiles if self.source else ()
 
     def kept(self) -> Sequence[int]:
         """The positions."""
@@ -36,7 +46,9 @@ def require_rows(texts: Any) -> None:
 
 def length_of(row: Any) -> int:
     """In characters, ids or messages."""
-    return len(row) if isinstance(row, Sized) and getattr(row, "ndim", 1) > 0 else 0
+    if not (isinstance(row, Sized) and getattr(row, "ndim", 1) > 0):
+        return 0
+    return len(row) + _IMAGE_LENGTH * len(image_parts(row))
 
 
 def fitted(rows: Iterable[RowPrompt], limit: int, too_long: TooLong, bos: int | None) -> Iterator[RowPrompt]:
@@ -65,7 +77,9 @@ def packed(rows: Iterable[RowPrompt], length: int, bos: int | None) -> Iterator[
     def finished() -> RowPrompt:
         return context._replace(chosen=np.array(flags)) if flags else context
 
-    for row, ids, chosen, _ in rows:
+    for row, ids, chosen, source in rows:
+        if source and source.tiles:
+            raise RowError(row, "has an image, which cannot be packed or split. Leave out `pack`, or skip long rows.")
         start = 0
         while start < len(ids):
             if not context.ids:

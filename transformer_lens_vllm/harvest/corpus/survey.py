@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...lens.images.parts import image_parts, with_images_as
 from .inputs import Texts
 from .rows import Blank, RowError, checked_kind, rows_of
 from .tokenization import Tokenization
@@ -35,7 +36,11 @@ def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
     for n_rows, row in enumerate(texts, start=1):
         if row is not Blank.ROW:
             checked_kind(n_rows - 1, row)
-        whole.update(repr(row.tolist() if hasattr(row, "tolist") else row).encode() + b"\n")
+        plain = row.tolist() if hasattr(row, "tolist") else row
+        if image_parts(plain):
+            # An image's `repr` holds its address. Each shard's digest has its pixels.
+            plain = with_images_as(plain, {"type": "image"})
+        whole.update(repr(plain).encode() + b"\n")
         if len(sample) < _SAMPLE_ROWS:
             sample.append(row)
         elif (place := choose.randrange(n_rows)) < _SAMPLE_ROWS:

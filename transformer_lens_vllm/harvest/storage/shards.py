@@ -41,9 +41,10 @@ def index_of(prompts: list[RowPrompt]) -> dict[str, torch.Tensor]:
 
 
 def digest_of_prompts(prompts: list[RowPrompt]) -> str:
-    """Of all their tokens, and of which ones are kept."""
+    """Of all their tokens, of which ones are kept, and of their images."""
     whole = digest_of(index_of([prompt._replace(chosen=None) for prompt in prompts]))
     flags = b"".join(prompt.chosen.tobytes() for prompt in prompts if prompt.chosen is not None)
+    flags += "".join(tile.digest for prompt in prompts for tile in prompt.tiles).encode()
     return hashlib.sha256(whole.encode() + flags).hexdigest() if flags else whole
 
 

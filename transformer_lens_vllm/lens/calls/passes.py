@@ -16,6 +16,7 @@ from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 from ..._utils.checks import raise_first, token_ids
 from ...edits import Edit, PerPrompt
 from ...protocol.backend import JobResult
+from ...protocol.images import PROCESSOR_KEYS
 from ...protocol.pooling import PoolKind, RunningPool, check_pool
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
@@ -130,7 +131,7 @@ class ForwardPass:
         self._readouts = []
         if cache and cache.readouts is not None:
             self._readouts = bind_readouts(context, cache.readouts)
-        self._cached_sites = self._select(cache.names_filter, cache.incl_bwd) if cache else {}
+        self._cached_sites = self._select(cache, positions) if cache else {}
         self._pool = cache.pool if cache else None
         if cache and cache.pool is not None:
             check_pool(cache.pool)
@@ -324,9 +325,11 @@ class ForwardPass:
             cache.attention_mask = cache.attention_mask[0]
         return cache if options.return_cache_object else Activations(cache.cache_dict, self._context.names.spellings)
 
-    def _select(self, names_filter: NamesFilter, with_gradients: bool) -> dict[str, str]:
+    def _select(self, options: CacheOptions, positions: OutputPositions) -> dict[str, str]:
+        names_filter = options.names_filter
+        is_whole = positions is None and options.pos_slice is None and not (options.pool or options.incl_bwd)
         # A module's own input has the value of an earlier hook, and a gradient that no other hook has.
-        sites = self._context.names.select_beside(self._readouts, names_filter, every_point=with_gradients)
+        sites = self.builder.select_cached(self._readouts, names_filter, is_whole, every_point=options.incl_bwd)
         if not sites or (not self._extent.inputs and self._extent.stop is None):
             return sites
         reasons = {name: self._extent.why_not_reached(site) for name, site in sites.items()}
@@ -425,6 +428,8 @@ def forward_call(
     extent = Extent.of(context, input, start_at_layer, stop_at_layer)
     extent, padding_mask = extent.with_mask(attention_mask)
     batch = extent.batch(context, input, prepend_bos, padding_side, padding_mask, chat_template_kwargs)
+    if not options.keys().isdisjoint(PROCESSOR_KEYS):
+        batch, options = context.text.with_pixels(batch, options)
     return ForwardPass.of(context, batch, extent, cache, **options).call()
 
 

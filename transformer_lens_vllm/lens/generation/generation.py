@@ -16,6 +16,7 @@ from ..._utils.detokenizer import Detokenizer, added_text
 from ...edits.kinds import is_plain
 from ...edits.positions import Where, checked_positions
 from ...protocol.backend import JobResult, StopReason
+from ...protocol.images import PROCESSOR_KEYS
 from ...protocol.ops import choosing_positions
 from ...protocol.pooling import PoolKind, check_pool
 from ...protocol.sites import LOGITS
@@ -109,7 +110,6 @@ class Generation:
         """`arguments` are all of `generate`'s, by name."""
         self._context = context
         self._options = options = _select(GenerationOptions, arguments)
-        refuse_others(options.unsupported)
         batch = context.text.batch(
             options.input,
             options.prepend_bos,
@@ -119,6 +119,10 @@ class Generation:
             chat_template_kwargs=options.chat_template_kwargs,
             continues=True,
         )
+        others = options.unsupported
+        if not others.keys().isdisjoint(PROCESSOR_KEYS):
+            batch, others = context.text.with_pixels(batch, others)
+        refuse_others(others)
         sampling = Sampling.of(_select(SamplingArguments, arguments), options.sampling_params, context.info)
         if streams and sampling.sampler.prompt_logprobs is not None:
             raise NotImplementedError("A stream has no prompt_logprobs. Use `generate`, or `score`.")
@@ -196,8 +200,9 @@ class Generation:
         options = self._options
         device = context.device(options.device)
         readouts = bind_readouts(context, options.readouts)
-        sites = context.names.select_beside(readouts, options.names_filter)
-        if options.positions is None and options.pool is None:
+        is_whole = options.positions is None and options.pool is None
+        sites = self._builder.select_cached(readouts, options.names_filter, is_whole and not streams)
+        if is_whole:
             self._cached = self._builder.add_named(sites, readouts, whole.capture(device, streams), is_cache=True)
             return
         check_pool(options.pool)

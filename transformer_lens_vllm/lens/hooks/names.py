@@ -2,11 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sized
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from transformer_lens.config import TransformerBridgeConfig
 
 from ..._utils.hints import nearest
+from ...protocol.images import is_vision_hook
 from ...protocol.model_info import ModelInfo
 from ...protocol.sites import (
     FLAGS,
@@ -65,6 +68,8 @@ class HookNames:
             self.of_site[site].append(alias)
         # Any of a site's names -> all of them.
         self.spellings = {name: names for names in self.of_site.values() for name in names}
+        if info.vision:
+            self.spellings |= {name: names for names in info.vision.hook_names().values() for name in names}
         # Site -> its names, for the SAEs that the caller has attached.
         self.of_sae_site: Callable[..., dict[str, list[str]]] = lambda only_cached=False: {}
         self._module_hooks = frozenset(filter(is_module_hook, sites))
@@ -77,6 +82,32 @@ class HookNames:
             _, role = split_site(site)
             if role in FLAGS:
                 self._flags[site] = FLAGS[role]
+
+    @cached_property
+    def vision(self) -> dict[str, str]:
+        """Each name of a hook in the vision tower or the projector -> its site. No other table has these."""
+        of_site = self._info.vision.hook_names() if self._info.vision else {}
+        return {name: site for site, names in of_site.items() for name in names}
+
+    def split_vision(self, names_filter: NamesFilter, has_images: bool) -> tuple[dict[str, str], NamesFilter, bool]:
+        """The vision hooks that a filter asks for, a filter of the others, and whether it asks for any of those."""
+        if self._info.vision is None or names_filter is None:
+            return {}, names_filter, True
+        if callable(names_filter):
+            # One that looks only at the ends of names means the text model's.
+            found: dict[str, str] = {}
+            for name in filter(names_filter, self.vision if has_images else ()):
+                if self.vision[name] not in found.values() and not names_filter("other." + name.partition(".")[2]):
+                    found[name] = self.vision[name]
+            with suppress(HookNameError):
+                return found, names_filter, not found or bool(self._matching(names_filter))
+            return found, names_filter, False
+        if not isinstance(names_filter, Iterable):
+            return {}, names_filter, True
+        given = [names_filter] if isinstance(names_filter, str) else list(names_filter)
+        found = {name: self.vision[name] for name in given if isinstance(name, str) and name in self.vision}
+        others = [name for name in given if not (isinstance(name, str) and name in found)]
+        return found, others, bool(others) or not found
 
     def select(self, names_filter: NamesFilter, every_point: bool = False) -> dict[str, str]:
         """Name -> site, in the model's order. A filter that matches two names of one site gets the first.
@@ -164,6 +195,10 @@ class HookNames:
             remedy = "with use_error_term=True" if name.endswith(SAE_ERROR) else "first"
             hint = nearest(name, [each for names in self.of_sae_site().values() for each in names])
             return f"No attached SAE has the hook {name!r}. Attach one {remedy}. {hint}"
+        if name in self.vision:
+            return f"{name!r} has rows for images and not for tokens. Only a forward hook or a whole cache takes it."
+        if is_vision_hook(name):
+            return f"This model has no hook {name!r}. {nearest(name, self.vision)}"
         info = self._info
         site = aliases_of(set(all_sites(info.n_layers))).get(name, name)
         reason = info.absent.get(name) or info.absent.get(site)

@@ -46,6 +46,11 @@ class HookRegistry:
             for name in of_site:
                 self.points[name] = BridgeHookPoint(name, self._used_points, self._scopes, run)
 
+        # No call of text alone has a value for these, so `hook_dict` leaves them out.
+        self._vision_points = {
+            name: BridgeHookPoint(name, self._used_points, self._scopes, run) for name in names.vision
+        }
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy of a module holds the same bridge, so its points need no copy of every other point."""
         return self
@@ -118,6 +123,9 @@ class HookRegistry:
             if not _is_target_and_function(hook):
                 raise TypeError(f"{dir}_hooks is a list of (name or filter, function) pairs, and holds {hook!r}.")
             target, function = hook
+            if dir == "fwd" and isinstance(target, str) and target in self._vision_points:
+                resolved.append(AttachedHook(self._names.vision[target], self._vision_points[target], function))
+                continue
             selected = self._names.select(target)
             if dir == "bwd":
                 selected = self._names.with_gradients(selected, strict=not callable(target))
@@ -143,7 +151,7 @@ class HookRegistry:
         return self._find_attached(dir, lambda site: site == wanted)
 
     def _all_points(self) -> list[HookPoint]:
-        return [*self.points.values(), *self.saes.all_points()]
+        return [*self.points.values(), *self._vision_points.values(), *self.saes.all_points()]
 
     def _find_attached(self, dir: Direction, reaches: Callable[[str], bool] = lambda site: True) -> list[AttachedHook]:
         with LOCK:
@@ -162,7 +170,8 @@ class HookRegistry:
             # Handles are numbered as they are made. One that stands before an older one was prepended.
             for place, handle in enumerate(handles):
                 prepended = any(later.hook.id < handle.hook.id for later in handles[place + 1 :])
-                hook = AttachedHook(self._names.site_of(point.name), point, handle.user_hook)
+                site = self._names.vision.get(point.name) or self._names.site_of(point.name)
+                hook = AttachedHook(site, point, handle.user_hook)
                 rank = -handle.hook.id if prepended else handle.hook.id
                 ranked.append((rank, hook))
         ranked.sort(key=lambda pair: pair[0])

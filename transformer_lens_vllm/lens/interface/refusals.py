@@ -18,8 +18,8 @@ MEMBERS = {
     "hf_generate": "No Hugging Face model exists. Use `generate`",
     "boot_native boot_tl_legacy init_weights": "The engine loads Hugging Face checkpoints only. Use TransformerLens",
     "list_supported_models check_model_support": "These describe TransformerLens. See the manual's list of families",
-    "diffusion_generate encoder_output predict_next_sentence prepare_multimodal_inputs to_sentence_pair_tokens": (
-        "The engine serves the text of decoder-only models"
+    "diffusion_generate encoder_output predict_next_sentence to_sentence_pair_tokens": (
+        "The engine serves decoder-only models"
     ),
     "state_dict get_parameter buffers named_buffers get_buffer": (
         "The engine holds the weights in its own layout. Use `tl_parameters`"

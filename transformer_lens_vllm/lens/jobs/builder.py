@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from transformer_lens.utilities import Slice, SliceInput
 from ...edits import Edit
 from ...edits.positions import pick
 from ...protocol.backend import JobResult
+from ...protocol.images import is_vision_hook
 from ...protocol.logits import Unembedding
 from ...protocol.ops import Positions
 from ...protocol.readouts import ReadoutOp
@@ -23,7 +24,7 @@ from ...spans.kinds import Span
 from ..adapters import AdaptedCache, Lora, location_of
 from ..context import BridgeContext
 from ..hooks.backward import GradientCallback
-from ..hooks.names import Activations, is_sae_hook
+from ..hooks.names import Activations, NamesFilter, is_sae_hook
 from ..hooks.registry import AttachedHook
 from ..recorder import Recorder
 from ..saes.attached import AttachedSAE
@@ -36,6 +37,9 @@ from .gradients import Answers, differentiable_writes, watched_writes
 from .readouts import BoundReadout
 from .writes import Patch, Writes
 
+if TYPE_CHECKING:
+    from ..images.inputs import ImageInputs
+
 _T = TypeVar("_T")
 # TransformerLens' arguments that we cannot honour, each with what to do in its place.
 _UNSUPPORTED = {
@@ -44,7 +48,8 @@ _UNSUPPORTED = {
     "labels": "pass the logits to `bridge.loss_fn`",
     "past_key_values": "vLLM's prefix cache reuses shared prefixes by itself",
     "position_ids": "in generation, positions count from each prompt's first real token",
-    "pixel_values": "only a multimodal model's text part is served",
+    "pixel_values": "here images come in chat messages",
+    "pixel_values_videos": "only text and still images are served",
     "input_values": "only text models are served",
     "forced_bos_token_id": "only decoder-only models are served",
 }
@@ -85,6 +90,32 @@ class JobBuilder:
         self._backward: dict[str, list[GradientCallback]] = {}
         self._answers: Answers = {}
         self._weights_epoch = 0
+        self._images: ImageInputs | None = None
+        # Name -> site, of the vision hooks in the call's cache.
+        self._vision_sites: dict[str, str] = {}
+        if context.info.vision is not None:
+            from ..images import inputs
+
+            self._images = inputs.ImageInputs(context, context.info.vision, batch)
+
+    @property
+    def has_images(self) -> bool:
+        return self._images is not None and bool(self._images.places)
+
+    def select_cached(
+        self, readouts: Sequence[BoundReadout], names_filter: NamesFilter, is_whole: bool, every_point: bool = False
+    ) -> dict[str, str]:
+        """The text model's hooks in the call's cache. Any of the tower's are added to that by `cache`."""
+        names = self._context.names
+        self._vision_sites, others, has_others = names.split_vision(names_filter, self.has_images)
+        if self._images is not None and self._vision_sites:
+            if not is_whole:
+                raise ValueError(
+                    f"{next(iter(self._vision_sites))} has rows for images and not for tokens, and no gradient. "
+                    "Leave out `positions`, `pos_slice`, `pool` and `incl_bwd`, and use no stream."
+                )
+            self._images.capture(list(self._vision_sites.values()))
+        return names.select_beside(readouts, others, every_point) if has_others else {}
 
     def add(self, capture: Capture) -> int:
         """Capture sites as they are, and return the number of the result."""
@@ -165,12 +196,16 @@ class JobBuilder:
         patches: Mapping[str, Patch] | None = None,
         backward: dict[str, list[GradientCallback]] | None = None,
     ) -> None:
-        """At each site, in this order: built-in edits, `inputs`, an SAE, the hooks, and `patches`.
+        """At each site, in this order: images, built-in edits, `inputs`, an SAE, the hooks, and `patches`.
 
         The built-in edits depend on which hooks are seen, so all of those must have their captures by now.
         """
         context = self._context
         self._backward = backward or {}
+        if self._images is not None:
+            of_vision = [hook for hook in hooks if is_vision_hook(hook.site)]
+            hooks = [hook for hook in hooks if not is_vision_hook(hook.site)]
+            self._images.add_to(self.writes, of_vision, self._allows_gradients)
         read: set[str] = set()
         written: set[str] = set()
         if self._saes or _involve_saes(hooks, self._backward):
@@ -250,6 +285,8 @@ class JobBuilder:
             captures=captures,
             generation=generation,
             loras=self.loras,
+            tiles=self._images.places if self._images else {},
+            tiles_are_two_way=self.has_images and bool(context.info.vision and context.info.vision.family.is_two_way),
             centre_logits=context.processing.center_unembed,
             finite_mask=not context.processing.compatibility_mode,
             early_exit=context.early_exit,
@@ -271,6 +308,9 @@ class JobBuilder:
     def cache(
         self, tensors: dict[str, Tensor], padding: Padding, tokens: Tensor, device: torch.device
     ) -> ActivationCache:
+        if self._images is not None:
+            captured = self._images.captured
+            tensors = {name: captured[site].to(device) for name, site in self._vision_sites.items()} | tensors
         kind = AdaptedCache if self.loras else ActivationCache
         cache = kind(Activations(tensors, self._context.names.spellings), self._context.bridge)
         real = self._batch.mask() if padding is self._batch.padding else padding.mask()

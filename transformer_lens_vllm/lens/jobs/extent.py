@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._utils.checks import check_int
 from ...edits import Add, Edit, Set
+from ...protocol.images import is_vision_hook
 from ...protocol.sites import BEFORE_BLOCKS, EMBED, ID_SITES, block_site, split_site
 from ..context import BridgeContext
 from ..text.codec import Batch
@@ -36,6 +37,8 @@ class ScoreMask:
 
     def edits(self, context: BridgeContext, batch: Batch, layers: range) -> dict[str, Edit]:
         """By site, for a pass over these layers."""
+        if any(map(batch.tiles_of, range(len(batch)))):
+            raise NotImplementedError("With images, attention_mask has two axes. Use `edits.MaskAttention`.")
         width = batch.padding.width
         info = context.info
         whole = (len(batch), context.cfg.n_heads, width, width)
@@ -198,7 +201,7 @@ def position_rows(context: BridgeContext, batch: Batch, position_ids: Any) -> li
 def _comes_before(site: str, block: int) -> bool:
     layer, _ = split_site(site)
     if layer is None:
-        return site in BEFORE_BLOCKS
+        return site in BEFORE_BLOCKS or is_vision_hook(site)
     return layer < block
 
 

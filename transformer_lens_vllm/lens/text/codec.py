@@ -1,9 +1,10 @@
 """Between text and token ids, by TransformerLens' rules. A call's prompts become a `Batch`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from transformer_lens.utilities import get_attention_mask
 from transformers import PreTrainedTokenizerBase
 
 from ..._utils.detokenizer import decode
-from ..._utils.tensors import refuse_transforms
+from ..._utils.tensors import dtype_named, refuse_transforms
 from ...protocol.backend import Backend
+from ...protocol.images import PROCESSOR_KEYS, VisionInfo
 from ...protocol.tokens import Padding
 from .prompts import (
     PromptKind,
@@ -29,6 +31,10 @@ from .prompts import (
     id_rows,
     plain_list,
 )
+
+if TYPE_CHECKING:
+    from ..images.chats import ImageChats
+    from ..images.tiles import PromptTile
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,10 @@ class Batch:
     def rows_of(self, prompt: int) -> range:
         return range(prompt * self.n_samples, (prompt + 1) * self.n_samples)
 
+    def tiles_of(self, prompt: int) -> Sequence["PromptTile"]:
+        source = self.sources[prompt] if self.sources else None
+        return source.tiles if source else ()
+
     def mask(self) -> Bool[Tensor, "batch pos"]:
         return self.padding.mask() if self.gapped_mask is None else self.gapped_mask
 
@@ -104,6 +114,7 @@ class _TokenizerAlone(NamedTuple):
 
     tokenizer: PreTrainedTokenizerBase | None
     why_no_tokenizer: str | None
+    image_token: int | None = None
 
 
 class TextCodec:
@@ -112,10 +123,44 @@ class TextCodec:
     def __init__(self, backend: Backend | _TokenizerAlone, cfg: TransformerBridgeConfig) -> None:
         self._backend = backend
         self.cfg = cfg
+        self.vision: VisionInfo | None = None
+        if isinstance(backend, _TokenizerAlone):
+            self.image_token = backend.image_token
+        else:
+            self.vision = backend.info.vision
+            self.image_token = self.vision and self.vision.token
+
+    @cached_property
+    def images(self) -> "ImageChats":
+        from ..images.chats import ImageChats
+
+        backend = self._backend
+        if self.vision is None or isinstance(backend, _TokenizerAlone):
+            raise ValueError("This model takes no images here. The manual lists the families that do.")
+        return ImageChats(self.vision, dtype_named(backend.info.dtype), backend.load_processor)
+
+    def with_pixels(self, batch: Batch, keywords: Mapping[str, Any]) -> tuple[Batch, dict[str, Any]]:
+        """With the images that a processor's tensors hold, and the call's other keywords."""
+        from ..images.tiles import tiles_by_prompt
+
+        inputs = {key: keywords[key] for key in PROCESSOR_KEYS if keywords.get(key) is not None}
+        others = {key: value for key, value in keywords.items() if key not in PROCESSOR_KEYS}
+        if not inputs:
+            return batch, others
+        if self.vision is None:
+            raise NotImplementedError(f"`{min(inputs)}` is not supported: this model takes no images here.")
+        if "pixel_values" in inputs and (not batch.has_ids or any(map(batch.tiles_of, range(len(batch))))):
+            raise ValueError("pixel_values go with token ids, and this input is vectors or has images of its own.")
+        tiles = tiles_by_prompt(self.vision, batch.rows, batch.tokens, inputs, self.cfg.dtype)
+        if not tiles:
+            return batch, others
+        sources = [source or Source() for source in batch.sources or [None] * len(batch)]
+        sources = [source._replace(tiles=own) for source, own in zip(sources, tiles, strict=True)]
+        return replace(batch, sources=sources), others
 
     def detached(self) -> "TextCodec":
         """One that can be sent to another process."""
-        return TextCodec(_TokenizerAlone(self.tokenizer, self._backend.why_no_tokenizer), self.cfg)
+        return TextCodec(_TokenizerAlone(self.tokenizer, self._backend.why_no_tokenizer, self.image_token), self.cfg)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -159,7 +204,7 @@ class TextCodec:
                 raise ValueError(f"attention_mask has shape {tuple(mask.shape)} and the tokens {tuple(tokens.shape)}.")
             real = mask.bool() & padding.mask()
             if not torch.equal(real, padding.mask()):
-                sources = ()
+                sources = [source and Source(tiles=source.tiles) for source in sources]
             padding = padding_of_mask(real)
             ids = tokens[real].tolist()
             rows = [ids[start:stop] for start, stop in pairwise(accumulate(padding.lengths, initial=0))]
@@ -222,8 +267,12 @@ class TextCodec:
         if chat_template_kwargs:
             check_template_kwargs(tokenizer, chat_template_kwargs)
         if kind == "chat":
+            options = chat_template_kwargs or {}
+            with_images = {}
+            if self.vision is not None:
+                with_images = self.images.encode(tokenizer, prompts, options, continues, prepend_bos)
             pairs = [
-                encoded_chat(tokenizer, number, chat, chat_template_kwargs or {}, continues)
+                with_images.get(number) or encoded_chat(tokenizer, number, chat, options, continues)
                 for number, chat in enumerate(prompts)
             ]
             rows, sources = map(list, zip(*pairs, strict=True))
@@ -238,9 +287,8 @@ class TextCodec:
         bos = tokenizer.bos_token_id
         for number, row in enumerate(rows if prepend_bos else ()):
             if row[:1] != [bos]:
-                text, encoding, chat, *_ = sources[number]
                 rows[number] = [bos, *row]
-                sources[number] = Source(text, encoding, chat, n_added=1)
+                sources[number] = sources[number]._replace(n_added=1)
         return rows, sources
 
     def _mask_from_pad_tokens(self, tokens: Tensor, prepend_bos: bool | None, side: str) -> Tensor:

@@ -61,7 +61,11 @@ class Reader:
             ids.update(number for number, token in tokenizer.added_tokens_decoder.items() if token.special)
         # The token for unknown words stands for text, unless it has another use too.
         unknown = {tokenizer.unk_token_id} - {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-        return frozenset(ids - unknown)
+        return frozenset(ids - unknown - {self.image_token})
+
+    @property
+    def image_token(self) -> int | None:
+        return self._codec.image_token
 
     def offsets_in(self, encoding: Any) -> Callable[[int], Place]:
         if self._trims_offsets:
@@ -150,6 +154,9 @@ class PromptText:
 
     def special_tokens(self) -> np.ndarray:
         return np.fromiter(map(self._reader.special_ids.__contains__, self._ids), bool, self.n_known)
+
+    def image_tokens(self) -> np.ndarray:
+        return np.array(self._ids[: self.n_prompt]) == self._reader.image_token
 
     def own_part(self, mask: np.ndarray) -> np.ndarray:
         if self._own_part is None:

@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..._utils.checks import surrogate_problem
+
+if TYPE_CHECKING:
+    from ..images.tiles import PromptTile
 
 Messages = Sequence[dict[str, Any]]
 Prompts = (
@@ -41,6 +44,8 @@ class Source(NamedTuple):
     # 1 if we put a BOS before those tokens.
     n_added: int = 0
     why_no_chat: str = "this prompt is text or token ids, or has lost tokens to a mask"
+    # Those of its images, in order.
+    tiles: Sequence["PromptTile"] = ()
 
 
 class PromptError(ValueError):
@@ -127,9 +132,7 @@ def check_template_kwargs(tokenizer: PreTrainedTokenizerBase, given: Mapping[str
         )
 
 
-def encoded_chat(
-    tokenizer: PreTrainedTokenizerBase, number: int, chat: Any, template_kwargs: Mapping[str, Any], continues: bool
-) -> tuple[list[int], Source]:
+def checked_chat(number: int, chat: Any, template_kwargs: Mapping[str, Any], continues: bool) -> Chat:
     """With `continues`, a final message of the assistant's is left open unless `template_kwargs` say otherwise."""
     if not isinstance(chat, list | tuple | np.ndarray) or not len(chat):
         raise PromptError(number, "is not a list of messages, and others are.")
@@ -140,10 +143,17 @@ def encoded_chat(
     if continues and is_reply and not (messages[-1].get("tool_calls") or options.get("add_generation_prompt")):
         options.setdefault("continue_final_message", True)
     options.setdefault("add_generation_prompt", not (is_reply or options.get("continue_final_message")))
+    return Chat(messages, options)
+
+
+def encoded_chat(
+    tokenizer: PreTrainedTokenizerBase, number: int, chat: Any, template_kwargs: Mapping[str, Any], continues: bool
+) -> tuple[list[int], Source]:
+    messages, options = checked_chat(number, chat, template_kwargs, continues)
     try:
         if _garbles_parts(tokenizer, messages, options):
             messages = list(map(_with_parts_joined, messages))
-        _refuse_dropped_roles(tokenizer, messages, options)
+        refuse_dropped_roles(tokenizer, messages, options)
         given = Chat(messages, options)
         if not isinstance(tokenizer, PreTrainedTokenizerFast):
             # Not by way of text: Mistral's tokenizers never read a control token from it.
@@ -167,7 +177,11 @@ def checked_message(number: int, message: Any) -> Any:
             "is the role, with 'user' for 'human' and 'assistant' for 'gpt', and its 'value' is the content.",
         )
     if _names_media(message) or not all(map(_is_text, _parts(message))):
-        raise PromptError(number, "has a message with more than text. There are no images, audio or video here.")
+        raise PromptError(
+            number,
+            "has a message with more than text. There are no images, audio or video here, but for parts of the type "
+            "'image' in a message's content, on a bridge whose family takes images.",
+        )
     return message
 
 
@@ -221,7 +235,7 @@ def _garbles_parts(tokenizer: PreTrainedTokenizerBase, messages: list[Any], opti
     return drops or any(str(message["content"]) in text for message in in_parts)
 
 
-def _refuse_dropped_roles(tokenizer: PreTrainedTokenizerBase, messages: list[Any], options: dict[str, Any]) -> None:
+def refuse_dropped_roles(tokenizer: PreTrainedTokenizerBase, messages: list[Any], options: dict[str, Any]) -> None:
     """Many templates pass over a message whose role they do not know."""
     for role in {message["role"] for message in messages} - _USUAL_ROLES:
         others = [{**message, "content": "?"} if message["role"] == role else message for message in messages]
@@ -240,9 +254,11 @@ def _with_parts_joined(message: Any) -> Any:
 def with_longer_reply(chat: Any, ending: str) -> list[Any] | None:
     """The chat with more text in its final message, if that is a reply whose end a template may trim."""
     *earlier, last = chat
+    if last["role"] != "assistant" or any(map(_names_media, filter(_is_typed, _parts(last)))):
+        return None
     last = _with_parts_joined(last)
     content = last.get("content")
-    if last["role"] != "assistant" or not isinstance(content, str) or content[-1:].strip():
+    if not isinstance(content, str) or content[-1:].strip():
         return None
     if isinstance(chat[-1]["content"], str):
         return [*earlier, {**last, "content": content + ending}]

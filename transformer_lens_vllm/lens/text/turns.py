@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..._utils.detokenizer import decode
+from ..images.parts import image_parts
 from .prompts import Chat
 
 # No template trims it, escapes it or splits it.
@@ -70,7 +71,9 @@ class TurnFinder:
         if len(parts) > 2:
             raise ValueError("the template writes it more than once")
         before, after = parts
-        start = self._start(chat, text, before)
+        # Some templates write no space before an image, and one before text.
+        has_image = image_parts([chat.messages[number]])
+        start = _n_shared(before, text) if has_image else self._start(chat, text, before)
         n_after = _n_shared(after[::-1], text[start:][::-1])
         return start, len(text) - n_after
 

@@ -1,12 +1,14 @@
 """What the server does for each request of a connected bridge."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from msgspec.structs import replace
 from torch import Tensor
 
 from ..._utils.hints import nearest
 from ...harvest.storage.provenance import checkpoint_identity
+from ...protocol.images import EncodedTiles, Tile
 from ...protocol.readouts import ReadoutWeights
 from ...protocol.serving import EngineBackend
 from ...protocol.spec import JobSpec
@@ -15,13 +17,22 @@ from ...transport.server import Handlers, Server
 from ..errors import RequestError
 from ..jobs import JobGroup, Jobs
 from ..settings import ServerSettings
+from ..sizes import check_tiles
 from .bridges import Bridges
 from .jobs import BridgeJob
 from .relay import RelayedChannel
 from .uploads import Uploads
 
 # The requests that count towards a key's --max-waiting. The others must have small bodies.
-COUNTED = (messages.RunJob, messages.ReadWeight, messages.Upload, messages.WriteWeights, messages.RestoreWeights)
+COUNTED = (
+    messages.RunJob,
+    messages.EncodeTiles,
+    messages.ReadProcessor,
+    messages.ReadWeight,
+    messages.Upload,
+    messages.WriteWeights,
+    messages.RestoreWeights,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
     backend = jobs.backend
     served = _describe(backend, settings)
     bridges = Bridges(jobs)
+    processor_files = cache(backend.processor_files)
     uploads = Uploads(settings.limits.max_upload_bytes)
 
     def run_job(caller: Caller, spec: JobSpec, n_callbacks: int, bridge: str) -> BridgeJob:
@@ -54,6 +66,10 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
 
     def digest_adapter(caller: Caller, name: str) -> str:
         return backend.adapter_digest(jobs.lora_folder(name))
+
+    def encode_tiles(caller: Caller, tiles: list[Tile], sites: list[str]) -> EncodedTiles:
+        check_tiles(settings.limits, backend.info, tiles, sites)
+        return backend.encode_tiles(tiles, sites).to("cpu")
 
     def upload(caller: Caller, tensors: dict[str, Tensor]) -> str:
         weights = ReadoutWeights.of(tensors)
@@ -81,6 +97,8 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
             messages.RunJob: run_job,
             messages.ReadWeight: read_weight,
             messages.DigestAdapter: digest_adapter,
+            messages.ReadProcessor: lambda caller: processor_files(),
+            messages.EncodeTiles: encode_tiles,
             messages.Upload: upload,
             messages.HasUpload: has_upload,
             messages.CountSteps: lambda caller: backend.step_counts(),

@@ -19,6 +19,7 @@ from ..messages import CancelChoice, ChoiceNews, Samples, StartChoices, Started
 from ..metrics import Metrics
 from ..sizes import RequestSize
 from .catalogue import SERVED
+from .images import ImagePrompt
 from .lens_plan import LensPlan, Output, lens_result
 from .link import EngineLink
 from .rows import ReceivedRows
@@ -76,7 +77,8 @@ class Choice:
 class Choices:
     """Collects a request's prompts, and then starts all of its jobs or none. Close it however the reply ends."""
 
-    def __init__(self, state: Any, user: str, plan: LensPlan, preset: str | None) -> None:
+    def __init__(self, state: Any, user: str, plan: LensPlan, preset: str | None, images: ImagePrompt | None) -> None:
+        self.images = images
         self.preset = preset
         # The first of our refusals. Some of vLLM's routes catch it, and would lose its status.
         self.error: RequestError | None = None
@@ -171,7 +173,7 @@ class Choices:
 
     async def _start(self) -> None:
         try:
-            if len(self._prompts) <= _FEW_PROMPTS and not self._plan.has_spans:
+            if len(self._prompts) <= _FEW_PROMPTS and not (self._plan.has_spans or self.images):
                 order, choices = self._jobs()
             else:
                 order, choices = await asyncio.to_thread(self._jobs)
@@ -208,7 +210,7 @@ class Choices:
             streams=True,
         )
         with refusing_bad_input():
-            spec, outputs = self._plan.job(prompt.tokens, generation)
+            spec, outputs = self._plan.job(prompt.tokens, generation, self.images.source if self.images else None)
         loras = {0: prompt.lora} if prompt.lora else {}
         return replace(spec, loras=loras, cache_salt=prompt.cache_salt), outputs
 

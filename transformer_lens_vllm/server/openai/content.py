@@ -1,13 +1,17 @@
-"""A request may hold text alone. For any other part, vLLM would fetch a URL, unpickle a tensor or run a tool."""
+"""vLLM's routes are given text alone. For any other part, vLLM would fetch a URL, unpickle a tensor or run a tool."""
 
 from typing import Any
 
 from fastapi import Request
 
+from ...lens.images.parts import image_parts, with_images_as
 from ...lens.text.prompts import TEXT_PARTS, check_template_kwargs, checked_message
 from ..errors import RequestError, refusing_bad_input
 
-_ONLY_TEXT = "This server takes text and token ids, and no images, audio, files or embeddings."
+_ONLY_TEXT = (
+    "This route takes text and token ids, and no images, audio, files or embeddings. If the model takes images, "
+    "/v1/chat/completions takes them as data URLs."
+)
 # vLLM also tells a part's kind by its keys.
 _KEYS = {"type", "text", "refusal", "thinking", "closed", "cache_control", "annotations", "logprobs"}
 # Of /v1/responses.
@@ -23,12 +27,19 @@ _BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result", "
 
 async def require_text(request: Request) -> None:
     """For OpenAI's chat messages."""
-    for message in _listed(await _body(request), "messages"):
+    messages = _listed(await _body(request), "messages")
+    if request.app.state.context.info.vision and image_parts(messages):
+        messages = without_images(messages)
+    for message in messages:
         _require_text_parts(message, "content", TEXT_PARTS)
         # Any other is malformed, and gets its own status.
         if isinstance(message, dict) and "role" in message:
             with refusing_bad_input():
                 checked_message(0, message)
+
+
+def without_images(messages: list[Any]) -> list[Any]:
+    return with_images_as(messages, {"type": "text", "text": ""})
 
 
 async def require_text_items(request: Request) -> None:

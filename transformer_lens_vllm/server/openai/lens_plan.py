@@ -19,7 +19,7 @@ from ...lens.context import BridgeContext
 from ...lens.jobs.builder import JobBuilder
 from ...lens.jobs.readouts import bind_readouts
 from ...lens.text.locating import Reply
-from ...lens.text.prompts import Chat
+from ...lens.text.prompts import Chat, Source
 from ...protocol.backend import TokenEvent
 from ...protocol.ops import Positions
 from ...protocol.sites import LOGITS
@@ -74,6 +74,9 @@ class LensPlan:
         self._lens = lens
         self._edits = [(each.hook, each.built()) for each in lens.edits]
         self._all_edits = [*catalogue.presets.get(preset or "", ()), *self._edits]
+        for name, _ in self._all_edits:
+            # It refuses the tower's hooks, whose positions are not those of a prompt.
+            context.names.site_of(name)
         self._hooks = context.hooks.resolve(self._all_edits)
         if any(hook.site == LOGITS for hook in self._hooks):
             raise ValueError(f"{LOGITS} cannot be edited while generating. Use `logit_bias`.")
@@ -109,11 +112,16 @@ class LensPlan:
         builder = JobBuilder(self._context, self._context.text.batch([tokens], check=False), generation.max_new_tokens)
         builder.add_writes(hooks)
 
-    def job(self, tokens: list[int], generation: GenerationSpec) -> tuple[JobSpec, list[Output]]:
+    def job(
+        self, tokens: list[int], generation: GenerationSpec, source: Source | None = None
+    ) -> tuple[JobSpec, list[Output]]:
+        """A prompt with images brings its `source`."""
         n_prompt = len(tokens)
         n_total = n_prompt + generation.max_new_tokens
         batch = self._context.text.batch([tokens], check=False)
-        if self.has_spans:
+        if source is not None:
+            batch = dataclasses.replace(batch, sources=[source])
+        elif self.has_spans:
             chat = self._find_chat() if self._find_chat else None
             batch = dataclasses.replace(
                 batch, sources=[source_of(self._context.text.require_tokenizer(), chat, tokens)]

@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.responses import StreamingResponse
 
+from ...lens.images.parts import image_parts
 from ...lens.text.prompts import Chat
 from ...vllm_compat.server import openai as vllm
 from ..errors import RequestError, refusing_bad_input
@@ -17,7 +18,8 @@ from ..sizes import check_prompts
 from ..streaming import ClosingStream
 from .chats import chat_of
 from .choices import CURRENT, Choices
-from .content import refuse_unread_options, require_text, require_text_blocks, require_text_items
+from .content import refuse_unread_options, require_text, require_text_blocks, require_text_items, without_images
+from .images import ImagePrompt, image_prompt
 from .lens_plan import LensPlan
 from .replies import ReplyEditor
 from .schema import Lens, ReplyWithLens
@@ -73,7 +75,17 @@ async def chat_completions(request: LensChatRequest, raw_request: Request) -> Re
     refuse_unread_options(request, raw_request.app.state)
     check_prompts(raw_request.app.state.limits, request.n or 1)
     find_chat = partial(chat_of, request, await raw_request.json(), raw_request.app.state.served_template)
-    return await _answer(vllm.create_chat_completion, request, raw_request, find_chat)
+    messages = (await raw_request.json())["messages"]
+    if not image_parts(messages):
+        return await _answer(vllm.create_chat_completion, request, raw_request, find_chat)
+
+    state = raw_request.app.state
+    with refusing_bad_input():
+        chat = find_chat()
+        chat = chat._replace(options=state.openai_serving_chat.default_chat_template_kwargs | chat.options)
+        images = await asyncio.to_thread(image_prompt, state.context.text, state.limits, request, chat)
+    request.messages = without_images(messages)
+    return await _answer(vllm.create_chat_completion, request, raw_request, images=images)
 
 
 @router.post("/v1/responses", dependencies=[Depends(require_text_items)])
@@ -104,6 +116,7 @@ async def _answer(
     request: Any,
     raw_request: Request,
     find_chat: Callable[[], Chat] | None = None,
+    images: ImagePrompt | None = None,
 ) -> Response:
     state = raw_request.app.state
     _refuse_unserved_fields(request)
@@ -116,7 +129,7 @@ async def _answer(
         plan = make_plan() if is_small else await asyncio.to_thread(make_plan)
     editor = ReplyEditor(request) if plan.has_outputs else None
     with ExitStack() as cleanup:
-        choices = cleanup.enter_context(closing(Choices(state, raw_request.user, plan, preset)))
+        choices = cleanup.enter_context(closing(Choices(state, raw_request.user, plan, preset, images)))
         CURRENT.set(choices)
         response = await route(request, raw_request)
         if choices.error is not None:

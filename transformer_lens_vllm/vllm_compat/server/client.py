@@ -63,6 +63,11 @@ class LensEngineClient:
         self, prompt: dict[str, Any], params: SamplingParams, request_id: str, lora_request: Any = None, **options: Any
     ) -> AsyncIterator[RequestOutput]:
         choices = CURRENT.get()
+        images = choices.images
+        if images is not None:
+            prompt = prompt | {"prompt_token_ids": images.tokens}
+            if images.fills_context:
+                params.max_tokens = min(params.max_tokens, self._info.limits.n_ctx - len(images.tokens))
         try:
             if prompt["type"] != "token":
                 raise RequestError("This server takes text and token ids, and no images, audio or embeddings.")

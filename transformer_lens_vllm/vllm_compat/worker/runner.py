@@ -13,6 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from ..._utils.wrapping import ieee_float32, replaced, wrap
+from ...protocol.images import TilePlace, grid_positions
 from ...protocol.ranks import KEY
 from .cuda_graphs import GraphMemory, can_run_unrecorded, decode_graph, unrecorded
 
@@ -35,6 +36,7 @@ class StepListener(Protocol):
 
     def begin_step(self, schedule: Schedule) -> None: ...
     def rows_ordered(self, request_ids: Sequence[str]) -> None: ...
+    def tiles_of(self, request_id: str) -> list[TilePlace]: ...
     def needs_eager(self) -> bool: ...
     def needs_own_shape(self) -> bool: ...
     def dispatched(self, replays_graph: bool, is_padded: bool = False) -> None: ...
@@ -85,6 +87,26 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
     if is_v1:
         wrap(runner, "sample_tokens", partial(_sample_sparing_seeds, runner))
     wrap(runner.get_model(), "compute_logits", compute_logits)
+    if runner.model_config.uses_mrope:
+        owner, method = (runner, "_init_mrope_positions") if is_v1 else (runner.model_state, "add_request")
+        wrap(owner, method, partial(_add_with_tiles, runner.get_model(), listener))
+
+
+def _add_with_tiles(model: Any, listener: StepListener, add: Callable[..., None], *args: Any) -> None:
+    """vLLM knows nothing of a request's images, and would give their tokens the positions of text."""
+    places = listener.tiles_of(args[-1].req_id)
+    was_asked = False
+
+    def positions_of(tokens: list[int], *args: Any, **kwargs: Any) -> tuple[torch.Tensor, int]:
+        nonlocal was_asked
+        was_asked = True
+        positions = grid_positions(places, len(tokens))
+        return torch.from_numpy(positions), int(positions.max()) + 1 - len(tokens)
+
+    with replaced(model, "get_mrope_input_positions", positions_of) if places else nullcontext():
+        add(*args)
+    if places and not was_asked:
+        raise RuntimeError("This vLLM did not ask for the positions of an image's tokens.")
 
 
 def _sample_sparing_seeds(runner: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

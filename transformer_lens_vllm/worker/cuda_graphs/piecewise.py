@@ -131,6 +131,8 @@ class PiecewiseGraphs:
             return None
         if not all(taps.uncut_writes.isdisjoint(job_slice.writes) for job_slice in step.slices):
             return None
+        if any(job_slice.two_way_tiles() for job_slice in step.slices):
+            return None
         # A generation has many steps, and each cut costs it one more launch.
         generates = all(job_slice.job.generates for job_slice in step.slices)
         names = step.sites if generates else frozenset().union(*(job_slice.job.roles for job_slice in step.slices))

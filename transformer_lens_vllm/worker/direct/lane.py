@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..._utils.memory import bytes_free, require_memory
 from ..._utils.wrapping import ieee_float32, replaced
+from ...protocol.images import grid_positions
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
 from ...protocol.spec import Piece
@@ -121,6 +122,10 @@ class DirectLane:
         positions = step.slices[0].tokens.positions
         if spec.position_ids is not None:
             positions = _flattened(spec.position_ids[prompt] for prompt in prompts)
+        inputs = [ids, positions]
+        if spec.tiles and self._taps.config.model_config.uses_mrope:
+            inputs = [ids, *_positions_on_grids(job, prompts, starts)]
+
         has_finished = False
         try:
             with (
@@ -128,7 +133,8 @@ class DirectLane:
                 step.changing(partial(self._entered, step)),
                 suppress(EarlyExit),
             ):
-                self._forward(step, *upload(np.stack([ids, positions]), job.device))
+                uploaded = upload(np.stack(inputs), job.device)
+                self._forward(step, uploaded[0], uploaded[1:])
                 has_finished = True
         finally:
             step.scratch.clear()
@@ -142,6 +148,7 @@ class DirectLane:
         return not has_finished
 
     def _forward(self, step: DirectStep, ids: Tensor, positions: Tensor) -> None:
+        """`positions` has one row, or with images on a grid three."""
         stage = get_pp_group()
         (job_slice,) = step.slices
         config = self._taps.config.model_config
@@ -159,7 +166,7 @@ class DirectLane:
         with step.watch or nullcontext(), step.with_blocks(self._blocks):
             output = self._model(
                 input_ids=ids if stage.is_first_rank else None,
-                positions=positions.repeat(3, 1) if config.uses_mrope else positions,
+                positions=positions.expand(3, -1).contiguous() if config.uses_mrope else positions[0],
                 intermediate_tensors=given,
                 inputs_embeds=None,
             )
@@ -216,6 +223,11 @@ def _tokens_of(piece: Piece, lengths: np.ndarray) -> TokenTable:
     starts = np.array(piece.starts) if piece.starts else np.zeros_like(prompts)
     order = prompts.argsort()
     return TokenTable.of_spans(prompts[order], starts[order], (lengths[prompts] - starts)[order])
+
+
+def _positions_on_grids(job: RankJob, prompts: list[int], starts: list[int]) -> np.ndarray:
+    whole = [grid_positions(job.spec.tiles.get(prompt, ()), job.lengths[prompt]) for prompt in prompts]
+    return np.concatenate([own[:, start:] for own, start in zip(whole, starts, strict=True)], axis=1)
 
 
 def _flattened(rows: Iterable[list[int]]) -> np.ndarray:

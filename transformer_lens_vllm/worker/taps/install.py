@@ -5,6 +5,7 @@ from typing import cast
 
 import torch
 
+from ...protocol.images import FAMILIES
 from ...protocol.overlay import OverlayError
 from ...protocol.sites import BLOCK_NORMS, BLOCK_SITES, HEAD_INPUTS, NORM_LEAVES, block_site
 from ...vllm_compat.worker.modules import LatentCore, attention_core, bias_of, input_width, matrix_of, vocabulary_shard
@@ -18,6 +19,7 @@ from .norms import Norm, tap_norm
 from .patterns import PatternTap, tap_rotated
 from .registry import TapRegistry
 from .stream import tap_stream
+from .two_way import tap_two_way
 
 
 def install_taps(taps: TapRegistry, layout: Layout) -> None:
@@ -61,6 +63,9 @@ def _tap_attention(taps: TapRegistry, block: Block, ln1: Norm | None) -> None:
     if (mlp := block.roles.get("mlp")) and attention_core(mlp.module):
         raise OverlayError(f"Overlay {taps.overlay.name!r}: `mlp` names {mlp.path!r}, which holds the attention.")
     projections = head_projections(block, core, taps.conventions, taps.config) if core else {}
+    family = FAMILIES.get(taps.config.model_config.hf_config.model_type)
+    if core and family and family.is_two_way:
+        tap_two_way(taps, core)
     o = block.roles.get("o")
     if (attn := block.roles.get("attn")) is None:
         reason = "this block has an MLP alone"

@@ -1,0 +1,1 @@
+"""The vision tower, which makes the vectors that stand in the stream for an image."""
