@@ -1,7 +1,9 @@
 """Speculative decoding: every token and every row is what an engine without drafts gives."""
 
 import asyncio
+import json
 
+import httpx
 import pytest
 import torch
 import transformers
@@ -17,6 +19,7 @@ from transformer_lens_vllm.vllm_compat.worker.drafts import match_drafts
 from ..support import HAS_GPU, assert_caches_close, assert_close, engine_of, random_vector, save_tiny_model
 from ..support.drafts import (
     CRAMPED,
+    FEW_TOKENS,
     NGRAM,
     POST,
     PRE,
@@ -32,6 +35,7 @@ from ..support.drafts import (
 )
 from ..support.generation import GREEDY, PATTERN
 from ..support.pooling import POOLS
+from ..support.serving import decoded, running_server
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +48,18 @@ def drafting(tiny):
 def test_tokens_and_rows_under_edits_preemption_and_stops(drafting, llama, seed):
     counts = assert_edited_preempted_and_stopped_alike(drafting, llama, seed)
     assert counts.eager == 0 or not HAS_GPU
+
+
+def test_rows_that_travel_as_between_hosts(drafting, llama, monkeypatch):
+    allocator = engine_of(drafting).runtime.allocator
+    allocate = allocator.allocate
+
+    def allocate_paged(job):
+        allocate(job)
+        job.paged = True
+
+    monkeypatch.setattr(allocator, "allocate", allocate_paged)
+    assert_same(drafting, llama, prompts_of(), device="cpu", **among_few(stop=STOPS))
 
 
 def test_a_reply_may_fill_the_context(drafting, llama):
@@ -81,18 +97,6 @@ def test_log_probabilities(drafting, llama):
     assert 0 < counts.accepted_tokens < counts.drafted_tokens
     assert_close(ours.values, theirs.values)
     assert_close(ours.top_values, theirs.top_values)
-
-
-@pytest.mark.parametrize(
-    "sampling",
-    [{"temperature": 1.5, "top_k": 3, "seed": 3, "presence_penalty": 0.5}, {"stop_token_ids": [47], "min_tokens": 9}],
-)
-def test_seeds_and_least_lengths_give_the_same_tokens(drafting, llama, sampling):
-    options = among_few(40, **sampling)
-    with Counted(drafting) as counts:
-        ours = drafting.generate(prompts_of(), **options)
-    assert ours.tolist() == llama.generate(prompts_of(), **options).tolist()
-    assert (counts.accepted_tokens > 0) == HAS_GPU
 
 
 def test_a_stream_has_one_event_for_each_token(drafting, llama):
@@ -190,6 +194,23 @@ def test_the_boot_check_finds(drafting, fault):
 
 
 @pytest.mark.parametrize(
+    "sampling",
+    [
+        {"stop_token_ids": [47], "min_tokens": 9},
+        {"temperature": 1.5, "seed": 3, "presence_penalty": 0.5},
+        {"temperature": 1.0, "seed": 4, "top_k": 3},
+    ],
+    ids=["min_tokens", "penalty", "top_k"],
+)
+def test_seeds_and_least_lengths_give_the_same_tokens(drafting, llama, sampling):
+    options = among_few(40, **sampling)
+    with Counted(drafting) as counts:
+        ours = drafting.generate(prompts_of(), **options)
+    assert ours.tolist() == llama.generate(prompts_of(), **options).tolist()
+    assert (counts.accepted_tokens > 0) == HAS_GPU
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"speculative_config": NGRAM | {"method": "suffix"}}, "'suffix'"),
@@ -235,3 +256,20 @@ def test_a_models_own_mtp_head(tmp_path):
     dtype, tolerance = ("bfloat16", 0.05) if HAS_GPU else ("float32", 1e-4)
     with VLLMBridge.from_pretrained(model, speculative_config=head, dtype=dtype, **CRAMPED) as bridge:
         assert assert_rows_are_of_their_tokens(bridge, "blocks.2.hook_resid_post", tolerance).recomputed_tokens > 0
+
+
+@pytest.mark.slow
+def test_a_server(tiny, llama):
+    (prompt,) = prompts_of([9])
+    _, cache = llama.generate([prompt], return_cache=True, names_filter=POST, **among_few(40))
+    request = {"model": "tiny", "prompt": prompt, "max_tokens": 40, "temperature": 0, "stream": True}
+    request |= {"ignore_eos": True, "allowed_token_ids": FEW_TOKENS, "lens": {"capture": [POST]}}
+    flags = ("--served-model-name", "tiny", "--vllm", f"speculative_config={json.dumps(NGRAM)}")
+    with running_server(tiny("llama"), *flags) as server, VLLMBridge.connect(server.url) as connected:
+        with Counted(connected) as counts:
+            lines = httpx.post(f"{server.url}/v1/completions", json=request, timeout=60).text.splitlines()
+        assert 0 < counts.accepted_tokens < counts.drafted_tokens
+        choices = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
+        rows = [decoded(each["lens"]["activations"][POST]) for each in choices if each.get("lens")]
+        assert_close(torch.cat(rows), cache[POST][0])
+        assert_same(connected, llama, prompts_of(), positions="generated", pool="max", **among_few(stop=STOPS))

@@ -104,7 +104,7 @@ def _follow_v2(runner: Any, unusable: Callable[[], Tensor], tell: Callable[[Verd
 
         vLLM's own rule accepts as many, but a seed's tokens would depend on what was drafted.
         """
-        requests, requests_on_host, requests_of_rows, places, ends = indices
+        requests, requests_on_host, requests_of_rows, places, ends, *_ = indices
         tokens, processed = runner.sampler.sample(
             logits, requests_of_rows, requests, requests_on_host, positions, inputs, places, ends, return_logprobs=True
         )
