@@ -200,14 +200,20 @@ def quiet_recording(runner: GPUModelRunner) -> AbstractContextManager[None]:
 def add_decode_graphs(manager: CudaGraphManager) -> None:
     """vLLM records whole graphs for prompts or for decoding, never both, and the former's tiles are too large."""
     planned = manager._capture_descs.get(CUDAGraphMode.FULL, [])
-    planned += [replace(graph, max_query_len=1) for graph in planned if graph.num_reqs == graph.num_tokens > 1]
+    lengths = sorted({1, 1 + manager.vllm_config.num_speculative_tokens})
+    planned += [
+        replace(graph, max_query_len=length)
+        for graph in planned
+        for length in lengths
+        if length < graph.num_tokens <= length * graph.num_reqs
+    ]
     # Largest first, so that the others fit in its memory.
     planned.sort(key=lambda graph: -graph.num_tokens)
 
 
-def decode_graph(manager: CudaGraphManager, choice: BatchExecutionDescriptor) -> Any:
-    """The graph to replay in place of vLLM's choice, in a step that has one token of each request."""
-    twin = replace(choice, max_query_len=1)
+def decode_graph(manager: CudaGraphManager, choice: BatchExecutionDescriptor, length: int) -> Any:
+    """The graph to replay in place of vLLM's choice, in a step that has at most `length` tokens of each request."""
+    twin = replace(choice, max_query_len=length)
     return twin if twin in manager.graphs else choice
 
 

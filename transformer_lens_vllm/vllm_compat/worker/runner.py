@@ -125,11 +125,14 @@ def _follow_v2_dispatch(runner: Any, listener: StepListener) -> None:
     manager = getattr(runner, "cudagraph_manager", None)
     if manager is None or "dispatch" in vars(manager):
         return
+    with_drafts = 1 + runner.vllm_config.num_speculative_tokens
 
     def dispatch(original: Callable[..., Any], num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
         choice = original(num_reqs, num_tokens, *args, **kwargs)
         if num_reqs == num_tokens:
-            choice = decode_graph(manager, choice)
+            choice = decode_graph(manager, choice, 1)
+        elif 1 < (kwargs.get("max_query_len") or 0) <= with_drafts:
+            choice = decode_graph(manager, choice, with_drafts)
         has_graph = choice.cg_mode != CUDAGraphMode.NONE
         eager = listener.needs_eager()
         if has_graph and eager and (listener.needs_own_shape() or not can_run_unrecorded(manager, choice)):
