@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from transformer_lens_vllm import VLLMBridge, spans
 
 from ..support import assert_close
+from ..support.adapters import DTYPE, TOLERANCE, make_adapter
 from ..support.images import (
     CONFIGS,
     Oracle,
@@ -62,3 +64,30 @@ def test_trained_smolvlm():
         assert bridge.to_string(asked) == "What colours do you see?"
         # The template drops a message whose content is a string.
         assert_close(bridge([{"role": "user", "content": "Hello"}])[0], oracle.run([said("Hello")])["logits"], 1e-3)
+
+
+@pytest.mark.slow
+def test_an_adapter_serves_unless_it_reaches_into_the_tower(tmp_path):
+    folder = save_family("llava", tmp_path / "base")
+    oracle = Oracle(folder)
+    make_adapter(Oracle(folder).model, tmp_path / "whole", 0, targets=["q_proj"])
+    make_adapter(oracle.model, tmp_path / "text", 0, targets=["up_proj"])
+    chat = ragged_chats()[0]
+    with boot(folder, dtype=DTYPE, enable_lora=True, enforce_eager=True) as bridge:
+        assert_close(bridge(chat, lora=tmp_path / "text")[0], oracle.run(chat)["logits"], TOLERANCE)
+        with pytest.raises(NotImplementedError, match="adapts the vision tower"):
+            bridge(chat, lora=tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_a_tower_that_is_missing_or_newer_than_the_boot_is_refused(tmp_path):
+    folder = save_family("llava", tmp_path)
+    file = tmp_path / "model.safetensors"
+    save_file({name: x for name, x in load_file(file).items() if "linear_2" not in name}, file)
+    with boot(folder) as bridge:
+        with pytest.raises(NotImplementedError, match="linear_2"):
+            bridge(ragged_chats()[0])
+        file.touch()
+        with pytest.raises(RuntimeError, match="saved after the boot"):
+            bridge(ragged_chats()[0])
+        assert bridge("Text").isfinite().all()

@@ -274,3 +274,26 @@ def test_a_harvest_holds_and_remembers_its_images(bridge, oracle, tmp_path):
         harvest(0, 2)
     with pytest.raises(ValueError, match="cannot be packed"):
         list(bridge.iter_activations([chat], SITE, pack=64))
+
+
+def test_a_harvest_remembers_an_edit_of_the_projector(bridge, tmp_path):
+    chats = [asking(picture(0))]
+    with bridge.hooks([(PROJECTOR, edits.Scale(0.0))]):
+        edited = bridge.harvest(chats, tmp_path, "hook_embed", positions=spans.images(), verbose=False)
+    assert not edited.prompt(0)["hook_embed"].any()
+    with pytest.raises(ValueError, match="other settings"):
+        bridge.harvest(chats, tmp_path, "hook_embed", positions=spans.images(), verbose=False)
+
+
+def test_replicas_refuse_an_image(bridge):
+    with pytest.raises(NotImplementedError, match="replicas"):
+        bridge._context.text.detached().batch(asking(picture(0)))
+
+
+def test_samples_and_compatibility_mode_keep_their_images(bridge, oracle):
+    chats = [asking(picture(seed)) for seed in (0, 1)]
+    expected = [oracle.run(chat)[SITE] for chat in chats]
+    bridge.enable_compatibility_mode(disable_warnings=True)
+    _, cache = bridge.generate(chats, 1, n=2, return_cache=True, names_filter=SITE, verbose=False)
+    for row in range(4):
+        assert_close(cache[SITE][row, :-1], expected[row // 2])

@@ -14,7 +14,7 @@ from ..protocol.ops import UNBOUNDED, CallbackOp, EditOp
 from ..protocol.readouts import read
 from ..protocol.sites import SAMPLER, has_key_axis, split_site
 from ..protocol.spec import RankPlan
-from ..protocol.tokens import Ranges, SpanTable
+from ..protocol.tokens import Ranges, SpanTable, TokenTable
 from .pooling import ReplyTotals, Written, totals_for
 from .rows import Rows, upload
 from .transfer.host_copier import DecodeCopyBatch, HostCopier
@@ -322,14 +322,22 @@ class RankJob:
     def roles(self) -> frozenset[str]:
         return frozenset(split_site(site)[1] for site in self.sites)
 
+    def edits_vary_from(self, tokens: TokenTable) -> bool:
+        """Whether an edit of the tables has a value of its own for one of these positions, or for a later one."""
+        return bool((tokens.positions < self._varied_stops[tokens.prompts]).any())
+
     @cached_property
-    def edits_vary_by_position(self) -> bool:
-        edits = (write for site, write in self._writes if isinstance(write, EditOp) and self.fits_tables(site, write))
-        return any(self.n_places(edit) > 1 for edit in edits)
+    def _varied_stops(self) -> np.ndarray:
+        stops = np.zeros_like(self.lengths)
+        for site, write in self._writes:
+            if isinstance(write, EditOp) and self.fits_tables(site, write) and self.n_places(write) > 1:
+                prompts = slice(None) if write.prompts is None else list(write.prompts)
+                stops[prompts] = np.maximum(stops[prompts], min(write.positions.stop, UNBOUNDED))
+        return stops
 
     @cached_property
     def has_values_by_position(self) -> bool:
-        """`edits_vary_by_position`, for the edits of every lane."""
+        """Whether an edit of any lane has a value for each of its positions."""
         return any(self.n_places(write) > 1 for _, write in self._writes if isinstance(write, EditOp))
 
     @cached_property

@@ -101,7 +101,7 @@ class JobSlice:
 
     def steps_alike(self) -> int:
         """For how many steps, this one included, the same would happen to each row if the slice kept moving on."""
-        if self.n_tokens > len(self.request_ids) or self.job.edits_vary_by_position:
+        if self.n_tokens > len(self.request_ids) or self.job.edits_vary_from(self.tokens):
             return 1
         return min(map(self.job.steps_alike, self.tokens.prompts.tolist(), self.tokens.positions.tolist()))
 

@@ -54,13 +54,17 @@ def load_tower(config: VllmConfig, family: Family, device: torch.device, booted_
 
     if config.load_config.load_format == "dummy":
         with torch.device("meta"):
-            loaded = kind._from_config(hf_config, dtype=model.dtype)
+            loaded = kind._from_config(hf_config, dtype=torch.float32)
         loaded.to_empty(device=device)
         loaded.initialize_weights()
     else:
         _refuse_newer_weights(Path(model.model), booted_ns)
         loaded = _from_checkpoint(kind, hf_config, config, family)
-    tower = loaded.model.to(device).eval().requires_grad_(False)
+    tower = loaded.model.eval().requires_grad_(False)
+    # The tables of the rotary embedding stay in float32, as in Hugging Face.
+    for parameter in tower.parameters():
+        parameter.data = parameter.to(device, model.dtype)
+    tower.to(device)
     if family.has_grid:
         _as_product(tower.visual.patch_embed.proj)
     return tower
@@ -87,7 +91,8 @@ def _from_checkpoint(kind: Any, hf_config: Any, config: VllmConfig, family: Fami
         loaded, report = kind.from_pretrained(
             model.model,
             config=hf_config,
-            dtype=model.dtype,
+            # This is torch's default meanwhile, also for the engine's thread.
+            dtype=torch.float32,
             revision=model.revision,
             token=model.hf_token,
             cache_dir=config.load_config.download_dir,

@@ -38,6 +38,9 @@ class Tower:
     def encode(self, tiles: Sequence[Tile], sites: Sequence[str]) -> EncodedTiles:
         vision = self._vision
         vision.check(tiles, sites)
+        longest = max(map(vision.n_tokens, tiles))
+        if longest > self._info.limits.n_ctx:
+            raise ValueError(f"An image has {longest} tokens, more than the context holds. Make it smaller.")
         n_values = sum(map(vision.n_tokens, tiles)) * (1 + vision.n_deeper) * self._info.d_model
         require_memory(n_values * _VECTOR_BYTES, self._device, "Holding these images' features", _FEWER)
 

@@ -106,7 +106,7 @@ class ImageInputs:
         for number, length in enumerate(lengths):
             of_length.setdefault(length, []).append(number)
         # A tile -> its tensor among the job's, and its row in that.
-        homes = {}
+        homes: dict[int, tuple[int, int]] = {}
         for length, members in of_length.items():
             homes |= {number: (len(writes.tensors), row) for row, number in enumerate(members)}
             writes.tensors.append(torch.stack([features[starts[each] :][:length] for each in members]).float())

@@ -113,7 +113,7 @@ def places_of(vision: VisionInfo, number: int, row: list[int], tiles: Sequence[P
             )
         return []
 
-    places = []
+    places: list[TilePlace] = []
     n_used = 0
     for each in tiles:
         n_tokens = vision.n_tokens(each.tile)

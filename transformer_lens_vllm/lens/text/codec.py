@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from transformer_lens.utilities import get_attention_mask
 from transformers import PreTrainedTokenizerBase
 
 from ..._utils.detokenizer import decode
-from ..._utils.tensors import dtype_named, refuse_transforms
+from ..._utils.tensors import refuse_transforms
 from ...protocol.backend import Backend
 from ...protocol.images import PROCESSOR_KEYS, VisionInfo
 from ...protocol.tokens import Padding
@@ -114,7 +114,10 @@ class _TokenizerAlone(NamedTuple):
 
     tokenizer: PreTrainedTokenizerBase | None
     why_no_tokenizer: str | None
-    image_token: int | None = None
+    vision: VisionInfo | None
+
+    def load_processor(self) -> NoReturn:
+        raise NotImplementedError("This chat needs the model's processor, which replicas lack. Harvest without them.")
 
 
 class TextCodec:
@@ -123,21 +126,15 @@ class TextCodec:
     def __init__(self, backend: Backend | _TokenizerAlone, cfg: TransformerBridgeConfig) -> None:
         self._backend = backend
         self.cfg = cfg
-        self.vision: VisionInfo | None = None
-        if isinstance(backend, _TokenizerAlone):
-            self.image_token = backend.image_token
-        else:
-            self.vision = backend.info.vision
-            self.image_token = self.vision and self.vision.token
+        self.vision = backend.vision if isinstance(backend, _TokenizerAlone) else backend.info.vision
 
     @cached_property
     def images(self) -> "ImageChats":
         from ..images.chats import ImageChats
 
-        backend = self._backend
-        if self.vision is None or isinstance(backend, _TokenizerAlone):
+        if self.vision is None:
             raise ValueError("This model takes no images here. The manual lists the families that do.")
-        return ImageChats(self.vision, dtype_named(backend.info.dtype), backend.load_processor)
+        return ImageChats(self.vision, self.cfg.dtype, self._backend.load_processor)
 
     def with_pixels(self, batch: Batch, keywords: Mapping[str, Any]) -> tuple[Batch, dict[str, Any]]:
         """With the images that a processor's tensors hold, and the call's other keywords."""
@@ -160,7 +157,7 @@ class TextCodec:
 
     def detached(self) -> "TextCodec":
         """One that can be sent to another process."""
-        return TextCodec(_TokenizerAlone(self.tokenizer, self._backend.why_no_tokenizer, self.image_token), self.cfg)
+        return TextCodec(_TokenizerAlone(self.tokenizer, self._backend.why_no_tokenizer, self.vision), self.cfg)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:

@@ -65,7 +65,8 @@ class Reader:
 
     @property
     def image_token(self) -> int | None:
-        return self._codec.image_token
+        vision = self._codec.vision
+        return vision.token if vision else None
 
     def offsets_in(self, encoding: Any) -> Callable[[int], Place]:
         if self._trims_offsets:
