@@ -3,11 +3,13 @@
 import shutil
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor, ProcessorMixin
 from transformers.utils import logging
@@ -65,8 +67,9 @@ def load_tower(config: VllmConfig, family: Family, device: torch.device, booted_
     for parameter in tower.parameters():
         parameter.data = parameter.to(device, model.dtype)
     tower.to(device)
-    if family.has_grid:
-        _as_product(tower.visual.patch_embed.proj)
+    for module in tower.modules():
+        if isinstance(module, nn.Conv2d | nn.Conv3d):
+            module.forward = partial(_embed_patches, module)
     return tower
 
 
@@ -120,10 +123,13 @@ def _refuse_newer_weights(folder: Path, booted_ns: int) -> None:
                 raise RuntimeError(f"{path} was saved after the boot, so its tower may be another model's. Boot again.")
 
 
-def _as_product(convolution: Any) -> None:
-    """Its input is already cut into patches, and some releases of torch have a very slow kernel for it."""
-
-    def forward(patches: Tensor) -> Tensor:
-        return nn.functional.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
-
-    convolution.forward = forward
+def _embed_patches(convolution: Any, pixels: Tensor) -> Tensor:
+    """As one product. cuDNN's convolution rounds float32 to TF32, and in three dimensions may be very slow."""
+    embed = partial(nn.functional.linear, weight=convolution.weight.flatten(1), bias=convolution.bias)
+    if isinstance(convolution, nn.Conv3d):
+        # Qwen's processor has cut the patches.
+        return embed(pixels.flatten(1))
+    size = convolution.kernel_size[0]
+    patches = pixels.unfold(2, size, size).unfold(3, size, size)
+    patches = rearrange(patches, "tile channel row column y x -> tile row column (channel y x)")
+    return rearrange(embed(patches), "tile row column width -> tile width row column")
