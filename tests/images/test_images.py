@@ -16,7 +16,7 @@ from transformer_lens_vllm.protocol.images import TilePlace, grid_positions
 from transformer_lens_vllm.protocol.spec import JobSpec, Prompt
 from transformer_lens_vllm.protocol.tokens import Padding
 
-from ..support import assert_close, random_vector, relative_error, restored
+from ..support import assert_close, engine_of, random_vector, relative_error, restored
 from ..support.images import (
     GREEDY,
     IMAGE,
@@ -283,6 +283,17 @@ def test_a_harvest_remembers_an_edit_of_the_projector(bridge, tmp_path):
     assert not edited.prompt(0)["hook_embed"].any()
     with pytest.raises(ValueError, match="other settings"):
         bridge.harvest(chats, tmp_path, "hook_embed", positions=spans.images(), verbose=False)
+
+
+def test_the_processors_options_act_or_are_refused(bridge, monkeypatch):
+    settings = engine_of(bridge).runtime.configuration.vllm.model_config.multimodal_config
+    monkeypatch.setattr(settings, "mm_processor_kwargs", {"max_pixels": 256})
+    assert bridge._context.backend.load_processor()(text="<image>", images=picture(0, 32, 32))["input_ids"] == [
+        [IMAGE] * 4
+    ]
+    monkeypatch.setattr(settings, "mm_processor_kwargs", {"max_pixel": 256})
+    with pytest.raises(ValueError, match="max_pixels"):
+        bridge._context.backend.load_processor()
 
 
 def test_replicas_refuse_an_image(bridge):

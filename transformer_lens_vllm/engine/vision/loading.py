@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor, ProcessorMixin
 from transformers.utils import logging
 
+from ..._utils.hints import nearest
 from ...protocol.images import Family
 from ...vllm_compat.names import VllmConfig
 
@@ -32,8 +33,15 @@ def load_processor(config: VllmConfig) -> ProcessorMixin:
             problem = " ".join(str(error).split())
             continue
         if hasattr(processor, "image_processor"):
+            _refuse_unread(processor, options)
             return processor
     raise ValueError(f"Images need the checkpoint's processor, and {model.model} gave none: {problem}")
+
+
+def _refuse_unread(processor: Any, options: dict[str, Any]) -> None:
+    known = {*processor.image_processor.valid_kwargs.__annotations__, *vars(processor)}
+    for name in options.keys() - known:
+        raise ValueError(f"The processor does not read `{name}` of mm_processor_kwargs. {nearest(name, known)}")
 
 
 def packed_processor(processor: ProcessorMixin) -> bytes:
@@ -67,6 +75,7 @@ def load_tower(config: VllmConfig, family: Family, device: torch.device, booted_
     for parameter in tower.parameters():
         parameter.data = parameter.to(device, model.dtype)
     tower.to(device)
+    module: Any
     for module in tower.modules():
         if isinstance(module, nn.Conv2d | nn.Conv3d):
             module.forward = partial(_embed_patches, module)
