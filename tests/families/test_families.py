@@ -249,6 +249,8 @@ def test_chunked_prefill_gives_the_same_values(checkpoint, family):
         # vLLM sums these families' branches over the ranks in the block.
         ("falcon_grouped", {"tensor_parallel_size": 2}),
         ("cohere2", {"tensor_parallel_size": 2}),
+        # Its queries and keys are normalised across the ranks.
+        ("minimax_m2", {"tensor_parallel_size": 2}),
         ("gpt2", {"pipeline_parallel_size": 2, "model_impl": "transformers"}),
     ],
 )

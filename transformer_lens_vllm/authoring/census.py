@@ -35,6 +35,8 @@ _LONGEST_CAUSE = 200
 
 
 class Outcome(Enum):
+    """What became of one decoder, in the table's words."""
+
     RIGHT = "right"
     NO_GRADIENTS = "right, with no gradients"
     WRONG = "wrong"
@@ -44,6 +46,8 @@ class Outcome(Enum):
 
 @dataclass
 class Entry:
+    """One line of the census."""
+
     kind: str
     outcome: Outcome
     # The groups of hooks that it has, or else the cause.

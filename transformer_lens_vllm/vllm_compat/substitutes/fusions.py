@@ -30,6 +30,8 @@ def substitute_fusions(model: nn.Module, substitutes: Substitutes) -> None:
 
 
 class _SplitsCopy(TorchFunctionMode):
+    """While it is entered, the parts of a split tensor have memory of their own."""
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         return tuple(part.clone() for part in result) if func in (Tensor.split, Tensor.chunk) else result
