@@ -182,14 +182,15 @@ def assert_an_overflow_stays_in_its_prompt(bridge, tolerance):
     tokens = random_tokens(1, LENGTH, d_vocab=bridge.cfg.d_vocab).expand(4, -1)
     factors = [3e38, 0.5, 2.0, -1.0]
 
-    def last_logits(factors):
+    def last_logits_and_means(factors):
         per_prompt = edits.PerPrompt([edits.Scale(factor, positions=-1) for factor in factors])
-        with always_sharing(bridge):
-            return bridge.run_with_hooks(tokens, fwd_hooks=[("blocks.1.hook_resid_pre", per_prompt)] * 2)[:, -1]
+        with always_sharing(bridge), bridge.hooks([("blocks.1.hook_resid_pre", per_prompt)] * 2):
+            _, means = bridge.run_with_cache(tokens, names_filter="blocks.2.hook_resid_post", pool="mean")
+            return bridge(tokens)[:, -1], means["blocks.2.hook_resid_post"]
 
-    logits = last_logits(factors)
-    assert logits[0].isnan().all()
-    assert_close(logits[1:], last_logits([1.0, *factors[1:]])[1:], tolerance)
+    for ours, expected in zip(last_logits_and_means(factors), last_logits_and_means([1.0, *factors[1:]]), strict=True):
+        assert ours[0].isnan().all()
+        assert_close(ours[1:], expected[1:], tolerance)
 
 
 def assert_sharing_agrees(bridge, n_examples, tolerance=1e-4):

@@ -64,9 +64,12 @@ class Lanes:
             return None
         if not plan.is_sweep and (only_sweeps or self._leaves_a_prefix(spec, plan)):
             return None
-        if any(piece.checks_overflow for piece in plan.pieces):
-            return plan.pieces + self.pieces(spec)
-        return plan.pieces
+        if not any(piece.checks_overflow for piece in plan.pieces):
+            return plan.pieces
+        # After an overflow the job runs again, and a pool's totals cannot be taken back.
+        if any(capture.running for capture in spec.captures):
+            return None
+        return plan.pieces + self.pieces(spec)
 
     def takes_direct(self, spec: JobSpec, blocking: bool, fits_in_lockstep: Callable[[], bool]) -> bool:
         """A batch that fits one step goes the same way whatever is written to it, so an idle hook changes no bit."""
