@@ -39,13 +39,6 @@ def token_ids(name: str, values: Any, d_vocab: int) -> list[int]:
     return [check_int(name, each, 0, d_vocab - 1) for each in (values if isinstance(values, Iterable) else [values])]
 
 
-def raise_first(problems: Iterable[tuple[object, str]]) -> None:
-    """Each is a condition, and the message of the ValueError that it calls for."""
-    for applies, message in problems:
-        if applies:
-            raise ValueError(message)
-
-
 def surrogate_problem(text: str) -> str | None:
     try:
         text.encode()

@@ -18,6 +18,13 @@ _EDIT_KINDS = get_args(EditKind)
 _POOLED_READOUTS = (("mean", "linear"), ("mean", "features"), ("max", "linear"))
 
 
+def raise_first(problems: Iterable[tuple[object, str]]) -> None:
+    """Each is a condition, and the message of the ValueError that it calls for."""
+    for applies, message in problems:
+        if applies:
+            raise ValueError(message)
+
+
 def validate_job(spec: JobSpec, info: ModelInfo, n_callbacks: int = 0) -> None:
     """Raise unless this model can run the job as it stands. Ranks trust what has passed."""
     _check_prompts(spec, info)

@@ -13,13 +13,14 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
 
-from ..._utils.checks import raise_first, token_ids
+from ..._utils.checks import token_ids
 from ...edits import Edit, PerPrompt
 from ...protocol.backend import JobResult
 from ...protocol.images import PROCESSOR_KEYS
 from ...protocol.pooling import PoolKind, RunningPool, check_pool
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
+from ...protocol.validation import raise_first
 from ...spans.kinds import Span, as_span, is_mask
 from ..context import BridgeContext, Device
 from ..hooks.backward import GradientCallback, run_backward_hook, with_backward_hooks

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from ..._utils.checks import raise_first, token_ids
+from ..._utils.checks import token_ids
 from ..._utils.detokenizer import Detokenizer, added_text
 from ...edits.kinds import is_plain
 from ...edits.positions import Where, checked_positions
@@ -22,6 +22,7 @@ from ...protocol.pooling import PoolKind, check_pool
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, StopRule
 from ...protocol.tokens import Padding
+from ...protocol.validation import raise_first
 from ...readouts import Threshold
 from ..context import BridgeContext, Device
 from ..hooks.names import NamesFilter

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import torch
 
-from ..._utils.checks import check_int, finite, raise_first, token_ids
+from ..._utils.checks import check_int, finite, token_ids
 from ...protocol.model_info import ModelInfo
 from ...protocol.spec import MOST_LISTED, Penalties, SamplerSpec, StructuredOutputs
+from ...protocol.validation import raise_first
 
 if TYPE_CHECKING:
     from vllm import SamplingParams

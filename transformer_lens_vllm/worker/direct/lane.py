@@ -15,6 +15,7 @@ from ..._utils.wrapping import ieee_float32, replaced
 from ...protocol.images import grid_positions
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import STAGE_INPUT, STAGE_OUTPUT
+from ...protocol.sites import has_key_axis
 from ...protocol.spec import Piece
 from ...protocol.tokens import TokenTable
 from ...transport.model_autograd import ModelAutograd
@@ -181,7 +182,8 @@ class DirectLane:
         layers = self._layers
         spec = job.spec
         block = _VECTORS_PER_BLOCK * taps.d_model * taps.dtype.itemsize * step.n_tokens
-        if any(core.needs_scores for core in self._cores) or scored_layers(step.slices[0]):
+        hooks_scores = any(map(has_key_axis, job.sites)) and scored_layers(step.slices[0])
+        if hooks_scores or any(core.needs_scores for core in self._cores):
             n_heads = max((core.n_heads for core in self._cores), default=0)
             block += _SCORE_ROWS_PER_BLOCK * n_heads * job.n_keys * torch.float32.itemsize * step.n_tokens
         stop = layers.stop if step.depth is None else min(layers.stop, step.depth)
