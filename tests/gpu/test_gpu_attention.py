@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from transformer_lens_vllm import edits
 
 from ..support import assert_close, random_tokens
+from ..support.generation import GREEDY
 from ..support.knockouts import assert_knockout_gradients_match, assert_knockouts_match, scores_of
 
 pytestmark = pytest.mark.gpu
@@ -41,6 +42,19 @@ def test_python_hooks_on_many_scores_match_transformer_lens(bridge, llama_oracle
         assert_close(logits[row, own], expected_logits[0])
         assert_close(cache[z][row, own], expected[z][0])
         assert_close(cache[read][row, :, own, own], expected[read][0])
+
+
+@pytest.mark.parametrize("leaf", ["attn_scores", "pattern"])
+def test_python_hooks_while_decoding_match_transformer_lens(bridge, llama_oracle, leaf):
+    def damp(x, hook):
+        x[:, 1:, :, :1] *= 0.25
+
+    hooks = [(f"blocks.1.attn.hook_{leaf}", damp)]
+    # Room for a long reply widens the scores, so that a decode step has many.
+    stop = {"stopping_criteria": lambda ids, scores: ids.shape[1] >= 24}
+    reply = bridge.generate(random_tokens(34, 20), 480, fwd_hooks=hooks, output_logits=True, **stop, **GREEDY)
+    expected = llama_oracle.run_with_hooks(reply.sequences.cpu(), fwd_hooks=hooks)
+    assert_close(torch.stack(reply.logits, dim=1), expected[:, 19:-1])
 
 
 def test_a_knockout_takes_less_memory_than_one_layers_scores(bridge):

@@ -19,8 +19,8 @@ from .step import JobSlice
 if TYPE_CHECKING:
     from .kernels.attention import AttentionKernels
 
-# With fewer scores than this, torch's passes over them cost less than compiling a kernel.
-_FEWEST_FUSED = 2**22
+# Fewer scores than this, such as the boot check's, are not worth compiling a kernel for.
+_FEWEST_FUSED = 2**16
 
 ByColumn = Float[Tensor, "slot column kv_head d_head"]
 Scores = Float[Tensor, "token head column"]
