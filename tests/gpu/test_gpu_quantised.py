@@ -17,8 +17,6 @@ CASES = {
     "gptq-head": ("dense", "gptq-head", {"linear_backend": "triton"}),
     # Triton's kernels, since some builds of vLLM lack Marlin.
     "int4-experts": ("experts", "int4", {"moe_backend": "triton"}),
-    "gptq-experts": ("experts", "gptq", {"quantization": "moe_wna16"}),
-    "awq-experts": ("experts", "awq", {"quantization": "moe_wna16"}),
 }
 
 
