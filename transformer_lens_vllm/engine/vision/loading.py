@@ -75,10 +75,9 @@ def load_tower(config: VllmConfig, family: Family, device: torch.device, booted_
     for parameter in tower.parameters():
         parameter.data = parameter.to(device, model.dtype)
     tower.to(device)
-    module: Any
     for module in tower.modules():
         if isinstance(module, nn.Conv2d | nn.Conv3d):
-            module.forward = partial(_embed_patches, module)
+            module.forward = partial(_embed_patches, module)  # type: ignore[method-assign]
     return tower
 
 
