@@ -33,6 +33,7 @@ from ..support.drafts import (
     save_head,
     steering,
 )
+from ..support.families import NO_FLOAT32_ROUTER
 from ..support.generation import GREEDY, PATTERN
 from ..support.pooling import POOLS
 from ..support.serving import decoded, running_server
@@ -244,7 +245,12 @@ def test_an_eagle_head(tiny, llama, tmp_path, method):
 
 
 @pytest.mark.slow
-def test_a_models_own_mtp_head(tmp_path):
+def test_a_models_own_mtp_head(tmp_path, monkeypatch):
+    if NO_FLOAT32_ROUTER:
+        # vLLM then takes a plain product for this family's router.
+        plain = property(lambda gate: False, lambda gate, value: None)
+        gate = "vllm.model_executor.layers.fused_moe.router.gate_linear.GateLinear"
+        monkeypatch.setattr(f"{gate}.allow_bf16x3_router_gemm", plain, raising=False)
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     experts = {"intermediate_size": 192, "moe_intermediate_size": 64, "n_routed_experts": 4, "num_experts_per_tok": 2}
     config = transformers.Glm4MoeConfig(
@@ -252,7 +258,6 @@ def test_a_models_own_mtp_head(tmp_path):
     )
     model = save_tiny_model(config, tmp_path)
     head = save_head("mtp", model, tmp_path)
-    # On a GPU, a router in float32 needs a package that may be missing.
     dtype, tolerance = ("bfloat16", 0.05) if HAS_GPU else ("float32", 1e-4)
     with VLLMBridge.from_pretrained(model, speculative_config=head, dtype=dtype, **CRAMPED) as bridge:
         assert assert_rows_are_of_their_tokens(bridge, "blocks.2.hook_resid_post", tolerance).recomputed_tokens > 0
