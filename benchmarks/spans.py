@@ -42,7 +42,7 @@ def random_chats(n_chats: int) -> list[list[dict[str, str]]]:
 
 def measure(tokenizer: Any, n_chats: int) -> dict[str, float]:
     """Seconds of this process' CPU time, for tokenizing and then for each span."""
-    backend: Any = SimpleNamespace(tokenizer=tokenizer)
+    backend: Any = SimpleNamespace(tokenizer=tokenizer, info=SimpleNamespace(vision=None))
     codec = TextCodec(backend, SimpleNamespace(n_ctx=2**20))
     chats = random_chats(n_chats)
     started = time.process_time()

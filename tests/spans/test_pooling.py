@@ -16,6 +16,7 @@ from ..support.encoding import through_the_wire
 from ..support.generation import GREEDY
 from ..support.pooling import POOLS, POST, PRE, assert_replies_pool
 from ..support.readouts import assert_top, every_kind, named
+from ..support.sharing import always_sharing
 
 Z, PATTERN = "blocks.2.attn.hook_z", "blocks.2.attn.hook_pattern"
 TEXTS = ["w5 w6 w7 w8 w9", "w10 w7", "w7 w11 w12 w7"]
@@ -173,10 +174,13 @@ def test_a_rank_has_the_totals_of_a_pass_in_any_order_and_with_repeats(kind, ord
 @pytest.mark.parametrize("pool", ["mean", "max"])
 def test_prompts_that_share_layers_and_positions(llama, pool):
     tokens = random_tokens(1, 120).repeat(40, 1)
-    hooks = [("blocks.2.hook_resid_pre", edits.PerPrompt([edits.Scale(2.0, 3 * row) for row in range(40)]))]
+    # The others take their rows from the first, which has no edit.
+    own = [None, *(edits.Scale(2.0, 3 * row) for row in range(1, 40))]
+    hooks = [("blocks.2.hook_resid_pre", edits.PerPrompt(own))]
     options = {"names_filter": [PRE, POST], "fwd_hooks": hooks, "return_type": None}
     before = llama.step_counts.tokens
-    pooled = llama.run_with_cache(tokens, pool=pool, **options)[1]
+    with always_sharing(llama):
+        pooled = llama.run_with_cache(tokens, pool=pool, **options)[1]
     assert llama.step_counts.tokens - before < tokens.numel()
     for name, x in llama.run_with_cache(tokens, **options)[1].items():
         assert_close(pooled[name], POOLS[pool](x.transpose(0, 1)))
