@@ -308,3 +308,13 @@ def test_samples_and_compatibility_mode_keep_their_images(bridge, oracle):
     _, cache = bridge.generate(chats, 1, n=2, return_cache=True, names_filter=SITE, verbose=False)
     for row in range(4):
         assert_close(cache[SITE][row, :-1], expected[row // 2])
+
+
+def test_many_images_are_processed_in_groups_as_each_is_alone(bridge, oracle):
+    chats = [[said(picture(seed, 32 + 16 * (seed // 14)), "What is it?")] for seed in range(16)]
+    logits = bridge(chats, padding_side="left")
+    for row in (0, 7, 15):
+        assert_close(logits[row, -1], oracle.run(chats[row])["logits"][-1], 1e-4)
+    chats[9][0]["content"][0]["image"] = b"no picture"
+    with pytest.raises(ValueError, match=r"(?i)prompt 9"):
+        bridge(chats)

@@ -15,8 +15,10 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, A
 from transformers.utils import logging
 
 from ..._utils.hints import nearest
+from ..._utils.wrapping import wrap
 from ...protocol.images import Family
 from ...vllm_compat.names import VllmConfig
+from .attention import attend_in_grid
 
 _PLAIN_LEAVES = ("position_ids", "inv_freq")
 
@@ -78,6 +80,8 @@ def load_tower(config: VllmConfig, family: Family, device: torch.device, booted_
     for module in tower.modules():
         if isinstance(module, nn.Conv2d | nn.Conv3d):
             module.forward = partial(_embed_patches, module)  # type: ignore[method-assign]
+        if family.has_grid and type(module).__name__.endswith("VisionAttention"):
+            wrap(module, "forward", partial(attend_in_grid, module))
     return tower
 
 

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from .parts import image_parts, is_image_part, loaded, parts_of, source_of, with
 from .tiles import PromptTile, tiles_of
 
 _MOST_THREADS = 8
+_MOST_IN_A_CALL = 8
 _PROBE = "Qz9Kw"
 
 
@@ -28,7 +30,7 @@ class _Image(NamedTuple):
 
 
 class ImageChats:
-    """Each image is processed alone, so its values do not depend on its batch."""
+    """No image is padded to another's size, so its values do not depend on its batch."""
 
     def __init__(self, vision: VisionInfo, dtype: torch.dtype, load_processor: Callable[[], ProcessorMixin]) -> None:
         self._vision = vision
@@ -106,25 +108,35 @@ class ImageChats:
                 sources[number].append(source)
                 distinct.setdefault(id(source), (number, place, source))
 
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as threads:
-            processed = dict(zip(distinct, threads.map(self._processed, distinct.values()), strict=True))
+        n_threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        given = list(distinct.values())
+        # Half of a call of the processor is Python that holds the interpreter. Others would pad a call's images.
+        size = min(len(given) // n_threads, _MOST_IN_A_CALL) if self._vision.family.has_grid else 1
+        with ThreadPoolExecutor(n_threads) as threads:
+            groups = threads.map(self._processed, _in_groups(given, max(size, 1)))
+            processed = dict(zip(distinct, chain.from_iterable(groups), strict=True))
         return {number: [processed[id(source)] for source in own] for number, own in sources.items()}
 
-    def _processed(self, given: tuple[int, int, Any]) -> _Image:
-        number, place, source = given
+    def _processed(self, given: list[tuple[int, int, Any]]) -> list[_Image]:
+        """Where several images are given, each must make one tile."""
         processor = self.processor
         try:
             inputs = processor(
-                text=[self._marker], images=[[loaded(source)]], add_special_tokens=False, return_tensors="pt"
+                text=[self._marker] * len(given),
+                images=[[loaded(source)] for _, _, source in given],
+                add_special_tokens=False,
+                images_kwargs={"return_tensors": "pt"},
             )
             tiles = tiles_of(self._vision, inputs, self._dtype)
         # A decoder or a processor may raise anything.
         except Exception as error:
-            raise _unreadable(number, place, error) from error
+            if len(given) > 1:
+                return [image for each in given for image in self._processed([each])]
+            raise _unreadable(*given[0][:2], error) from error
         for tile in tiles:
             _ = tile.digest
-        text = processor.tokenizer.decode(inputs["input_ids"][0], clean_up_tokenization_spaces=False)
-        return _Image(text, tiles)
+        texts = processor.tokenizer.batch_decode(inputs["input_ids"], clean_up_tokenization_spaces=False)
+        return list(map(_Image, texts, _in_groups(tiles, len(tiles) // len(given))))
 
     def _encoded(
         self,
@@ -161,6 +173,10 @@ class ImageChats:
         """Whether the processor does, where the template writes none. That is so in Llava."""
         tokenizer = self.processor.tokenizer
         return tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+
+def _in_groups(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 class _Offsets:
