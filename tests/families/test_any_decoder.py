@@ -149,6 +149,14 @@ def test_with_no_code_to_compare_with_the_ranks_work_the_overlay_out(tmp_path, p
         assert cache["k", 3].shape == (1, 12, 2, 64)
 
 
+@pytest.mark.slow
+def test_a_module_that_blocks_share_has_no_hooks(tmp_path):
+    folder = save_tiny(census_config("zamba2"), tmp_path)
+    with boot(folder, boot_uncompared) as bridge:
+        assert "run the same modules" in bridge.coverage.absent["blocks.3.attn.hook_pattern"]
+        assert_matches_hugging_face(bridge, folder)
+
+
 INFERRED = ["gpt2", "gpt_neox", "olmo2", "granite", "qwen2_moe", "deepseek_v3", "qwen3_5", "nemotron_h", "cohere"]
 
 
@@ -184,6 +192,9 @@ def test_a_small_copy_keeps_a_kind_of_block_that_no_list_names():
     as_it_is, narrow, _ = small_configs(config, trust_remote_code=False)
     assert as_it_is() is None
     assert narrow().num_hidden_layers == 6
+    # Its second block alone has both attention and a dense MLP.
+    _, narrow, _ = small_configs(census_config("lfm2_moe"), trust_remote_code=False)
+    assert narrow().num_dense_layers == 2
 
 
 @pytest.mark.slow

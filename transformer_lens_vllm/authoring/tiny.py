@@ -32,11 +32,12 @@ _ACTING = {
 _COUNTS = {
     "(moe_)?n(um)?_(local_|routed_)?experts|zero_expert_num": 8,
     "(num_)?experts_per_tok(en)?|top_k_experts|moe_k|moe_top_?k|n_group|num_expert_groups?": 2,
-    "topk_group|first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
+    "topk_group": 1,
     "vocab_size(_per_layer_input)?": _VOCABULARY,
     "ngram_vocab_size_base": 4096,
     "num_kv_shared_layers|max_window_layers": 2,
 }
+_DENSE_LAYERS = {"first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1}
 _WIDTHS = {
     "intermediate_size(_mlp)?|ffn_dim|n_inner|block_ff_dim": 384,
     "(moe|shared|expert).*(intermediate|ffn_hidden|latent)_size|[qo]_lora_rank": 128,
@@ -112,7 +113,7 @@ def small_configs(original: PretrainedConfig, trust_remote_code: bool) -> list[C
     def kinds(config: PretrainedConfig) -> list[object]:
         blocks = find_blocks(skeleton(config))
         listed = getattr(config.get_text_config(), "layer_types", None) or [None] * len(blocks)
-        trees = [tuple((path, type(module)) for path, module in block.named_modules()) for block in blocks]
+        trees = list(map(_tree, blocks))
         return list(zip(trees, listed, strict=False))
 
     def as_it_is() -> PretrainedConfig | None:
@@ -132,6 +133,12 @@ def small_configs(original: PretrainedConfig, trust_remote_code: bool) -> list[C
         return _with_text(config, _lowered(_fewer_layers(config.get_text_config(), n_layers), _ACTING | _COUNTS))
 
     return [as_it_is, partial(with_every_kind, shrink), partial(with_every_kind, shallow)]
+
+
+def _tree(block: torch.nn.Module) -> frozenset[tuple[str, type]]:
+    """Its modules, whatever the lengths of its lists."""
+    modules = [(path, module) for path, module in block.named_modules() if not isinstance(module, torch.nn.Identity)]
+    return frozenset((re.sub(r"\.\d+", "", path), type(module)) for path, module in modules)
 
 
 def _with_text(config: PretrainedConfig, settings: dict[str, Any]) -> PretrainedConfig:
@@ -201,6 +208,8 @@ def _fewer_layers(config: PretrainedConfig, n_layers: int | None) -> dict[str, A
         spare = firsts if is_repeatable else [firsts[-1]] * _LAYERS
         kept = (firsts + spare)[: max(_LAYERS, len(firsts))]
     settings |= {count: len(kept)} | {key: [values[layer] for layer in kept] for key, values in lists.items()}
+    if n_layers is None:
+        settings = _lowered(settings, _DENSE_LAYERS)
     overrides = {int(layer): own for layer, own in (settings.get("per_layer_config") or {}).items()}
     if overrides:
         settings["per_layer_config"] = {new: overrides[old] for new, old in enumerate(kept) if old in overrides}

@@ -1,5 +1,6 @@
 """An overlay's paths, resolved in the model that this rank loaded."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from torch import nn
@@ -88,7 +89,20 @@ def resolve_layout(model: nn.Module, overlay: Overlay, first_stage: bool, last_s
             if overlay.conventions.one_branch:
                 block.roles.pop("attn" if block.roles.keys() & {"mlp_out", "experts"} else "mlp", None)
             blocks.append(block)
+    _drop_shared_roles(blocks, overlay)
     return Layout(overlay, roles, blocks, _embedding_reader(model, stack) if first_stage else None)
+
+
+def _drop_shared_roles(blocks: list[Block], overlay: Overlay) -> None:
+    """Zamba2 runs one attention module in several blocks, and a tap on it could not tell them apart."""
+    n_holders = Counter(module for block in blocks for module in block.named.module.modules())
+    for block in blocks:
+        shared = [role for role, named in block.roles.items() if n_holders[named.module] > 1]
+        for role in shared:
+            del block.roles[role]
+        if shared:
+            for group in ("attn_out", "mid", "mlp_out", "qkv", "rot", "pattern", "z", "neurons"):
+                overlay.absent.setdefault(group, "several of this model's blocks run the same modules")
 
 
 def _embedding_reader(model: nn.Module, stack: NamedModule) -> NamedModule | None:

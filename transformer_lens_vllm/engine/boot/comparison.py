@@ -1,6 +1,7 @@
 """Having a family that our tests do not cover compared with Hugging Face's code, once for each config and version."""
 
 import hashlib
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
-from huggingface_hub import cached_assets_path
+from huggingface_hub import constants
 from msgspec import Struct
 
 from ..._utils.version import __version__
@@ -20,7 +21,15 @@ from . import limits, options
 
 _PACKAGE = __name__.partition(".")[0]
 # vLLM's options that decide which code runs, or where it is found.
-_PASSED_ON = ("revision", "hf_token", "trust_remote_code", "model_impl", "attention_backend", "moe_backend")
+_PASSED_ON = (
+    "revision",
+    "hf_token",
+    "trust_remote_code",
+    "model_impl",
+    "model_class_overrides",
+    "attention_backend",
+    "moe_backend",
+)
 
 
 class Comparison(Struct):
@@ -71,14 +80,16 @@ def planned(checkpoint: str, given: dict[str, Any], overlay: Overlay | None) -> 
         passed["device_ids"] = given["device_ids"][:1]
     if options.executor(given) == "ray":
         passed["distributed_executor_backend"] = "ray"
-    folder = cached_assets_path(library_name=_PACKAGE, namespace="comparisons")
+    folder = Path(constants.HF_ASSETS_CACHE) / _PACKAGE / "comparisons"
     return Comparison(source, passed, overlay), folder / f"{hashlib.sha256(identity).hexdigest()}.json"
 
 
 def keep(verdict: Verdict, file: Path) -> None:
     """An obstacle may be gone by the next boot, as a lack of memory would be."""
     if verdict.obstacle is None or not verdict.has_reference:
+        # A shared cache may be read-only.
         with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(msgspec.json.encode(verdict))
 
 
@@ -87,7 +98,8 @@ def _in_another_process(comparison: Comparison) -> Verdict:
     with TemporaryDirectory() as folder:
         result = Path(folder) / "verdict.json"
         command = [sys.executable, "-P", "-m", f"{_PACKAGE}.authoring.judge", str(result)]
-        process = subprocess.run(command, input=msgspec.json.encode(comparison), capture_output=True)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        process = subprocess.run(command, input=msgspec.json.encode(comparison), capture_output=True, env=environment)
         if result.exists():
             return msgspec.json.decode(result.read_bytes(), type=Verdict)
     last_words = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -203,7 +203,9 @@ def _setting_with(factor: float, config: VllmConfig) -> str | None:
 def _block_paths(calls: list[Call], blocks: list[BlockRoles], has_one_branch: bool) -> dict[str, list[str]]:
     layers = []
     for call, block in zip(calls, blocks, strict=True):
-        paths = {role: own.path.removeprefix(f"{call.path}.") for role, own in block.roles.items()}
+        # A module that blocks share has the first one's path.
+        inside = {module: path for path, module in call.module.named_modules()}
+        paths = {role: inside[own.module] for role, own in block.roles.items() if own.module in inside}
         branch = paths.get("attn", paths.get("mlp"))
         if has_one_branch and branch:
             paths |= {"attn": branch, "mlp": branch}
