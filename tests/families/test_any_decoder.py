@@ -155,6 +155,21 @@ def test_a_module_that_blocks_share_has_no_hooks(tmp_path):
     with boot(folder, boot_uncompared) as bridge:
         assert "run the same modules" in bridge.coverage.absent["blocks.3.attn.hook_pattern"]
         assert_matches_hugging_face(bridge, folder)
+        with pytest.raises(NotImplementedError, match="reads the token ids too"):
+            bridge(torch.ones(1, 3, bridge.cfg.d_model), start_at_layer=1)
+
+
+@pytest.mark.slow
+def test_embeddings_are_taken_as_hugging_face_takes_them_or_refused(tmp_path):
+    folder = save_family("falcon_h1", tmp_path / "known")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with boot(folder, boot_uncompared) as bridge:
+        vectors = bridge.embed(TOKENS)
+        assert_close(bridge(vectors), reference(inputs_embeds=vectors.cpu()).logits, 1e-3)
+    with boot(save_tiny(census_config("vaultgemma"), tmp_path / "unknown"), boot_uncompared) as bridge:
+        for call in (lambda: bridge.embed(TOKENS), lambda: bridge(torch.ones(1, 3, bridge.cfg.d_model))):
+            with pytest.raises(NotImplementedError, match="scales its embedding"):
+                call()
 
 
 INFERRED = ["gpt2", "gpt_neox", "olmo2", "granite", "qwen2_moe", "deepseek_v3", "qwen3_5", "nemotron_h", "cohere"]

@@ -264,7 +264,9 @@ def _embeddings(trace: Trace) -> Values:
             for positions, tokens in (event.inputs, event.inputs[::-1]):
                 if len(tables) > 1 and same(positions, tables[-1].outputs[0]):
                     return {EMBED: _rows(tokens), POS_EMBED: _rows(positions)}
-    return {EMBED: _rows(stream)}
+    # This copy has the gradient of every reader, where the blocks read it again.
+    looked_up = (event.outputs[0] for event in _of_kind(trace.before, "embedding"))
+    return {EMBED: _rows(next((x for x in looked_up if same(x, stream)), stream))}
 
 
 def _norm_values(name: str, norm: Event) -> Values:

@@ -51,6 +51,10 @@ class Conventions(Struct, forbid_unknown_fields=True):
     one_branch: bool = False
     # vLLM hands the blocks and norms a `residual` that is no part of the stream.
     idle_residual: bool = False
+    # The blocks are handed the embedding too, beside the stream.
+    rereads_embedding: bool = False
+    # The embedding has a factor that the config does not name.
+    hidden_embed_scale: bool = False
 
 
 class Overlay(Struct, kw_only=True, forbid_unknown_fields=True):

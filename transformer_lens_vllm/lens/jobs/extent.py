@@ -106,13 +106,18 @@ class Extent:
             if start is not None:
                 raise ValueError("start_at_layer needs the residual stream as input, `[batch, pos, d_model]`.")
             return cls(start, stop)
-        if block_site(0, "hook_per_layer_out") in context.info.sites:
+        conventions = context.info.overlay.conventions
+        if block_site(0, "hook_per_layer_out") in context.info.sites or conventions.rereads_embedding:
             raise NotImplementedError("Each block of this model reads the token ids too. Pass ids, and set a hook.")
         vectors = checked_vectors(context, input)
         if start is not None:
             return cls(start, stop, {block_site(start, "hook_resid_pre"): vectors})
-        # Hugging Face applies this factor to given embeddings too, and `hook_embed` comes after it.
-        return cls(start, stop, {EMBED: vectors * getattr(context.backend.hf_config, "embedding_multiplier", 1)})
+        if conventions.hidden_embed_scale:
+            raise NotImplementedError("This model scales its embedding in its own way. Pass ids, and set `hook_embed`.")
+        settings = context.backend.hf_config
+        # Hugging Face applies this factor to given embeddings too, except in Falcon-H1. `hook_embed` comes after it.
+        factor = 1 if settings.model_type == "falcon_h1" else getattr(settings, "embedding_multiplier", 1)
+        return cls(start, stop, {EMBED: vectors * factor})
 
     def with_mask(self, attention_mask: Any) -> tuple[Self, Any]:
         """A mask with four axes becomes a part of the pass. Any other is returned, since it is one of padding."""

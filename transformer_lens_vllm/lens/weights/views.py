@@ -183,6 +183,10 @@ class EmbedView(View):
     def forward(self, tokens: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
         context = self._owner._context
         settings = context.backend.hf_config.get_text_config()
+        if context.info.overlay.conventions.hidden_embed_scale:
+            raise NotImplementedError(
+                "This model scales its embedding in its own way. Index `W_E`, or cache `hook_embed`."
+            )
         ids = self._hooked("hook_in", torch.as_tensor(tokens, device=self.W_E.device))
         vectors = nn.functional.embedding(ids.long(), self.W_E)
         if settings.model_type.startswith("gemma"):

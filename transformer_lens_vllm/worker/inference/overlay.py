@@ -21,7 +21,7 @@ from ...vllm_compat.worker.module_kinds import (
     is_recurrent,
     unembedding_of,
 )
-from ...vllm_compat.worker.modules import norm_epsilon, norm_kind, stream_arguments
+from ...vllm_compat.worker.modules import matrix_of, norm_epsilon, norm_kind, stream_arguments
 from .block_roles import BlockRoles
 from .calls import Call, factor_between, is_close, record_calls
 from .streams import StructureError, block_calls, require_one_stream
@@ -53,6 +53,7 @@ def infer_overlay(model: nn.Module, config: VllmConfig, device: torch.device) ->
     absent = {group: reason for block in blocks for group, reason in block.absent.items()}
     conventions = {key: value for block in blocks for key, value in block.conventions.items()}
     conventions |= outside.conventions | {"idle_residual": n_halves == 1}
+    conventions["rereads_embedding"] = any(is_close(x, entries[0]) for x in _side_inputs(calls[-1]))
     if any("Rotary" in type(call.module).__name__ for call in root.descendants()):
         conventions["rotary"] = True
     norms = [block.roles[role].module for block in blocks for role in BLOCK_NORMS if role in block.roles]
@@ -103,7 +104,10 @@ class _ModelRoles:
             embed = next((call for call in self._before if is_linear(call.module)), embed)
             self.paths["embed_projection"] = [embed.path]
         embedded = embed.outputs[0].float()
-        if embedded.numel() != stream.numel() or is_close(factor_between(stream, embedded) * embedded, stream):
+        if embedded.numel() != stream.numel():
+            return
+        if is_close(factor_between(stream, embedded) * embedded, stream):
+            self.conventions["hidden_embed_scale"] = self._has_hidden_scale(embed, stream)
             return
         for call in others:
             positions = call.outputs[0]
@@ -111,6 +115,17 @@ class _ModelRoles:
                 self.paths["pos_embed"] = [call.path]
                 return
         self.conventions["embed_norm"] = True
+
+    def _has_hidden_scale(self, embed: Call, stream: Tensor) -> bool:
+        settings = self._config.model_config.hf_text_config
+        rows = embed.outputs[0]
+        if is_embedding(embed.module) and self._config.parallel_config.tensor_parallel_size == 1:
+            # The module may apply the factor itself.
+            rows = matrix_of(embed.module).T[_token_ids(self._config, stream.device)]
+        known = getattr(settings, "embedding_multiplier", 1)
+        if settings.model_type.startswith("gemma"):
+            known = settings.hidden_size**0.5
+        return abs(factor_between(stream, rows) / known - 1) > _FACTOR_TOLERANCE
 
     def find_unembedding(self, stream: Tensor, n_halves: int) -> None:
         for call in self._after:
@@ -129,6 +144,10 @@ class _ModelRoles:
         self.paths["unembed"] = paths[-1:]
 
 
+def _token_ids(config: VllmConfig, device: torch.device) -> Tensor:
+    return torch.arange(_N_TOKENS, device=device) + config.model_config.get_vocab_size() // 3
+
+
 def _traced(model: Any, config: VllmConfig, device: torch.device, seed: int) -> Call:
     """With no KV cache, as in vLLM's own pass that measures memory."""
     settings = config.model_config
@@ -142,7 +161,7 @@ def _traced(model: Any, config: VllmConfig, device: torch.device, seed: int) -> 
             x.copy_(torch.randn(x.shape, generator=generator))
     run = partial(
         model,
-        input_ids=positions + settings.get_vocab_size() // 3 if is_first else None,
+        input_ids=_token_ids(config, device) if is_first else None,
         positions=positions.repeat(3, 1) if settings.uses_mrope else positions,
         intermediate_tensors=given,
         inputs_embeds=None,
@@ -169,6 +188,11 @@ def _stream_inputs(block: Call) -> list[Tensor]:
     places = filter(None, stream_arguments(block.module))
     given = (block.arguments.get(place, block.arguments.get(name)) for name, place in places)
     return [x for x in given if x is not None]
+
+
+def _side_inputs(block: Call) -> list[Tensor]:
+    stream = _stream_inputs(block)
+    return [x for x in block.inputs if not any(x is part for part in stream)]
 
 
 def _stream_outputs(block: Call) -> list[Tensor]:

@@ -146,7 +146,7 @@ def _tap_embeddings(taps: TapRegistry, roles: dict[str, NamedModule], reader: Na
             # The first block gets this very tensor, so an edit reaches both.
             _StreamTap(taps, reader, [EMBED]).at_input_of(reader)
             return []
-        if not taps.conventions.embed_norm:
+        if not (taps.conventions.embed_norm or taps.conventions.rereads_embedding):
             # The first block's input has any scale applied, wherever the model applies it.
             return [EMBED]
     embed = roles.get("embed_projection", roles["embed"])
