@@ -243,6 +243,9 @@ class Job:
             with suppress(queue.Empty):
                 while True:
                     waiting.get_nowait()
+        if self.error is not None:
+            # If nobody came for a hook's error, its frames and this job would keep each other, and the hook's rows.
+            self.error.__traceback__ = self.error.__context__ = self.error.__cause__ = None
 
     async def finished(self) -> None:
         try:
