@@ -89,7 +89,7 @@ def _overlay_for(model: ModelConfig) -> Overlay | None:
 
 
 def _refuse_for_its_structure(name: str, given: dict[str, Any]) -> None:
-    """Where vLLM fails on the config, that is of no use to know if no vLLM would serve the model's hooks."""
+    """After vLLM has failed on the config. If we would refuse the model anyway, that is the cause to give."""
     checkpoint, _ = options.read_config(name, given)
     kind = limits.text_settings(checkpoint, None).get("model_type")
     if not is_audited(str(kind)):

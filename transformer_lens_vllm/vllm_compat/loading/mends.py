@@ -42,7 +42,7 @@ def fix_upstream_bugs(model: nn.Module) -> None:
         # vLLM's own class of parameter serves loading, and sends every later operation through Python.
         if isinstance(module, LinearBase) and not is_quantised(module):
             module.weight.__class__ = nn.Parameter
-        # It runs under `no_grad`.
+        # Cohere's `forward` is wrapped in `no_grad`, which would stop every gradient.
         if type(module).__name__ in ("CohereForCausalLM", "Cohere2MoeForCausalLM"):
             module.forward = partial(inspect.unwrap(type(module).forward), module)
         # Cohere's norms would be compiled as they meet new shapes.
@@ -50,7 +50,7 @@ def fix_upstream_bugs(model: nn.Module) -> None:
             module.forward = partial(_cohere_norm, module)
         if type(getattr(module, "router", None)).__name__ == "CPURouter":
             _route_in_one_group(module.router)
-        # Its code has this number, and no attribute.
+        # OLMo's norm has this epsilon in its code, and no attribute for the taps to read.
         if type(module).__name__ == "OlmoLayerNorm":
             module.eps = 1e-5
         # BLOOM was trained with the tanh form.
