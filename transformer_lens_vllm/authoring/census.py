@@ -19,7 +19,7 @@ from ..engine.boot.comparison import keep, planned
 from ..engine.boot.config_keys import is_audited
 from ..engine.errors import summary
 from ..protocol.hook_groups import GROUPS, group_of
-from ..protocol.overlay import known_overlays
+from ..protocol.overlay import overlay_for
 from ..protocol.sites import EMBED
 from ..vllm_compat.engine.stock import MODULES_OF_A_BOOT, generate_with_stock
 from .census_configs import census_config
@@ -82,8 +82,7 @@ def _save(kind: str, folder: str) -> None:
 def _compare_beforehand(folder: str) -> None:
     """The boot would do just this, in a process that would first have to import everything."""
     config = load_config(folder, {})
-    fitting = (each for each in known_overlays() if config.model_type in each.model_types and each.applies_to(config))
-    comparison, file = planned(folder, {}, next(fitting, None))
+    comparison, file = planned(folder, {}, overlay_for([config.model_type], config))
     keep(judge(comparison), file)
 
 

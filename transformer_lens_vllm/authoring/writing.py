@@ -7,7 +7,7 @@ import msgspec
 
 from ..engine.boot.comparison import verdict_on
 from ..engine.boot.options import check_keywords
-from ..protocol.overlay import Conventions, Overlay
+from ..protocol.overlay import Overlay
 
 
 def inferred_overlay(checkpoint: str, options: dict[str, Any]) -> Overlay:
@@ -21,12 +21,10 @@ def inferred_overlay(checkpoint: str, options: dict[str, Any]) -> Overlay:
 
 
 def overlay_text(overlay: Overlay) -> str:
-    usual = msgspec.to_builtins(Conventions())
-    conventions = msgspec.to_builtins(overlay.conventions)
     tables = {
         "model": overlay.model,
         "block": overlay.block,
-        "conventions": {key: value for key, value in conventions.items() if value != usual[key]},
+        "conventions": overlay.conventions.without_defaults(),
         "absent": overlay.absent,
     }
     lines = [f"schema = {overlay.schema}", f"model_types = {json.dumps(overlay.model_types)}"]

@@ -16,7 +16,7 @@ import torch
 
 from .._utils.memory import require_memory
 from .._utils.pages import Pages, SharedTensor, tensor_on
-from .._utils.tensors import dtype_named, raw_bytes
+from .._utils.tensors import dtype_named
 from ..protocol.backend import Callback, Spans
 from ..protocol.model_info import ModelInfo
 from ..protocol.ranks import PAUSED_ANSWER
@@ -293,13 +293,6 @@ class BufferSpec:
 
     def __post_init__(self) -> None:
         self.size = -(-prod(self.shape) * dtype_named(self.dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
-
-
-def plain_copy(x: torch.Tensor) -> torch.Tensor:
-    """On this thread alone. torch's threads would each wait for the core on which a worker is polling."""
-    copy = torch.empty_like(x)
-    raw_bytes(copy)[:] = raw_bytes(x)
-    return copy
 
 
 class Allocator:

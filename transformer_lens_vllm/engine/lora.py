@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
+from .._utils.digests import digest, file_digest, remembered_digest
 from ..vllm_compat.names import LoRARequest, VllmConfig
 
 _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -101,6 +102,12 @@ class LoraRegistry:
                 raise ValueError(f"In {folder}, `{key}` is not one of a pair of LoRA matrices of rank {config['r']}.")
             if not _is_targeted(module.removeprefix("base_model.model."), config):
                 raise ValueError(f"In {folder}, the config leaves `{key}` out of its targets, so PEFT would ignore it.")
+
+
+def lora_digest(adapter: LoRARequest) -> str:
+    """What tells one adapter from another, wherever its files lie."""
+    folder = Path(adapter.lora_path)
+    return digest(file_digest(folder / _CONFIG) + remembered_digest(folder / _WEIGHTS))
 
 
 def refuse_in_tower(adapter: LoRARequest) -> None:

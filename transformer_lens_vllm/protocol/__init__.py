@@ -1,1 +1,1 @@
-"""What crosses a boundary, as plain data: between the bridge and a backend, and between an engine and its ranks."""
+"""What both sides of a boundary know: the plain data that crosses it, and the arithmetic that either side does."""

@@ -1,12 +1,14 @@
 """Overlays: data files that say where a model family keeps its modules, and which conventions it follows."""
 
 import tomllib
+from collections.abc import Collection
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from .._utils.hints import nearest
 from .hook_groups import GRADIENTS, GROUPS
@@ -56,6 +58,10 @@ class Conventions(Struct, forbid_unknown_fields=True):
     # The embedding has a factor that the config does not name.
     hidden_embed_scale: bool = False
 
+    def without_defaults(self) -> dict[str, Any]:
+        usual = asdict(Conventions())
+        return {key: value for key, value in asdict(self).items() if value != usual[key]}
+
 
 class Overlay(Struct, kw_only=True, forbid_unknown_fields=True):
     """A role maps to dot-paths, of which the first that exists is used. The path "" lets the role be missing."""
@@ -103,6 +109,12 @@ def overlay_files() -> dict[str, Path]:
 def known_overlays() -> list[Overlay]:
     files = overlay_files()
     return [_build(file, files) for file in files.values()]
+
+
+def overlay_for(kinds: Collection[str], text_config: object) -> Overlay | None:
+    """The known one for any of these model types. Another package's comes after ours, and wins."""
+    claiming = [each for each in known_overlays() if not set(each.model_types).isdisjoint(kinds)]
+    return next((each for each in reversed(claiming) if each.applies_to(text_config)), None)
 
 
 def load_overlay(source: str | Path) -> Overlay:

@@ -1,15 +1,13 @@
 """The boot check: probe requests that prove the hooks to be where, and what, the overlay says."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from msgspec.structs import replace
 
 from ...protocol.backend import EngineDeadError
 from ...protocol.hook_groups import group_of
 from ...protocol.model_info import ModelInfo
-from ...protocol.ops import CallbackOp, Positions
 from ...protocol.overlay import OverlayError
 from ...protocol.ranks import RankReport
 from ...protocol.sites import (
@@ -23,16 +21,13 @@ from ...protocol.sites import (
     is_module_hook,
     split_site,
 )
-from ...protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, SamplerSpec
-from ...protocol.tokens import Padding
 from ...transport.rank_messages import BeginAudit, EndAudit
 from ..job import Job
 from ..ranks import Link
 from .describe import withhold
+from .probes import probe, probe_tokens
 
 _PROBE_TOKENS = 7
-# More than one tile of any attention kernel.
-_LONG_PROBE_TOKENS = 200
 _MOST_FINDINGS = 6
 
 
@@ -89,11 +84,6 @@ def _usual_findings(info: ModelInfo, run: Callable[[Job], None]) -> list[_Findin
     return _stream_findings(info, usual.outputs[0].buffers)
 
 
-def probe_tokens(info: ModelInfo) -> list[int]:
-    n_tokens = min(_LONG_PROBE_TOKENS, info.limits.n_ctx - 1, info.limits.step_tokens - 1)
-    return [(info.d_vocab // 3 + 7 * step) % info.d_vocab for step in range(n_tokens)]
-
-
 def decode_findings(info: ModelInfo, tokens: list[int], run: Callable[[Job], None], on_gpu: bool) -> list[_Finding]:
     """Hold batches that decode against one eager pass over each prompt and the token that it was given.
 
@@ -136,38 +126,6 @@ def _keep_first(sampled: dict[int, int], prompt: int, token: int) -> bool:
 
 def _is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return bool(theirs.isfinite().all() and (ours - theirs).norm() <= 0.1 * theirs.norm())
-
-
-def probe_spec(sites: list[str], prompts: list[list[int]], n_decoded: int = 0) -> JobSpec:
-    """Runs the whole model, and captures every position of the prompts and of the tokens that they decode."""
-    lengths = list(map(len, prompts))
-    generation = None
-    if n_decoded:
-        generation = GenerationSpec(
-            max_new_tokens=n_decoded, sampler=SamplerSpec(temperature=0.0), seeds=[None] * len(prompts)
-        )
-    return JobSpec(
-        prompts=list(map(Prompt, prompts)),
-        padding=Padding.on_side(lengths, "right"),
-        captures=[Capture(sites, [Positions(0, length + n_decoded) for length in lengths], None)],
-        generation=generation,
-        early_exit=False,
-    )
-
-
-def probe(
-    info: ModelInfo,
-    sites: list[str],
-    prompts: list[list[int]],
-    n_decoded: int = 0,
-    eager: bool = False,
-    hooked: Iterable[str] = (),
-) -> Job:
-    """`hooked` sites get a Python hook that answers with what it was given."""
-    spec = replace(probe_spec(sites, prompts, n_decoded), writes={site: [CallbackOp(0)] for site in hooked})
-    job = Job(spec, info, [lambda spans, rows: rows], loras={})
-    job.plan.eager = eager
-    return job
 
 
 def _rows_of(probe: Job, prompt: int) -> dict[str, torch.Tensor]:
@@ -258,7 +216,8 @@ def _raise_for(info: ModelInfo, findings: list[_Finding]) -> None:
     for site, rank, problem in findings[:_MOST_FINDINGS]:
         holders = [number for number, each in enumerate(info.ranks) if site in each.sites]
         where = f" at {info.sites[site].path!r}" if site in info.sites else ""
-        on = f" on rank {rank}" if rank is not None else f" on rank {holders[0]}" if holders else ""
+        ranks = holders if rank is None else [rank]
+        on = f" on rank {ranks[0]}" if ranks else ""
         lines.append(f"  {site}{where}{on}: {problem}")
     more = [f"  and {len(findings) - len(lines)} more"] if len(findings) > len(lines) else []
     raise OverlayError("\n".join([f"Overlay {info.overlay.name!r} failed the boot check:", *lines, *more]))

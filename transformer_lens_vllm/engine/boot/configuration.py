@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from ...protocol.overlay import INFERRED, Overlay, known_overlays
+from ...protocol.overlay import INFERRED, Overlay, overlay_for
 from ...protocol.ranks import KEY, BootSettings
 from ...vllm_compat.engine.core import make_config
-from ...vllm_compat.names import ModelConfig, VllmConfig
+from ...vllm_compat.names import VllmConfig
 from . import limits, options
 from .comparison import Verdict, verdict_on
 from .config_keys import is_audited
@@ -48,10 +48,10 @@ class Configuration:
                 _refuse_for_its_structure(name, given)
             raise
         model = config.model_config
-        overlay = choice.given
-        if overlay is None and not choice.infers:
-            overlay = _overlay_for(model)
         kinds = (model.hf_config.model_type, model.hf_text_config.model_type)
+        overlay = choice.given
+        if overlay is None and not (choice.infers or limits.runs_sparse(model)):
+            overlay = overlay_for(kinds, model.hf_text_config)
         if choice.compares and not (overlay and any(map(is_audited, kinds))):
             begin(Stage.COMPARISON)
             overlay, changes, more = _compared(name, given, overlay, kinds[0], is_users=choice.given is not None)
@@ -76,16 +76,6 @@ def _vllm_config(name: str, given: dict[str, Any]) -> tuple[VllmConfig, list[str
     if model.runner_type != "generate" or model.is_encoder_decoder:
         raise NotImplementedError(f"{model.model} is not a decoder-only model that generates text.")
     return config, [dtype_notice] if dtype_notice else []
-
-
-def _overlay_for(model: ModelConfig) -> Overlay | None:
-    """Another package's overlay comes after ours, and wins."""
-    if limits.runs_sparse(model):
-        return None
-    overlays = known_overlays()
-    kinds = {model.hf_config.model_type, model.hf_text_config.model_type}
-    fitting = [each for each in overlays if kinds & set(each.model_types) and each.applies_to(model.hf_text_config)]
-    return fitting[-1] if fitting else None
 
 
 def _refuse_for_its_structure(name: str, given: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from ...protocol.ops import CallbackOp
 from ...protocol.sites import FINAL, block_site
 from ..errors import OutOfMemoryError
 from ..job import Job
-from .check import probe, probe_spec, probe_tokens
+from .probes import probe, probe_spec, probe_tokens, token_errors
 
 _LENGTHS = (12, 5)
 # Of the median token, since rounding sends a few to other experts. A wrong layout or a missed term is off by far more.
@@ -64,7 +64,7 @@ def direct_problem(info: ModelInfo, run: Callable[[Job], None], gradients: bool)
             given = expected[site.replace("post", "pre")]
             ours = ours - given
             theirs = theirs - given
-        errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
-        if not errors.median() <= _TOLERANCE[info.dtype == "float32"]:
-            return f"outside vLLM's own kernels, {site} comes out with a relative error of {errors.median():.2g}"
+        error = token_errors(ours, theirs).median()
+        if not error <= _TOLERANCE[info.dtype == "float32"]:
+            return f"outside vLLM's own kernels, {site} comes out with a relative error of {error:.2g}"
     return None

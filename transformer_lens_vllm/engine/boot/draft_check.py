@@ -12,7 +12,7 @@ from ...protocol.ops import EditOp, Positions
 from ...protocol.sites import block_site
 from ...protocol.spec import JobSpec, SamplerSpec
 from ..job import Job
-from .check import probe_spec, probe_tokens
+from .probes import probe_spec, probe_tokens, token_errors
 
 _PROMPT_TOKENS = 7
 _NEW_TOKENS = 24
@@ -57,8 +57,8 @@ def check_drafts(info: ModelInfo, run: Callable[[Job], None], counts: Callable[[
         run(plain)
         expected.append(plain.outputs[0].buffers)
     for number, site in enumerate(spec.captures[0].sites):
-        theirs = torch.cat([each[site] for each in expected]).double()
-        errors = (drafted.outputs[0].buffers[site] - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-30)
+        theirs = torch.cat([each[site] for each in expected])
+        errors = token_errors(drafted.outputs[0].buffers[site], theirs)
         # Past the first attention, rounding may send a few tokens to other experts.
         error = errors.max() if number < 2 else errors.median()
         if not error <= _TOLERANCE[info.dtype == "float32"]:

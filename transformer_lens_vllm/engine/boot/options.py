@@ -124,9 +124,7 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
     }
     if settings.get("model_type") == "gptj" and not has_own_code("GPTJForCausalLM"):
         defaults["model_class_overrides"] = {"GPTJForCausalLM": f"{_COMPAT}.loading.gptj:GPTJForCausalLM"}
-    options = {
-        name: value for name, value in (defaults | limits.model_defaults(settings, given)).items() if name in _KNOWN
-    }
+    options = defaults | limits.model_defaults(settings, given)
     options |= {name: value for name, value in given.items() if value is not None} | {"model": model}
     options["hf_overrides"] = limits.hf_overrides(settings, given) or {}
     limits.refuse_wrong_values(settings, options)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from msgspec.structs import replace
 
 from ...protocol.backend import EngineDeadError
@@ -12,7 +11,7 @@ from ...protocol.sites import block_site
 from ...protocol.spec import Capture, Piece
 from ..errors import OutOfMemoryError
 from ..job import Job
-from .check import probe_spec, probe_tokens
+from .probes import probe_spec, probe_tokens, token_errors
 
 _N_TOKENS = 12
 # Of the median token, in float32 and otherwise.
@@ -67,8 +66,7 @@ def _halves_agree(
         return False
     for output in job.outputs:
         for buffer in output.buffers.values():
-            whole, shared = buffer.double().chunk(2)
-            errors = (shared - whole).norm(dim=-1) / whole.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
-            if not errors.median() <= _TOLERANCE[info.dtype == "float32"]:
+            whole, shared = buffer.chunk(2)
+            if not token_errors(shared, whole).median() <= _TOLERANCE[info.dtype == "float32"]:
                 return False
     return True

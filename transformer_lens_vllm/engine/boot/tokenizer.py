@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import AutoTokenizer, MistralConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, MistralConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from ...protocol.backend import TokenizerFiles
 from ...vllm_compat.names import ModelConfig
@@ -46,11 +46,15 @@ def tokenizer_files(model: ModelConfig) -> TokenizerFiles:
     tokenizer, why_none = load_tokenizer(model)
     if tokenizer is None:
         return TokenizerFiles(None, why_none)
+    return TokenizerFiles(zipped(tokenizer), why_none)
+
+
+def zipped(saved: PreTrainedTokenizerBase | ProcessorMixin) -> bytes:
+    """Its files as a zip archive."""
     with TemporaryDirectory() as folder:
-        files = Path(folder) / "tokenizer"
-        tokenizer.save_pretrained(files)
-        archive = shutil.make_archive(str(files), "zip", files)
-        return TokenizerFiles(Path(archive).read_bytes(), why_none)
+        files = Path(folder) / "files"
+        saved.save_pretrained(files)
+        return Path(shutil.make_archive(str(files), "zip", files)).read_bytes()
 
 
 def _require_vocabulary(tokenizer: PreTrainedTokenizerBase) -> None:

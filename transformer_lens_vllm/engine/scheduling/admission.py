@@ -7,8 +7,8 @@ it and for everything else at its largest. While it runs, others enter on the sa
 vLLM serves requests in order of arrival. So a server's jobs wait here, and no group or owner takes the whole engine.
 """
 
-from collections import Counter, deque
-from typing import Generic, TypeVar
+from collections import Counter, OrderedDict
+from collections.abc import Callable
 
 from ...protocol.ops import UNBOUNDED
 from ...protocol.spec import JobSpec
@@ -22,19 +22,23 @@ _REQUESTS_AT_ONCE = 256
 _SHARE = 3 / 4
 # An owner's share counts at most this many new tokens of a request, since a chat names no limit and rarely nears it.
 _LIKELY_TOKENS = 1024
-_T = TypeVar("_T")
+# Puts so many more of a job's requests into the scheduler. False if the job has failed, and waits no longer.
+_Enter = Callable[[Job, int], bool]
 
 
 class Admission:
-    """Counts what the running requests hold, and says how many more fit."""
+    """Holds the jobs that wait, counts what the running requests hold, and lets in those that fit."""
 
     def __init__(self, core: Core) -> None:
+        # By group, the next to have its turn first. A turn looks only at each group's first job, however many wait.
+        self.waiting: dict[int | None, OrderedDict[int, Job]] = {}
         self._core = core
         self._capacity = core.capacity()
         self._block_sizes = core.block_sizes()
         lora = core.config.lora_config
         self._max_loras = lora.max_loras if lora else 0
         self._requests = 0
+        self._requests_in_lockstep = 0
         self._kv_blocks = 0
         self._loras: Counter[str] = Counter()
         self._requests_of: Counter[int] = Counter()
@@ -61,22 +65,69 @@ class Admission:
                 )
         return None
 
-    def is_full(self) -> bool:
+    def add(self, job: Job) -> None:
+        self.waiting.setdefault(job.spec.group, OrderedDict())[job.plan.id] = job
+
+    def is_waiting(self, job: Job) -> bool:
+        return job.plan.id in self.waiting.get(job.spec.group, ())
+
+    def remove(self, job: Job) -> None:
+        if not self.is_waiting(job):
+            return
+        group = job.spec.group
+        del self.waiting[group][job.plan.id]
+        if not self.waiting[group]:
+            del self.waiting[group]
+
+    def admit(self, enter: _Enter) -> None:
+        """Give each group a turn."""
+        lockstep_waits = False
+        at_their_share = set()
+        firsts = [next(iter(jobs.values())) for jobs in self.waiting.values()]
+        # However many groups an owner has waiting, one who holds less goes first.
+        for first in sorted(firsts, key=lambda job: self._requests_of_owner[job.spec.owner]):
+            group = first.spec.group
+            owner = first.spec.owner
+            if owner in at_their_share:
+                continue
+            if not self._within_owners_share(owner, [first.requests[first.n_entered]]):
+                at_their_share.add(owner)
+                continue
+            if group is not None and self._is_full():
+                return
+            # A batch that needs room for all of it at once would never find any beside a large job.
+            if lockstep_waits and group in self._requests_of:
+                continue
+            first_waiting = self._admit_group(group, enter)
+            if first_waiting is not None and first_waiting.lockstep:
+                lockstep_waits = True
+
+    def enter(self, request: Request, job: Job) -> None:
+        self._count(request, job, 1)
+
+    def leave(self, request: Request, job: Job) -> None:
+        self._count(request, job, -1)
+
+    def _admit_group(self, group: int | None, enter: _Enter) -> Job | None:
+        """Returns the first of its jobs that still waits."""
+        while self.waiting.get(group):
+            job = next(iter(self.waiting[group].values()))
+            count = self._how_many(job)
+            if count:
+                # The group has had its turn, and goes to the back.
+                self.waiting[group] = self.waiting.pop(group)
+                if not enter(job, count):
+                    continue
+            if job.n_entered < len(job.requests):
+                return job
+            self.remove(job)
+        return None
+
+    def _is_full(self) -> bool:
         """Whether no request of any group may enter now."""
         return self._requests >= self._capacity.requests or self._core.backlog() >= 2 * self._capacity.step_tokens
 
-    def is_running(self, group: int | None) -> bool:
-        return group in self._requests_of
-
-    def held_by(self, owner: str | None) -> int:
-        """Its requests in the scheduler."""
-        return self._requests_of_owner[owner]
-
-    def owner_has_room(self, job: Job) -> bool:
-        """Whether the next request of this job is within its owner's share."""
-        return bool(self._within_owners_share(job.spec.owner, job.requests[job.n_entered : job.n_entered + 1]))
-
-    def how_many(self, job: Job, lockstep_is_running: bool) -> int:
+    def _how_many(self, job: Job) -> int:
         """How many more of a job's requests may enter now."""
         if job.lockstep:
             step_tokens = self._core.backlog() + self._load(job.requests).step_tokens
@@ -93,7 +144,7 @@ class Admission:
         while count < len(waiting) and backlog < 2 * self._capacity.step_tokens:
             if self._requests + count >= 2 * self._capacity.requests:
                 break
-            if lockstep_is_running and not self._has_room(waiting[: count + 1]):
+            if self._requests_in_lockstep and not self._has_room(waiting[: count + 1]):
                 break
             tiles = job.spec.two_way_tiles.get(job.n_entered + count)
             if tiles and not self._runs_at_once(backlog + tiles[-1].stop, waiting[: count + 1]):
@@ -101,12 +152,6 @@ class Admission:
             backlog += len(waiting[count].prompt.tokens)
             count += 1
         return count
-
-    def enter(self, request: Request, spec: JobSpec) -> None:
-        self._count(request, spec, 1)
-
-    def leave(self, request: Request, spec: JobSpec) -> None:
-        self._count(request, spec, -1)
 
     def _within_share(self, spec: JobSpec, waiting: list[Request]) -> list[Request]:
         assert spec.group is not None
@@ -139,10 +184,12 @@ class Admission:
         held = self._requests_of_owner[owner]
         return _SHARE * (free + held) - held
 
-    def _count(self, request: Request, spec: JobSpec, sign: int) -> None:
+    def _count(self, request: Request, job: Job, sign: int) -> None:
+        spec = job.spec
         group = spec.group
         blocks = sign * self._blocks(request)
         self._requests += sign
+        self._requests_in_lockstep += sign * job.lockstep
         self._kv_blocks += blocks
         if group is not None:
             self._requests_of[group] += sign
@@ -182,30 +229,3 @@ class Admission:
 
 def _lora_names(requests: list[Request]) -> set[str]:
     return {request.lora.lora_name for request in requests if request.lora is not None}
-
-
-class Turns(Generic[_T]):
-    """Owners take turns, and each one's items keep their order."""
-
-    def __init__(self) -> None:
-        self._of_owner: dict[str | None, deque[_T]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._of_owner)
-
-    def add(self, owner: str | None, item: _T) -> None:
-        self._of_owner.setdefault(owner, deque()).append(item)
-
-    def add_first(self, owner: str | None, item: _T) -> None:
-        """It has the next turn."""
-        items = self._of_owner.pop(owner, deque())
-        items.appendleft(item)
-        self._of_owner = {owner: items, **self._of_owner}
-
-    def take(self) -> _T:
-        owner = next(iter(self._of_owner))
-        items = self._of_owner.pop(owner)
-        item = items.popleft()
-        if items:
-            self._of_owner[owner] = items
-        return item

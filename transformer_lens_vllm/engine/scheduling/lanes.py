@@ -208,7 +208,7 @@ class DirectRun:
     def __init__(
         self, plan: RankPlan, info: ModelInfo, stream: torch.cuda.Stream | None, autograd: HookAutograd | None
     ) -> None:
-        """A rank in this process runs on the caller's `stream`. With others, `graph` is the hooks' autograd graph."""
+        """A rank in this process runs on the caller's `stream`. With others, `autograd` joins the hooks' graphs."""
         shared = deque(each for each in enumerate(plan.pieces) if each[1].sources)
         self._whole = deque(each for each in enumerate(plan.pieces) if not each[1].sources)
         self.pieces = shared or self._whole

@@ -1,13 +1,13 @@
 """The one loop that steps vLLM, for blocking and async calls alike. Only the engine's thread runs this."""
 
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -17,11 +17,12 @@ from ...vllm_compat.engine.core import Core
 from ...vllm_compat.engine.sampling import RequestStep, has_broken_grammar, keep_logprobs
 from ..job import NO_TOKEN, Job
 from ..ranks import Link, LocalRank
-from .admission import Admission, Turns
+from .admission import Admission
 from .lanes import PassError
 from .salts import cache_salts
 
 _SECONDS_BETWEEN_LOOKS = 0.001
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -40,6 +41,33 @@ class RankTask:
             self.done.set_exception(error)
 
 
+class Turns(Generic[_T]):
+    """Owners take turns, and each one's items keep their order."""
+
+    def __init__(self) -> None:
+        self._of_owner: dict[str | None, deque[_T]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._of_owner)
+
+    def add(self, owner: str | None, item: _T) -> None:
+        self._of_owner.setdefault(owner, deque()).append(item)
+
+    def add_first(self, owner: str | None, item: _T) -> None:
+        """It has the next turn."""
+        items = self._of_owner.pop(owner, deque())
+        items.appendleft(item)
+        self._of_owner = {owner: items, **self._of_owner}
+
+    def take(self) -> _T:
+        owner = next(iter(self._of_owner))
+        items = self._of_owner.pop(owner)
+        item = items.popleft()
+        if items:
+            self._of_owner[owner] = items
+        return item
+
+
 class Loop:
     """Feeds jobs' requests to vLLM, steps it, and closes the jobs that are over."""
 
@@ -53,8 +81,6 @@ class Loop:
         self._isolated = isolated
         self._wake = wake
         self._jobs: dict[int, Job] = {}
-        # By group, the next to have its turn first. A turn looks only at each group's first job, however many wait.
-        self._waiting: dict[int | None, OrderedDict[int, Job]] = {}
         self._started: dict[int, Job] = {}
         self._failed: deque[int] = deque()
         # Direct jobs and tasks, which take turns with each other and with the scheduler's steps.
@@ -92,7 +118,7 @@ class Loop:
         if job.direct:
             self._between_steps.add(job.spec.owner, job)
         else:
-            self._waiting.setdefault(job.spec.group, OrderedDict())[job.plan.id] = job
+            self.admission.add(job)
         job.when_failed(partial(self._failed.append, job.plan.id))
         if job.plan.pausing:
             job.on_answer = partial(self._note_answer, job.plan.id)
@@ -134,7 +160,8 @@ class Loop:
             self._resume_answered()
             if self._between_steps and not self._core.is_busy():
                 self._run_between_steps(self._between_steps.take())
-            self._admit()
+            if self.admission.waiting:
+                self.admission.admit(self._try_to_enter)
             if self._core.is_busy() or any(job.living for job in self._started.values()):
                 careful = any(job.living and job.one_step_at_a_time for job in self._started.values())
                 self._prepare_streams()
@@ -178,7 +205,7 @@ class Loop:
     def abandon_all(self, error: BaseException) -> None:
         self.cancel_all(error)
         self._by_request.clear()
-        self._waiting.clear()
+        self.admission.waiting.clear()
         self._started.clear()
         while self._between_steps:
             task = self._between_steps.take()
@@ -253,55 +280,6 @@ class Loop:
             return False
         return True
 
-    def _admit(self) -> None:
-        lockstep_waits = False
-        at_their_share = set()
-        firsts = [next(iter(jobs.values())) for jobs in self._waiting.values()]
-        # However many groups an owner has waiting, one who holds less goes first.
-        for first in sorted(firsts, key=lambda job: self.admission.held_by(job.spec.owner)):
-            group = first.spec.group
-            owner = first.spec.owner
-            if owner in at_their_share:
-                continue
-            if owner is not None and not self.admission.owner_has_room(first):
-                at_their_share.add(owner)
-                continue
-            if group is not None and self.admission.is_full():
-                return
-            # A batch that needs room for all of it at once would never find any beside a large job.
-            if lockstep_waits and self.admission.is_running(group):
-                continue
-            first_waiting = self._admit_group(group)
-            if first_waiting is not None and first_waiting.lockstep:
-                lockstep_waits = True
-
-    def _admit_group(self, group: int | None) -> Job | None:
-        """Returns the first of its jobs that still waits."""
-        while self._waiting.get(group):
-            job = next(iter(self._waiting[group].values()))
-            lockstep_is_running = any(other.living and other.lockstep for other in self._started.values())
-            count = self.admission.how_many(job, lockstep_is_running)
-            if count:
-                # The group has had its turn, and goes to the back.
-                self._waiting[group] = self._waiting.pop(group)
-                if not self._try(job, partial(self._enter_many, job, count)):
-                    continue
-            if job.n_entered < len(job.requests):
-                return job
-            self._stop_waiting(job)
-        return None
-
-    def _is_waiting(self, job: Job) -> bool:
-        return job.plan.id in self._waiting.get(job.spec.group, ())
-
-    def _stop_waiting(self, job: Job) -> None:
-        if not self._is_waiting(job):
-            return
-        group = job.spec.group
-        del self._waiting[group][job.plan.id]
-        if not self._waiting[group]:
-            del self._waiting[group]
-
     def _open(self, job: Job) -> None:
         self._started[job.plan.id] = job
         for lora_id, lora in job.loras.items():
@@ -319,6 +297,9 @@ class Loop:
                 job.paged_on.append(rank)
             job.opened_on.append(rank)
 
+    def _try_to_enter(self, job: Job, count: int) -> bool:
+        return self._try(job, partial(self._enter_many, job, count))
+
     def _enter_many(self, job: Job, count: int) -> None:
         if not job.n_entered:
             self._open(job)
@@ -335,7 +316,7 @@ class Loop:
         self._by_request[name] = (job, prompt)
         job.living[prompt] = name
         job.n_entered += 1
-        self.admission.enter(request, job.spec)
+        self.admission.enter(request, job)
 
     def _take_output(self, output: RequestStep) -> None:
         job, prompt = self._by_request[output.request_id]
@@ -367,7 +348,7 @@ class Loop:
         request_ids = [job.living.pop(prompt) for prompt in prompts]
         for prompt, name in zip(prompts, request_ids, strict=True):
             del self._by_request[name]
-            self.admission.leave(job.requests[prompt], job.spec)
+            self.admission.leave(job.requests[prompt], job)
         if abort:
             self._core.abort(request_ids)
         # With drafts, vLLM cannot foresee the step in which a request reaches its length.
@@ -381,7 +362,7 @@ class Loop:
                 self._drop(job)
 
     def _drop(self, job: Job) -> None:
-        self._stop_waiting(job)
+        self.admission.remove(job)
         self._started[job.plan.id] = job
         if job.direct:
             job.direct.pieces.clear()
@@ -392,7 +373,7 @@ class Loop:
     def _is_over(self, job: Job) -> bool:
         if job.direct:
             return not job.direct.pieces
-        if job.living or self._is_waiting(job):
+        if job.living or self.admission.is_waiting(job):
             return False
         # Ranks must agree on what a step holds, so a job stays open until its last step has come back.
         return not self._core.is_in_flight(job.aborted)

@@ -1,11 +1,9 @@
 """Loading the tower and the processor. Both are Hugging Face's own, and neither is read until an image comes."""
 
-import shutil
 import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -44,14 +42,6 @@ def _refuse_unread(processor: Any, options: dict[str, Any]) -> None:
     known = {*processor.image_processor.valid_kwargs.__annotations__, *vars(processor)}
     for name in options.keys() - known:
         raise ValueError(f"The processor does not read `{name}` of mm_processor_kwargs. {nearest(name, known)}")
-
-
-def packed_processor(processor: ProcessorMixin) -> bytes:
-    """Its files as a zip archive."""
-    with TemporaryDirectory() as folder:
-        files = Path(folder) / "processor"
-        processor.save_pretrained(files)
-        return Path(shutil.make_archive(str(files), "zip", files)).read_bytes()
 
 
 def load_tower(config: VllmConfig, family: Family, device: torch.device, booted_ns: int) -> nn.Module:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 
-import msgspec
 import torch
 from huggingface_hub import try_to_load_from_cache
 from xxhash import xxh3_128
 
+from ..._utils.digests import digest, in_threads, remembered_digest
 from ..._utils.tensors import raw_bytes
 from ...edits.kinds import Edit, MaskAttention, is_plain
 from ...lens.hooks.registry import AttachedHook
@@ -21,13 +21,12 @@ from ...lens.jobs.readouts import BoundReadout
 from ...lens.saes.attached import AttachedSAE
 from ...lens.weights.edit_log import EditLog
 from ...protocol.model_info import CheckpointIdentity, ModelInfo
-from ...protocol.overlay import Conventions, Overlay
+from ...protocol.overlay import Overlay
 from ...protocol.readouts import ReadoutOp, ReadoutWeights
 from ...protocol.sites import EMBED, block_site
 from ...readouts.encoders import CopiedSAE
 from ..corpus.tokenization import Tokenization
 from ..stream import ActivationStream
-from .digests import digest, in_threads, remembered_digest
 from .manifest import Settings
 from .shards import INDEX
 
@@ -96,8 +95,7 @@ def settings_of(stream: ActivationStream, tokenization: Tokenization) -> Setting
 
 def _overlay_digest(overlay: Overlay) -> str:
     # Without the defaults, so that a convention which a later release adds changes no digest.
-    usual = msgspec.to_builtins(Conventions())
-    conventions = {key: x for key, x in msgspec.to_builtins(overlay.conventions).items() if x != usual[key]}
+    conventions = overlay.conventions.without_defaults()
     return digest(json.dumps([overlay.model, overlay.block, conventions], sort_keys=True))
 
 

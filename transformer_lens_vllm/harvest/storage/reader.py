@@ -12,9 +12,9 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ..._utils.digests import in_threads
 from ..._utils.tensors import dtype_named
 from ..batches import ActivationBatch
-from .digests import in_threads
 from .manifest import Manifest
 from .shards import INDEX, POSITION, verify_shard
 

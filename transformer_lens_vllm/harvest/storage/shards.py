@@ -19,10 +19,10 @@ from typing import Self
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ..._utils.digests import file_digest, in_threads
 from ..._utils.tensors import dtype_named, raw_bytes
 from ..batches import ActivationBatch
 from ..corpus.prompts import RowPrompt
-from .digests import file_digest, in_threads
 from .manifest import PARTIAL, Manifest, Settings, Shard, remove_partial_shards, shard_name
 
 INDEX = ("token_ids", "offsets", "rows")

@@ -121,12 +121,13 @@ class Core:
         self._limit_prefix_hits()
         if self.n_drafts:
             choose_drafts(self._scheduler)
-        self._caches_states = getattr(self._scheduler, "need_mamba_block_aligned_split", False)
+        self._caches_states = self._scheduler.need_mamba_block_aligned_split
         if self._caches_states:
             wrap(self._scheduler, "_mamba_block_aligned_split", _split_only_for_reuse)
-        if current_platform.is_cpu() and not getattr(self.config, "use_v2_model_runner", True):
+        has_runner_v2 = getattr(self.config, "use_v2_model_runner", True)  # vllm<0.35
+        if current_platform.is_cpu() and not has_runner_v2:
             self._clear_new_blocks()
-        if self.config.parallel_config.pipeline_parallel_size > 1 and getattr(self.config, "use_v2_model_runner", True):
+        if self.config.parallel_config.pipeline_parallel_size > 1 and has_runner_v2:
             self._stagger_decoding()
         self._pipeline_cap = getattr(self._scheduler, "pp_microbatch_cap", None)
         if self.config.parallel_config.distributed_executor_backend != "uni":

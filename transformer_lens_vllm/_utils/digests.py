@@ -40,5 +40,5 @@ def _digest_at(path: Path, status: tuple[int, ...]) -> str:
 
 
 def in_threads(function: Callable[[_T], _U], items: Iterable[_T]) -> list[_U]:
-    with ThreadPoolExecutor(_THREADS, "harvest-digest") as threads:
+    with ThreadPoolExecutor(_THREADS, "tl-vllm-digest") as threads:
         return list(threads.map(function, items))
