@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -52,6 +53,23 @@ def pytest_collection_modifyitems(items):
 
 def _are_cached(models):
     return bool(models) and all(huggingface_hub.try_to_load_from_cache(name, "config.json") for name in models)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports(request):
+    """Collections pass over what was there before this file began. A close would walk it all, for about a second."""
+    # Frozen garbage would keep its memory on a GPU, and its files in /dev/shm.
+    if HAS_GPU or request.node.get_closest_marker("alone"):
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        # A boot freezes everything, and then unfreezes everything.
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
+        patch.setenv("TESTS_FREEZE_IMPORTS", "1")
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,12 @@ PRE = "blocks.1.hook_resid_pre"
 MIB = 2**20
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """These tests judge what a collection frees, so they do without conftest's."""
+    gc.unfreeze()
+
+
 def memory_in_use():
     gc.collect()
     return psutil.Process().memory_info().rss + (torch.cuda.memory_allocated() if HAS_GPU else 0)
