@@ -35,7 +35,7 @@ nav:
   - tutorial.md
   - transformerlens.md
   - Guides: [hooks.md, generation.md, drafts.md, spans.md, images.md, attention.md, gradients.md, weights.md, patching.md, sharing.md, saes.md, readouts.md, scoring.md, harvests.md]
-  - Serving: [serving.md, connect.md, openai.md, evaluations.md]
-  - Models: [engines.md, checkpoints.md, quantised.md, families.md, overlays.md]
+  - Serving: [serving.md, connect.md, server-gradients.md, openai.md, evaluations.md]
+  - Models: [engines.md, families.md, new-models.md, quantised.md, checkpoints.md, overlays.md]
   - Reference: [reference/bridge.md, reference/edits.md, reference/spans.md, reference/readouts.md, reference/patching.md, reference/harvest.md]
   - More: [troubleshooting.md, glossary.md, upgrading.md, benchmarks.md, architecture.md]
