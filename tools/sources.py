@@ -9,8 +9,9 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-# These take an object and then the name of one of its members.
+# What is imported from these is vLLM's own.
 _PASS_VLLM_ON = ("vllm_compat.names", "vllm_compat.server.openai")
+# These take an object and then the name of one of its members.
 _TAKE_A_MEMBER = ("wrap", "replaced", "always", "for_gradients", "getattr", "hasattr")
 _RELEASES = re.compile(r"# vllm([<>=][<>=\d.,]+)")
 
@@ -55,9 +56,10 @@ class Source:
 
     def foreign_names(self) -> Iterator[tuple[int, str]]:
         """With their lines: members of anything but another library's module, and the classes that we know by name."""
+        own = set(_own_attributes(self.tree))
         for node in ast.walk(self.tree):
             member = member_named_by(node)
-            if isinstance(node, ast.Attribute) and self._may_be_vllms(node):
+            if isinstance(node, ast.Attribute) and node not in own and self._may_be_vllms(node):
                 yield node.lineno, node.attr
             elif member and self._may_be_vllms(_parts(node)[0]):
                 yield node.lineno, member
@@ -114,6 +116,17 @@ def member_named_by(node: ast.AST) -> str | None:
     if isinstance(node, ast.Call):
         return parts[1].value if ast.unparse(node.func).rpartition(".")[2] in _TAKE_A_MEMBER else None
     return parts[1].value if isinstance(parts[0], ast.Name) and parts[1].value.startswith("_") else None
+
+
+def _own_attributes(tree: ast.AST) -> Iterator[ast.Attribute]:
+    """Each `self.name` in a class that sets it. With a base class, it might be setting one of vLLM's."""
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.ClassDef) or node.bases:
+            continue
+        attributes = [each for each in ast.walk(node) if isinstance(each, ast.Attribute)]
+        of_self = [each for each in attributes if ast.unparse(each.value) == "self"]
+        assigned = {each.attr for each in of_self if isinstance(each.ctx, ast.Store)}
+        yield from (each for each in of_self if each.attr in assigned)
 
 
 def _parts(node: ast.AST) -> list[ast.expr]:

@@ -13,7 +13,12 @@ from ..._utils.wrapping import replaced
 from ...worker.direct.step import DirectStep, Substitutes
 
 # With one of these off, its module runs plain torch: two in Qwen3.5's attention, and two in DeepSeek's.
-_SWITCHES = {"use_fused_qk_norm_rope_gate", "use_fused_output_gate", "fuse_qkv_rmsnorm", "_use_min_latency_gemm"}
+_SWITCHES = {  # vllm's names
+    "use_fused_qk_norm_rope_gate",
+    "use_fused_output_gate",
+    "fuse_qkv_rmsnorm",
+    "_use_min_latency_gemm",
+}
 
 
 def substitute_fusions(model: nn.Module, substitutes: Substitutes) -> None:
@@ -21,7 +26,8 @@ def substitute_fusions(model: nn.Module, substitutes: Substitutes) -> None:
     for module in model.modules():
         if clips and hasattr(module, "qkv_proj"):
             substitutes.for_gradients(module, "forward", _splitting_into_copies)
-        if switches := _SWITCHES & vars(module).keys():
+        switches = _SWITCHES & vars(module).keys()
+        if switches:
             substitutes.for_gradients(module, "forward", partial(_switched_off, module, switches))
         if type(module).__name__ == "MiniMaxM2Attention" and type(module).__module__.startswith("vllm."):
             substitutes.for_gradients(module, "forward", partial(_minimax_attention, module))

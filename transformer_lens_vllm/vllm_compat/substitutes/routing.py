@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from ...worker.direct.step import DirectStep, Substitutes
 from ..worker.experts import Choice
 
-_TOP_K_ROUTERS = ("CPURouter", "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+_TOP_K_ROUTERS = ("CPURouter", "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")  # vllm's names
 
 
 def substitute_gates(model: nn.Module, substitutes: Substitutes) -> None:
@@ -24,7 +24,8 @@ def substitute_gates(model: nn.Module, substitutes: Substitutes) -> None:
 
 def substitute_router(router: Any, parent: nn.Module, substitutes: Substitutes) -> None:
     """Any other router runs as it is: either it is plain torch, or the first call with gradients finds its kernel."""
-    if custom := getattr(router, "custom_routing_function", None):
+    custom = getattr(router, "custom_routing_function", None)
+    if custom:
         owner = getattr(custom, "__self__", parent)
         if hasattr(owner, "per_expert_scale"):
             substitutes.for_gradients(router, "_compute_routing", partial(_route_gemma4, router, owner))
