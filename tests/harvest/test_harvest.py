@@ -107,6 +107,18 @@ def test_long_rows(llama, too_long, ids, rows):
     assert (batch.token_ids.tolist(), batch.rows.tolist(), len(batch[RESID])) == (ids, rows, len(ids))
 
 
+def test_two_indices_that_name_one_token_keep_it_once(llama):
+    (batch,) = llama.iter_activations([[5], [6, 7, 8]], RESID, positions=[0, -1])
+    assert (batch.token_ids.tolist(), batch.positions.tolist(), len(batch[RESID])) == ([5, 6, 8], [0, 0, 2], 3)
+
+
+def test_a_sample_that_packs_into_a_short_context_does_not_refuse_an_input_that_has_none(llama, tmp_path):
+    rows = [[5]] * 300
+    assert len(llama.harvest(rows, tmp_path / "whole", RESID, pack=100, positions=99, verbose=False)) == 3
+    with pytest.raises(ValueError, match=r"Row 300 .* has no token in 99"):
+        llama.harvest([*rows, [6]], tmp_path / "short", RESID, pack=100, positions=99)
+
+
 def test_a_long_row_is_refused_and_the_harvest_goes_on_once_told_how(llama, tmp_path):
     texts = [*corpus(700), "w5 " * 600, "w6"]
     with pytest.raises(ValueError, match=r"Row 700 .* 601 tokens .* 512"):

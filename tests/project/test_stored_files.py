@@ -52,6 +52,17 @@ def test_an_unfinished_harvest_of_0_2_resumes(llama, tiny, cache, tmp_path):
     assert (out / "shard-000000.safetensors").read_bytes() == first
 
 
+def test_a_harvest_resumes_under_its_overlays_new_name_and_not_with_a_family_that_was_mended(llama, tiny, tmp_path):
+    out = harvest_of_0_2("harvest-of-tokens", tiny("llama"), tmp_path / "out")
+    manifest = json.loads((out / "manifest.json").read_text())
+    manifest["settings"]["engine"]["overlay"] = "mistral"
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    assert stored.harvest(llama, out, None, too_long="skip").n_prompts == len(KEPT)
+    vars(llama.cfg)["architecture"] = "Cohere2ForCausalLM"
+    with pytest.raises(ValueError, match=r"Release 0\.2\.0 began"):
+        stored.harvest(llama, out, None, too_long="skip")
+
+
 def test_means_of_features_go_on_as_0_2_began_them_and_a_new_folder_has_the_true_ones(llama, tiny, cache, tmp_path):
     out = harvest_of_0_2("harvest-of-means", tiny("llama"), tmp_path / "out")
     features = stored.make_sae().encode(cache[stored.PRE])

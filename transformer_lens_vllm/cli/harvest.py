@@ -90,14 +90,14 @@ def _harvest(texts: "Texts", arguments: argparse.Namespace) -> None:
     n_blank = kinds.pop(Blank.ROW, 0)
     if texts.is_local and not kinds:
         raise ValueError(f"{', '.join(arguments.input)} holds no prompts.")
-    check_folder(arguments.out)
+    folder = arguments.out.expanduser()
+    check_folder(folder)
 
     from ..harvest.writer import write_harvest
 
-    with (_replicas if arguments.replicas else _one_engine)(arguments) as harvester:
-        harvest = write_harvest(
-            harvester, texts, arguments.out.expanduser(), arguments.shard_tokens, not arguments.quiet
-        )
+    start = _replicas if arguments.replicas else _one_engine
+    with start(arguments) as harvester:
+        harvest = write_harvest(harvester, texts, folder, arguments.shard_tokens, not arguments.quiet)
     note = f" Rows without text: {n_blank:,}." if texts.is_local and n_blank else ""
     print(f"{arguments.out} holds {harvest.n_prompts:,} prompts and {harvest.n_tokens:,} tokens.{note}")
 
@@ -122,7 +122,8 @@ def _replicas(arguments: argparse.Namespace) -> AbstractContextManager["Harveste
 
     # A replica has another working directory.
     for name in ("model", "overlay", "lora"):
-        if (given := getattr(arguments, name)) and Path(given).exists():
+        given = getattr(arguments, name)
+        if given and Path(given).exists():
             setattr(arguments, name, str(Path(given).absolute()))
     return replicas(lambda: _harvester(_boot(arguments), arguments), arguments.replicas, n_ranks)
 

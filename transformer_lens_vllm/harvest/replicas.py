@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,17 +94,19 @@ class Replicas:
                 loads = Counter(actor for actor, _, _ in running.values())
                 actor = min(self._actors, key=loads.__getitem__)
                 if not waiting and n_planned < len(manifest.shards) + _SHARDS_AHEAD * len(self._actors):
-                    waiting.update([following] if (following := next(numbered, None)) else [])
+                    waiting.update(islice(numbered, 1))
                     n_planned += len(waiting)
                 if waiting and loads[actor] < _SHARDS_EACH:
-                    plan = waiting.pop(number := min(waiting))
+                    number = min(waiting)
+                    plan = waiting.pop(number)
                     running[actor.write.remote(folder.absolute(), number, plan)] = actor, number, plan
                     continue
                 if not running:
                     return
                 (done,), _ = ray.wait(list(running))
                 actor, number, plan = running.pop(done)
-                if (result := self._result(actor, done)) is None:
+                result = self._result(actor, done)
+                if result is None:
                     waiting[number] = plan
                     continue
                 written[number] = result
@@ -152,7 +154,8 @@ def gpus_each(of_machine: list[int], n_free: int, count: int, n_ranks: int) -> i
     """What a replica reserves. Ray would wait for ever for GPUs that it does not have."""
     if not any(of_machine):
         return 0
-    if (most := min(sum(each // n_ranks for each in of_machine), n_free // n_ranks)) < count:
+    most = min(sum(each // n_ranks for each in of_machine), n_free // n_ranks)
+    if most < count:
         raise ValueError(
             f"There is room for {most} replicas of {n_ranks} GPUs each, not for {count}: the machines have "
             f"{of_machine} GPUs, {n_free} are free, and a replica stays on one machine. Lower --replicas."

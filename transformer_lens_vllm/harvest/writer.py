@@ -1,16 +1,14 @@
-"""Harvesting to a folder, and taking up a harvest that was cut short."""
+"""Harvesting to a folder."""
 
 import errno
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
@@ -20,16 +18,15 @@ from .._utils.version import __version__
 from .corpus.prompts import RowPrompt, grouped
 from .corpus.survey import Survey, survey
 from .harvester import Harvester
-from .storage.manifest import FORMAT_WITH_POSITIONS, LOCK, MANIFEST, Manifest, check_folder
-from .storage.provenance import EMBEDDING_RULE
+from .resuming import resumed, unwritten
+from .storage.manifest import FORMAT_WITH_POSITIONS, LOCK, Manifest, check_folder
 from .storage.reader import Harvest
-from .storage.shards import digest_of_prompts, verify_shards
+from .storage.shards import verify_shards
 
 _SHARD_BYTES = 512 * 2**20
 # A shard's prompts are tokenized before its first batch runs.
 _SHARD_TOKENS = 2**18
 _SHARD_PIXEL_BYTES = 2**30
-_NEW_FOLDER = "Use the same as before to resume it, or harvest to a new folder."
 
 
 def write_harvest(
@@ -51,8 +48,8 @@ def write_harvest(
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / LOCK, timeout=0):
-            manifest = _resumed(folder, wanted, harvester.read_checkpoint)
-            prompts = _unwritten(tokenization.prompts(texts), manifest, folder)
+            manifest = resumed(folder, wanted, harvester)
+            prompts = unwritten(tokenization.prompts(texts), manifest, folder)
             verify_shards(folder, manifest.shards)
             if not manifest.complete:
                 plans = grouped(batching.batches(prompts), partial(_size, shard_tokens), shard_tokens, shard_tokens)
@@ -71,54 +68,6 @@ def write_harvest(
             error.errno, f"{error.strerror}: {folder}. Finished shards are safe. Make room, and run this again."
         ) from None
     return Harvest(folder)
-
-
-def _resumed(folder: Path, wanted: Manifest, read_checkpoint: Callable[[], dict[str, str]]) -> Manifest:
-    if not (folder / MANIFEST).exists() or not (found := Manifest.load(folder)).shards:
-        return wanted
-    if not found.complete and found.settings.too_long == "refuse":
-        # No written prompt was too long, so choosing what to do with such prompts changes none of them.
-        found.settings.too_long = wanted.settings.too_long
-    before = msgspec.to_builtins(found.settings)
-    now = msgspec.to_builtins(wanted.settings)
-    del now["digests"]
-    if changes := [f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before[key] != now[key]]:
-        raise ValueError(f"{folder} holds a harvest with other settings: {'; '.join(changes)}. {_NEW_FOLDER}")
-    if found.input_sha256 and wanted.input_sha256 and found.input_sha256 != wanted.input_sha256:
-        raise ValueError(f"{folder} holds a harvest of another input. {_NEW_FOLDER}")
-    if EMBEDDING_RULE in wanted.settings.digests.keys() - found.settings.digests.keys():
-        raise ValueError(
-            f"An earlier release began {folder}, in which an edit at hook_embed missed this model's per-layer "
-            "embeddings. Its values are wrong, so harvest to a new folder."
-        )
-    if recorded := found.settings.digests:
-        digests = wanted.settings.digests | read_checkpoint()
-        if changed := [key for key in recorded | digests if recorded.get(key) != digests.get(key)]:
-            raise ValueError(
-                f"{folder} holds a harvest with other settings: the {' and the '.join(changed)} changed. {_NEW_FOLDER}"
-            )
-    if unchecked := sum(shard.xxh128 is None for shard in found.shards):
-        warnings.warn(
-            f"{unchecked:,} shards in {folder} were written without checksums. Their tokens are checked, but not their "
-            "activations, and their checkpoint only by samples.",
-            stacklevel=4,
-        )
-    found.input_sha256 = wanted.input_sha256 or (found.input_sha256 if found.complete else None)
-    return found
-
-
-def _unwritten(prompts: Iterator[RowPrompt], manifest: Manifest, folder: Path) -> Iterator[RowPrompt]:
-    """The prompts after those on disk, which must be the very ones that the input begins with."""
-    for shard in manifest.shards:
-        again = list(islice(prompts, shard.n_prompts))
-        if not again or digest_of_prompts(again) != shard.prompts_sha256:
-            raise ValueError(f"{folder} holds a harvest of another input or tokenizer: see {shard.file}. {_NEW_FOLDER}")
-    following = list(islice(prompts, 1))
-    if following and manifest.complete:
-        raise ValueError(f"{folder} holds a finished harvest of another input, which was shorter. {_NEW_FOLDER}")
-    if not following and not manifest.shards:
-        raise ValueError("There is nothing to harvest: the input is empty, or every row of it was skipped.")
-    return chain(following, prompts)
 
 
 def _progress_bar(entry_bytes: int, manifest: Manifest, seen: Survey | None, folder: Path, verbose: bool) -> tqdm:

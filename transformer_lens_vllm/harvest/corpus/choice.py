@@ -8,7 +8,7 @@ from typing import Literal, Self, get_args
 import numpy as np
 
 from ...edits.kinds import spans_of
-from ...edits.positions import CheckedWhere, Where, checked_positions, resolve_positions
+from ...edits.positions import CheckedWhere, Where, checked_positions, pick, resolve_positions
 from ...lens.context import BridgeContext
 from ...lens.text.locating import PromptText, Reader
 from ...spans.kinds import Span
@@ -65,7 +65,11 @@ class TokenChoice:
     def _indexed(self, length: int) -> np.ndarray:
         chosen = np.zeros(length, dtype=bool)
         with suppress(IndexError):
-            chosen[resolve_positions(self.positions, length, length, "positions").below(length)] = True
+            if isinstance(self.positions, list):
+                # In a short prompt two indices may name one token, as 0 and -1 do. It is kept once.
+                chosen[pick(self.positions, length, length)] = True
+            else:
+                chosen[resolve_positions(self.positions, length, length, "positions").below(length)] = True
         return chosen
 
     def _lacks(self, prompt: RowPrompt, chosen: np.ndarray | None, where: CheckedWhere) -> bool:

@@ -53,7 +53,8 @@ class Listing:
             self.data.append(path)
 
     def _add_folder(self, folder: Path, above: tuple[Path, ...]) -> None:
-        if (real := folder.resolve()) in above:
+        real = folder.resolve()
+        if real in above:
             raise ValueError(f"{folder} links to a folder that holds it. Remove the link.")
         for path in folder.iterdir():
             self._add(path, (*above, real))

@@ -125,7 +125,8 @@ class _Source:
         if folder.is_dir() and not self.format:
             if self.subset is not None or self.split is not None or folders.is_dataset(folder, listing.data):
                 return [replace(self, format="dataset")]
-            if folders.are_splits(folder, known := list(filter(files.format_of, listing.data))):
+            known = list(filter(files.format_of, listing.data))
+            if folders.are_splits(folder, known):
                 listing = folders.Listing(known, sorted({*listing.extras, *listing.data} - set(known)))
         if not listing.data:
             only = f", only {folders.named(listing.extras)}" if listing.extras else ""

@@ -73,7 +73,11 @@ class _Column:
         if hasattr(cells, "notna"):
             cells = (cell if filled else None for cell, filled in zip(cells, cells.notna(), strict=True))
         for cell in cells:
-            yield row_of(cell.as_py() if hasattr(cell, "as_py") else cell.tolist() if hasattr(cell, "tolist") else cell)
+            if hasattr(cell, "as_py"):
+                cell = cell.as_py()
+            elif hasattr(cell, "tolist"):
+                cell = cell.tolist()
+            yield row_of(cell)
 
 
 class _SizedColumn(_Column):
@@ -109,5 +113,6 @@ def checked_kind(number: int, row: Any) -> Literal["text", "chat", "ids"]:
 
 
 def _check_characters(number: int, text: str) -> None:
-    if problem := surrogate_problem(text):
+    problem = surrogate_problem(text)
+    if problem:
         raise RowError(number, problem)

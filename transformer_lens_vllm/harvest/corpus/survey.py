@@ -43,19 +43,21 @@ def survey(texts: Iterable[Any], tokenization: Tokenization) -> Survey | None:
         whole.update(repr(plain).encode() + b"\n")
         if len(sample) < _SAMPLE_ROWS:
             sample.append(row)
-        elif (place := choose.randrange(n_rows)) < _SAMPLE_ROWS:
+            continue
+        place = choose.randrange(n_rows)
+        if place < _SAMPLE_ROWS:
             sample[place] = row
     lenient = tokenization
     if tokenization.too_long == "refuse" and not tokenization.pack:
         lenient = replace(tokenization, too_long="truncate")
+    scale = n_rows / max(len(sample), 1)
     try:
         lengths = [len(prompt.kept()) for prompt in lenient.prompts(row for row in sample if row is not Blank.ROW)]
     except RowError:
-        # The sample has lost its row numbers. Reading in order finds the first bad row, before anything is written.
-        for _ in tokenization.prompts(texts):
-            pass
-        raise
-    scale = n_rows / max(len(sample), 1)
+        # The sample has lost its row numbers, and is packed into other contexts than the input is.
+        # Reading in order finds the first bad row, if there is one, before anything is written.
+        lengths = [len(prompt.kept()) for prompt in tokenization.prompts(texts)]
+        scale = 1
     return Survey(whole.hexdigest(), round(len(lengths) * scale), round(sum(lengths) * scale))
 
 

@@ -74,7 +74,8 @@ class Manifest(Struct, kw_only=True):
             raise FileNotFoundError(f"{folder} is not a harvest: it has no {MANIFEST}.")
         try:
             data = path.read_bytes()
-            if (found := msgspec.json.decode(data, type=_Versioned).format) not in (FORMAT, FORMAT_WITH_POSITIONS):
+            found = msgspec.json.decode(data, type=_Versioned).format
+            if found not in (FORMAT, FORMAT_WITH_POSITIONS):
                 raise ValueError(
                     f"{folder} has format {found}, and this release reads formats up to {FORMAT_WITH_POSITIONS}. "
                     "Upgrade transformer-lens-vllm."
@@ -85,7 +86,8 @@ class Manifest(Struct, kw_only=True):
         for number, shard in enumerate(manifest.shards):
             if shard.file != shard_name(number):
                 raise ValueError(f"{path} is damaged: it lists {shard.file!r} in place of {shard_name(number)!r}.")
-            if not (file := folder / shard.file).is_file() or file.stat().st_size != shard.n_bytes:
+            file = folder / shard.file
+            if not file.is_file() or file.stat().st_size != shard.n_bytes:
                 raise ValueError(f"{file} is missing or has changed its size. Restore it, or harvest to a new folder.")
         return manifest
 

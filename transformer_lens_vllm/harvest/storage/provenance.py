@@ -105,23 +105,26 @@ def checkpoint_identity(info: ModelInfo) -> CheckpointIdentity:
 
 
 def _name_and_revision(info: ModelInfo) -> tuple[str, str | None]:
-    if known := info.provenance.checkpoint:
+    known = info.provenance.checkpoint
+    if known:
         return known.model, known.revision
-    if (folder := Path(info.name).resolve()).is_dir():
+    folder = Path(info.name).resolve()
+    if folder.is_dir():
         return folder.name, _fingerprint(folder)
     return info.name, _commit(info.name, info.provenance.revision)
 
 
 def checkpoint_digest(info: ModelInfo) -> Callable[[], dict[str, str]]:
     """A function that reads all of a local checkpoint, which can take minutes, and gives its entry of `digests`."""
-    if known := info.provenance.checkpoint:
-        return known.digests.copy
+    if info.provenance.checkpoint:
+        return info.provenance.checkpoint.digests.copy
     folder = Path(info.name).absolute()
     if not folder.is_dir():
         return dict
     paths = sorted(path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name) and path.is_file())
     booted = info.provenance.booted_ns
-    if newer := [path for path in paths if booted < path.stat().st_mtime_ns <= time.time_ns()]:
+    newer = [path for path in paths if booted < path.stat().st_mtime_ns <= time.time_ns()]
+    if newer:
         warnings.warn(
             f"{newer[0]} was saved after this bridge loaded the model, so no other bridge can resume this harvest. "
             "To use the saved model, boot again.",
@@ -153,7 +156,8 @@ def _fingerprint(folder: Path) -> str:
 
 def _edited_weights(edit_log: EditLog) -> Iterator[str]:
     for name in sorted(edit_log.edited):
-        if (raw := edit_log.raw(name)) is not None:
+        raw = edit_log.raw(name)
+        if raw is not None:
             value = xxh3_128(raw_bytes(raw.cpu().float().contiguous())).hexdigest()
             kind = "processed weight" if name.rpartition(".")[0] in edit_log.uncentred else "weight"
             yield f"{name}: edited {kind} {value}"
@@ -186,7 +190,8 @@ def _describe(hook: AttachedHook) -> str:
 
 def _describe_readout(readout: BoundReadout) -> str:
     op = readout.op
-    if taken := _RESERVED.intersection(readout.names.values()):
+    taken = _RESERVED.intersection(readout.names.values())
+    if taken:
         raise ValueError(f"A harvest has its own {min(taken)!r}. Give that readout another name.")
     if isinstance(op, ReadoutOp):
         return f"{readout.name} {readout.site}: {_describe_op(op)}"
@@ -198,8 +203,9 @@ def _describe_readout(readout: BoundReadout) -> str:
             "Make it one, or stream with iter_activations."
         )
     weights = ReadoutWeights.of({name: x.cpu().contiguous() for name, x in op.sae.state_dict().items()})
+    config = getattr(op.sae, "cfg", None)
     # Anything else may print its address.
-    settings = config if is_dataclass(config := getattr(op.sae, "cfg", None)) else None
+    settings = config if is_dataclass(config) else None
     return f"{readout.name} {readout.site}: {type(op.sae).__qualname__} {weights.key} {settings}"
 
 

@@ -121,9 +121,10 @@ class Harvest(Dataset[dict[str, Tensor]]):
         for name in ("row",) if self._pooled else ("row", "token_id", "position"):
             items[name] = torch.empty(len(indices), dtype=torch.int64)
         owners = np.searchsorted(self._first_items, indices, side="right") - 1
-        for which in np.unique(owners).tolist():
+        by_owner = owners.argsort(kind="stable")
+        numbers, starts = np.unique(owners[by_owner], return_index=True)
+        for which, places in zip(numbers.tolist(), np.split(by_owner, starts)[1:], strict=True):
             shard = self._shard(which)
-            places = np.flatnonzero(owners == which)
             own = torch.from_numpy(indices[places] - self._first_items[which])
             found = {name: x[own] for name, x in shard.activations.items()}
             prompts = own if self._pooled else torch.searchsorted(shard.offsets, own, right=True) - 1
@@ -153,6 +154,7 @@ class Harvest(Dataset[dict[str, Tensor]]):
 
 
 def _within(indices: np.ndarray, size: int, what: str) -> np.ndarray:
-    if len(outside := indices[(indices < -size) | (indices >= size)]):
+    outside = indices[(indices < -size) | (indices >= size)]
+    if len(outside):
         raise IndexError(f"There is no {what} {outside[0]}: this harvest has {size}.")
     return np.where(indices < 0, indices + size, indices)
