@@ -86,12 +86,17 @@ def tiny(tmp_path_factory):
     return cache(lambda family: save_tiny_model(TINY_CONFIGS[family](), tmp_path_factory.mktemp(family)))
 
 
-@pytest.fixture(scope="session")
-def _llama(tiny):
+def _boot_or_connect(tiny, family, **options):
     from transformer_lens_vllm import VLLMBridge
 
-    url = SERVERS.get("llama")
-    with VLLMBridge.connect(url) if url else VLLMBridge.from_pretrained(tiny("llama"), block_size=32) as bridge:
+    if family in SERVERS:
+        return VLLMBridge.connect(SERVERS[family])
+    return VLLMBridge.from_pretrained(tiny(family), **options)
+
+
+@pytest.fixture(scope="session")
+def _llama(tiny):
+    with _boot_or_connect(tiny, "llama", block_size=32) as bridge:
         yield bridge
 
 
@@ -106,3 +111,16 @@ def llama(_llama):
 def llama_oracle(tiny):
     """TransformerLens on the same checkpoint."""
     return boot_oracle(tiny("llama"))
+
+
+@pytest.fixture(scope="module")
+def _gpt2(tiny):
+    with _boot_or_connect(tiny, "gpt2") as bridge:
+        yield bridge
+
+
+@pytest.fixture
+def gpt2(_gpt2):
+    """A bridge on the tiny GPT-2, which has LayerNorm, biases and tied embeddings. A file's tests share it."""
+    with restored(_gpt2):
+        yield _gpt2

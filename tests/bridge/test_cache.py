@@ -185,16 +185,15 @@ def test_nothing_is_overwritten_later_and_the_stream_adds_up(tiny, family):
             assert cache["resid_pre", layer].data_ptr() != cache["resid_post", layer - 1].data_ptr()
 
 
-def test_a_prompt_of_exactly_the_context_length(tiny):
+def test_a_prompt_of_exactly_the_context_length(gpt2, tiny):
     tokens = random_tokens(1, 128)
-    with VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
-        assert bridge.cfg.n_ctx == 128
-        logits, cache = bridge.run_with_cache(tokens)
-        grown, grown_cache = bridge.generate(
-            tokens[:, :125], max_new_tokens=3, stop_at_eos=False, return_cache=True, names_filter=POST
-        )
-        assert_close(grown_cache[POST], bridge.run_with_cache(grown)[1][POST])
-        assert bridge.to_tokens("w5 " * 200).shape == (1, 128)
+    assert gpt2.cfg.n_ctx == 128
+    logits, cache = gpt2.run_with_cache(tokens)
+    grown, grown_cache = gpt2.generate(
+        tokens[:, :125], max_new_tokens=3, stop_at_eos=False, return_cache=True, names_filter=POST
+    )
+    assert_close(grown_cache[POST], gpt2.run_with_cache(grown)[1][POST])
+    assert gpt2.to_tokens("w5 " * 200).shape == (1, 128)
     expected_logits, expected = boot_oracle(tiny("gpt2")).run_with_cache(tokens)
     assert_close(logits, expected_logits)
     assert_caches_close(cache, expected)

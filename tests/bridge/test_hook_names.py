@@ -100,11 +100,8 @@ def test_they_serve_a_ragged_generation(llama):
 def test_they_show_a_bias_that_was_given_to_a_model_without_one(llama, bias, name):
     name = f"blocks.1.{name}"
     plain = llama.run_with_cache(TOKENS, names_filter=name)[1][name]
-    try:
-        getattr(llama, bias).data[1] += 1
-        assert_close(llama.run_with_cache(TOKENS, names_filter=name)[1][name], plain + 1)
-    finally:
-        llama.reset_weights()
+    getattr(llama, bias).data[1] += 1
+    assert_close(llama.run_with_cache(TOKENS, names_filter=name)[1][name], plain + 1)
 
 
 def test_vectors_as_input_have_no_ids(llama):

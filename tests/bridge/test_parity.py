@@ -163,21 +163,20 @@ def test_weights_are_the_same(pair):
 
 
 @pytest.mark.local
-def test_each_combination_of_processing_flags(tiny):
+def test_each_combination_of_processing_flags(gpt2, tiny):
     tokens = random_tokens(2, 7)
     names = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
     hooks = [(f"blocks.1.{role}", perturb) for role in ("ln1.hook_normalized", "attn.hook_pattern", "attn.hook_z")]
-    with VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
-        for values in itertools.product([False, True], repeat=4):
-            flags = dict(zip(names, values, strict=True))
-            oracle = boot_oracle(tiny("gpt2"))
-            oracle.enable_compatibility_mode(**flags)
-            bridge.enable_compatibility_mode(**flags)
-            assert_same_weights(bridge, oracle)
-            with bridge.hooks(fwd_hooks=hooks), oracle.hooks(fwd_hooks=hooks):
-                (logits, cache), (expected_logits, expected) = (m.run_with_cache(tokens) for m in (bridge, oracle))
-            assert_close(logits, expected_logits, what=f"{flags} logits")
-            for name in cache:
-                assert_close(cache[name], expected[name], what=f"{flags} {name}")
-        bridge.enable_compatibility_mode(no_processing=True)
-        assert torch.equal(bridge.W_E.cpu(), boot_oracle(tiny("gpt2")).W_E)
+    for values in itertools.product([False, True], repeat=4):
+        flags = dict(zip(names, values, strict=True))
+        oracle = boot_oracle(tiny("gpt2"))
+        oracle.enable_compatibility_mode(**flags)
+        gpt2.enable_compatibility_mode(**flags)
+        assert_same_weights(gpt2, oracle)
+        with gpt2.hooks(fwd_hooks=hooks), oracle.hooks(fwd_hooks=hooks):
+            (logits, cache), (expected_logits, expected) = (m.run_with_cache(tokens) for m in (gpt2, oracle))
+        assert_close(logits, expected_logits, what=f"{flags} logits")
+        for name in cache:
+            assert_close(cache[name], expected[name], what=f"{flags} {name}")
+    gpt2.enable_compatibility_mode(no_processing=True)
+    assert torch.equal(gpt2.W_E.cpu(), boot_oracle(tiny("gpt2")).W_E)

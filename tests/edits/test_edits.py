@@ -35,25 +35,21 @@ def test_each_edit_on_the_stream(llama, llama_oracle, kind, role):
 
 
 def test_edits_at_every_hook_equal_the_same_edit_as_a_python_hook(llama):
-    tokens, setters = random_tokens(2, 6), (llama.set_use_attn_result, llama.set_use_split_qkv_input)
-    for setter in setters:
-        setter(True)
-    try:
-        plain, cache = llama.run_with_cache(
-            tokens, names_filter=lambda name: not name.startswith(("blocks.0", "blocks.2", "blocks.3"))
-        )
-        for name, x in cache.items():
-            by_position = x[:, :, [1, -1]] if name.endswith(("pattern", "scores")) else x[:, [1, -1]]
-            factors = 1 + 0.3 * random_vector(*by_position.shape).tanh()
-            edit = edits.Scale(factors, positions=[1, -1])
-            logits = llama(tokens, fwd_hooks=[(name, edit)])
-            expected = llama(tokens, fwd_hooks=[(name, lambda x, hook, edit=edit: edit(x, hook))])
-            assert_close(logits, expected, what=name)
-            assert_close(logits - plain, expected - plain, 1e-3, f"the effect at {name}")
-            assert not torch.allclose(logits, plain, atol=1e-4), name
-    finally:
-        for setter in setters:
-            setter(False)
+    tokens = random_tokens(2, 6)
+    llama.set_use_attn_result(True)
+    llama.set_use_split_qkv_input(True)
+    plain, cache = llama.run_with_cache(
+        tokens, names_filter=lambda name: not name.startswith(("blocks.0", "blocks.2", "blocks.3"))
+    )
+    for name, x in cache.items():
+        by_position = x[:, :, [1, -1]] if name.endswith(("pattern", "scores")) else x[:, [1, -1]]
+        factors = 1 + 0.3 * random_vector(*by_position.shape).tanh()
+        edit = edits.Scale(factors, positions=[1, -1])
+        logits = llama(tokens, fwd_hooks=[(name, edit)])
+        expected = llama(tokens, fwd_hooks=[(name, lambda x, hook, edit=edit: edit(x, hook))])
+        assert_close(logits, expected, what=name)
+        assert_close(logits - plain, expected - plain, 1e-3, f"the effect at {name}")
+        assert not torch.allclose(logits, plain, atol=1e-4), name
 
 
 def test_edits_compose_in_order_with_each_other_and_with_python_hooks(llama, llama_oracle):

@@ -61,12 +61,12 @@ masks = st.builds(MaskAttention, where, where, st.none() | st.lists(st.integers(
 @given(
     st.lists(masks | st.lists(masks | st.none(), min_size=3, max_size=3).map(edits.PerPrompt), min_size=1, max_size=3)
 )
-def test_any_masks_give_the_pattern_with_those_entries_removed(llama_for_properties, llama_oracle, chosen):
-    llama, hooks = llama_for_properties, [(SCORES, each) for each in chosen]
+def test_any_masks_give_the_pattern_with_those_entries_removed(_llama, llama_oracle, chosen):
+    hooks = [(SCORES, each) for each in chosen]
     prompts = [random_tokens(length, seed=length).tolist() for length in (5, 12, 8)]
     options = {"fwd_hooks": hooks, "padding_side": "left"}
-    alone = llama.run_with_cache(prompts, names_filter=Z, **options)[1]
-    with_scores = llama.run_with_cache(prompts, names_filter=[PATTERN, Z], **options)[1]
+    alone = _llama.run_with_cache(prompts, names_filter=Z, **options)[1]
+    with_scores = _llama.run_with_cache(prompts, names_filter=[PATTERN, Z], **options)[1]
     for row, prompt in enumerate(prompts):
         plain = llama_oracle.run_with_cache(torch.tensor([prompt]))[1]
         pattern, every = plain[PATTERN][0].clone(), torch.arange(len(prompt))
@@ -79,11 +79,6 @@ def test_any_masks_give_the_pattern_with_those_entries_removed(llama_for_propert
         assert_close(with_scores[PATTERN][row, :, own, own], pattern)
         assert_close(with_scores[Z][row, own], z)
         assert_close(alone[Z][row, own], z)
-
-
-@pytest.fixture(scope="module")
-def llama_for_properties(_llama):
-    return _llama
 
 
 def test_it_is_an_ordinary_hook_on_transformer_lens_and_composes_with_others(llama, llama_oracle):

@@ -23,33 +23,15 @@ def small_steps(tiny):
         yield bridge
 
 
-@pytest.fixture(scope="module")
-def gpt2(tiny):
-    with VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
-        yield bridge, boot_oracle(tiny("gpt2"))
-
-
 @pytest.fixture(params=["llama", "gpt2", "gpt2 processed"])
 def pair(request, llama, llama_oracle, tiny):
     if request.param == "llama":
         return llama, llama_oracle
-    bridge, oracle = request.getfixturevalue("gpt2")
-    if request.param == "gpt2":
-        return bridge, oracle
-    processed, oracle = VLLMBridge(Borrowed(bridge._context.backend)), boot_oracle(tiny("gpt2"))
-    processed.enable_compatibility_mode()
-    oracle.enable_compatibility_mode(disable_warnings=True)
-    return processed, oracle
-
-
-class Borrowed:
-    """Another bridge's backend, which stays open."""
-
-    def __init__(self, backend):
-        self.__dict__.update(backend=backend, close=lambda wait=True: None)
-
-    def __getattr__(self, name):
-        return getattr(self.backend, name)
+    models = request.getfixturevalue("gpt2"), boot_oracle(tiny("gpt2"))
+    if request.param == "gpt2 processed":
+        for model in models:
+            model.enable_compatibility_mode(disable_warnings=True)
+    return models
 
 
 def test_a_python_hook_takes_a_batch_of_many_steps_at_once_and_padding_never_runs(small_steps, llama_oracle):

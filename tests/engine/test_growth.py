@@ -99,14 +99,11 @@ def largest_tensor_in_attention(run):
 def test_a_few_rows_of_a_large_hook_need_little_memory(llama, site, pos_slice):
     tokens, edit = random_tokens(1, 500), edits.Scale(0.5, positions=[-1, 3])
     llama.set_use_attn_result(True)
-    try:
-        with llama.hooks(fwd_hooks=[(site, edit)]):
-            logits, whole = llama.run_with_cache(tokens, names_filter=site)
-            (own_logits, cache), size = largest_tensor_in_attention(
-                lambda: llama.run_with_cache(tokens, names_filter=site, pos_slice=pos_slice)
-            )
-    finally:
-        llama.set_use_attn_result(False)
+    with llama.hooks(fwd_hooks=[(site, edit)]):
+        logits, whole = llama.run_with_cache(tokens, names_filter=site)
+        (own_logits, cache), size = largest_tensor_in_attention(
+            lambda: llama.run_with_cache(tokens, names_filter=site, pos_slice=pos_slice)
+        )
     assert_close(cache[site], whole[site][:, :, pos_slice] if site == PATTERN else whole[site][:, pos_slice])
     assert_close(own_logits, logits)
     assert 0 < size < whole[site].numel()

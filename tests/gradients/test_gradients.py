@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformer_lens_vllm import VLLMBridge, edits
 from transformer_lens_vllm.protocol.unembed import project
 
-from ..support import SERVERS, assert_close, random_tokens, random_vector, relative_error
+from ..support import SERVERS, assert_close, assert_same_tensors, random_tokens, random_vector, relative_error
 from ..support.ranks import ask_workers
 
 TOKENS = random_tokens(3, 9)
@@ -61,12 +61,6 @@ def gradients_of(model, names, fwd_hooks=(), bwd_hooks=(), **options):
     return kept
 
 
-def assert_same_gradients(ours, theirs):
-    assert ours.keys() == theirs.keys() and ours
-    for name in ours:
-        assert_close(ours[name], theirs[name], what=name)
-
-
 def test_incl_bwd_gives_every_hooks_gradient(bridge, llama_oracle):
     loss, cache = bridge.run_with_cache(TOKENS, return_type="loss", incl_bwd=True)
     expected_loss, expected = llama_oracle.run_with_cache(TOKENS, return_type="loss", incl_bwd=True)
@@ -83,7 +77,7 @@ def test_incl_bwd_gives_every_hooks_gradient(bridge, llama_oracle):
 def test_a_ragged_batch_has_each_prompts_own_gradients(bridge, llama_oracle):
     names = [PRE, Z, "blocks.0.attn.hook_k", "blocks.1.ln1.hook_scale"]
     ours, theirs = (gradients_of(each, names, attention_mask=RAGGED) for each in (bridge, llama_oracle))
-    assert_same_gradients(ours, theirs)
+    assert_same_tensors(ours, theirs)
     options = {"return_type": "loss", "incl_bwd": True, "names_filter": Z, "attention_mask": RAGGED}
     _, cache = bridge.run_with_cache(TOKENS, pos_slice=-2, **options)
     assert_close(cache[f"{Z}_grad"][:, 0], theirs[Z][[0, 1, 2], [7, 2, 5]])
@@ -103,7 +97,7 @@ def test_a_ragged_batch_has_each_prompts_own_gradients(bridge, llama_oracle):
 )
 def test_hooks_change_the_gradient_as_in_transformer_lens(bridge, llama_oracle, hooks):
     ours, theirs = (gradients_of(each, [EARLY], **hooks) for each in (bridge, llama_oracle))
-    assert_same_gradients(ours, theirs)
+    assert_same_tensors(ours, theirs)
     assert not torch.allclose(ours[EARLY], gradients_of(bridge, [EARLY])[EARLY], rtol=1e-3, atol=0)
 
 
@@ -129,7 +123,7 @@ def test_the_users_tensors_and_modules_learn_and_each_hook_runs_once(bridge, lla
         assert calls == ["halve", "splice"]
         return {"vector": vector.grad, "mask": mask.grad, "scale": scale.grad, "coder": coder.weight.grad}
 
-    assert_same_gradients(run(bridge), run(llama_oracle))
+    assert_same_tensors(run(bridge), run(llama_oracle))
 
 
 def test_a_kept_graph_serves_many_gradients_and_a_used_one_says_so(bridge, llama_oracle):
@@ -144,14 +138,14 @@ def test_a_kept_graph_serves_many_gradients_and_a_used_one_says_so(bridge, llama
             logits.sum().backward()
         return found
 
-    assert_same_gradients(run(bridge.requires_grad_(True)), run(llama_oracle))
+    assert_same_tensors(run(bridge.requires_grad_(True)), run(llama_oracle))
 
 
 def test_after_requires_grad_the_cache_is_part_of_the_graph(bridge, llama_oracle):
     expected = gradients_of(llama_oracle, [PRE, "blocks.2.attn.hook_pattern", "unembed.hook_out"])
     loss, cache = bridge.requires_grad_(True).run_with_cache(TOKENS, names_filter=list(expected), return_type="loss")
     found = torch.autograd.grad(loss, [cache[name] for name in expected])
-    assert_same_gradients(dict(zip(expected, found, strict=True)), expected)
+    assert_same_tensors(dict(zip(expected, found, strict=True)), expected)
     loss, cache = bridge.run_with_cache(TOKENS, names_filter=PRE, pos_slice=[4, 2], return_type="loss")
     assert_close(torch.autograd.grad(loss, cache[PRE])[0], expected[PRE][:, [4, 2]])
 
@@ -162,7 +156,7 @@ def test_an_input_gets_its_gradient(bridge, llama_oracle):
         (model(embeddings)[..., 3].sum() + model(stream, start_at_layer=3)[..., 4].sum()).backward()
         return {"embeddings": embeddings.grad, "stream": stream.grad}
 
-    assert_same_gradients(run(bridge), run(llama_oracle))
+    assert_same_tensors(run(bridge), run(llama_oracle))
 
 
 def test_async_calls_have_gradients_and_an_error_in_a_backward_hook_loses_nothing(bridge, llama_oracle):
@@ -246,7 +240,7 @@ def test_gradients_pass_through_saes_and_a_transcoder_across_layers(bridge, tiny
             kept = gradients_of(model, [EARLY, *map(model.get_sae_hook_name, saes)])
         return kept | {f"W_enc {number}": sae.W_enc.grad for number, sae in enumerate(saes)}
 
-    assert_same_gradients(run(bridge), run(boot_sae_oracle(tiny("llama"))))
+    assert_same_tensors(run(bridge), run(boot_sae_oracle(tiny("llama"))))
 
 
 def steered(model, site, return_type="loss", **options):
@@ -298,7 +292,7 @@ def test_batched_gradients_are_transformer_lens(bridge, llama_oracle):
             (hooked,) = torch.autograd.grad(losses, vector, weights, is_grads_batched=True)
         return {"jacobian": whole, "hooked": hooked}
 
-    assert_same_gradients(run(bridge), run(llama_oracle))
+    assert_same_tensors(run(bridge), run(llama_oracle))
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -332,14 +326,13 @@ def test_a_ragged_batchs_whole_cache_is_part_of_the_graph(bridge):
     assert_the_cache_has_the_gradients_of_incl_bwd(bridge)
 
 
-def test_in_compatibility_mode_the_cache_has_the_processed_models_gradients(tiny):
-    with VLLMBridge.connect(SERVERS["gpt2"]) if SERVERS else VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
-        for refactored in (False, True):
-            bridge.enable_compatibility_mode(refactor_factored_attn_matrices=refactored)
-            assert_the_cache_has_the_gradients_of_incl_bwd(bridge)
-            for name in [name for name in bridge.hook_dict if name.startswith("blocks.1.") and name in bridge.coverage]:
-                if not name.endswith(("hook_result", "_input", "hook_attn_in", "hook_mlp_in")):
-                    assert_the_cache_has_the_gradients_of_incl_bwd(bridge, names_filter=name)
+def test_in_compatibility_mode_the_cache_has_the_processed_models_gradients(gpt2):
+    for refactored in (False, True):
+        gpt2.enable_compatibility_mode(refactor_factored_attn_matrices=refactored)
+        assert_the_cache_has_the_gradients_of_incl_bwd(gpt2)
+        for name in [name for name in gpt2.hook_dict if name.startswith("blocks.1.") and name in gpt2.coverage]:
+            if not name.endswith(("hook_result", "_input", "hook_attn_in", "hook_mlp_in")):
+                assert_the_cache_has_the_gradients_of_incl_bwd(gpt2, names_filter=name)
 
 
 def test_a_float16_unembedding_has_a_second_derivative():
@@ -365,9 +358,7 @@ def test_a_write_to_a_gradients_data_acts(bridge, llama_oracle, write, site):
         return own
 
     ours = gradients_of(bridge, [EARLY], bwd_hooks=[(site, write)], attention_mask=RAGGED)
-    assert_same_gradients(
-        ours, gradients_of(llama_oracle, [EARLY], bwd_hooks=[(site, returning)], attention_mask=RAGGED)
-    )
+    assert_same_tensors(ours, gradients_of(llama_oracle, [EARLY], bwd_hooks=[(site, returning)], attention_mask=RAGGED))
 
 
 def test_a_later_write_to_what_a_hook_returned_changes_no_gradient(bridge, llama_oracle):
@@ -376,7 +367,7 @@ def test_a_later_write_to_what_a_hook_returned_changes_no_gradient(bridge, llama
     expected = gradients_of(llama_oracle, [EARLY], fwd_hooks=hooks)
     # In the backward pass, this one runs before the block of the first runs again.
     spoil = [(POST, lambda gradient, hook: zero_through_data(patch, hook))]
-    assert_same_gradients(gradients_of(bridge, [EARLY], fwd_hooks=hooks, bwd_hooks=spoil), expected)
+    assert_same_tensors(gradients_of(bridge, [EARLY], fwd_hooks=hooks, bwd_hooks=spoil), expected)
 
 
 @pytest.mark.parametrize("site", ["hook_embed", Z, "unembed.hook_out"])
@@ -389,7 +380,7 @@ def test_a_hook_may_start_the_graph_where_there_is_a_backward_hook(bridge, llama
         return x
 
     expected = gradients_of(llama_oracle, [site], attention_mask=RAGGED)
-    assert_same_gradients(gradients_of(bridge, [site], [(site, start_graph)], attention_mask=RAGGED), expected)
+    assert_same_tensors(gradients_of(bridge, [site], [(site, start_graph)], attention_mask=RAGGED), expected)
     assert_close(leaves[0].grad, expected[site])
 
 

@@ -1,8 +1,5 @@
 """Images on a tiny Qwen3-VL, whose images have rows, columns and features for several layers."""
 
-import base64
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -20,18 +17,19 @@ from ..support import assert_close, engine_of, random_vector, relative_error, re
 from ..support.images import (
     GREEDY,
     IMAGE,
-    Oracle,
     assert_generation_matches,
     assert_pass_matches,
     assert_tower_matches,
     boot,
+    file_of,
     picture,
     ragged_chats,
     said,
-    save_family,
+    url_of,
 )
 from ..support.sharing import always_sharing, work_shared
 
+FAMILY = "qwen3_vl"
 SITE = "blocks.2.hook_resid_post"
 PROJECTOR = "vision_projector.hook_out"
 # Longer than a block of the prefix cache, before the image and after it.
@@ -40,22 +38,6 @@ TEXT = "Look closely at what follows, and then say it."
 
 def asking(image):
     return [said(TEXT, image, TEXT)]
-
-
-def file_of(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_family("qwen3_vl", tmp_path_factory.mktemp("qwen3_vl"))
-
-
-@pytest.fixture(scope="module")
-def oracle(folder):
-    return Oracle(folder)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +104,7 @@ def test_equal_features_in_another_shape_have_another_salt():
 def test_every_form_of_an_image_gives_the_same(bridge, tmp_path):
     image = picture(0)
     (tmp_path / "a.png").write_bytes(file_of(image))
-    url = "data:image/png;base64," + base64.b64encode(file_of(image)).decode()
+    url = url_of(image)
     # As a phone saves one: on its side, with a note of that.
     exif = Image.Exif()
     exif[0x0112] = 6

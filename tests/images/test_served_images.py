@@ -1,8 +1,5 @@
 """Images through `tl-vllm serve`: from a connected bridge, and in OpenAI's chat completions."""
 
-import base64
-import io
-
 import httpx
 import pytest
 from PIL import Image
@@ -12,36 +9,20 @@ from transformer_lens_vllm import VLLMBridge
 from ..support import assert_close
 from ..support.images import (
     IMAGE,
-    Oracle,
     assert_generation_matches,
     assert_pass_matches,
     assert_tower_matches,
     picture,
     ragged_chats,
     said,
-    save_family,
+    url_of,
 )
 from ..support.serving import decoded, running_server
 
 pytestmark = pytest.mark.slow
+FAMILY = "qwen3_vl"
 SITE = "blocks.2.hook_resid_post"
 MOST_PIXELS = 2**22
-
-
-def url_of(image, kind="PNG", n_bytes=None):
-    file = io.BytesIO()
-    image.save(file, kind)
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()[:n_bytes]).decode()
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_family("qwen3_vl", tmp_path_factory.mktemp("qwen3_vl"))
-
-
-@pytest.fixture(scope="module")
-def oracle(folder):
-    return Oracle(folder)
 
 
 @pytest.fixture(scope="module")

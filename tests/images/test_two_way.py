@@ -8,7 +8,6 @@ from transformer_lens_vllm import edits, patching, spans
 from ..support import assert_close, relative_error
 from ..support.images import (
     GREEDY,
-    Oracle,
     assert_generation_matches,
     assert_pass_matches,
     assert_tower_matches,
@@ -16,20 +15,10 @@ from ..support.images import (
     picture,
     ragged_chats,
     said,
-    save_family,
 )
 
+FAMILY = "gemma3"
 CHAT = [said("See ", picture(0), "and tell.")]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_family("gemma3", tmp_path_factory.mktemp("gemma3"))
-
-
-@pytest.fixture(scope="module")
-def oracle(folder):
-    return Oracle(folder)
 
 
 @pytest.fixture(scope="module")

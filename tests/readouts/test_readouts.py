@@ -99,20 +99,19 @@ def test_features_are_what_each_kind_of_sae_encodes(llama, llama_oracle, make, i
     assert_top(cache["sae.values"], cache["sae.indices"], dense.view(2, 6, -1))
 
 
-def test_compatibility_mode_and_edited_weights(tiny):
+def test_compatibility_mode_and_edited_weights(gpt2, tiny):
     oracle, tokens = boot_oracle(tiny("gpt2")), random_tokens(2, 6)
-    with VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
-        last = {"lens": readouts.TopTokens("blocks.3.hook_resid_post", 3)}
-        for change in (lambda: None, lambda: bridge.ln_final.w.data.mul_(-2), bridge.reset_weights):
-            change()
-            logits, cache = bridge.run_with_cache(tokens, readouts=last)
-            assert_top(cache["lens.values"], cache["lens.indices"], logits.cpu())
-        for model in (bridge, oracle):
-            model.enable_compatibility_mode()
-        logits, cache = bridge.run_with_cache(tokens, readouts=last | {"probe": KINDS["probe"][0]})
-        expected_logits, expected = oracle.run_with_cache(tokens, names_filter=PRE)
-        assert_top(cache["lens.values"], cache["lens.indices"], expected_logits)
-        assert_close(cache["probe"], expected[PRE] @ WEIGHT + BIAS)
+    last = {"lens": readouts.TopTokens("blocks.3.hook_resid_post", 3)}
+    for change in (lambda: None, lambda: gpt2.ln_final.w.data.mul_(-2), gpt2.reset_weights):
+        change()
+        logits, cache = gpt2.run_with_cache(tokens, readouts=last)
+        assert_top(cache["lens.values"], cache["lens.indices"], logits.cpu())
+    for model in (gpt2, oracle):
+        model.enable_compatibility_mode()
+    logits, cache = gpt2.run_with_cache(tokens, readouts=last | {"probe": KINDS["probe"][0]})
+    expected_logits, expected = oracle.run_with_cache(tokens, names_filter=PRE)
+    assert_top(cache["lens.values"], cache["lens.indices"], expected_logits)
+    assert_close(cache["probe"], expected[PRE] @ WEIGHT + BIAS)
 
 
 def test_generation_streams_and_recorders(llama, llama_oracle):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from transformer_lens_vllm import VLLMBridge, readouts
+from transformer_lens_vllm import readouts
 from transformer_lens_vllm.server.openai.catalogue import Catalogue
 
 from ..support import assert_close, boot_oracle, random_tokens
@@ -77,18 +77,6 @@ def trained_with(hook, kind="StandardSAE", **flags):
     sae = random_sae(hook, kind)
     sae.cfg.metadata.model_from_pretrained_kwargs = flags
     return sae
-
-
-@pytest.fixture(scope="module")
-def _gpt2(tiny):
-    with VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
-        yield bridge
-
-
-@pytest.fixture
-def gpt2(_gpt2):
-    yield _gpt2
-    _gpt2.enable_compatibility_mode(no_processing=True)
 
 
 @pytest.fixture(scope="module")

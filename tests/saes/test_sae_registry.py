@@ -25,7 +25,6 @@ GREEDY = {"do_sample": False, "stop_at_eos": False, "max_new_tokens": 4}
 def bridge(llama):
     with torch.no_grad():
         yield llama
-    llama.reset_saes()
 
 
 def spliced(oracle, sae, **options):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from transformer_lens_vllm import VLLMBridge, edits
 
-from ..support import assert_close, random_tokens, random_vector, relative_error
+from ..support import assert_close, assert_same_tensors, random_tokens, random_vector, relative_error
 from ..support.saes import D_SAE, SAETransformerBridge, boot_sae_oracle, random_sae
 
 PRE, MLP, Z = "blocks.1.hook_resid_pre", "blocks.2.hook_mlp_out", "blocks.1.attn.hook_z"
@@ -45,21 +45,8 @@ def oracle(_oracle):
     _oracle.reset_saes()
 
 
-@pytest.fixture
-def bridge(llama):
-    yield llama
-    llama.requires_grad_(False).reset_saes()
-    llama.recompute = None
-
-
 def of_saes(cache):
     return {name: cache[name] for name in cache if "hook_sae_" in name}
-
-
-def assert_same(ours, theirs):
-    assert ours.keys() == theirs.keys() and ours
-    for name in ours:
-        assert_close(ours[name], theirs[name], what=name)
 
 
 def halve_some(features, hook):
@@ -83,26 +70,26 @@ def test_the_arguments_and_defaults_are_saelens(name):
 )
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_logits_and_caches_match(bridge, oracle, kind, options):
+def test_logits_and_caches_match(llama, oracle, kind, options):
     sae = KINDS[kind]()
     expected, expected_cache = oracle.run_with_cache_with_saes(TOKENS, saes=[sae], **options)
-    logits, cache = bridge.run_with_cache_with_saes(TOKENS, saes=[sae], **options)
+    logits, cache = llama.run_with_cache_with_saes(TOKENS, saes=[sae], **options)
     assert_close(logits, expected)
-    assert_same(of_saes(cache), of_saes(expected_cache))
+    assert_same_tensors(of_saes(cache), of_saes(expected_cache))
     assert_close(cache[LATE], expected_cache[LATE])
-    assert bridge.get_sae_hook_name(sae) == oracle.get_sae_hook_name(sae)
-    assert_close(bridge.run_with_saes(TOKENS, saes=sae, **options), expected)
-    assert (relative_error(bridge(TOKENS), expected) < 1e-4) == ("use_error_term" in options)
+    assert llama.get_sae_hook_name(sae) == oracle.get_sae_hook_name(sae)
+    assert_close(llama.run_with_saes(TOKENS, saes=sae, **options), expected)
+    assert (relative_error(llama(TOKENS), expected) < 1e-4) == ("use_error_term" in options)
     assert sae.hook_z_reshaping_mode == (kind == "hook_z")
 
 
-def test_hook_names_resolve_as_in_saelens(bridge, oracle):
-    sae, names = random_sae(PRE), [name for name in bridge.hook_dict if name.startswith(("blocks.1.", "hook_embed"))]
+def test_hook_names_resolve_as_in_saelens(llama, oracle):
+    sae, names = random_sae(PRE), [name for name in llama.hook_dict if name.startswith(("blocks.1.", "hook_embed"))]
     compared = 0
     for name in names:
         sae.cfg.metadata.hook_name = name
         if name in oracle.hook_dict and not name.endswith(("_input", "hook_attn_in", "hook_mlp_in", "hook_result")):
-            assert bridge.get_sae_hook_name(sae, "hook_sae_input") == oracle.get_sae_hook_name(sae, "hook_sae_input")
+            assert llama.get_sae_hook_name(sae, "hook_sae_input") == oracle.get_sae_hook_name(sae, "hook_sae_input")
             compared += 1
     assert compared > 20
 
@@ -110,7 +97,7 @@ def test_hook_names_resolve_as_in_saelens(bridge, oracle):
 @pytest.mark.parametrize("use_error_term", [False, True])
 @pytest.mark.parametrize("leaf", ["input", "acts_pre", "acts_post", "recons", "output"])
 @torch.no_grad()
-def test_hooks_inside_an_sae_match(bridge, oracle, leaf, use_error_term):
+def test_hooks_inside_an_sae_match(llama, oracle, leaf, use_error_term):
     def shift(x, hook):
         return x + random_vector(*x.shape).to(x.device)
 
@@ -118,7 +105,7 @@ def test_hooks_inside_an_sae_match(bridge, oracle, leaf, use_error_term):
     hooks = [(f"{PRE}.hook_sae_{leaf}", shift), (f"blocks.2.mlp.hook_out.hook_sae_{leaf}", shift), (EARLY, shift)]
     ours, theirs = (
         model.run_with_hooks_with_saes(TOKENS, saes=saes, fwd_hooks=hooks, use_error_term=use_error_term)
-        for model in (bridge, oracle)
+        for model in (llama, oracle)
     )
     assert_close(ours, theirs)
 
@@ -133,12 +120,12 @@ def test_hooks_inside_an_sae_match(bridge, oracle, leaf, use_error_term):
         halve_some,
     ],
 )
-def test_edits_of_features_match(bridge, oracle, edit):
+def test_edits_of_features_match(llama, oracle, edit):
     options = {"saes": random_sae(PRE), "fwd_hooks": [(FEATURES, edit)], "use_error_term": True}
     with torch.no_grad():
         expected = oracle.run_with_hooks_with_saes(TOKENS, **options)
-    assert_close(bridge.run_with_hooks_with_saes(TOKENS, **options), expected)
-    assert relative_error(bridge(TOKENS), expected) > 1e-3
+    assert_close(llama.run_with_hooks_with_saes(TOKENS, **options), expected)
+    assert relative_error(llama(TOKENS), expected) > 1e-3
 
 
 @pytest.mark.parametrize("options", [{}, {"pos_slice": -1}, {"pos_slice": [0, 2], "device": "cpu"}])
@@ -147,15 +134,15 @@ def test_edits_of_features_match(bridge, oracle, edit):
     [FEATURES, ["blocks.1.hook_in.hook_sae_acts_post", LATE], lambda name: name.endswith("hook_sae_acts_post")],
     ids=["name", "list", "function"],
 )
-def test_a_cache_takes_every_filter_and_option(bridge, oracle, names_filter, options):
+def test_a_cache_takes_every_filter_and_option(llama, oracle, names_filter, options):
     options = options | {"saes": random_sae(PRE), "names_filter": names_filter, "remove_batch_dim": True}
     _, expected = oracle.run_with_cache_with_saes(TOKENS[:1], **options)
-    _, cache = bridge.run_with_cache_with_saes(TOKENS[:1], return_cache_object=False, return_type=None, **options)
+    _, cache = llama.run_with_cache_with_saes(TOKENS[:1], return_cache_object=False, return_type=None, **options)
     assert len(cache) == (2 if isinstance(names_filter, list) else 1)
     reference = next(iter(of_saes(expected).values()))
     for name in (FEATURES, "blocks.1.hook_in.hook_sae_acts_post"):
         assert_close(cache[name], reference)
-        assert cache[name].device == torch.device(options.get("device", bridge.device))
+        assert cache[name].device == torch.device(options.get("device", llama.device))
         assert not cache[name].requires_grad
 
 
@@ -178,7 +165,7 @@ def test_a_ragged_batch_gives_each_prompt_its_own_features_and_zeros(_llama, _or
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("use_error_term", [False, True])
 @pytest.mark.parametrize("kind", ["standard", "hook_z", "skip transcoder", "across layers"])
-def test_gradients_reach_features_earlier_hooks_and_parameters(bridge, oracle, kind, use_error_term, recompute):
+def test_gradients_reach_features_earlier_hooks_and_parameters(llama, oracle, kind, use_error_term, recompute):
     def gradients(model):
         sae, kept = KINDS[kind](), {}
         names = [EARLY, model.get_sae_hook_name(sae), model.get_sae_hook_name(sae, "hook_sae_input")]
@@ -188,22 +175,22 @@ def test_gradients_reach_features_earlier_hooks_and_parameters(bridge, oracle, k
             model(TOKENS, return_type="loss").backward()
         return kept | {name: each.grad for name, each in sae.named_parameters() if each.grad is not None}
 
-    bridge.recompute = recompute
+    llama.recompute = recompute
     expected = gradients(oracle)
     assert {EARLY, "W_enc", "W_dec"} < expected.keys()
-    assert_same(gradients(bridge), expected)
+    assert_same_tensors(gradients(llama), expected)
 
 
-def test_a_plain_call_trains_the_sae_and_a_frozen_one_leaves_no_graph(bridge, oracle):
+def test_a_plain_call_trains_the_sae_and_a_frozen_one_leaves_no_graph(llama, oracle):
     ours, theirs = random_sae(PRE), random_sae(PRE)
-    bridge.run_with_saes(TOKENS, saes=ours, return_type="loss").backward()
+    llama.run_with_saes(TOKENS, saes=ours, return_type="loss").backward()
     oracle.run_with_saes(TOKENS, saes=theirs, return_type="loss").backward()
     assert_close(ours.W_enc.grad, theirs.W_enc.grad)
-    assert not bridge.run_with_saes(TOKENS, saes=ours.requires_grad_(False)).requires_grad
+    assert not llama.run_with_saes(TOKENS, saes=ours.requires_grad_(False)).requires_grad
 
 
 @pytest.mark.parametrize("learned_at", [f"{MLP}.hook_sae_acts_post", "blocks.2.mlp.hook_post", LATE])
-def test_each_hook_runs_once_in_a_call_that_turns_out_to_need_a_graph(bridge, oracle, learned_at):
+def test_each_hook_runs_once_in_a_call_that_turns_out_to_need_a_graph(llama, oracle, learned_at):
     def run(model):
         learned, seen = torch.tensor(0.5, requires_grad=True), []
         saes = [random_sae(PRE).requires_grad_(False), random_sae(MLP_IN, "Transcoder", MLP).requires_grad_(False)]
@@ -216,24 +203,24 @@ def test_each_hook_runs_once_in_a_call_that_turns_out_to_need_a_graph(bridge, or
         gradient = torch.zeros(()) if learned.grad is None else learned.grad
         return {"loss": loss, "gradient": gradient, "features": next(iter(of_saes(cache).values()))}
 
-    assert_same(run(bridge), run(oracle))
+    assert_same_tensors(run(llama), run(oracle))
 
 
-def test_incl_bwd_and_attached_caches_give_the_features_gradient(bridge, oracle):
+def test_incl_bwd_and_attached_caches_give_the_features_gradient(llama, oracle):
     sae, names = random_sae(PRE).requires_grad_(False), [FEATURES, EARLY]
     options = {"saes": sae, "use_error_term": True, "return_type": "loss", "names_filter": names}
     _, expected = oracle.run_with_cache_with_saes(TOKENS, incl_bwd=True, **options)
-    _, cache = bridge.run_with_cache_with_saes(TOKENS, incl_bwd=True, pos_slice=(1, 4), **options)
-    loss, attached = bridge.requires_grad_(True).run_with_cache_with_saes(TOKENS, **options)
+    _, cache = llama.run_with_cache_with_saes(TOKENS, incl_bwd=True, pos_slice=(1, 4), **options)
+    loss, attached = llama.requires_grad_(True).run_with_cache_with_saes(TOKENS, **options)
     for name, gradient in zip(names, torch.autograd.grad(loss, [attached[name] for name in names]), strict=True):
         assert_close(cache[f"{name}_grad"], expected[f"{name}_grad"][:, 1:4])
         assert_close(gradient, expected[f"{name}_grad"])
 
 
-def test_the_error_term_and_a_learned_edit_have_gradients(bridge, oracle):
+def test_the_error_term_and_a_learned_edit_have_gradients(llama, oracle):
     options, kept = {"saes": random_sae(PRE), "use_error_term": True, "return_type": "loss"}, {}
     vectors = [random_vector(D_SAE).requires_grad_() for _ in range(2)]
-    for model, vector, leaf in zip((bridge, oracle), vectors, ("error", "output"), strict=True):
+    for model, vector, leaf in zip((llama, oracle), vectors, ("error", "output"), strict=True):
         backward = [(f"{PRE}.hook_sae_{leaf}", lambda gradient, hook, leaf=leaf: kept.update({leaf: gradient}))]
         with model.saes(options["saes"], use_error_term=True), model.hooks([(FEATURES, edits.Add(vector))], backward):
             model(TOKENS, return_type="loss").backward()
@@ -243,26 +230,26 @@ def test_the_error_term_and_a_learned_edit_have_gradients(bridge, oracle):
 
 
 @torch.no_grad()
-def test_a_transcoder_reads_what_the_hooks_on_its_input_leave(bridge, oracle):
+def test_a_transcoder_reads_what_the_hooks_on_its_input_leave(llama, oracle):
     sae = KINDS["transcoder"]()
     oracle.add_hook(MLP_IN, lambda x, hook: x * 3)
-    logits = bridge.run_with_hooks_with_saes(TOKENS, saes=sae, fwd_hooks=[(MLP_IN, edits.Scale(3.0))])
+    logits = llama.run_with_hooks_with_saes(TOKENS, saes=sae, fwd_hooks=[(MLP_IN, edits.Scale(3.0))])
     assert_close(logits, oracle.run_with_saes(TOKENS, saes=sae))
 
 
 @torch.no_grad()
-def test_the_hook_that_an_sae_is_on_has_its_output(bridge, oracle):
+def test_the_hook_that_an_sae_is_on_has_its_output(llama, oracle):
     sae, edit = random_sae(PRE), edits.Add(random_vector(128))
     expected = oracle.run_with_hooks_with_saes(TOKENS, saes=sae, fwd_hooks=[(f"{PRE}.hook_sae_output", edit)])
-    logits, cache = bridge.run_with_cache_with_saes(TOKENS, saes=sae, fwd_hooks=[(PRE, edit)])
+    logits, cache = llama.run_with_cache_with_saes(TOKENS, saes=sae, fwd_hooks=[(PRE, edit)])
     assert_close(logits, expected)
     assert_close(cache[PRE].cpu(), edit(cache[f"{PRE}.hook_sae_output"].cpu()))
 
 
 @pytest.mark.parametrize("kind", ["standard", "hook_z", "transcoder"])
-def test_generation_matches_and_caches_every_token(bridge, oracle, kind):
+def test_generation_matches_and_caches_every_token(llama, oracle, kind):
     sae = KINDS[kind]()
-    name, prompts = bridge.get_sae_hook_name(sae), TOKENS[:, :4]
+    name, prompts = llama.get_sae_hook_name(sae), TOKENS[:, :4]
     hooks = [(name, lambda x, hook: x * 1.5)]
     with oracle.saes(sae):
         # The excluded ids are among those that are generated.
@@ -271,19 +258,19 @@ def test_generation_matches_and_caches_every_token(bridge, oracle, kind):
         expected = oracle.generate(prompts, **GREEDY)
         _, expected_cache = oracle.run_with_cache(expected, names_filter=[name, LATE])
     assert torch.isin(expected[:, 4:-1], torch.tensor(excluded)).any()
-    with bridge.saes(sae, exclude_special_tokens=excluded), bridge.hooks(hooks):
-        tokens, cache = bridge.generate(prompts, return_cache=True, names_filter=[name, LATE], **GREEDY)
-        assert torch.equal(bridge.generate(prompts, **GREEDY), tokens)
-        assert torch.equal(bridge.generate(prompts, use_past_kv_cache=False, **GREEDY), tokens)
+    with llama.saes(sae, exclude_special_tokens=excluded), llama.hooks(hooks):
+        tokens, cache = llama.generate(prompts, return_cache=True, names_filter=[name, LATE], **GREEDY)
+        assert torch.equal(llama.generate(prompts, **GREEDY), tokens)
+        assert torch.equal(llama.generate(prompts, use_past_kv_cache=False, **GREEDY), tokens)
     assert torch.equal(tokens.cpu(), expected)
     for each in (name, LATE):
         assert_close(cache[each], expected_cache[each], what=each)
 
 
-def test_rows_that_stop_early_have_their_own_edits_and_then_zeros(bridge, oracle):
+def test_rows_that_stop_early_have_their_own_edits_and_then_zeros(llama, oracle):
     sae, texts, vector = random_sae(PRE), ["w5 w6 w7", "w9"], random_vector(D_SAE)
-    with bridge.saes(sae, exclude_special_tokens=True):
-        tokens, cache = bridge.generate(
+    with llama.saes(sae, exclude_special_tokens=True):
+        tokens, cache = llama.generate(
             texts,
             return_type="tokens",
             return_cache=True,
@@ -295,24 +282,22 @@ def test_rows_that_stop_early_have_their_own_edits_and_then_zeros(bridge, oracle
     real, features = cache.attention_mask.bool().cpu(), cache[FEATURES].cpu()
     assert not real[0, -1] and real[1, -1] and not features[~real].any()
     for row, text in enumerate(texts):
-        edit = edits.Add(vector, positions=slice(bridge.to_tokens(text).shape[1], None))
+        edit = edits.Add(vector, positions=slice(llama.to_tokens(text).shape[1], None))
         with oracle.saes(sae, exclude_special_tokens=True), oracle.hooks([(FEATURES, edit)]):
             _, expected = oracle.run_with_cache(tokens[row].cpu()[real[row]][None], names_filter=FEATURES)
         assert_close(features[row, real[row]], expected[FEATURES][0])
 
 
-def test_compatibility_mode_matches(tiny):
+def test_compatibility_mode_matches(gpt2, tiny):
     oracle = boot_sae_oracle(tiny("gpt2"))
     oracle.enable_compatibility_mode(disable_warnings=True)
-    with VLLMBridge.from_pretrained(tiny("gpt2")) as bridge:
-        bridge.enable_compatibility_mode(disable_warnings=True)
-        for kind in ("standard", "gated", "hook_z", "transcoder", "skip transcoder"):
-            options = {"saes": KINDS[kind](), "return_type": "loss", "incl_bwd": True}
-            name = bridge.get_sae_hook_name(options["saes"])
-            (loss, cache), (expected, expected_cache) = (
-                model.run_with_cache_with_saes(TOKENS, names_filter=[name, LATE], **options)
-                for model in (bridge, oracle)
-            )
-            assert_close(loss, expected)
-            for each in (name, f"{name}_grad", LATE):
-                assert_close(cache[each], expected_cache[each], what=f"{kind} {each}")
+    gpt2.enable_compatibility_mode(disable_warnings=True)
+    for kind in ("standard", "gated", "hook_z", "transcoder", "skip transcoder"):
+        options = {"saes": KINDS[kind](), "return_type": "loss", "incl_bwd": True}
+        name = gpt2.get_sae_hook_name(options["saes"])
+        (loss, cache), (expected, expected_cache) = (
+            model.run_with_cache_with_saes(TOKENS, names_filter=[name, LATE], **options) for model in (gpt2, oracle)
+        )
+        assert_close(loss, expected)
+        for each in (name, f"{name}_grad", LATE):
+            assert_close(cache[each], expected_cache[each], what=f"{kind} {each}")

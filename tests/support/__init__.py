@@ -64,6 +64,12 @@ def assert_caches_close(ours, reference, tolerance=1e-4):
         assert_close(ours[name], reference[name], tolerance, name)
 
 
+def assert_same_tensors(ours, reference):
+    """Under the same names."""
+    assert ours.keys() == reference.keys()
+    assert_caches_close(ours, reference)
+
+
 def random_tokens(*shape, seed=0, d_vocab=D_VOCAB):
     return torch.randint(1, d_vocab, shape, generator=torch.Generator().manual_seed(seed))
 
@@ -135,10 +141,12 @@ def restored(bridge):
     """Undo whatever a test did to a bridge that others share."""
     processing = bridge._context.processing
     settings = dict(vars(bridge.cfg))
+    recompute = bridge.recompute
     yield
     bridge.reset_hooks(including_permanent=True)
     bridge.reset_saes()
     bridge.reset_weights()
     bridge.requires_grad_(False)
+    bridge.recompute = recompute
     bridge._context = bridge._context.with_processing(processing, warn=False)
     vars(bridge.cfg).update(settings)

@@ -1,5 +1,7 @@
 """Tiny random checkpoints of the families that take images, and Hugging Face's values for a chat."""
 
+import base64
+import io
 from contextlib import ExitStack
 from functools import partial
 
@@ -151,6 +153,16 @@ def boot(folder, load=boot_uncompared, **options):
 
 def picture(seed, width=48, height=32):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def file_of(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def url_of(image, kind="PNG", n_bytes=None):
+    return "data:image/png;base64," + base64.b64encode(file_of(image, kind)[:n_bytes]).decode()
 
 
 def said(*parts, role="user"):

@@ -16,17 +16,11 @@ RESULTS = {
 }
 
 
-@pytest.fixture
-def bridge(llama):
-    yield llama
-    llama.reset_weights()
-
-
 @pytest.mark.parametrize("result", RESULTS.values(), ids=RESULTS)
-def test_a_write_to_a_functions_result_leaves_the_model_alone(bridge, llama_oracle, result):
-    value = result(bridge)
+def test_a_write_to_a_functions_result_leaves_the_model_alone(llama, llama_oracle, result):
+    value = result(llama)
     value /= 100 * value.norm()
-    assert_close(bridge(TOKENS), llama_oracle(TOKENS))
+    assert_close(llama(TOKENS), llama_oracle(TOKENS))
 
 
 def add_to_row(model, x):
@@ -46,7 +40,7 @@ def add_to_number(model, x):
 
 
 @pytest.mark.parametrize("edit", [add_to_row, take_from_data, copy_row, add_to_number])
-def test_an_index_beyond_the_size_of_what_is_assigned(bridge, llama_oracle, edit):
+def test_an_index_beyond_the_size_of_what_is_assigned(llama, llama_oracle, edit):
     x, weights = random_vector(128), (llama_oracle.W_E, llama_oracle.ln_final.weight)
     originals = [weight.detach().clone() for weight in weights]
     with torch.no_grad():
@@ -56,6 +50,6 @@ def test_an_index_beyond_the_size_of_what_is_assigned(bridge, llama_oracle, edit
         finally:
             for weight, original in zip(weights, originals, strict=True):
                 weight.copy_(original)
-    edit(bridge, x.to(bridge.cfg.device))
-    assert_close(bridge(TOKENS), expected)
+    edit(llama, x.to(llama.cfg.device))
+    assert_close(llama(TOKENS), expected)
     assert (expected - llama_oracle(TOKENS)).norm() > 0.01 * expected.norm()

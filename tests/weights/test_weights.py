@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 from transformer_lens_vllm import VLLMBridge
 
 from ..support import (
-    SERVERS,
     SMOLLM,
     assert_caches_close,
     assert_close,
@@ -31,26 +30,6 @@ from ..support.weight_edits import (
 POST = "blocks.3.hook_resid_post"
 
 
-@pytest.fixture
-def bridge(llama):
-    yield llama
-    llama.reset_weights()
-
-
-@pytest.fixture(scope="module")
-def _gpt2(tiny):
-    with VLLMBridge.connect(SERVERS["gpt2"]) if SERVERS else VLLMBridge.from_pretrained(tiny("gpt2")) as booted:
-        yield booted
-
-
-@pytest.fixture
-def gpt2(_gpt2):
-    """It has LayerNorm, biases and tied embeddings."""
-    yield _gpt2
-    _gpt2.reset_weights()
-    _gpt2.enable_compatibility_mode(no_processing=True)
-
-
 def assert_same_run(bridge, oracle):
     for model in (bridge, oracle):
         model.set_use_attn_result(True)
@@ -60,16 +39,15 @@ def assert_same_run(bridge, oracle):
         # Which built-in edits a call gets depends on what it looks at.
         for names in (None, lambda name: "resid" in name, lambda name: name.endswith(("hook_z", "hook_attn_out"))):
             cache = bridge.run_with_cache(TOKENS, names_filter=names)[1]
-            # The bridge may have been in compatibility mode, where scores are masked by another number.
-            assert_caches_close({name: x for name, x in cache.items() if "scores" not in name}, expected)
+            assert_caches_close(cache, expected)
         generated = bridge.generate(TOKENS, 4, **GREEDY).cpu()
         assert torch.equal(generated[:, -4:], oracle(generated[:, :-1])[:, -4:].argmax(dim=-1))
     finally:
         bridge.set_use_attn_result(False)
 
 
-def test_removing_a_direction_leaves_no_stale_prefix(bridge, tiny):
-    assert assert_direction_is_removed(bridge, tiny("llama"), random_tokens(1, 100))
+def test_removing_a_direction_leaves_no_stale_prefix(llama, tiny):
+    assert assert_direction_is_removed(llama, tiny("llama"), random_tokens(1, 100))
 
 
 @pytest.mark.slow
@@ -171,7 +149,7 @@ def test_output_biases_that_the_model_lacks_can_be_set(llama, tiny, processed):
     assert not llama.b_out.any()
 
 
-def test_running_calls_keep_their_weights(bridge):
+def test_running_calls_keep_their_weights(llama):
     started, edited = threading.Event(), threading.Event()
 
     def pause(x, hook):
@@ -180,23 +158,23 @@ def test_running_calls_keep_their_weights(bridge):
 
     async def main():
         options = {"return_cache": True, "names_filter": "unembed.hook_out", **GREEDY}
-        expected = await bridge.agenerate(TOKENS, 12, **options)
-        running = asyncio.ensure_future(bridge.agenerate(TOKENS, 12, fwd_hooks=[(POST, pause)], **options))
+        expected = await llama.agenerate(TOKENS, 12, **options)
+        running = asyncio.ensure_future(llama.agenerate(TOKENS, 12, fwd_hooks=[(POST, pause)], **options))
         await asyncio.to_thread(started.wait, 30)
         weights[0].neg_()
         weights[1].zero_()
         edited.set()
         # The event loop is blocked, so the first call's logits are made only after the edit.
-        logits = bridge(TOKENS)
+        logits = llama(TOKENS)
         return expected, await running, logits
 
-    weights = bridge.W_U, bridge.blocks[0].mlp.W_out
+    weights = llama.W_U, llama.blocks[0].mlp.W_out
     expected, running, logits = asyncio.run(main())
     assert torch.equal(running[0], expected[0])
     assert_caches_close(running[1], expected[1])
-    assert torch.equal(logits, bridge(TOKENS))
-    bridge.reset_weights()
-    assert relative_error(logits, bridge(TOKENS)) > 1
+    assert torch.equal(logits, llama(TOKENS))
+    llama.reset_weights()
+    assert relative_error(logits, llama(TOKENS)) > 1
 
 
 def test_gradients_follow_an_edit_and_an_earlier_graph_raises(gpt2, tiny):
@@ -232,27 +210,27 @@ def test_compatibility_mode_refuses_what_it_cannot_honour(gpt2):
         assert relative_error(gpt2(TOKENS), expected) > 0.01
 
 
-def test_a_harvest_records_edits_and_never_mixes_two_models(bridge, tmp_path):
+def test_a_harvest_records_edits_and_never_mixes_two_models(llama, tmp_path):
     def harvest(folder):
-        return bridge.harvest(TOKENS.tolist(), tmp_path / folder, POST, verbose=False)
+        return llama.harvest(TOKENS.tolist(), tmp_path / folder, POST, verbose=False)
 
     plain = harvest("plain")[:][POST]
-    bridge.blocks[1].mlp.W_out.mul_(2)
+    llama.blocks[1].mlp.W_out.mul_(2)
     assert relative_error(harvest("edited")[:][POST], plain) > 0.01
     assert "blocks.1.mlp.W_out: edited" in (tmp_path / "edited/manifest.json").read_text()
     harvest("edited")
-    bridge.blocks[1].mlp.W_out.mul_(2)
+    llama.blocks[1].mlp.W_out.mul_(2)
     for folder in ("plain", "edited"):
         with pytest.raises(ValueError, match=r"other settings.*W_out"):
             harvest(folder)
-    bridge.reset_weights()
+    llama.reset_weights()
     harvest("plain")
 
-    batches = bridge.iter_activations([TOKENS[0].tolist()] * 12, POST, batch_tokens=7)
+    batches = llama.iter_activations([TOKENS[0].tolist()] * 12, POST, batch_tokens=7)
     first = next(batches)[POST]
-    bridge.blocks[1].mlp.W_out.mul_(2)
+    llama.blocks[1].mlp.W_out.mul_(2)
     for _ in range(5):
         assert_close(next(batches)[POST], first)
-    bridge(TOKENS)
+    llama(TOKENS)
     with pytest.raises(RuntimeError, match="mix two models"):
         next(batches)
