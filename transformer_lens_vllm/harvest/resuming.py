@@ -15,8 +15,8 @@ from .storage.shards import digest_of_prompts
 
 _NEW_FOLDER = "Use the same as before to resume it, or harvest to a new folder."
 # How the names of architectures begin that had other values than Hugging Face's up to release 0.2.
-_MENDED = ("Cohere2", "Zamba2")
-_MENDED_ON_THE_CPU = ("Ernie4_5_Moe", "Lfm2")
+_MENDED = ("Apertus", "Cohere2", "Zamba2")
+_MENDED_ON_THE_CPU = ("Ernie4_5_Moe", "Lfm2", "MiniMaxM2")
 
 
 def resumed(folder: Path, wanted: Manifest, harvester: Harvester) -> Manifest:

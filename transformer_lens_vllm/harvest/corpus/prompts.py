@@ -51,11 +51,15 @@ def length_of(row: Any) -> int:
     return len(row) + _IMAGE_LENGTH * len(image_parts(row))
 
 
-def fitted(rows: Iterable[RowPrompt], limit: int, too_long: TooLong, bos: int | None) -> Iterator[RowPrompt]:
+def fitted(
+    rows: Iterable[RowPrompt], limit: int, too_long: TooLong, bos: int | None, image_token: int | None = None
+) -> Iterator[RowPrompt]:
     for prompt in rows:
         row, ids, chosen, source = prompt
         if not ids:
             raise RowError(row, "has no tokens. Give it text, or leave it out.")
+        if too_long == "truncate" and prompt.tiles and image_token in ids[limit:]:
+            raise RowError(row, f"has an image past its first {limit} tokens. Raise `max_length`, or skip long rows.")
         if len(ids) <= limit or too_long == "truncate":
             yield RowPrompt(row, ids[:limit], None if chosen is None else chosen[:limit], source)
         elif too_long == "split":

@@ -48,7 +48,8 @@ class Tokenization:
         if self.pack:
             prompts = packed(rows, self.pack, self._bos())
         else:
-            prompts = fitted(rows, self.max_length or self.text.cfg.n_ctx, self.too_long, self._bos())
+            limit = self.max_length or self.text.cfg.n_ctx
+            prompts = fitted(rows, limit, self.too_long, self._bos(), reader.image_token)
         return self.choice.in_prompts(reader, prompts, are_pieces=bool(self.pack) or self.too_long == "split")
 
     def _bos(self) -> int | None:
