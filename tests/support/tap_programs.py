@@ -10,7 +10,8 @@ from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Prompt, RankPl
 from transformer_lens_vllm.protocol.tokens import Padding
 from transformer_lens_vllm.worker.cuda_graphs.program import EDIT_CODES, SliceProgram, TapProgram, demand_of
 from transformer_lens_vllm.worker.job import BufferSink, RankJob
-from transformer_lens_vllm.worker.step import JobSlice, Span, Step
+from transformer_lens_vllm.worker.job_slice import JobSlice, Span
+from transformer_lens_vllm.worker.step import Step
 
 from . import random_vector
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_lens_vllm.worker.job import RankJob
-from transformer_lens_vllm.worker.step import JobSlice, Span
+from transformer_lens_vllm.worker.job_slice import JobSlice, Span
 
 from ..support.tap_programs import plan_of
 

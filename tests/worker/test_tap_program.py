@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from transformer_lens_vllm.protocol.ops import Bounds, CallbackOp, EditOp, Positions, apply_edit
 from transformer_lens_vllm.worker.cuda_graphs.program import HIGH, NUMBER
 from transformer_lens_vllm.worker.job import RankJob
-from transformer_lens_vllm.worker.step import JobSlice, Span
+from transformer_lens_vllm.worker.job_slice import JobSlice, Span
 
 from ..support import random_vector
 from ..support.tap_programs import (

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..protocol.spec import JobSpec
 from ..protocol.tokens import TokenTable
-from ..vllm_compat.worker.modules import AttentionCore
+from ..vllm_compat.worker.attention import AttentionCore
+from .job_slice import JobSlice
 from .rows import Grids, Rows, upload
-from .step import JobSlice
 
 if TYPE_CHECKING:
     from .kernels.attention import AttentionKernels

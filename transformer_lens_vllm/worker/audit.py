@@ -16,10 +16,11 @@ from ..protocol.sites import BLOCK_NORMS, EMBED, FINAL, LOGITS, block_site, spli
 from ..protocol.unembed import unembed
 from ..vllm_compat.worker.modules import bias_of, input_width, is_quantised, without_lora
 from .attention import KeyLayout, QueryLayout
+from .job_slice import JobSlice
 from .layout import Block, Layout, NamedModule
 from .missing_roles import missing_roles
 from .projections import Projection, head_projections, neuron_projections
-from .step import JobSlice, Step
+from .step import Step
 from .taps.heads import project_heads
 from .taps.norms import Norm
 from .taps.registry import TapRegistry, main_output, tensor_arguments

@@ -22,13 +22,9 @@ from ..protocol.tokens import TokenTable
 from ..vllm_compat.worker.drafts import Verdict
 from ..vllm_compat.worker.runner import Schedule
 from .job import RankJob
+from .job_slice import JobSlice, Span
 from .rows import Rows
-from .step import JobSlice, Span
-from .transfer.host_copier import HostCopier
-
-# Each site's delivery costs the host some time, so the rows of many steps share one.
-_BATCH_STEPS = 32
-_BATCH_BYTES = 128 * 2**20
+from .transfer.host_copier import BATCH_BYTES, BATCH_STEPS, HostCopier
 
 # By capture and site.
 Held = dict[tuple[int, str], Tensor]
@@ -115,7 +111,7 @@ class Drafts:
         last = self._schedule.drafts
         self._doubts = {name: len(last[name]) for name in last if name in schedule.lengths and name not in schedule.new}
         self._schedule = schedule
-        if self._n_bytes > _BATCH_BYTES:
+        if self._n_bytes > BATCH_BYTES:
             self.deliver(waits=True)
 
     def slice_for(self, job: RankJob, spans: list[Span], before: JobSlice | None) -> DraftSlice | None:
@@ -154,7 +150,7 @@ class Drafts:
             self._unread.append(_JudgedStep(shares, self._schedule, self._doubts, verdict))
             self._n_steps += 1
             self._read_verdicts(waits=False)
-            if self._n_steps >= _BATCH_STEPS:
+            if self._n_steps >= BATCH_STEPS:
                 self.deliver(waits=False)
 
     def deliver(self, waits: bool) -> None:

@@ -15,6 +15,7 @@ from ..protocol.readouts import read
 from ..protocol.sites import SAMPLER, has_key_axis, split_site
 from ..protocol.spec import RankPlan
 from ..protocol.tokens import Ranges, SpanTable, TokenTable
+from .key_history import KeyHistory
 from .pooling import ReplyTotals, Written, totals_for
 from .rows import Rows, upload
 from .transfer.host_copier import DecodeCopyBatch, HostCopier
@@ -88,45 +89,6 @@ class BufferSink:
 Sink = OutboxSink | BufferSink
 
 
-class KeyHistory:
-    """A job's keys and values of earlier steps, by layer, from which attention patterns are recomputed.
-
-    Each prompt that is under way has a slot: a row of the job's width.
-    """
-
-    def __init__(self, width: int) -> None:
-        self._width = width
-        self._slots: dict[int, int] = {}
-        self._free: list[int] = []
-        self._layers: dict[int, list[torch.Tensor]] = {}
-
-    def slots_of(self, prompts: list[int]) -> np.ndarray:
-        for prompt in sorted(set(prompts).difference(self._slots)):
-            self._slots[prompt] = self._free.pop() if self._free else len(self._slots)
-        return np.array(list(map(self._slots.__getitem__, prompts)))
-
-    @torch.inference_mode()
-    def forget(self, prompt: int) -> None:
-        slot = self._slots.pop(prompt, None)
-        if slot is not None:
-            self._free.append(slot)
-            # The next prompt's padding must hold no values.
-            for kept in self._layers.values():
-                kept[1][slot : slot + 1] = 0
-
-    def extend(self, layer: int, places: slice | torch.Tensor, new: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Write rows at these places of the slots, end to end, and return all as `[slot, column, head, d_head]`."""
-        n_slots = len(self._slots) + len(self._free)
-        kept = self._layers.get(layer) or [x.new_empty(0, self._width, *x.shape[1:]) for x in new]
-        missing = n_slots - len(kept[0])
-        if missing:
-            kept = [torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) for x in kept]
-            self._layers[layer] = kept
-        for x, rows in zip(kept, new, strict=True):
-            x.flatten(0, 1)[places] = rows
-        return kept
-
-
 class RankJob:
     """A job's plan, values and progress on one rank."""
 
@@ -162,7 +124,6 @@ class RankJob:
         self.lengths = np.array(spec.padding.lengths)
         self.columns = np.array(spec.padding.columns)
         self.n_keys = spec.n_keys
-        self.history = KeyHistory(self.n_keys)
         # For each prompt, the first position that has never run. The latest step's prompts are `_n_moves` further.
         self._reached = np.zeros_like(self.lengths)
         self._latest_prompts = self._reached[:0]
@@ -212,7 +173,7 @@ class RankJob:
         """The last step still refers to a closed job, and must not keep its memory alive."""
         if isinstance(self.sink, BufferSink):
             self.sink.buffers = []
-        self.history = KeyHistory(self.n_keys)
+        vars(self).pop("history", None)
         self.readout_weights = {}
         self._totals = {}
         # No step refers to a direct job, and its autograd graph may yet run a block again.
@@ -317,6 +278,10 @@ class RankJob:
         """For how many positions, from this one on, the same happens to a prompt's row."""
         edges = self._boundaries[prompt]
         return edges[bisect_right(edges, position)] - position
+
+    @cached_property
+    def history(self) -> KeyHistory:
+        return KeyHistory(self.n_keys)
 
     @cached_property
     def roles(self) -> frozenset[str]:

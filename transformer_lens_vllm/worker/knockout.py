@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from ..protocol.ops import EditOp, group_writes, is_mask
 from ..protocol.sites import has_key_axis, split_site
 from ..protocol.tokens import TokenTable
-from ..vllm_compat.worker.modules import AttentionCore
+from ..vllm_compat.worker.attention import AttentionCore
 from .attention import KeyLayout, QueryLayout, last_keys_of
+from .job_slice import JobSlice
 from .rows import Rows, upload
-from .step import JobSlice
 from .tensor_parallel import TensorParallel
 
 # Where no kernel serves, queries take turns, with about this many scores each time.

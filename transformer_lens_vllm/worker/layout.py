@@ -8,7 +8,8 @@ from torch import nn
 from .._utils.hints import nearest
 from ..protocol.overlay import Overlay, OverlayError
 from ..protocol.sites import NORMS
-from ..vllm_compat.worker.modules import AttentionCore, attention_core, is_elsewhere
+from ..vllm_compat.worker.attention import AttentionCore, attention_core
+from ..vllm_compat.worker.modules import is_elsewhere
 
 
 @dataclass

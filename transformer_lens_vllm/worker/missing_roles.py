@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..protocol.sites import block_site
+from ..vllm_compat.worker.attention import has_latent_attention
 from .layout import Block
 from .taps.registry import TapRegistry
 
@@ -23,7 +24,7 @@ def missing_roles(taps: TapRegistry, block: Block) -> Iterator[tuple[str, str]]:
         for role in _own_projections(roles["attn"].module):
             if role not in roles:
                 yield shared_input, f"an edit here would miss a projection; name `{role}`"
-    is_latent = hasattr(taps.config.model_config.hf_text_config, "kv_lora_rank")
+    is_latent = has_latent_attention(taps.config)
     if core and not is_latent and roles.keys().isdisjoint(("qkv", "v")) and _may_have_value_bias(block):
         for site in (block_site(block.layer, f"attn.hook_{leaf}") for leaf in ("z", "result")):
             if site in taps.sites:

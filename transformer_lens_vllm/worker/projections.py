@@ -8,7 +8,8 @@ import torch
 
 from ..protocol.overlay import Conventions
 from ..vllm_compat.names import VllmConfig
-from ..vllm_compat.worker.modules import AttentionCore, bias_of, is_regrouped_qkv, matrix_of, total_kv_heads
+from ..vllm_compat.worker.attention import AttentionCore, total_kv_heads
+from ..vllm_compat.worker.modules import bias_of, is_regrouped_qkv, matrix_of
 from .layout import Block, NamedModule
 
 

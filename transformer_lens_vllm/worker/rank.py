@@ -17,17 +17,17 @@ from ..protocol.spec import RankPlan
 from ..transport.wire import PAGE_BYTES
 from ..vllm_compat.names import VllmConfig, get_pp_group
 from ..vllm_compat.worker.cuda_graphs import GraphMemory, graph_rows, records_prompts
-from ..vllm_compat.worker.drafts import Verdict, follow_verdicts
+from ..vllm_compat.worker.drafts import Verdict
 from ..vllm_compat.worker.modules import logit_transform
 from ..vllm_compat.worker.runner import Schedule
-from ..vllm_compat.worker.sampler import flag_unusable_logits
 from .audit import Audit, AuditStep
 from .direct.lane import DirectLane
 from .drafts import Drafts
 from .job import BufferSink, OutboxSink, RankJob, RowChunk, Sink
+from .job_slice import JobSlice, Span
 from .layout import Layout
 from .readout_store import ReadoutStore
-from .step import LAST_OUTPUT, AskUser, JobSlice, Lane, Span, Step
+from .step import LAST_OUTPUT, AskUser, Lane, Step
 from .taps.install import install_taps
 from .taps.registry import TapRegistry
 from .tensor_parallel import CollectiveError, PeerError, TensorParallel
@@ -69,7 +69,8 @@ class Rank:
             self._taps.tables = TapTables(
                 sites, len(self._table_sites), self._taps.d_model, self._taps.dtype, max_rows, self._copier
             )
-        self._readouts = ReadoutStore(device)
+        self.readouts = ReadoutStore(device)
+        self.weights = self._taps.weights
         self._last_layer = layout.blocks[-1].layer
         self._jobs: dict[int, RankJob] = {}
         self._requests: dict[str, tuple[int, int]] = {}
@@ -79,7 +80,8 @@ class Rank:
         self._make_step: Callable[..., Step] = Step
         self._counts = StepCounts()
         self._drafts = Drafts(self._counts, self._copier) if config.speculative_config else None
-        self._n_steps = self._marked_step = 0
+        self._n_steps = 0
+        self._marked_step = 0
         self.ask_user = lambda job, hook, spans, rows: None
         self.on_failure = lambda error: None
 
@@ -114,16 +116,10 @@ class Rank:
         job = RankJob(plan, tensors, sink, self._taps.sites, self._table_sites, self.device)
         for number, capture in enumerate(plan.spec.captures if sink else ()):
             if capture.readout and capture.readout.weights and capture.sites[0] in job.sites:
-                job.readout_weights[number] = self._readouts[capture.readout.weights.key]
+                job.readout_weights[number] = self.readouts[capture.readout.weights.key]
         job.on_error = partial(self.on_job_error, plan.id)
         self._jobs[plan.id] = job
         return isinstance(sink, OutboxSink) and bool(plan.spec.captures)
-
-    def make_room_for_readouts(self, sizes: dict[str, int], limit: int) -> list[str]:
-        return self._readouts.make_room(sizes, limit)
-
-    def add_readout(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
-        self._readouts.add(key, tensors)
 
     def mark(self, sends: bool) -> None:
         """Note the steps so far, so that a flush need not wait for the next one. With `sends`, their rows set off."""
@@ -161,15 +157,6 @@ class Rank:
             chunks.append(self._outbox.popleft())
             size += chunks[-1].values.nbytes
         return chunks
-
-    def weight(self, name: str) -> tuple[torch.Tensor | None, int, int | None]:
-        return self._taps.weights.read(name)
-
-    def set_weight(self, name: str, shard: torch.Tensor, tied: bool) -> None:
-        self._taps.weights.write(name, shard, tied)
-
-    def reset_weights(self) -> None:
-        self._taps.weights.reset()
 
     def counts(self) -> StepCounts:
         return self._counts
@@ -281,22 +268,22 @@ class Rank:
 
     def end_forward(self) -> None:
         taps = self._taps
-        step = self._taps.step
+        step = taps.step
         tables = taps.tables if taps.lane is Lane.GRAPH else None
         taps.lane = Lane.IDLE
         self._counts.tokens += sum(job_slice.n_tokens for job_slice in step.slices)
         if LAST_OUTPUT in step.scratch and step.depth is not None:
             self._counts.early_exits += step.depth <= self._last_layer
         step.scratch.clear()
-        sinks = [
-            each.job.sink for each in step.slices if isinstance(each.job.sink, BufferSink) and each.job.captures_of
-        ]
-        if tables is not None and any(each.job.sink and each.job.captures_of for each in step.slices):
-            written: torch.cuda.Event | DecodeCopyBatch | None = tables.drain()
-        else:
-            written = self._copier.checkpoint() if self._copier and sinks else None
+        sinks = [each.job.sink for each in step.slices if each.job.sink and each.job.captures_of]
+        buffer_sinks = [sink for sink in sinks if isinstance(sink, BufferSink)]
+        written: torch.cuda.Event | DecodeCopyBatch | None = None
+        if tables is not None and sinks:
+            written = tables.drain()
+        elif self._copier and buffer_sinks:
+            written = self._copier.checkpoint()
         if written:
-            for sink in sinks:
+            for sink in buffer_sinks:
                 sink.end_step(self._n_steps, written)
         # The step is kept until the next, and its masks may be large.
         for job_slice in step.slices:
@@ -336,7 +323,9 @@ def _table_sites(config: VllmConfig, layout: Layout) -> frozenset[str]:
     # Behind a projection the final state has another width, and only the last stage can see whether there is one.
     in_pipeline = config.parallel_config.pipeline_parallel_size > 1
     projected = "unembed_projection" in (layout.overlay.model if in_pipeline else layout.roles)
-    roles = (*STREAM_SITES, EMBED, POS_EMBED, *(() if projected else (FINAL,)))
+    roles = [*STREAM_SITES, EMBED, POS_EMBED]
+    if not projected:
+        roles.append(FINAL)
     sites = all_sites(config.model_config.get_total_num_hidden_layers())
     return frozenset(site for site in sites if split_site(site)[1] in roles)
 
@@ -344,14 +333,7 @@ def _table_sites(config: VllmConfig, layout: Layout) -> frozenset[str]:
 class ReportsFailures:
     """A worker mixin that tells the client why a step failed."""
 
-    model_runner: Any
     _lens: Rank | None
-
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)  # type: ignore[misc]
-        unusable = flag_unusable_logits(self.model_runner)
-        if self._lens is not None and self.model_runner.speculative_config:
-            follow_verdicts(self.model_runner, unusable, self._lens.drafts_judged)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         return self._reporting(super().execute_model, *args, **kwargs)  # type: ignore[misc]

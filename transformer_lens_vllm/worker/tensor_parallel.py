@@ -1,5 +1,6 @@
 """Tensor parallelism: taps work on whole tensors, and every rank does the same to them."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,11 +26,10 @@ class TensorParallel:
         self._group = get_tp_group()
         self.rank: int = self._group.rank_in_group
         self.size: int = self._group.world_size
+        # Calls work that may hold collectives. If that raises on one rank, the others give up before their next one.
+        self.together: Callable[..., Any] = self._together if self.size > 1 else operator.call
 
-    def together(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Run work that may hold collectives. If it raises on one rank, the others give up before their next one."""
-        if self.size == 1:
-            return work(*args)
+    def _together(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
             result = work(*args)
         except (PeerError, CollectiveError):
@@ -53,7 +53,9 @@ class TensorParallel:
         # Any other width comes from a wrong overlay, and the boot check must see it as it is.
         if count == total or not (count * self.size == total or is_replicated):
             return visit(x)
-        whole = self.all_gather(x)[:: count * self.size // total].movedim(0, 1).flatten(1, 2)
+        n_replicas = count * self.size // total
+        shares = self.all_gather(x)[::n_replicas]
+        whole = shares.movedim(0, 1).flatten(1, 2)
         edited = visit(whole)
         return x if edited is whole else self.own(edited, count)
 
@@ -94,7 +96,8 @@ class TensorParallel:
         status = torch.tensor([own], dtype=torch.int32, device="cpu")
         with _collective():
             distributed.all_reduce(status, distributed.ReduceOp.MAX, group=self._group.cpu_group)
-        if (agreed := int(status)) == _FAILED != own:
+        agreed = int(status)
+        if agreed == _FAILED and own != _FAILED:
             raise PeerError
         return agreed
 
@@ -104,7 +107,8 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, tp: TensorParallel) -> torch.Tensor:
-        ctx.tp, total = tp, x.clone(memory_format=torch.contiguous_format)
+        ctx.tp = tp
+        total = x.clone(memory_format=torch.contiguous_format)
         tp._run(distributed.all_reduce, total)
         return total
 
@@ -118,7 +122,8 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, tp: TensorParallel) -> torch.Tensor:
-        ctx.tp, shares = tp, x.new_empty(tp.size, *x.shape)
+        ctx.tp = tp
+        shares = x.new_empty(tp.size, *x.shape)
         tp._run(distributed.all_gather_into_tensor, shares.flatten(0, 1), x.contiguous())
         return shares
 

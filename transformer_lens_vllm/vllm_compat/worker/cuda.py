@@ -10,7 +10,7 @@ from ...worker.rank import ReportsFailures
 from .communicator import reduce_as_rows
 from .cuda_graphs import keeping_passes, plan_piecewise_prompts, quiet_recording, record_carefully, wants_whole_graphs
 from .entry import LensWorker
-from .runner import top_k_compiled_at_first_use
+from .warm_up import top_k_compiled_at_first_use
 
 
 class Worker(ReportsFailures, LensWorker, GPUWorker):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from ..._utils.wrapping import wrap
+from .runner import is_runner_v1
 from .sampler import has_no_finite_top
 
 
@@ -49,8 +50,8 @@ def separate_head(runner: Any) -> None:
 
     The copies keep the same weights.
     """
-    is_v1 = hasattr(runner, "_prepare_inputs")
-    head: nn.Module | None = getattr(runner.drafter if is_v1 else runner.speculator, "model", None)
+    drafter = runner.drafter if is_runner_v1(runner) else runner.speculator
+    head: nn.Module | None = getattr(drafter, "model", None)
     if head is None:
         return
     models_own = set(runner.get_model().modules())
@@ -67,7 +68,7 @@ def follow_verdicts(runner: Any, unusable: Callable[[], Tensor], tell: Callable[
 
     A request's tokens end with the first that came from such a row. The count of NaNs then says which that is, from 1.
     """
-    if hasattr(runner, "_prepare_inputs"):
+    if is_runner_v1(runner):
         _follow_v1(runner, unusable, tell)
     else:
         _follow_v2(runner, unusable, tell)

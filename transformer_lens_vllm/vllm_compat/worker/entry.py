@@ -13,7 +13,6 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.utils.network_utils import get_ip
 
-from ..._utils.memory import host_bytes_free
 from ..._utils.version import __version__
 from ..._utils.wrapping import ieee_float32, wrap
 from ...protocol.overlay import OverlayError
@@ -30,14 +29,13 @@ from ..loading.mends import fix_upstream_bugs
 from ..loading.quantised import add_readers
 from ..loading.weight_check import CheckpointError
 from .communicator import unlink_exchange_memory
-from .drafts import separate_head
+from .drafts import follow_verdicts, separate_head
+from .kv_cache import default_kv_bytes
 from .lora import add_whole_adapter
 from .peers import absent_ranks
-from .runner import follow_steps, kv_bytes, plain_sampler_warm_up
-
-# What the KV cache holds unless the user sizes it, memory allowing. The rest stays free for activations.
-_KV_TOKENS = {"cuda": 2**17, "cpu": 2**14}
-_KV_SHARE_OF_FREE_MEMORY = {"cuda": 0.5, "cpu": 0.25}
+from .runner import follow_steps
+from .sampler import flag_unusable_logits
+from .warm_up import plain_sampler_warm_up
 
 
 class LensWorker:
@@ -64,7 +62,8 @@ class LensWorker:
             # tqdm's own lock is a file in /dev/shm, which a killed worker would leave behind.
             tqdm.set_lock(threading.RLock())
             unlink_exchange_memory()
-            if absent := absent_ranks():
+            absent = absent_ranks()
+            if absent:
                 raise CheckpointError(f"Rank {absent[0]}: {self._lens_problem}. Install the same version everywhere.")
         with careful_loading(config):
             super().load_model(*args, **kwargs)  # type: ignore[misc]
@@ -89,6 +88,9 @@ class LensWorker:
             self._lens_problem = str(error)
         else:
             follow_steps(self.model_runner, self._lens)
+        unusable = flag_unusable_logits(self.model_runner)
+        if self._lens is not None and config.speculative_config:
+            follow_verdicts(self.model_runner, unusable, self._lens.drafts_judged)
 
     def get_kv_cache_spec(self) -> Any:
         self._lens_require_model()
@@ -104,13 +106,7 @@ class LensWorker:
 
     def determine_available_memory(self) -> int:
         if self._lens_settings().size_kv_cache:
-            kind = self.device.type
-            config = self.vllm_config
-            if kind == "cuda":
-                torch.cuda.empty_cache()
-            free = torch.cuda.mem_get_info(self.device)[0] if kind == "cuda" else host_bytes_free()
-            wanted = kv_bytes(self, max(_KV_TOKENS[kind], config.model_config.max_model_len))
-            config.cache_config.kv_cache_memory_bytes = min(wanted, int(free * _KV_SHARE_OF_FREE_MEMORY[kind]))
+            self.vllm_config.cache_config.kv_cache_memory_bytes = default_kv_bytes(self)
         # Where vLLM sizes the cache, it must see the memory that any sampler takes.
         with self._lens_samplers() if self.vllm_config.cache_config.kv_cache_memory_bytes else nullcontext():
             return super().determine_available_memory()  # type: ignore[misc]

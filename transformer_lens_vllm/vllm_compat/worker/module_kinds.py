@@ -1,9 +1,11 @@
 """What kind of layer a module is, whichever of vLLM's or Hugging Face's classes it has."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba.abstract import MambaBase
@@ -26,12 +28,19 @@ def is_norm(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__ and not any(map(is_linear, module.modules()))
 
 
-def is_attention_core(module: nn.Module) -> bool:
-    return isinstance(module, Attention | MLAAttention)
-
-
 def is_recurrent(module: nn.Module) -> bool:
+    """No other layer reads the state of such a one."""
     return isinstance(module, MambaBase)
+
+
+def other_stateful_layers(config: VllmConfig, attention: Collection[nn.Module]) -> list[nn.Module]:
+    """Those with a cache, beside this attention: recurrent layers, convolutions, indexers of sparse attention.
+
+    vLLM decodes one token at a time, so nothing else can remember earlier ones.
+    """
+    layers = config.compilation_config.static_forward_context.values()
+    own = [layer for layer in layers if not getattr(layer, "is_draft_layer", False)]
+    return [layer for layer in own if isinstance(layer, AttentionLayerBase) and layer not in attention]
 
 
 def is_experts(module: nn.Module) -> bool:

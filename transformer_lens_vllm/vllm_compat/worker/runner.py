@@ -1,16 +1,14 @@
 """The model runner: its steps, its order of rows, and its choice of CUDA graph."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
 import torch
-from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.kv_cache_interface import MambaSpec
 
 from ..._utils.wrapping import ieee_float32, replaced, wrap
 from ...protocol.images import TilePlace, grid_positions
@@ -47,9 +45,14 @@ class StepListener(Protocol):
     def logits_made(self, hidden: torch.Tensor, logits: torch.Tensor) -> None: ...
 
 
+def is_runner_v1(runner: Any) -> bool:  # vllm<0.35
+    """The CPU build's, which has no graphs. Any other is V2."""
+    return hasattr(runner, "_prepare_inputs")
+
+
 def follow_steps(runner: Any, listener: StepListener) -> None:
-    """Tell `listener` about each step of a model runner: V2, or the CPU build's V1, which has no graphs."""
-    is_v1 = hasattr(runner, "_prepare_inputs")
+    """Tell `listener` about each step of a model runner."""
+    is_v1 = is_runner_v1(runner)
     precision = ieee_float32 if runner.model_config.dtype == torch.float32 else nullcontext
     has_logits = False
 
@@ -83,13 +86,18 @@ def follow_steps(runner: Any, listener: StepListener) -> None:
         return logits
 
     wrap(runner, "execute_model", execute_model)
-    wrap(runner, "_prepare_inputs" if is_v1 else "prepare_inputs", prepare_inputs)
     if is_v1:
+        wrap(runner, "_prepare_inputs", prepare_inputs)
         wrap(runner, "sample_tokens", partial(_sample_sparing_seeds, runner))
+    else:
+        wrap(runner, "prepare_inputs", prepare_inputs)
     wrap(runner.get_model(), "compute_logits", compute_logits)
     if runner.model_config.uses_mrope:
-        owner, method = (runner, "_init_mrope_positions") if is_v1 else (runner.model_state, "add_request")
-        wrap(owner, method, partial(_add_with_tiles, runner.get_model(), listener))
+        add = partial(_add_with_tiles, runner.get_model(), listener)
+        if is_v1:
+            wrap(runner, "_init_mrope_positions", add)
+        else:
+            wrap(runner.model_state, "add_request", add)
 
 
 def _add_with_tiles(model: Any, listener: StepListener, add: Callable[..., None], *args: Any) -> None:
@@ -162,66 +170,3 @@ def _read_schedule(output: SchedulerOutput) -> Schedule:
             new[request.req_id] = (extra[KEY][0], extra[KEY][1])
     drafts = output.scheduled_spec_decode_tokens
     return Schedule(output.finished_req_ids, new, starts, output.num_scheduled_tokens, drafts)
-
-
-def plain_sampler_warm_up() -> AbstractContextManager[None]:
-    """Runner V2 warms up every feature of its sampler, whose kernels take most of a first boot to compile."""
-    return replaced(SamplingParams, "for_sampler_warmup", staticmethod(lambda: SamplingParams(temperature=0.9)))
-
-
-def top_k_compiled_at_first_use() -> AbstractContextManager[None]:  # vllm>=0.35
-    """As it loads a model, runner V2 plans to compile the kernels of `top_k` and `top_p`, which take up to a minute."""
-    from vllm.v1.sample.ops import topk_topp_sampler
-
-    return replaced(topk_topp_sampler, "register_top_k_top_p_warmups", lambda: None)
-
-
-def rank_tokens_uncompiled(runner: Any) -> None:  # vllm<0.35
-    """For log-probabilities vLLM compiles one comparison, which on the CPU stalls a step and needs a C++ compiler."""
-    if not hasattr(runner, "_prepare_inputs"):
-        return
-    # Runner V1's, which the CUDA releases lack.
-    from vllm.v1.sample import sampler
-
-    def count(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        return (x >= values).count_nonzero(dim=-1)
-
-    def gather(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with replaced(sampler, "batched_count_greater_than", count):
-            return original(*args, **kwargs)
-
-    if isinstance(getattr(runner, "sampler", None), sampler.Sampler):
-        wrap(runner.sampler, "gather_logprobs", gather)
-
-
-def allocate_pipeline_input(runner: Any) -> None:
-    """The CPU build skips the profiling run that would allocate a later stage's input buffer."""
-    if hasattr(runner, "_prepare_inputs") and runner.intermediate_tensors is None:
-        runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
-            batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
-        )
-
-
-def clear_windowed_blocks_too(runner: Any) -> None:  # vllm<0.35
-    """Told to clear new KV blocks, the CPU build passes over layers that have a sliding window."""
-    layers = runner.compilation_config.static_forward_context
-
-    def clear(original: Callable[..., None], block_ids: list[int]) -> None:
-        original(block_ids)
-        for layer in layers.values():
-            if getattr(layer, "sliding_window", None):
-                layer.kv_cache[block_ids] = 0
-
-    if hasattr(runner, "_zero_block_ids"):
-        wrap(runner, "_zero_block_ids", clear)
-
-
-def kv_bytes(worker: Any, n_tokens: int) -> int:
-    """Roughly what this rank's layers need to keep that many tokens."""
-    if hasattr(worker.model_runner, "get_kv_cache_spec"):
-        specs = list(worker.get_kv_cache_spec().values())
-    else:
-        specs = [layer.spec for layer in worker.get_kv_cache_layer_configs().values()]
-    # However short it is, each running request holds a recurrent state and a block of that size in every other layer.
-    n_states = worker.scheduler_config.max_num_seqs * any(isinstance(spec, MambaSpec) for spec in specs)
-    return sum(spec.page_size_bytes * (max(n_tokens // spec.block_size, n_states) + 4) for spec in specs)

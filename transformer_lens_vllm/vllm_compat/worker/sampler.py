@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ..._utils.wrapping import wrap
+from .runner import is_runner_v1
 
 
 def flag_unusable_logits(runner: Any) -> Callable[[], Bool[Tensor, " row"]]:
@@ -43,7 +44,7 @@ def flag_unusable_logits(runner: Any) -> Callable[[], Bool[Tensor, " row"]]:
         _, _, *others = original(*args, **kwargs)
         return dict(zip(runner.input_batch.req_ids, flags.tolist(), strict=True)), None, *others
 
-    if hasattr(runner, "_bookkeeping_sync"):
+    if is_runner_v1(runner):
         wrap(runner.sampler, "apply_logits_processors", process)
         wrap(runner, "_bookkeeping_sync", bookkeep_v1)
     else:

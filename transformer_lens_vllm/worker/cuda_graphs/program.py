@@ -7,8 +7,8 @@ import torch
 
 from ...protocol.ops import EditOp
 from ..job import TABLE_KINDS, RankJob
+from ..job_slice import JobSlice
 from ..rows import Rows
-from ..step import JobSlice
 
 # "when" is one condition.
 EDIT_CODES = {kind: code for code, kind in enumerate((*TABLE_KINDS, "when"))}

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 
 from ..job import OutboxSink
+from ..job_slice import JobSlice
 from ..kernels import taps as kernels
 from ..kernels.norms import Gain
 from ..rows import Rows, upload
-from ..step import JobSlice, Step
+from ..step import Step
 from ..transfer.host_copier import DecodeCopyBatch, HostCopier
 from .program import ENTRY_SIZE, Demand, SliceProgram, TapProgram, demand_of
 from .routes import Routes

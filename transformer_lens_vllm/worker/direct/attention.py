@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from ...vllm_compat.worker.module_kinds import is_attention_core
-from ...vllm_compat.worker.modules import AttentionCore, attention_core
+from ...vllm_compat.worker.attention import AttentionCore, attention_core, is_attention_core
 from ..attention import KeyLayout, QueryLayout
 from ..layout import Layout
 from ..rows import Grid, upload

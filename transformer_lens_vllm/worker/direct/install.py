@@ -10,7 +10,7 @@ from ...vllm_compat.substitutes.fusions import substitute_fusions
 from ...vllm_compat.substitutes.leaves import substitute_leaves
 from ...vllm_compat.substitutes.linear_attention import substitute_linear_attention
 from ...vllm_compat.substitutes.lora import substitute_lora
-from ...vllm_compat.worker.modules import AttentionCore
+from ...vllm_compat.worker.attention import AttentionCore
 from ..layout import Layout
 from .attention import substitute_attention
 from .step import DirectStep, Substitutes

@@ -21,10 +21,11 @@ from ...protocol.tokens import TokenTable
 from ...transport.model_autograd import ModelAutograd
 from ...vllm_compat.names import IntermediateTensors, get_pp_group, set_forward_context
 from ..job import RankJob
+from ..job_slice import JobSlice
 from ..knockout import scored_layers
 from ..layout import Layout
 from ..rows import Rows, upload
-from ..step import AskUser, JobSlice, Lane
+from ..step import AskUser, Lane
 from ..taps.registry import TapRegistry
 from ..tensor_parallel import TensorParallel
 from .install import install_substitutes

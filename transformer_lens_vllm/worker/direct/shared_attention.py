@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ...vllm_compat.worker.modules import AttentionCore
+from ...vllm_compat.worker.attention import AttentionCore
 from ..rows import Grid, Rows, upload
 from .sharing import SharedKeys, SharedStep
 

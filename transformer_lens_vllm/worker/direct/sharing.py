@@ -16,12 +16,12 @@ from ...protocol.model_info import DirectSupport
 from ...protocol.sites import BEFORE_BLOCKS, has_key_axis, layer_of
 from ...protocol.spec import Piece
 from ...protocol.tokens import SpanTable, TokenTable, ragged_range
-from ...vllm_compat.worker.modules import AttentionCore
-from ...vllm_compat.worker.states import is_recurrent, other_stateful_layers
+from ...vllm_compat.worker.attention import AttentionCore
+from ...vllm_compat.worker.module_kinds import is_recurrent, other_stateful_layers
 from ..attention import ByColumn, KeyLayout
 from ..job import RankJob
+from ..job_slice import JobSlice
 from ..rows import Rows, token_rows
-from ..step import JobSlice
 from ..taps.registry import TapRegistry, main_output
 from .step import DirectStep
 

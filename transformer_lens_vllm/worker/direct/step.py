@@ -14,8 +14,9 @@ from ...protocol.model_info import DirectSupport
 from ...protocol.ops import CallbackOp
 from ...protocol.ranks import PAUSED_ANSWER
 from ...transport.model_autograd import ModelAutograd
+from ..job_slice import JobSlice
 from ..rows import Grids
-from ..step import AskUser, JobSlice, Step
+from ..step import AskUser, Step
 from ..taps.registry import TapRegistry, writable
 from ..tensor_parallel import TensorParallel
 from .kernel_watch import KernelWatch

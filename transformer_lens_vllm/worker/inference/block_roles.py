@@ -6,16 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from ...vllm_compat.names import VllmConfig
+from ...vllm_compat.worker.attention import attention_core, has_latent_attention, is_attention_core
 from ...vllm_compat.worker.experts import experts_of
 from ...vllm_compat.worker.module_kinds import (
-    is_attention_core,
     is_experts,
     is_linear,
     is_norm,
     is_recurrent,
     output_width,
 )
-from ...vllm_compat.worker.modules import attention_core, input_width, is_regrouped_qkv, norm_epsilon
+from ...vllm_compat.worker.modules import input_width, is_regrouped_qkv, norm_epsilon
 from .calls import Call, factor_between, is_close
 
 _GATE_NAMES = ("gate", "w1")
@@ -81,8 +81,7 @@ class BlockRoles:
 
     def _find_projections(self, linears: list[Call], mixer: Call) -> None:
         core = attention_core(mixer.module)
-        is_latent = hasattr(self._config.model_config.hf_text_config, "kv_lora_rank")
-        if core is None or is_latent or not linears:
+        if core is None or has_latent_attention(self._config) or not linears:
             return
         initials = {call.path.rpartition(".")[2].removeprefix("w")[:1]: call for call in reversed(linears)}
         found = {"qkv": max(linears, key=lambda call: call.outputs[0].shape[-1])}

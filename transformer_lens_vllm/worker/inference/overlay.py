@@ -12,8 +12,8 @@ from ..._utils.wrapping import ieee_float32
 from ...protocol.overlay import BLOCK_ROLES, INFERRED, SCHEMA_VERSION, Conventions, Overlay
 from ...protocol.sites import BLOCK_NORMS
 from ...vllm_compat.names import VllmConfig, get_pp_group, set_forward_context
+from ...vllm_compat.worker.attention import is_attention_core
 from ...vllm_compat.worker.module_kinds import (
-    is_attention_core,
     is_embedding,
     is_experts,
     is_linear,

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ...protocol.tokens import SpanTable, ragged_range
-from ...vllm_compat.worker.modules import AttentionCore
+from ...vllm_compat.worker.attention import AttentionCore
 from ..rows import upload
 
 # The fewest rows or columns of a product.

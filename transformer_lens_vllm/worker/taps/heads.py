@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ...protocol.sites import HEAD_INPUTS, block_site
 from ...vllm_compat.worker.modules import bias_of, is_quantised, matrix_of, why_unreadable
+from ..job_slice import JobSlice
 from ..layout import Block, NamedModule
 from ..projections import Projection
-from ..step import JobSlice, Step
+from ..step import Step
 from .norms import Norm
 from .registry import TapRegistry
 

@@ -8,7 +8,8 @@ import torch
 from ...protocol.images import FAMILIES
 from ...protocol.overlay import OverlayError
 from ...protocol.sites import BLOCK_NORMS, BLOCK_SITES, HEAD_INPUTS, NORM_LEAVES, block_site
-from ...vllm_compat.worker.modules import LatentCore, attention_core, bias_of, input_width, matrix_of, vocabulary_shard
+from ...vllm_compat.worker.attention import LatentCore, attention_core, has_latent_attention
+from ...vllm_compat.worker.modules import bias_of, input_width, matrix_of, vocabulary_shard
 from ..layout import Block, Layout, NamedModule
 from ..projections import head_projections
 from .experts import tap_experts
@@ -84,7 +85,7 @@ def _tap_attention(taps: TapRegistry, block: Block, ln1: Norm | None) -> None:
             tap_projections(taps, block, projections, core.d_head, ln1)
             tap_rotated(taps, block.layer, attn, core, n_heads, projections["k"].total if "k" in projections else None)
             reason = "this layer does not project keys and values of its own, but reuses others"
-        elif hasattr(taps.config.model_config.hf_text_config, "kv_lora_rank"):
+        elif has_latent_attention(taps.config):
             reason = "latent attention has no one projection to each head's queries, keys and values"
         else:
             reason = "the overlay names no `qkv` or `q` projection"

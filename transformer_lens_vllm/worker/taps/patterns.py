@@ -6,11 +6,12 @@ import torch
 
 from ...protocol.ops import EditOp
 from ...protocol.sites import block_site
-from ...vllm_compat.worker.modules import AttentionCore
+from ...vllm_compat.worker.attention import AttentionCore
 from ..attention import KeyLayout, QueryLayout
+from ..job_slice import JobSlice
 from ..knockout import Attended, Masks, attend_masked, scored_layers
 from ..layout import NamedModule
-from ..step import JobSlice, Step
+from ..step import Step
 from .registry import TapRegistry
 
 

@@ -11,9 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..._utils.wrapping import wrap
 from ...protocol.images import TilePlace
-from ...vllm_compat.worker.modules import AttentionCore
+from ...vllm_compat.worker.attention import AttentionCore
+from ..job_slice import JobSlice
 from ..rows import Rows, token_rows, upload
-from ..step import JobSlice, Lane
+from ..step import Lane
 from .registry import TapRegistry, tensor_arguments
 
 # Without cuDNN's, which is compiled anew for each shape.

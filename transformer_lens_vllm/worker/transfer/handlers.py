@@ -30,8 +30,8 @@ def handlers_of(rank: Rank) -> Handlers:
         messages.DescribeRank: rank.describe,
         messages.BeginAudit: rank.begin_audit,
         messages.EndAudit: rank.end_audit,
-        messages.MakeRoomForReadouts: rank.make_room_for_readouts,
-        messages.AddReadout: rank.add_readout,
+        messages.MakeRoomForReadouts: rank.readouts.make_room,
+        messages.AddReadout: rank.readouts.add,
         messages.OpenJob: rank.open,
         messages.MarkSteps: rank.mark,
         messages.FlushJobs: rank.flush,
@@ -40,9 +40,9 @@ def handlers_of(rank: Rank) -> Handlers:
         messages.SendGradient: rank.send_back,
         messages.TakeGradient: rank.gradient_reached,
         messages.ReleaseAutogradGraph: rank.release_autograd,
-        messages.ReadShard: rank.weight,
-        messages.WriteShard: rank.set_weight,
-        messages.ResetWeights: rank.reset_weights,
+        messages.ReadShard: rank.weights.read,
+        messages.WriteShard: rank.weights.write,
+        messages.ResetWeights: rank.weights.reset,
         CountSteps: rank.counts,
     }
 

@@ -14,8 +14,8 @@ _STAGING_BYTES = 2**30
 # Below this size a copy costs more to issue than to run, and one kernel does many at once.
 _SMALLEST_COPY_BYTES = 256 * 2**10
 # A launch costs the host a tenth of a decode step, so the rows of many steps share one.
-_BATCH_STEPS = 32
-_BATCH_BYTES = 128 * 2**20
+BATCH_STEPS = 32
+BATCH_BYTES = 128 * 2**20
 
 
 class HostCopier:
@@ -87,7 +87,7 @@ class DecodeCopyBatch:
 
         Each of the `readers` gets every step's source when the batch is sent, and delivers what it makes of them.
         """
-        n_steps = max(min(n_steps, _BATCH_STEPS, _BATCH_BYTES // source.nbytes), 1)
+        n_steps = max(min(n_steps, BATCH_STEPS, BATCH_BYTES // source.nbytes), 1)
         self._copier = copier
         self._source = source
         self._rows = rows
