@@ -32,19 +32,23 @@ class KeyLayout:
     def __init__(self, whole: JobSlice) -> None:
         job = whole.job
         tokens = whole.tokens
-        self.spans = spans = tokens.spans
+        spans = tokens.spans
+        self.spans = spans
         self.job = job
         self._rows = whole.rows
         self._has_history = job.generates or bool((spans.lengths < job.lengths[spans.prompts]).any())
-        self.slots = (
-            job.history.slots_of(spans.prompts.tolist()) if self._has_history else np.arange(len(spans.prompts))
-        )
+        if self._has_history:
+            self.slots = job.history.slots_of(spans.prompts.tolist())
+        else:
+            self.slots = np.arange(len(spans.prompts))
         firsts = self.slots * job.n_keys + job.columns[spans.prompts]
         self._places = Rows(firsts.repeat(spans.lengths) + tokens.positions, job.device)
 
     @staticmethod
     def of(whole: JobSlice) -> "KeyLayout":
-        return whole.memo.get(KeyLayout) or whole.memo.setdefault(KeyLayout, KeyLayout(whole))
+        if KeyLayout not in whole.memo:
+            whole.memo[KeyLayout] = KeyLayout(whole)
+        return whole.memo[KeyLayout]
 
     def by_column(self, layer: int, keys: Tensor, values: Tensor) -> list[ByColumn]:
         """From the step's rows, with those of earlier steps."""
@@ -88,8 +92,11 @@ class QueryLayout:
         if reach not in self._kernels:
             tokens = self._tokens
             columns = self._job.columns
-            bounds = columns[tokens.prompts] + [core.first_keys(tokens.positions), tokens.positions, self._ends]
-            queries = Queries(tokens.spans, self._slots, columns[tokens.spans.prompts], *bounds)
+            starts = columns[tokens.prompts]
+            firsts = starts + core.first_keys(tokens.positions)
+            lasts = starts + tokens.positions
+            ends = starts + self._ends
+            queries = Queries(tokens.spans, self._slots, columns[tokens.spans.prompts], firsts, lasts, ends)
             self._kernels[reach] = AttentionKernels(queries, self._job.device)
         return self._kernels[reach]
 
@@ -150,8 +157,8 @@ class QueryLayout:
     def unseen_by(self, core: AttentionCore) -> Bool[Tensor, "token 1 column"]:
         reach = (core.window, core.chunk_size)
         if reach not in self._unseen:
-            last_keys = last_keys_of(self._job.spec, self._tokens)
-            first, last = map(self._per_token, (core.first_keys(self._tokens.positions), last_keys))
+            first = self._per_token(core.first_keys(self._tokens.positions))
+            last = self._per_token(last_keys_of(self._job.spec, self._tokens))
             self._unseen[reach] = (self._positions < first) | (self._positions > last)
         return self._unseen[reach]
 
@@ -203,8 +210,9 @@ def _scaled_scores(
     if not (is_half and queries.is_cuda) or queries.requires_grad or keys.requires_grad:
         return torch.einsum("pqgnd,pkgd->pqgnk", queries.float() * scale, keys.float())
     # Tensor cores multiply halves exactly and add in float32, several times as fast. That has no backward.
-    pair = rearrange(queries, "p q g n d -> (p g) (q n) d"), rearrange(keys, "p k g d -> (p g) d k")
-    products = torch.bmm(*pair, out_dtype=torch.float32)
+    rows = rearrange(queries, "p q g n d -> (p g) (q n) d")
+    columns = rearrange(keys, "p k g d -> (p g) d k")
+    products = torch.bmm(rows, columns, out_dtype=torch.float32)
     products = rearrange(products, "(p g) (q n) k -> p q g n k", p=len(queries), q=queries.shape[1])
     return torch.mul(products, scale, out=products.new_empty(products.shape))
 

@@ -110,7 +110,8 @@ class Audit:
             self._compare(LOGITS, "`unembed` does not give the model's logits", ours[allowed], models[allowed])
 
     def _compare(self, site: str, claim: str, ours: Tensor, models: Tensor, slack: float = 1.0) -> None:
-        if how := difference(ours, models, slack):
+        how = difference(ours, models, slack)
+        if how:
             self.report.mismatches.append((site, f"{claim}: {how}"))
 
     def _probe(self, module: nn.Module, site: str, check: _Check) -> None:
@@ -225,7 +226,7 @@ class Audit:
         def check_queries(inputs: list[Tensor], output: Tensor) -> None:
             # Rotation leaves position 0 alone.
             ours = self._kept.pop(q)[0]
-            (queries, keys) = (x[0] for x in core.split_heads(inputs)[:2])
+            queries, keys = (x[0] for x in core.split_heads(inputs)[:2])
             if torch.equal(ours, keys) and not torch.equal(queries, keys):
                 self.report.mismatches.append((q, "these are the keys that attention gets"))
 
@@ -234,8 +235,10 @@ class Audit:
             whole = step.slices[0]
             owner = core.kv_owner(taps.config)
             _, *heads = core.split_heads([inputs[0], *step.scratch.get(owner, inputs[1:3])])
-            values = KeyLayout.of(whole).by_column(block.layer, *heads)[1]
-            z = QueryLayout.of(whole, KeyLayout.of(whole)).mix(step.tp.own(self._shown[pattern], core.n_heads), values)
+            keys = KeyLayout.of(whole)
+            _, values = keys.by_column(block.layer, *heads)
+            own_pattern = step.tp.own(self._shown[pattern], core.n_heads)
+            z = QueryLayout.of(whole, keys).mix(own_pattern, values)
             kernels = output.view(step.n_tokens, core.n_heads, -1)
             self._compare(pattern, "it does not give the attention kernel's output", z, kernels, slack=3)
 

@@ -46,9 +46,14 @@ class Layout:
     # A layer that reads the token embedding before the first block does.
     embedding_reader: NamedModule | None = None
 
+    def attention_cores(self) -> dict[int, AttentionCore]:
+        """By layer, where there is one."""
+        cores = {block.layer: block.attention() for block in self.blocks}
+        return {layer: core for layer, core in cores.items() if core}
+
     def plain_attention(self) -> list[nn.Module]:
         """The layers that take queries, keys and values, and return each token's heads."""
-        return [core.module for block in self.blocks if (core := block.attention()) and core.is_plain]
+        return [core.module for core in self.attention_cores().values() if core.is_plain]
 
 
 _FIRST_STAGE_ROLES = ("embed", "embed_projection", "pos_embed")
@@ -72,7 +77,11 @@ _HOOK_OF_ROLE = {
 
 
 def resolve_layout(model: nn.Module, overlay: Overlay, first_stage: bool, last_stage: bool) -> Layout:
-    elsewhere = (*(() if first_stage else _FIRST_STAGE_ROLES), *(() if last_stage else _LAST_STAGE_ROLES))
+    elsewhere: list[str] = []
+    if not first_stage:
+        elsewhere += _FIRST_STAGE_ROLES
+    if not last_stage:
+        elsewhere += _LAST_STAGE_ROLES
     here = {role: paths for role, paths in overlay.model.items() if role not in elsewhere}
     roles = _find_all(NamedModule(model, ""), here, overlay)
     stack = roles.pop("blocks")

@@ -43,6 +43,9 @@ def head_projections(
 
     # Gates count as heads until the last moment.
     widths = [1 + conventions.gated_q, 1, 1]
+    counts = [core.n_heads, core.n_kv_heads, core.n_kv_heads]
+    whole = [total * width * core.d_head for total, width in zip(totals, widths, strict=True)]
+    own = [count * width * core.d_head for count, width in zip(counts, widths, strict=True)]
 
     def alone(index: int, x: torch.Tensor) -> torch.Tensor:
         return x.unflatten(-1, (-1, core.d_head))[..., :: widths[index], :]
@@ -51,16 +54,14 @@ def head_projections(
         return x.unflatten(-1, (-1, 3, core.d_head))[..., index, :]
 
     def chunks(index: int, x: torch.Tensor) -> torch.Tensor:
-        whole, own = (
-            [count * width * core.d_head for count, width in zip(counts, widths, strict=True)]
-            for counts in (totals, (core.n_heads, core.n_kv_heads, core.n_kv_heads))
-        )
         sizes = whole if x.shape[-1] == sum(whole) else own
         # Autograd lets no view from `split` be written to.
         return alone(index, x.narrow(-1, sum(sizes[:index]), sizes[index]))
 
     interleaved = fused and conventions.qkv_layout == "per_head" and not is_regrouped_qkv(fused.module)
-    select = per_head if interleaved else chunks if fused else alone
+    select = chunks if fused else alone
+    if interleaved:
+        select = per_head
     return {
         letter: Projection(fused or block.roles[letter], totals[index], partial(select, index))
         for index, letter in enumerate("qkv")
@@ -70,7 +71,8 @@ def head_projections(
 
 def neuron_projections(block: Block, d_mlp: int) -> dict[str, Projection]:
     """The MLP's first layer: `in`, and `gate` before it if the MLP is gated."""
-    if merged := block.roles.get("mlp_gate_in"):
+    merged = block.roles.get("mlp_gate_in")
+    if merged:
         return {
             "gate": Projection(merged, d_mlp, lambda x: x[..., : x.shape[-1] // 2]),
             "in": Projection(merged, d_mlp, lambda x: x[..., x.shape[-1] // 2 :]),

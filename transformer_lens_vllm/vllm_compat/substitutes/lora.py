@@ -51,7 +51,8 @@ def _experts_without_lora(
 
 
 def _add_updates(manager: Any, name: str, step: DirectStep, original: Any, x: Tensor, output: Tensor) -> Tensor:
-    if not (updates := _updates(manager, step).get(name)):
+    updates = _updates(manager, step).get(name)
+    if not updates:
         return output
     changes = []
     for rows, parts in updates:

@@ -29,7 +29,8 @@ def unlink_exchange_memory() -> None:
             # Or vLLM would unlink it again.
             messages.is_creator = False
         cpu_tensors = getattr(group.device_communicator, "dist_module", None)
-        if name := getattr(cpu_tensors, "group_name", None):
+        name = getattr(cpu_tensors, "group_name", None)
+        if name:
             Path(SHARED_FOLDER, f"{name}_{group.rank_in_group}").unlink(missing_ok=True)
 
 

@@ -132,7 +132,8 @@ def plan_piecewise_prompts(
         with kernels():
             return run_pass(shape, forward, manager.lens_memory, True)
 
-    manager.cudagraph_mode = runner.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    runner.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    manager.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     manager.use_breakable_cg = True
     manager.breakable_cg_runner = run
     manager.lens_is_piecewise = True

@@ -95,5 +95,6 @@ def _pack(experts: Any, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
         return tuple(_custom_ops.cpu_prepack_moe_weight(each, kernel.isa) for each in (first, second))  # vllm<0.35
     # The conversion would clear whatever it takes for padding.
     config = copy.copy(experts.moe_config)
-    config.intermediate_size_per_partition = config.intermediate_size_per_partition_unpadded = second.shape[-1]
+    config.intermediate_size_per_partition = second.shape[-1]
+    config.intermediate_size_per_partition_unpadded = second.shape[-1]
     return convert_to_unquantized_kernel_format(method.unquantized_backend, config, first, second)

@@ -44,7 +44,8 @@ class KernelOverrides:
         rotations = Rotations(self._pays_off, lambda: taps.step.trusted())
         for module in () if envs.VLLM_BATCH_INVARIANT else model.modules():
             rotations.install(module)
-            if override := self._override_of(module):
+            override = self._override_of(module)
+            if override:
                 wrap(module, "_forward_method", override)
 
     @contextmanager
@@ -84,8 +85,10 @@ class KernelOverrides:
             return partial(self._rotate, module)
         if not isinstance(module, CustomOp) or method is not kind.forward_cuda:
             return None
-        if kind in (SiluAndMul, NewGELU):
-            return partial(self._activate, "silu" if kind is SiluAndMul else "gelu_tanh", kind is SiluAndMul)
+        if kind is SiluAndMul:
+            return partial(self._activate, "silu", True)
+        if kind is NewGELU:
+            return partial(self._activate, "gelu_tanh", False)
         if kind is GeluAndMul:
             return partial(self._activate, "gelu_tanh" if module.approximate == "tanh" else "gelu", True)
         is_offset = (method, kind.forward_native) == (GemmaRMSNorm.forward_cuda, GemmaRMSNorm.forward_native)
@@ -134,9 +137,8 @@ class KernelOverrides:
             return original(positions, query, key)
         table = module.cos_sin_cache
         is_plain = positions.is_contiguous() and table.is_contiguous() and table.device == query.device
-        if not is_plain or not all(
-            x.shape[:-1] == positions.shape == (len(x),) and x.stride(-1) == 1 for x in (query, key)
-        ):
+        are_rows = all(x.shape[:-1] == positions.shape == (len(x),) and x.stride(-1) == 1 for x in (query, key))
+        if not (is_plain and are_rows):
             return original(positions, query, key)
         cos, sin = table.chunk(2, dim=1)
         halves = elementwise.Pairs(cos.shape[1], step=1, gap=cos.shape[1], angle_step=1, angle_gap=0)

@@ -27,7 +27,8 @@ def add_whole_adapter(runner: Any, request: Any, add: Callable[[Any], bool]) -> 
         problem = str(error)
     reports = from_every_rank((problem, homeless))
     problem = next((each for each, _ in reports if each), None)
-    if not problem and (nowhere := set.intersection(*(each for _, each in reports))):
+    nowhere = set.intersection(*(each for _, each in reports))
+    if nowhere and not problem:
         problem = (
             f"vLLM has no module here that can take {len(nowhere)} of its tensors, such as `{min(nowhere)}`. "
             "If it was trained on this model under another class, merge it instead."
@@ -81,8 +82,10 @@ def _tensors_without_module(manager: Any, folder: Path) -> set[str]:
         for key in file.keys():  # noqa: SIM118
             name, is_a = parse_fine_tuned_lora_name(key, mapper)
             if name in widths:
-                (n_in, n_out), shape = widths[name], file.get_slice(key).get_shape()
-                if not (shape[1] == n_in if is_a else shape[0] in n_out):
+                n_in, n_out = widths[name]
+                shape = file.get_slice(key).get_shape()
+                fits = shape[1] == n_in if is_a else shape[0] in n_out
+                if not fits:
                     raise ValueError(f"`{key}`, of shape {shape}, was made for a model of another width.")
             elif not name.startswith(towers):
                 homeless.add(key)
@@ -94,7 +97,8 @@ def _adaptable_modules(manager: Any) -> Iterator[tuple[str, Widths]]:
     for name, module in manager.modules.items():
         layer = module.base_layer
         parts = manager.packed_modules.get(name, [name])
-        if experts := getattr(layer, "moe_config", None):
+        experts = getattr(layer, "moe_config", None)
+        if experts:
             d_model = experts.hidden_dim_unpadded
             d_mlp = experts.intermediate_size_per_partition_unpadded * experts.tp_size
             for part in parts if len(parts) > 1 else ():

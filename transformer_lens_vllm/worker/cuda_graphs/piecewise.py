@@ -125,7 +125,7 @@ class PiecewiseGraphs:
     ) -> _PiecewiseGraph | None:
         """To record costs a pass, so not at first. It is cut in every layer, so that a sweep over layers needs one."""
         taps = self._taps
-        step = self._taps.step
+        step = taps.step
         graphs = self._for_taps
         if not step.sites.isdisjoint(taps.uncut_sites):
             return None
@@ -141,7 +141,8 @@ class PiecewiseGraphs:
         if has_come and graph is None and all(job_slice.job.plan.may_record for job_slice in step.slices):
             # If one rank has no room for the graph, all of them do without it.
             with suppress(torch.OutOfMemoryError, PeerError):
-                graph = record(frozenset(site for site in taps.sites if site in names or split_site(site)[1] in names))
+                sites = frozenset(site for site in taps.sites if site in names or split_site(site)[1] in names)
+                graph = record(sites)
         graphs[shape, names] = graph
         if len(graphs) > _MOST_GRAPHS:
             graphs.popitem(last=False)
@@ -167,7 +168,7 @@ class PiecewiseGraphs:
             self._outputs[layer] = output.shape[1:], output.dtype
             return output
         # As in the warm-up pass.
-        (shape, dtype) = self._outputs[layer]
+        shape, dtype = self._outputs[layer]
         query = args[0] if args else kwargs["query"]
         output = query.new_empty(len(query), *shape, dtype=dtype)
         self._cuts_attention.cut(lambda out, args, kwargs: out.copy_(original(*args, **kwargs)), output, args, kwargs)

@@ -38,7 +38,9 @@ class CaptureSlots(NamedTuple):
 
 def demand_of(job_slice: JobSlice) -> Demand:
     """Counted over the whole spec, so that every rank finds the same."""
-    n_entries = n_vectors = n_slots = 0
+    n_entries = 0
+    n_vectors = 0
+    n_slots = 0
     for _, edit in job_slice.table_edits:
         n_tokens = len(job_slice.edited_tokens(edit)[0])
         n_entries += n_tokens * (1 + len(edit.conditions))
@@ -105,7 +107,8 @@ class SliceProgram:
         self.cells = np.zeros((job_slice.n_tokens, len(columns), 2), dtype=np.int32)
         self.vectors: list[torch.Tensor] = []
         self.capture_slots: list[CaptureSlots] = []
-        self.n_slots = self.n_vectors = 0
+        self.n_slots = 0
+        self.n_vectors = 0
         self.lifetime = job_slice.steps_alike()
         self.job_slice = job_slice
         self._first_move = job_slice.n_moves
@@ -143,7 +146,8 @@ class SliceProgram:
             new[:, OTHER] = new[:, VECTOR] if bounds.read is None else self._add_vectors(tensor(bounds.read)[0])
             new[:, HIGH] = _bits(bounds.high)
         for direction, above in edit.conditions:
-            self._prepend(heads, tokens, "when", self._add_vectors(tensor(direction)[0]), above)[:, OTHER] = following
+            condition = self._prepend(heads, tokens, "when", self._add_vectors(tensor(direction)[0]), above)
+            condition[:, OTHER] = following
 
     def _prepend(
         self, heads: np.ndarray, tokens: np.ndarray, kind: str, vectors: np.ndarray, number: float

@@ -27,7 +27,8 @@ class TapTables:
         """`sites` are this rank's. The arena is sized by the whole model's, so that it is the same on every rank."""
         self._columns = {site: column for column, site in enumerate(sites)}
         self._copier = copier
-        self._device = device = copier.device
+        device = copier.device
+        self._device = device
         n_slots = min(max_rows * n_model_sites, _MAX_ARENA_BYTES // (width * dtype.itemsize))
         self._cells = torch.zeros(max_rows, len(sites), 2, dtype=torch.int32, device=device)
         self._entries = torch.zeros(_MAX_ENTRIES, ENTRY_SIZE, dtype=torch.int32, device=device)
@@ -73,14 +74,19 @@ class TapTables:
             program.age += 1
             return True
         self.send()
-        self._program = self._routes = self._copy_batch = self._armed_order = None
-        kept = {each: part for each in step.slices if (part := self._parts.get(each)) and part.age < part.lifetime}
-        self._parts = kept
-        new = [each for each in step.slices if each not in kept]
+        self._program = None
+        self._routes = None
+        self._copy_batch = None
+        self._armed_order = None
+        earlier = [self._parts[each] for each in step.slices if each in self._parts]
+        kept = [part for part in earlier if part.age < part.lifetime]
+        self._parts = {part.job_slice: part for part in kept}
+        new = [each for each in step.slices if each not in self._parts]
         if step.n_tokens > len(self._cells) or any(each.needs_eager() for each in new):
             return False
         demands = list(map(demand_of, new))
-        total = Demand(*map(sum, zip(Demand(0, 0, 0), *demands, *(part.demand for part in kept.values()), strict=True)))
+        all_demands = [Demand(0, 0, 0), *demands, *(part.demand for part in kept)]
+        total = Demand(*map(sum, zip(*all_demands, strict=True)))
         if total.entries >= _MAX_ENTRIES or total.vectors > _MAX_VECTORS or total.slots >= len(self._arena):
             return False
         for each, demand in zip(new, demands, strict=True):
@@ -101,7 +107,8 @@ class TapTables:
             self._vectors[: len(vectors)] = vectors
         self._armed_order = step.request_ids
         busy_rows = step.n_tokens if program.cells.any() else 0
-        if n_rows := max(busy_rows, self._armed_rows):
+        n_rows = max(busy_rows, self._armed_rows)
+        if n_rows:
             cells = np.zeros((n_rows, *program.cells.shape[1:]), dtype=np.int32)
             if busy_rows:
                 cells[np.concatenate([job_slice.rows.array for job_slice in step.slices])] = program.cells
@@ -113,7 +120,8 @@ class TapTables:
         program = self._program
         assert program is not None
         for captured in program.capture_slots:
-            if isinstance((job := captured.job).sink, OutboxSink):
+            job = captured.job
+            if isinstance(job.sink, OutboxSink):
                 targets = Rows(captured.targets + program.age, self._device)
                 for site, slots in zip(captured.sites, captured.slots, strict=True):
                     job.store(captured.capture, site, self._arena, Rows(slots, self._device), targets)

@@ -23,19 +23,20 @@ from .step import DirectStep, Substitutes
 
 
 def substitute_attention(layout: Layout, substitutes: Substitutes) -> list[AttentionCore]:
-    cores = {block.layer: core for block in layout.blocks if (core := block.attention())}
+    cores = layout.attention_cores()
     owners = {core.module: core.kv_owner(substitutes.config) for core in cores.values()}
     for layer, core in cores.items():
-        if reason := core.why_only_cached():
+        reason = core.why_only_cached()
+        if reason:
             substitutes.refuse(reason)
         is_read_later = core.module in owners.values()
         substitutes.always(core.module, "forward", partial(_attend, layer, core, owners[core.module], is_read_later))
     # A block may hold more, as LongCat's and Zamba2's do. They have no hooks.
     others = {module: block.layer for block in layout.blocks for module in block.named.module.modules()}
     for module, layer in others.items():
-        core = attention_core(module) if is_attention_core(module) and module not in owners else None
-        if core:
-            substitutes.always(module, "forward", partial(_attend, layer, core, None, False))
+        other = attention_core(module) if is_attention_core(module) and module not in owners else None
+        if other:
+            substitutes.always(module, "forward", partial(_attend, layer, other, None, False))
     return list(cores.values())
 
 
@@ -112,7 +113,8 @@ def _attend_grid(step: DirectStep, core: AttentionCore, grid: Grid, *heads: Tens
         else:
             attend = partial(_fused_for_gradients, step, scale=core.scale, window=core.window)
     if core.chunk_size and core.chunk_size < grid.width:
-        return torch.cat([*map(attend, *(x.split(core.chunk_size, dim=2) for x in (q, k, v)))], dim=2).transpose(1, 2)
+        chunks = zip(*(x.split(core.chunk_size, dim=2) for x in (q, k, v)), strict=True)
+        return torch.cat([attend(*chunk) for chunk in chunks], dim=2).transpose(1, 2)
     return attend(q, k, v).transpose(1, 2)
 
 

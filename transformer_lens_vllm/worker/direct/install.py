@@ -24,7 +24,8 @@ def install_substitutes(model: nn.Module, layout: Layout, substitutes: Substitut
     substitute_experts(model, substitutes)
     substitute_linear_attention(model, substitutes)
     substitute_lora(model, substitutes)
-    if (group := get_tp_group()).world_size > 1:
+    group = get_tp_group()
+    if group.world_size > 1:
         # Ours have a backward, and first make sure that no rank has failed.
         substitutes.always(group, "all_reduce", _all_reduce)
         substitutes.always(group, "all_gather", _all_gather)

@@ -141,7 +141,9 @@ class DirectLane:
         finally:
             step.scratch.clear()
             step.autograd = None
-            if not any(piece.follows for piece in job.plan.pieces[number + 1 : number + 2]):
+            pieces = job.plan.pieces
+            is_followed = number + 1 < len(pieces) and pieces[number + 1].follows
+            if not is_followed:
                 self._leads.pop(job.plan.id, None)
         if isinstance(step, SharedStep):
             step.check_overflow()

@@ -77,7 +77,6 @@ class DirectStep(Step):
         return nullcontext()
 
     def trusted(self) -> AbstractContextManager[None]:
-        """Around code of ours that has its own backward."""
         return self.watch.paused() if self.watch else nullcontext()
 
     @contextmanager
@@ -197,8 +196,8 @@ class Substitutes:
         taps = self._taps
 
         def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if isinstance(step := taps.step, DirectStep):
-                return substitute(step, original, *args, **kwargs)
+            if isinstance(taps.step, DirectStep):
+                return substitute(taps.step, original, *args, **kwargs)
             return original(*args, **kwargs)
 
         wrap(owner, method, choose)
@@ -208,8 +207,8 @@ class Substitutes:
         taps = self._taps
 
         def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if (step := taps.step).gradients:
-                return substitute(step, original, *args, **kwargs)
+            if taps.step.gradients:
+                return substitute(taps.step, original, *args, **kwargs)
             return original(*args, **kwargs)
 
         wrap(owner, method, choose)

@@ -42,7 +42,11 @@ def _block(blocks, BLOCK_M: tl.constexpr):  # type: ignore[no-untyped-def]
     n_tokens = tl.load(own + 1)
     # Those past the end repeat the last, so that every load is of real memory.
     tokens = (tl.load(own) + tl.minimum(places, n_tokens - 1)).to(tl.int64)
-    return tokens, places < n_tokens, tl.load(own + 2).to(tl.int64), tl.load(own + 3).to(tl.int64), tl.load(own + 4)
+    exists = places < n_tokens
+    prompt = tl.load(own + 2).to(tl.int64)
+    slot = tl.load(own + 3).to(tl.int64)
+    first_column = tl.load(own + 4)
+    return tokens, exists, prompt, slot, first_column
 
 
 @triton.jit
@@ -61,7 +65,8 @@ def _products(q, k, positions, scale, slopes, CAP: tl.constexpr):  # type: ignor
         series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * 17 / 315)))
         scores = CAP * tl.where(square < 0.03, series, 2 * tl.sigmoid(2 * x) - 1)
     if slopes is not None:
-        scores += tl.load(slopes + tl.program_id(1)).to(tl.float32) * positions[None, :].to(tl.float32)
+        slope = tl.load(slopes + tl.program_id(1)).to(tl.float32)
+        scores += slope * positions[None, :].to(tl.float32)
     return scores
 
 
@@ -153,7 +158,8 @@ def _attend_masked(  # type: ignore[no-untyped-def]
             is_key = tl.load(masked_keys + row * n_columns + columns, inside, 0)
             masked |= (is_query != 0)[:, None] & (is_key != 0)[None, :]
         lost |= masked & seen
-        top, total, z = _extend_softmax(top, total, z, tl.where(seen & ~masked, scores, float("-inf")), v)
+        kept = tl.where(seen & ~masked, scores, float("-inf"))
+        top, total, z = _extend_softmax(top, total, z, kept, v)
     changed = tl.max(lost.to(tl.int32), 1)
     _store_heads(z_ptr, changed_ptr, z, total, changed, tokens, exists, D_V, BLOCK_V)
 
@@ -237,11 +243,14 @@ def _mix_edited(  # type: ignore[no-untyped-def]
         v = _vectors(v_ptr + columns.to(tl.int64) * v_strides[1], columns < stop, D_V, BLOCK_V)
         # An edit may open later tokens of the prompt, but no padding.
         is_real = (columns[None, :] >= first_column) & (columns[None, :] < ends[:, None])
-        changed |= tl.max(((edited != given) & is_real).to(tl.int32), 1)
+        differs = (edited != given) & is_real
+        changed |= tl.max(differs.to(tl.int32), 1)
         if SOFTMAX:
-            top, total, z = _extend_softmax(top, total, z, tl.where(is_real, edited, float("-inf")), v)
+            scores = tl.where(is_real, edited, float("-inf"))
+            top, total, z = _extend_softmax(top, total, z, scores, v)
         else:
-            z = tl.dot(tl.where(is_real, edited, 0.0).to(v.dtype), v, z, input_precision="ieee")
+            pattern = tl.where(is_real, edited, 0.0).to(v.dtype)
+            z = tl.dot(pattern, v, z, input_precision="ieee")
     _store_heads(z_ptr, changed_ptr, z, total, changed, tokens, exists, D_V, BLOCK_V)
 
 
@@ -268,8 +277,24 @@ class AttentionKernels:
         changed, z = _outputs(q, v)
         blocks, tiles = self._tiles(k, v)
         _attend_masked[(len(blocks), q.shape[1])](
-            *(q, k, v, z, changed, blocks, self._reach, core.alibi_slopes, core.sinks, masked_queries, masked_keys),
-            *(q.stride()[:2], k.stride()[:3], v.stride()[:3], core.scale, len(q), n_prompts, n_columns),
+            q,
+            k,
+            v,
+            z,
+            changed,
+            blocks,
+            self._reach,
+            core.alibi_slopes,
+            core.sinks,
+            masked_queries,
+            masked_keys,
+            q.stride()[:2],
+            k.stride()[:3],
+            v.stride()[:3],
+            core.scale,
+            len(q),
+            n_prompts,
+            n_columns,
             N_MASKS=n_masks,
             MASK_HEADS=mask_heads,
             CAP=float(core.soft_cap or 0),
@@ -286,8 +311,17 @@ class AttentionKernels:
         scores = q.new_empty(*q.shape[:2], n_columns, dtype=torch.float32)
         blocks, tiles = self._tiles(k)
         _form_scores[(len(blocks), q.shape[1])](
-            *(q, k, scores, blocks, self._reach, core.alibi_slopes),
-            *(q.stride()[:2], k.stride()[:3], core.scale, unseen, n_columns),
+            q,
+            k,
+            scores,
+            blocks,
+            self._reach,
+            core.alibi_slopes,
+            q.stride()[:2],
+            k.stride()[:3],
+            core.scale,
+            unseen,
+            n_columns,
             CAP=float(core.soft_cap or 0),
             GROUP=q.shape[1] // k.shape[2],
             **_sizes("K", k),
@@ -303,8 +337,18 @@ class AttentionKernels:
         changed, z = _outputs(edited, v)
         blocks, tiles = self._tiles(v)
         _mix_edited[(len(blocks), edited.shape[1])](
-            *(edited, given, v, z, changed, blocks, self._reach, core.sinks if are_scores else None),
-            *(edited.stride()[:2], given.stride()[:2], v.stride()[:3], edited.shape[2]),
+            edited,
+            given,
+            v,
+            z,
+            changed,
+            blocks,
+            self._reach,
+            core.sinks if are_scores else None,
+            edited.stride()[:2],
+            given.stride()[:2],
+            v.stride()[:3],
+            edited.shape[2],
             SOFTMAX=are_scores,
             GROUP=edited.shape[1] // v.shape[2],
             **_sizes("V", v),

@@ -117,9 +117,11 @@ def _rotate(  # type: ignore[no-untyped-def]
     is_head = heads < N_QUERIES + N_KEYS
     key_heads = heads - N_QUERIES
     given_queries = query + row * query_stride + heads * query_head_stride
-    given = tl.where(is_query, given_queries, key + row * key_stride + key_heads * key_head_stride)
+    given_keys = key + row * key_stride + key_heads * key_head_stride
+    given = tl.where(is_query, given_queries, given_keys)
     out_queries = query_out + (row * N_QUERIES + heads) * D_HEAD
-    out = tl.where(is_query, out_queries, key_out + (row * N_KEYS + key_heads) * D_HEAD)
+    out_keys = key_out + (row * N_KEYS + key_heads) * D_HEAD
+    out = tl.where(is_query, out_queries, out_keys)
     pairs = tl.arange(0, BLOCK)[None, :]
     is_pair = pairs < N_PAIRS
     if positions is None:
@@ -162,7 +164,7 @@ def rotate(
     `cos` and `sin` have the same strides, and a row for each token, or with `positions` for each position.
     With `back` it applies the transpose, as a gradient needs.
     """
-    (n_tokens, n_queries, d_head) = query.shape
+    n_tokens, n_queries, d_head = query.shape
     n_keys = key.shape[1]
     rotated = query.new_empty(query.shape), key.new_empty(key.shape)
     _rotate[n_tokens, triton.cdiv(n_queries + n_keys, _HEADS_AT_ONCE)](

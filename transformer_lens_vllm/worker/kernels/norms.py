@@ -53,7 +53,8 @@ def _rms_norm(  # type: ignore[no-untyped-def]
     places = (token * tl.num_programs(1) + head) * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside, other=0.0)
     wait_for_inputs(EARLY)
-    x = tl.load(x_ptr + token * token_stride + head * head_stride + columns, inside, other=0.0).to(tl.float32)
+    row = x_ptr + token * token_stride + head * head_stride
+    x = tl.load(row + columns, inside, other=0.0).to(tl.float32)
     if FUSED:
         x += tl.load(residual_ptr + token * residual_stride + columns, inside, other=0.0).to(tl.float32)
         tl.store(sum_ptr + places, x, inside)
@@ -63,14 +64,18 @@ def _rms_norm(  # type: ignore[no-untyped-def]
 def row_options(x: torch.Tensor) -> dict[str, int]:
     """The launch options of a kernel that gives each row of `x` one program."""
     block = triton.next_power_of_2(x.shape[-1])
-    return {"WIDTH": x.shape[-1], "BLOCK": block, "num_warps": min(max(block // 512, 1), 16), **early_launch(x)}
+    n_warps = min(max(block // 512, 1), 16)
+    return {"WIDTH": x.shape[-1], "BLOCK": block, "num_warps": n_warps, **early_launch(x)}
 
 
 def rms_norm(gain: Gain, x: torch.Tensor, residual: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """The norm's output and its input. `x` is `[token, head, width]`, or `[token, width]` plus any `residual`."""
     out = x.new_empty(x.shape)
-    other, total = (x, x) if residual is None else (residual, torch.empty_like(out))
-    n_heads, head_stride = (x.shape[1], x.stride(1)) if x.dim() == 3 else (1, 0)
+    other = x if residual is None else residual
+    total = x if residual is None else torch.empty_like(out)
+    has_heads = x.dim() == 3
+    n_heads = x.shape[1] if has_heads else 1
+    head_stride = x.stride(1) if has_heads else 0
     _rms_norm[len(x), n_heads](
         x,
         other,

@@ -53,6 +53,12 @@ class SiteRun(NamedTuple):
 
 
 @triton.jit
+def _vector(vectors, field, columns, inside, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The one whose number is in this field of an entry."""
+    return tl.load(vectors + tl.load(field) * WIDTH + columns, inside, other=0.0)
+
+
+@triton.jit
 def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
     """Run one row's chain of edits at one site, then copy it to its arena slot. `apply_edit` is the reference."""
     inside = columns < WIDTH
@@ -60,7 +66,7 @@ def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # t
     while entry != 0:
         fields = entries + entry * _ENTRY_SIZE
         kind = tl.load(fields + _KIND)
-        vector = tl.load(vectors + tl.load(fields + _VECTOR) * WIDTH + columns, inside, other=0.0)
+        vector = _vector(vectors, fields + _VECTOR, columns, inside, WIDTH)
         number = tl.load(fields + _NUMBER).to(tl.float32, bitcast=True)
         entry = tl.load(fields + _NEXT)
         wide = x.to(tl.float32)
@@ -73,11 +79,13 @@ def _visit(x, cell, entries, vectors, arena, columns, WIDTH: tl.constexpr):  # t
         elif kind == _SCALE:
             wide = wide * vector
         elif kind == _CLAMP:
-            level = tl.sum(wide * tl.load(vectors + tl.load(fields + _OTHER) * WIDTH + columns, inside, other=0.0))
+            level = tl.sum(wide * _vector(vectors, fields + _OTHER, columns, inside, WIDTH))
             high = tl.load(fields + _HIGH).to(tl.float32, bitcast=True)
-            wide = wide + (tl.minimum(tl.maximum(level, number), high) - level) * vector
+            clamped = tl.minimum(tl.maximum(level, number), high)
+            wide = wide + (clamped - level) * vector
         elif kind == _WHEN:
-            entry = tl.where(tl.sum(wide * vector) > number, entry, tl.load(fields + _OTHER))
+            holds = tl.sum(wide * vector) > number
+            entry = tl.where(holds, entry, tl.load(fields + _OTHER))
         elif kind == _PROJECT_OUT:
             wide = wide - tl.sum(wide * vector) * vector
         x = wide.to(x.dtype)
@@ -110,7 +118,9 @@ def _visit_halves(  # type: ignore[no-untyped-def]
     for site in range(branch, n_sites):
         edited = _visit(edited, cell + site * 2, entries, vectors, arena, columns, WIDTH)
     differs = _differs(edited, value)
-    return tl.where(differs, tl.zeros_like(hidden), hidden), tl.where(differs, edited.to(residual.dtype), residual)
+    new_hidden = tl.where(differs, tl.zeros_like(hidden), hidden)
+    new_residual = tl.where(differs, edited.to(residual.dtype), residual)
+    return new_hidden, new_residual
 
 
 @triton.jit(do_not_specialize=_SITE_ARGUMENTS)

@@ -31,7 +31,8 @@ def tap_experts(taps: TapRegistry, block: Block) -> None:
 
     def visit_logits(step: Step, output: torch.Tensor, _: None) -> None:
         logits = output.float()
-        if (edited := step.visit(logits_site, logits)) is not logits:
+        edited = step.visit(logits_site, logits)
+        if edited is not logits:
             output.copy_(edited)
 
     def visit_choice(step: Step, padded: Choice) -> Choice:

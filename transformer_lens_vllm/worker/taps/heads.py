@@ -109,7 +109,8 @@ def tap_output(taps: TapRegistry, layer: int, o: NamedModule, d_head: int, n_hea
         if z.shape[1] != len(own_weight):
             z = step.tp.own(z, len(own_weight))
         for whole in step.slices_wanting(frozenset([result_site])):
-            if job_slice := whole.narrowed([result_site]):
+            job_slice = whole.narrowed([result_site])
+            if job_slice:
                 results = torch.einsum("thd,hdm->thm", z[job_slice.rows.index], own_weight)
                 step.tp.visit(results, n_heads, partial(visit_results, step, job_slice, output))
 

@@ -85,14 +85,16 @@ class _Input:
 def tap_inputs(taps: TapRegistry, block: Block, norms: dict[str, Norm]) -> None:
     """Install first, so that the other taps see what comes of these edits. `norms` learn who reads them."""
     roles = block.roles
-    before_branches = taps.conventions.residual != "post_ln"
-    ln1 = norms.get("ln1") if before_branches else None
-    ln2 = norms.get("ln2", ln1 if taps.conventions.residual == "parallel" else None) if before_branches else None
+    before_branches = {} if taps.conventions.residual == "post_ln" else norms
+    ln1 = before_branches.get("ln1")
+    ln2 = before_branches.get("ln2", ln1 if taps.conventions.residual == "parallel" else None)
     attn, mlp = (block_site(block.layer, name) for name in ("attn", "mlp"))
-    if (core := block.attention()) and "o" in roles:
+    core = block.attention()
+    if core and "o" in roles:
         _tap_branch(taps, attn, roles["attn"], head_projections(block, core, taps.conventions, taps.config), ln1)
     neurons = neuron_projections(block, input_width(roles["mlp_out"].module)) if "mlp_out" in roles else {}
-    if reader := roles.get("mlp", roles.get("mlp_in")):
+    reader = roles.get("mlp", roles.get("mlp_in"))
+    if reader:
         _tap_branch(taps, mlp, reader, neurons, ln2)
     missing = [
         f"{mlp}.{leaf}" for leaf in ("hook_in", "gate.hook_in", "in.hook_in") if f"{mlp}.{leaf}" not in taps.sites
@@ -129,7 +131,8 @@ def _tap_module(taps: TapRegistry, module: torch.nn.Module, points: list[tuple[_
         for rows, (_, projection) in zip(others, points[1:], strict=True):
             if rows is not first and projection:
                 output = writable(output) if step.gradients else output
-                projection.select(main_output(output)).copy_(projection.select(main_output(call.run(step, rows))))
+                own = projection.select(main_output(call.run(step, rows)))
+                projection.select(main_output(output)).copy_(own)
         return output
 
     taps.intercept(module, wanted, forward)
@@ -159,7 +162,8 @@ def tap_ids(taps: TapRegistry, name: str, named: NamedModule, total: int) -> Non
         if padded is None:
             return None
         ids = step.unpadded(padded.flatten()).long()
-        if (own := step.visit(site, ids)) is ids:
+        own = step.visit(site, ids)
+        if own is ids:
             return None
         return existing_indices(step, site, own, total, "a row of the embedding")
 

@@ -53,22 +53,26 @@ def _tap_block_norms(taps: TapRegistry, block: Block) -> dict[str, Norm]:
         if role not in norms:
             taps.refuse([f"{name}.{leaf}" for leaf in ("hook_in", *NORM_LEAVES)], f"this model's blocks have no {role}")
             continue
+        inputs = [mlp_in] if before_branches and role == "ln2" else []
         # In a sequential block, `ln2.hook_in` is another name of `hook_resid_mid`.
-        inputs = [f"{name}.hook_in"] * (role != "ln2" or taps.conventions.residual != "sequential")
-        tap_norm(taps, norms[role], [mlp_in] * (before_branches and role == "ln2") + inputs)
+        if role != "ln2" or taps.conventions.residual != "sequential":
+            inputs.append(f"{name}.hook_in")
+        tap_norm(taps, norms[role], inputs)
     return norms
 
 
 def _tap_attention(taps: TapRegistry, block: Block, ln1: Norm | None) -> None:
     core = block.attention()
-    if (mlp := block.roles.get("mlp")) and attention_core(mlp.module):
+    mlp = block.roles.get("mlp")
+    if mlp and attention_core(mlp.module):
         raise OverlayError(f"Overlay {taps.overlay.name!r}: `mlp` names {mlp.path!r}, which holds the attention.")
     projections = head_projections(block, core, taps.conventions, taps.config) if core else {}
     family = FAMILIES.get(taps.config.model_config.hf_config.model_type)
     if core and family and family.is_two_way:
         tap_two_way(taps, core)
     o = block.roles.get("o")
-    if (attn := block.roles.get("attn")) is None:
+    attn = block.roles.get("attn")
+    if attn is None:
         reason = "this block has an MLP alone"
     elif core is None:
         reason = "this layer has linear attention or another mixer that forms no pattern, so it has no ordinary heads"
@@ -104,10 +108,12 @@ def _tap_vocabulary(taps: TapRegistry, roles: dict[str, NamedModule]) -> None:
         bias = bias_of(named.module)
         return None if bias is None else vocabulary_shard(named.module, bias)
 
-    if embed := roles.get("embed"):
+    embed = roles.get("embed")
+    if embed:
         taps.weights.add("embed.W_E", embed, partial(table, embed), total=d_vocab)
         tap_ids(taps, "embed", embed, d_vocab)
-    if positions := roles.get("pos_embed"):
+    positions = roles.get("pos_embed")
+    if positions:
         # OPT keeps unused rows before position 0.
         offset = getattr(positions.module, "offset", 0)
         total = cast(int, positions.module.num_embeddings) - offset
@@ -115,6 +121,7 @@ def _tap_vocabulary(taps: TapRegistry, roles: dict[str, NamedModule]) -> None:
         tap_ids(taps, "pos_embed", positions, total)
     elif embed:
         taps.refuse(["pos_embed.hook_in"], "this model has no learned position embedding")
-    if unembed := roles.get("unembed"):
+    unembed = roles.get("unembed")
+    if unembed:
         taps.weights.add("unembed.W_U", unembed, lambda: table(unembed).T, axis=1, total=d_vocab)
         taps.weights.add("unembed.b_U", unembed, partial(unembed_bias, unembed), total=d_vocab)

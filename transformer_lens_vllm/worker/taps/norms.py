@@ -80,7 +80,8 @@ def tap_norm(taps: TapRegistry, norm: Norm, input_sites: list[str], output_site:
     readers = frozenset(norm.readers)
 
     def before(step: Step, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor] | None:
-        own_x = x = norm.input_of(inputs)
+        x = norm.input_of(inputs)
+        own_x = x
         for site in input_sites:
             own_x = step.visit(site, own_x)
         normalized, scale = norm.normalize(own_x)

@@ -65,14 +65,16 @@ class PatternTap:
         rewrites = []
         q, k, v = core.split_heads([inputs[0], *step.scratch.get(self._kv_owner, inputs[1:3])])
         for whole in step.slices_wanting(self._sites):
-            keys, values = KeyLayout.of(whole).by_column(self._layer, k, v)
-            if (job_slice := whole.narrowed(self._sites)) is None:
+            layout = KeyLayout.of(whole)
+            keys, values = layout.by_column(self._layer, k, v)
+            job_slice = whole.narrowed(self._sites)
+            if job_slice is None:
                 continue
             heads = [job_slice.rows.of(q), keys, values]
             if self._layer in scored_layers(whole):
-                attended = self._visit_scores(step, job_slice, KeyLayout.of(whole), heads)
+                attended = self._visit_scores(step, job_slice, layout, heads)
             else:
-                attended = self._knock_out(step, job_slice, KeyLayout.of(whole), heads)
+                attended = self._knock_out(step, job_slice, layout, heads)
             if attended is not None:
                 rewrites.append((job_slice, *attended))
         return rewrites

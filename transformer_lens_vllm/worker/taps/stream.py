@@ -155,7 +155,8 @@ def _tap_embeddings(taps: TapRegistry, roles: dict[str, NamedModule], reader: Na
 
 
 def _tap_final(taps: TapRegistry, roles: dict[str, NamedModule]) -> list[str]:
-    if projection := roles.get("unembed_projection"):
+    projection = roles.get("unembed_projection")
+    if projection:
         taps.declare(FINAL, projection, matrix_of(roles["unembed"].module).shape[:1])
         taps.tap(projection.module, [FINAL], after=lambda step, output, _: step.rewrite(FINAL, output))
     elif "ln_final" in roles:
@@ -210,8 +211,10 @@ def _tap_block(taps: TapRegistry, block: Block, entry: _StreamTap, leave: _Strea
         args, kwargs = entry.writable((args, kwargs))
         entry(*(token_rows(x) for x in arguments(args, kwargs)[:n_parts] if x is not None))
         depth = step.depth if taps.lane is Lane.EAGER else None
-        if depth is not None and block.layer >= depth and (output := step.exit_early()) is not None:
-            return output
+        if depth is not None and block.layer >= depth:
+            output = step.exit_early()
+            if output is not None:
+                return output
         output = leave.writable(step.run_block(block.layer, original, *args, **kwargs))
         n_outputs = len(output) if isinstance(output, tuple) else 0
         is_split = residual_argument and n_outputs and n_parts == 2

@@ -122,11 +122,10 @@ class DecodeCopyBatch:
             with torch.cuda.stream(self._model_stream):
                 for reader in self._readers:
                     reader(self._staged[: self._n_loaded])
-                self._arrival = (
-                    self._copier.scatter(self._staged.flatten(0, 1), rows.ravel(), addresses.ravel())
-                    if rows.size
-                    else self._copier.checkpoint()
-                )
+                if rows.size:
+                    self._arrival = self._copier.scatter(self._staged.flatten(0, 1), rows.ravel(), addresses.ravel())
+                else:
+                    self._arrival = self._copier.checkpoint()
             self._is_sent = True
             del self._staged, self._readers
 
