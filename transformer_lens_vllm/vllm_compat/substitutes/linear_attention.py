@@ -21,7 +21,7 @@ def substitute_linear_attention(model: nn.Module, substitutes: Substitutes) -> N
             for method in ("forward", "forward_cuda"):
                 substitutes.always(layer, method, partial(_forward, layer))
             substitutes.prefer_scheduler()
-        elif type(layer).__name__ in RECURRENT_FORWARDS:
+        elif type(layer).__name__ in RECURRENT_FORWARDS and hasattr(layer, "in_proj"):
             substitutes.always(layer, "forward", partial(RECURRENT_FORWARDS[type(layer).__name__], layer))
             substitutes.prefer_scheduler()
         elif isinstance(layer, MambaBase):

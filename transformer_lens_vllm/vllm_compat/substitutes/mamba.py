@@ -57,7 +57,9 @@ def _convolved(convolution: Any, x: Tensor) -> Tensor:
 def floor_time_steps(layer: Any, least: float) -> None:
     """Keep `softplus(dt + dt_bias)` at `least` or above, through the projection that gives `dt`."""
     floor = torch.tensor(least, dtype=torch.float64).expm1().log().item() - layer.dt_bias.detach().float()
-    layer.in_proj.register_forward_hook(partial(_floor_last_columns, floor.to(layer.dt_bias.dtype)))
+    # From 0.36, a checkpoint that quantises the projection's parts differently has one layer for each format.
+    (projection,) = (child for name, child in layer.named_children() if name.endswith(("in_proj", "dt_proj")))
+    projection.register_forward_hook(partial(_floor_last_columns, floor.to(layer.dt_bias.dtype)))
 
 
 def _floor_last_columns(floor: Tensor, module: nn.Module, inputs: Any, output: tuple[Tensor, Any]) -> None:
