@@ -5,12 +5,13 @@ EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed-$(EXTRA)
 IN_TWO_PROCESSES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+BENCH := $(BIN)/python -m benchmarks --out benchmarks/results.json
 PINS_cpu := --override cpu-overrides.txt --constraint constraints.txt
 
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: install demo docs test test-slow lint check-vllm
+.PHONY: install demo docs test test-slow lint check-vllm bench
 
 install: $(READY)
 
@@ -45,3 +46,11 @@ lint: $(READY)
 # With no VERSION, the newest release that the package supports.
 check-vllm: $(READY)
 	$(BIN)/python -m tools.check_vllm $(VERSION)
+
+# Each line is a part of under eight minutes, whose models share one card of 141 GB. docs/benchmarks.md has the set-up.
+bench: $(READY)
+	$(BENCH) experiments-8b experiments-gpt2 notebook-8b notebook-gpt2
+	$(BENCH) passes-8b passes-1b passes-experts images
+	$(BENCH) streams crowd connect drafts
+	$(BENCH) peers
+	$(BIN)/python -m benchmarks.report

@@ -1,6 +1,7 @@
-"""Measure contenders side by side on one card. Each call has its own stock baseline.
+"""Run comparisons. All their contenders boot side by side on one card, and then take turns.
 
-python -m benchmarks --shape 8b --contenders ours nnsight --rows one-layer decode --out results.json
+    python -m benchmarks passes-1b images --out results.json
+    python -m benchmarks notebook-gpt2 --rows patterns --profile
 
 Set BENCHMARK_PEER_PYTHON to another environment's Python to run stock vLLM and the peers from there.
 """
@@ -9,62 +10,127 @@ import argparse
 import json
 import sys
 import tempfile
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-import torch
+from .comparisons import COMPARISONS, ROWS, Comparison
+from .machine import describe_machine
+from .process import ContenderError, ContenderProcess
+from .profile import profile_row
+from .shapes import Shape
+from .turns import take_turns
 
-from .shapes import SHAPES
-from .turns import Result, take_turns
-from .work import ROWS
-
-CONTENDERS = sorted(file.stem for file in (Path(__file__).parent / "contenders").glob("[a-z]*.py"))
+# By shape and contender. Comparisons that name the same pair share its process.
+Processes = dict[tuple[Shape, str], ContenderProcess]
 
 
-def line(row: str, result: Result, stock: Result) -> str:
-    if result.get("vllm"):
-        return f"{row}: {result['seconds']:.0f} s, on vLLM {result['vllm']}"
-    if "tokens_per_second" not in result:
-        return f"{row}: {result.get('error') or result.get('text') or format(result['seconds'], '.0f') + ' s'}"
-    speed, baseline = result["tokens_per_second"], stock.get("tokens_per_second")
-    share = f", share {speed / baseline:.3f}" if baseline else ""
-    times = f"{result['seconds']:.4f} s (first {result['first_seconds']:.3f})"
-    return f"{row}: {times}, {speed:.0f} tokens/s{share}, {result['peak_host_bytes'] / 1e9:.2f} GB of host memory"
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("comparisons", nargs="+", choices=COMPARISONS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, help="only these")
+    parser.add_argument("--out", type=Path, help="a JSON file, in which each comparison replaces its earlier results")
+    parser.add_argument("--profile", action="store_true", help="afterwards, print where this package's time goes")
+    parser.add_argument("--tiny", action="store_true", help="tiny models and jobs, only to show that it all runs")
+    parser.add_argument("--least-tflops", type=float, default=500, help="refuse a card that is slower in bfloat16")
+    options = parser.parse_args(arguments)
+    offered = {row for name in options.comparisons for row in COMPARISONS[name].rows}
+    if not offered.issuperset(options.rows or ()):
+        parser.error(f"These comparisons have only the rows {', '.join(sorted(offered))}.")
+    if options.profile and not any("ours" in COMPARISONS[name].contenders for name in options.comparisons):
+        parser.error("--profile is of a local bridge, which these comparisons do not have.")
+    return options
+
+
+def narrowed(comparison: Comparison, options: argparse.Namespace) -> Comparison:
+    shape = comparison.shape.tiny() if options.tiny else comparison.shape
+    rows = [row for row in comparison.rows if row in (options.rows or ROWS)]
+    return Comparison(shape, comparison.contenders, rows)
+
+
+def start(comparisons: list[Comparison], cleanup: ExitStack) -> Processes:
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+    processes = {}
+    for number, shape in enumerate(dict.fromkeys(each.shape for each in comparisons)):
+        model = folder / f"model{number}"
+        shape.save(model)
+        for name in dict.fromkeys(name for each in comparisons if each.shape == shape for name in each.contenders):
+            processes[shape, name] = cleanup.enter_context(closing(ContenderProcess(name, model, shape)))
+    return processes
+
+
+def save(file: Path, name: str, results: dict[str, Any]) -> None:
+    earlier = json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps(earlier | {name: results}, indent=1) + "\n")
+
+
+class Run:
+    """One use of the command. A contender that fails is reported, and the others go on."""
+
+    def __init__(self, options: argparse.Namespace, cleanup: ExitStack) -> None:
+        self.options = options
+        self.started = datetime.now(UTC)
+        self.failed = False
+        self.machine = describe_machine(0 if options.tiny else options.least_tflops)
+        print(self.machine, flush=True)
+        self.comparisons = {name: narrowed(COMPARISONS[name], options) for name in options.comparisons}
+        self.processes = start(list(self.comparisons.values()), cleanup)
+        self.boots = {}
+        for (shape, contender), process in self.processes.items():
+            try:
+                self.boots[shape, contender] = process.wait_for_boot()
+                print(f"{shape.title}, {contender}: {self.boots[shape, contender]}", flush=True)
+            except ContenderError as error:
+                self._report(f"{shape.title}, {contender}", error)
+
+    def compare(self, name: str) -> None:
+        shape, contenders, rows = self.comparisons[name]
+        booted = [each for each in contenders if (shape, each) in self.boots]
+        results = {
+            "started": self.started.isoformat(timespec="seconds"),
+            "machine": self.machine,
+            "tiny": self.options.tiny,
+            "contenders": {each: self.boots[shape, each] for each in booted},
+            "rows": {},
+            "failures": [each for each in contenders if each not in booted],
+        }
+        for row in rows:
+            figures, errors = take_turns(
+                {each: self.processes[shape, each] for each in booted}, ROWS[row], self.options.tiny
+            )
+            results["rows"][row] = figures
+            for contender, own in figures.items():
+                print(f"{name}, {row}, {contender}: {own}", flush=True)
+            for contender, error in errors.items():
+                results["failures"].append(f"{row}, {contender}")
+                self._report(f"{name}, {row}, {contender}", error)
+            results["seconds_into_run"] = (datetime.now(UTC) - self.started).seconds
+            # After each row, so that a run that is cut short keeps what it measured.
+            if self.options.out:
+                save(self.options.out, name, results)
+
+    def profile(self, name: str) -> None:
+        shape, contenders, rows = self.comparisons[name]
+        for row in rows if "ours" in contenders else ():
+            profile = self.processes[shape, "ours"].call(profile_row, ROWS[row], self.options.tiny)
+            print(f"{name}, {row}\n{profile}", flush=True)
+
+    def _report(self, place: str, error: ContenderError) -> None:
+        self.failed = True
+        print(f"{place} FAILED: {error}", file=sys.stderr, flush=True)
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["8b"])
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--peer-rows", nargs="+", choices=ROWS, help="fewer rows for all but stock vLLM and ours")
-    parser.add_argument("--profile", nargs="+", choices=ROWS, default=[], help="rows of ours to profile afterwards")
-    parser.add_argument("--at-once", type=int, default=2, help="how many engines fit on the card together")
-    parser.add_argument(
-        "--seconds-each", type=float, default=600, help="after this, a contender's other rows are skipped"
-    )
-    parser.add_argument("--out", type=Path, help="a file for the results, as JSON")
-    options = parser.parse_args(arguments)
-
-    names, card = ("stock", *options.contenders), torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-    results: dict[str, dict[str, dict[str, Result]]] = {shape: {name: {} for name in names} for shape in options.shape}
-    with tempfile.TemporaryDirectory() as folder:
-        commands = {}
-        for shape in results:
-            SHAPES[shape].save(model := Path(folder) / shape)
-            for name in names:
-                rows = options.rows if name in ("stock", "ours") else options.peer_rows or options.rows
-                plan = {"name": name, "model": str(model), "shape": shape, "rows": rows}
-                plan["profile"] = options.profile if name == "ours" else []
-                commands[f"{shape} {name}"] = ["benchmarks.measure", json.dumps(plan)]
-        for label, row, result in take_turns(commands, Path(folder), options.at_once, options.seconds_each):
-            shape, name = label.split()
-            results[shape][name][row] = result
-            print(label, line(row, result, results[shape]["stock"].get(row, {})), flush=True)
-            # After each row, so that a run that is cut short keeps what it measured.
-            if options.out:
-                options.out.write_text(json.dumps({"card": card, "results": results}, indent=1))
-    by_contender = [by_row for own in results.values() for by_row in own.values()]
-    return int(any(not by_row or any("error" in each for each in by_row.values()) for by_row in by_contender))
+    options = parse(arguments)
+    with ExitStack() as cleanup:
+        run = Run(options, cleanup)
+        for name in options.comparisons:
+            run.compare(name)
+        # Last, since the GPU's profiler leaves later launches slower.
+        for name in options.comparisons if options.profile else ():
+            run.profile(name)
+    return int(run.failed)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,17 @@
 import cProfile
 import pstats
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from .turns import reported
+from .rows import Row, Work
 
-N_KERNELS, N_FUNCTIONS = 20, 40
+N_KERNELS = 20
+N_FUNCTIONS = 40
 
 
 def covered(spans: list[tuple[float, float]]) -> float:
@@ -24,8 +25,8 @@ def covered(spans: list[tuple[float, float]]) -> float:
     return total
 
 
-def device_profile(call: Callable[[], object], seconds: float, n_kernels: int) -> str:
-    """The profiler slows the host, so `seconds` is the whole call's time without it."""
+def device_profile(call: Work) -> str:
+    """Kernels by their time. The profiler slows the host, so compare their sum with the row's time without it."""
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         call()
         torch.cuda.synchronize()
@@ -34,29 +35,27 @@ def device_profile(call: Callable[[], object], seconds: float, n_kernels: int) -
     by_kernel: Counter[str] = Counter()
     for event in events:
         by_kernel[event.name] += event.time_range.elapsed_us()
-    head = f"{seconds * 1e3:.1f} ms, of which the GPU works for {busy * 1e3:.1f} ({busy / seconds:.0%})"
-    lines = [f"{micros / 1e3:10.2f} ms  {name[:90]}" for name, micros in by_kernel.most_common(n_kernels)]
-    return "\n".join([f"{head}, in {len(events)} kernels and copies", *lines])
+    lines = [f"{micros / 1e3:10.2f} ms  {name[:90]}" for name, micros in by_kernel.most_common(N_KERNELS)]
+    return "\n".join([f"The GPU works for {busy * 1e3:.1f} ms, in {len(events)} kernels and copies", *lines])
 
 
-def host_profile(call: Callable[[], object], n_functions: int) -> str:
+def host_profile(call: Work) -> str:
     """Functions by their own time. From Python 3.12 on, cProfile sees the engine's thread too."""
     with cProfile.Profile() as recorded:
         call()
     stats = pstats.Stats(recorded).sort_stats("tottime")
     lines = ["    own ms   total ms   calls"]
-    for file, line, function in stats.fcn_list[:n_functions]:
+    for file, line, function in stats.fcn_list[:N_FUNCTIONS]:
         _, n_calls, own, total, _ = stats.stats[file, line, function]
         place = f"{'/'.join(Path(file).parts[-2:])}:{line} " if line else ""
         lines.append(f"{own * 1e3:10.2f} {total * 1e3:10.2f} {n_calls:7}  {place}{function[:70]}")
     return "\n".join(lines)
 
 
-def report_profiles(calls: dict[str, tuple[Callable[[], object], float]]) -> None:
-    """Of each row's call, with its seconds. The host's come first: the GPU's profiler leaves later launches slower."""
-    for name, (call, _) in calls.items():
-        with reported(f"host profile of {name}") as result:
-            result["text"] = host_profile(call, N_FUNCTIONS)
-    for name, (call, seconds) in calls.items() if torch.cuda.is_available() else ():
-        with reported(f"GPU profile of {name}") as result:
-            result["text"] = device_profile(call, seconds, N_KERNELS)
+@torch.no_grad()
+def profile_row(contender: Any, row: Row, brief: bool) -> str:
+    """In the contender's process."""
+    profiles = [host_profile(row.prepare(contender, brief))]
+    if torch.cuda.is_available():
+        profiles.append(device_profile(row.prepare(contender, brief)))
+    return "\n".join(profiles)

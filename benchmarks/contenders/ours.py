@@ -1,101 +1,79 @@
-"""This package, with the worker in the benchmark's process."""
+"""This package, on a local bridge."""
 
-import tempfile
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
+import vllm
+from PIL.Image import Image
 
-from transformer_lens_vllm import VLLMBridge, edits, patching, readouts
+from transformer_lens_vllm import VLLMBridge, __version__, edits, readouts
 
+from ..rows.calls import GREEDY
+from ..rows.images import QUESTION
+from ..rows.passes import ZEROED_HEAD, Pass, Runner
 from ..shapes import Shape
-from ..work import CLAMP_LEVEL, TOP_K, ZEROED_HEAD, Row, Work, logit_difference, random_sae
-
-GREEDY = {"do_sample": False, "stop_at_eos": False, "verbose": False}
 
 
-class Contender:
-    def __init__(self, model: str, shape: Shape, **options) -> None:
-        """`model` is a folder, or a server's URL."""
-        if model.startswith("http://"):
-            self.bridge = VLLMBridge.connect(model, **options)
-        else:
-            self.bridge = VLLMBridge.from_pretrained(model, **shape.engine_options(), **options)
+class OnBridge:
+    """The passes, on a bridge that is local or connected."""
+
+    version = f"transformer-lens-vllm {__version__} on vLLM {vllm.__version__}"
+    bridge: VLLMBridge
+    shape: Shape
+
+    def runner(self, row: Pass) -> Runner:
+        names = [f"blocks.{layer}.hook_resid_post" for layer in row.layers(self.shape)]
+        vectors = row.vectors(self.shape)
+        kept: dict[str, Any] = {"names_filter": names}
+        hooks: list[tuple[str, Any]] = []
+        if row.extra == "steer":
+            hooks = [(names[0], edits.PerPrompt([edits.Add(vector) for vector in vectors]))]
+        elif row.extra == "hook":
+            vector = vectors[0].to(self.bridge.cfg.device, self.bridge.cfg.dtype)
+            hooks = [(names[0], lambda stream, hook: stream + vector)]
+        elif row.extra == "probes":
+            gated = [edits.When(row.direction(self.shape), 0.0, edits.Add(vector)) for vector in vectors]
+            hooks = [(names[0], edits.PerPrompt(gated))]
+            probes = [readouts.Linear(name, row.probes(self.shape)) for name in names]
+            kept = {"readouts": {f"probes{number}": probe for number, probe in enumerate(probes)}}
+        elif row.extra == "head":
+            hooks = [self._zeroed_head(row)]
+            kept = {"names_filter": names[0].replace("hook_resid_post", "mlp.hook_post")}
+        return Runner(partial(self._cache, row, fwd_hooks=hooks, **kept), lambda cache: list(cache.values()))
+
+    def _cache(self, row: Pass, tokens: torch.Tensor, **options: Any) -> Any:
+        if row.new_tokens:
+            return self.bridge.generate(tokens, row.new_tokens, return_cache=True, device="cpu", **GREEDY, **options)[1]
+        # Stock vLLM runs every layer, so we do too.
+        self.bridge.early_exit = False
+        _, cache = self.bridge.run_with_cache(tokens, return_type=None, device="cpu", **options)
+        self.bridge.early_exit = True
+        return cache
+
+    def _zeroed_head(self, row: Pass) -> tuple[str, Any]:
+        (layer,) = row.layers(self.shape)
+        name = f"blocks.{layer}.attn.hook_z"
+        scales = torch.ones(self.shape.n_heads, 1)
+        scales[ZEROED_HEAD] = 0
+        hook = name, edits.Scale(scales)
+        # With random weights a head changes too little to be seen in the neurons, so it is checked here.
+        heads = self._cache(row.shortened(), row.fresh_prompts(self.shape), names_filter=name, fwd_hooks=[hook])[name]
+        assert heads.any(dim=3).eq(scales[:, 0].bool()).all(), "the head was not zeroed"
+        return hook
+
+
+class Ours(OnBridge):
+    def __init__(self, model: str, shape: Shape) -> None:
+        self.bridge = VLLMBridge.from_pretrained(model, **shape.engine_options())
         self.shape = shape
 
-    def prepare(self, row: Row) -> Work | None:
-        bridge, vectors = self.bridge, row.vectors(self.shape)
-        names = [f"blocks.{layer}.hook_resid_post" for layer in row.layers(self.shape)]
-        bridge.early_exit = row.exits_early
-        if row.extra == "patch":
-            return Work(self._patch, None)
-        if row.extra == "score":
-            return Work(lambda tokens: bridge.score(*tokens.tensor_split([-row.n_scored], dim=1)).cpu(), None)
-        if row.extra == "harvest":
-            return self._harvest(names)
-        if row.extra == "head":
-            return self._zero_head(row)
-        if row.is_readout:
-            return self._read_out(row, names)
-        on_device = vectors[0].to(bridge.cfg.device, bridge.cfg.dtype)
-        hook = {
-            "steer": edits.PerPrompt([edits.Add(vector) for vector in vectors]),
-            "project": edits.ProjectOut(vectors[0]),
-            "hook": lambda stream, hook: stream + on_device,
-        }.get(row.extra)
-        capture = {"names_filter": names, "device": "cpu", "fwd_hooks": [(name, hook) for name in names if hook]}
+    def accepted_drafts(self) -> int:
+        return self.bridge.step_counts.accepted_tokens
 
-        def run(tokens):
-            if row.new_tokens:
-                return bridge.generate(tokens, row.new_tokens, return_cache=True, **GREEDY, **capture)[1]
-            return bridge.run_with_cache(tokens, return_type=None, **capture)[1]
-
-        return Work(run, lambda cache: [cache[name] for name in names], warm_up=not row.is_large)
-
-    def _read_out(self, row: Row, names: list[str]) -> Work:
-        bridge, direction = self.bridge, row.direction(self.shape)
-        if row.extra == "sae":
-            hooks, named = [], {"sae": readouts.Features(names[0], random_sae(self.shape, bridge.cfg.device), TOP_K)}
-        elif row.extra == "clamp":
-            hooks = [(name, edits.Clamp(direction, min=CLAMP_LEVEL)) for name in names]
-            named = {"level": readouts.Linear(names[-1], direction)}
-        else:
-            gated = [edits.When(direction, 0.0, edits.Add(vector)) for vector in row.vectors(self.shape)]
-            hooks = [(names[0], edits.PerPrompt(gated))]
-            named = {f"probes{n}": readouts.Linear(name, row.probes(self.shape)) for n, name in enumerate(names)}
-        options = {"readouts": named, "fwd_hooks": hooks, "device": "cpu"}
-
-        def run(tokens):
-            if row.new_tokens:
-                return list(bridge.generate(tokens, row.new_tokens, return_cache=True, **GREEDY, **options)[1].values())
-            cache = bridge.run_with_cache(tokens, return_type=None, **options)[1]
-            return [cache["sae.values"], cache["sae.indices"]]
-
-        return Work(run, None)
-
-    def _zero_head(self, row: Row) -> Work:
-        (layer,), kept = row.layers(self.shape), torch.ones(self.shape.n_heads, 1)
-        kept[ZEROED_HEAD] = 0
-        z, neurons = f"blocks.{layer}.attn.hook_z", f"blocks.{layer}.mlp.hook_post"
-        options = {"return_cache": True, "fwd_hooks": [(z, edits.Scale(kept))], "device": "cpu", **GREEDY}
-        # With random weights a head changes too little to be seen in the neurons.
-        heads = self.bridge.generate(row.fresh_prompts(self.shape), 4, names_filter=[z, neurons], **options)[1][z]
-        assert heads.any(dim=3).eq(kept[:, 0].bool()).all(), "the head was not zeroed"
-
-        def run(tokens):
-            return [self.bridge.generate(tokens, row.new_tokens, names_filter=neurons, **options)[1][neurons]]
-
-        return Work(run, None)
-
-    def _patch(self, tokens):
-        clean = self.bridge.run_with_cache(tokens.flip(1), names_filter=lambda name: name.endswith("resid_pre"))[1]
-        return patching.get_act_patch_resid_pre(self.bridge, tokens, clean, logit_difference)
-
-    def _harvest(self, names: list[str]) -> Work:
-        def run(tokens):
-            folder = tempfile.TemporaryDirectory()
-            return folder, self.bridge.harvest(tokens.tolist(), folder.name, names_filter=names, verbose=False)
-
-        def activations(result):
-            harvest = result[1]
-            return [[harvest.prompt(prompt)[name] for prompt in range(harvest.n_prompts)] for name in names]
-
-        return Work(run, activations, warm_up=False)
+    def look_at(self, images: Sequence[Image]) -> torch.Tensor:
+        name = f"blocks.{self.shape.n_layers - 1}.hook_resid_post"
+        question = {"type": "text", "text": QUESTION}
+        chats = [[{"role": "user", "content": [{"type": "image", "image": image}, question]}] for image in images]
+        return self.bridge.run_with_cache(chats, names_filter=name, return_type=None, device="cpu")[1][name]

@@ -1,42 +1,43 @@
 """vLLM as it comes, compiled and with its graphs, capturing nothing."""
 
+from collections.abc import Sequence
+
 import torch
-from vllm import LLM, SamplingParams
+import vllm
+from PIL.Image import Image
 
-from ..shapes import Shape
-from ..work import GREEDY, Row, Work
+from ..rows.images import QUESTION
+from ..rows.passes import GREEDY, Pass, Runner
+from ..shapes import IMAGE_TEXT, NO_WARM_UP, Shape, VisionShape
 
 
-class Contender:
+class Stock:
+    version = f"vLLM {vllm.__version__}"
+
     def __init__(self, model: str, shape: Shape) -> None:
-        self.llm = LLM(model, **shape.engine_options())
+        options = shape.engine_options()
+        if isinstance(shape, VisionShape):
+            options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
+        if "speculative_config" in options:
+            # It counts drafts only with its statistics on.
+            options |= {"kernel_config": NO_WARM_UP, "disable_log_stats": False}
+        self.llm = vllm.LLM(model, **options)
         self.shape = shape
 
-    def prepare(self, row: Row) -> Work | None:
-        if row.extra in ("patch", "harvest"):
-            return None
-        if row.extra == "score":
-            return self._score(row)
+    def runner(self, row: Pass) -> Runner:
         n_new = max(row.new_tokens, 1)
-        params = SamplingParams(max_tokens=n_new, **GREEDY)
+        params = vllm.SamplingParams(max_tokens=n_new, **GREEDY)
 
-        def run(tokens):
+        def run(tokens: torch.Tensor) -> None:
             outputs = self.llm.generate([{"prompt_token_ids": ids} for ids in tokens.tolist()], params, use_tqdm=False)
-            assert all(len(output.outputs[0].token_ids) == n_new for output in outputs)
+            assert [len(output.outputs[0].token_ids) for output in outputs] == [n_new] * row.n_prompts
 
-        return Work(run, None, warm_up=not row.is_large)
+        return Runner(run, None)
 
-    def _score(self, row: Row) -> Work:
-        n_scored = row.n_scored
-        # Flat lists are vLLM's fastest form of log-probabilities. With 0, each position has its own token's alone.
-        params = SamplingParams(max_tokens=1, prompt_logprobs=0, flat_logprobs=True, **GREEDY)
+    def accepted_drafts(self) -> int:
+        return sum(each.value for each in self.llm.get_metrics() if each.name == "vllm:spec_decode_num_accepted_tokens")
 
-        def run(tokens):
-            outputs = self.llm.generate([{"prompt_token_ids": ids} for ids in tokens.tolist()], params, use_tqdm=False)
-            scored = [output.prompt_logprobs for output in outputs]
-            assert [each.token_ids[-n_scored:] for each in scored] == tokens[:, -n_scored:].tolist()
-            return torch.tensor([each.logprobs[-n_scored:] for each in scored])
-
-        # One call takes many seconds, so a few prompts warm it up.
-        run(row.fresh_prompts(self.shape)[:64])
-        return Work(run, None, warm_up=False)
+    def look_at(self, images: Sequence[Image]) -> list[list[int]]:
+        prompts = [{"prompt": IMAGE_TEXT + QUESTION, "multi_modal_data": {"image": image}} for image in images]
+        outputs = self.llm.generate(prompts, vllm.SamplingParams(max_tokens=1, **GREEDY), use_tqdm=False)
+        return [output.prompt_token_ids for output in outputs]

@@ -11,7 +11,6 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.spans import SPANS, measure
 from transformer_lens_vllm import spans
 from transformer_lens_vllm.spans import between, role, special, text
 from transformer_lens_vllm.spans.parsing import parse_span
@@ -289,7 +288,3 @@ def test_mistakes_are_named(on):
 def test_only_spans_are_read_from_text(written):
     with pytest.raises(ValueError, match="is not a span"):
         parse_span(written)
-
-
-def test_the_benchmark_finds_each_of_its_spans():
-    assert measure(tokenizer_of("qwen3"), n_chats=5).keys() == {"Tokenizing", *SPANS}
