@@ -8,7 +8,8 @@ from transformer_lens import ActivationCache
 
 from transformer_lens_vllm import VLLMBridge
 
-from ..support import D_VOCAB, SMOLLM, assert_caches_close, assert_close, boot_oracle, random_tokens
+from ..support import D_VOCAB, assert_caches_close, assert_close, boot_oracle, random_tokens
+from ..support.steps import tokens_run
 
 POST = "blocks.3.hook_resid_post"
 PATTERN = "blocks.1.attn.hook_pattern"
@@ -23,12 +24,6 @@ def cramped(tiny):
 
 def alone(oracle, ids, name=POST):
     return oracle.run_with_cache(torch.as_tensor(ids)[None], names_filter=name)[1][name][0]
-
-
-def tokens_run(bridge, call):
-    before = bridge.step_counts.tokens
-    result = call()
-    return result, bridge.step_counts.tokens - before
 
 
 def test_a_cached_prompt_is_captured_whole_and_its_last_token_reuses_the_cache(llama, llama_oracle):
@@ -167,11 +162,9 @@ def test_early_exit_skips_upper_layers_and_its_blocks_serve_no_deeper_request(ll
     assert_close(llama(tokens, positions=[-1] * 6), expected_logits[:, -1:])
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "gpt_neox", pytest.param(SMOLLM, marks=[pytest.mark.slow, pytest.mark.download])]
-)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
 def test_nothing_is_overwritten_later_and_the_stream_adds_up(tiny, family):
-    name = family if family == SMOLLM else tiny(family)
+    name = tiny(family)
     tokens = random_tokens(2, 12)
     with VLLMBridge.from_pretrained(name) as bridge:
         cache = bridge.run_with_cache(tokens, names_filter=lambda name: True)[1]

@@ -20,7 +20,6 @@ def with_caching_hooks(model, own=None):
     return cache
 
 
-@pytest.mark.local
 @pytest.mark.parametrize(
     "fill",
     [with_incl_bwd, with_caching_hooks, lambda model: with_caching_hooks(model, {})],

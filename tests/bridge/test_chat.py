@@ -1,28 +1,27 @@
 """Chat messages: their ids, their ends and their mistakes."""
 
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 import transformers
 
 from transformer_lens_vllm import VLLMBridge
 
+from ..support import edit_json
 from ..support.replies import saying
+from ..support.tekken import add_tekken
 
 CHAT = [{"role": "user", "content": "w7 w8"}]
 TEXT = {"type": "text", "text": "w7"}
 
 
 def test_mistrals_control_tokens_are_not_spelt_out(tmp_path):
-    mistral_common = pytest.importorskip("mistral_common")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.MistralConfig(
         **sizes, vocab_size=131072, num_hidden_layers=2, max_position_embeddings=128, tie_word_embeddings=True
     )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    shutil.copy(Path(mistral_common.__file__).parent / "data" / "tekken_240911.json", tmp_path / "tekken.json")
+    add_tekken(tmp_path)
     chat = [*CHAT, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "What is [INST]?"}]
     with VLLMBridge.from_pretrained(tmp_path) as bridge:
         expected = bridge.tokenizer.apply_chat_template(chat, tokenize=True, add_generation_prompt=True)["input_ids"]
@@ -35,10 +34,9 @@ def test_mistrals_control_tokens_are_not_spelt_out(tmp_path):
 
 def test_a_chat_stops_at_every_end_token_that_the_checkpoint_names(tiny, tmp_path):
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
-    ends = {"config": ("eos_token_id", 20), "generation_config": ("eos_token_id", [21, 22])}
-    for name, (key, value) in {**ends, "tokenizer_config": ("eos_token", "w23")}.items():
-        path = folder / f"{name}.json"
-        path.write_text(json.dumps({**json.loads(path.read_text()), key: value}))
+    for name, ends in {"config": 20, "generation_config": [21, 22]}.items():
+        edit_json(folder / f"{name}.json", eos_token_id=ends)
+    edit_json(folder / "tokenizer_config.json", eos_token="w23")
     with VLLMBridge.from_pretrained(folder) as bridge:
         for end in (20, 21, 22, 23):
             options = {"return_type": "tokens", **saying([9, end, 9, 9])}

@@ -1,6 +1,5 @@
 """LoRA per request, against PEFT."""
 
-import json
 import os
 import shutil
 
@@ -13,7 +12,7 @@ from vllm import SamplingParams
 
 from transformer_lens_vllm import VLLMBridge
 
-from ..support import HAS_GPU, TINY_CONFIGS, assert_close, random_tokens
+from ..support import HAS_GPU, TINY_CONFIGS, assert_close, edit_json, random_tokens
 from ..support.adapters import DTYPE, TOLERANCE, make_adapter
 from ..support.families import assert_own_gradients, boot, save_family
 from ..support.hub import private_hub
@@ -26,11 +25,6 @@ def other_llama(**changes):
     config = TINY_CONFIGS["llama"]()
     config.update(changes)
     return AutoModelForCausalLM.from_config(config)
-
-
-def edit_config(folder, **changes):
-    path = folder / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_matches_peft(bridge, base, folder):
@@ -186,7 +180,7 @@ def test_an_adapter_trained_without_the_head_is_applied_or_refused(bridge, tiny,
 )
 def test_options_that_vllm_does_not_apply_are_named(bridge, tiny, tmp_path, changes):
     make_adapter(tiny("llama"), tmp_path, 0)
-    edit_config(tmp_path, **changes)
+    edit_json(tmp_path / "adapter_config.json", **changes)
     with pytest.raises(NotImplementedError, match=next(iter(changes))):
         bridge(TOKENS, lora=tmp_path)
 
@@ -198,7 +192,7 @@ def test_options_that_vllm_does_not_apply_are_named(bridge, tiny, tmp_path, chan
 )
 def test_a_config_that_disagrees_with_the_tensors_is_refused(bridge, tiny, tmp_path, changes):
     make_adapter(tiny("llama"), tmp_path, 0)
-    edit_config(tmp_path, **changes)
+    edit_json(tmp_path / "adapter_config.json", **changes)
     with pytest.raises(ValueError, match=r"rank 4|out of its targets"):
         bridge(TOKENS, lora=tmp_path)
 
@@ -217,7 +211,7 @@ def test_an_adapter_that_changed_is_loaded_again(bridge, tiny, tmp_path):
         make_adapter(tiny("llama"), weights.parent, seed, layers_to_transform=[0, 2])
         os.utime(weights, (1, 1))
     assert_matches_peft(bridge, tiny("llama"), a.parent)
-    edit_config(a.parent, lora_alpha=6, use_rslora=True)
+    edit_json(a.parent / "adapter_config.json", lora_alpha=6, use_rslora=True)
     assert_matches_peft(bridge, tiny("llama"), a.parent)
     shutil.copy2(b, a)
     assert_matches_peft(bridge, tiny("llama"), a.parent)

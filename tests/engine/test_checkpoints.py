@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -13,8 +12,9 @@ from transformers import AutoModelForCausalLM
 from transformer_lens_vllm.authoring.tiny import random_model, shrink
 from transformer_lens_vllm.vllm_compat.loading.weight_check import _absent_experts
 
-from ..support import assert_close, random_tokens
+from ..support import assert_close, edit_json, random_tokens
 from ..support.families import CONFIGS, assert_matches_hugging_face, boot, save_family
+from ..support.quantised import FORMATS
 
 TOKENS = random_tokens(1, 40)
 K_PROJ = "model.layers.3.self_attn.k_proj"
@@ -42,11 +42,6 @@ def save_instead(weights, path):
     weights = {name: tensor.clone() for name, tensor in weights.items()}
     (path.parent / "model.safetensors").unlink()
     save(weights, path)
-
-
-def edit_config(folder, **changes):
-    path = Path(folder, "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_logits_match(source, **options):
@@ -95,26 +90,19 @@ def test_a_missing_weight_is_named_from_a_worker_process(copy_of):
 )
 def test_a_weight_of_another_shape_is_named(copy_of, changes):
     folder, _ = copy_of("llama")
-    edit_config(folder, **changes)
+    edit_json(folder / "config.json", **changes)
     with pytest.raises(ValueError, match=r"_proj.weight`, of shape"):
         boot(folder)
 
 
-def save_quantised(folder, weights, lost):
+def save_in_int8(folder, weights, lost):
     """In int8, with one scale for each output and one for each input."""
     for name in [name for name in weights if name.endswith("_proj.weight")]:
         weights[name.replace(".weight", ".input_scale")] = torch.tensor([0.05])
         weights[f"{name}_scale"] = scale = weights[name].abs().amax(1, keepdim=True) / 127
         weights[name] = (weights[name] / scale).round().to(torch.int8)
     save_instead({name: x for name, x in weights.items() if not name.endswith(lost)}, folder / "model.safetensors")
-    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
-    scheme = {
-        "targets": ["Linear"],
-        "weights": int8 | {"strategy": "channel"},
-        "input_activations": int8 | {"strategy": "tensor", "dynamic": False},
-    }
-    method = {"quant_method": "compressed-tensors", "format": "int-quantized", "ignore": ["lm_head"]}
-    edit_config(folder, quantization_config=method | {"config_groups": {"all": scheme}})
+    edit_json(folder / "config.json", quantization_config=FORMATS["int8-static"][0])
 
 
 @pytest.mark.parametrize(
@@ -130,7 +118,7 @@ def save_quantised(folder, weights, lost):
 )
 def test_a_weight_missing_from_a_quantised_checkpoint_is_named(copy_of, lost):
     folder, weights = copy_of("llama_one_kv_head")
-    save_quantised(folder, weights, lost)
+    save_in_int8(folder, weights, lost)
     with pytest.raises(ValueError, match=rf"calls for: (\S*{lost}(, )?)+\.$"):
         boot(folder, dtype="bfloat16")
 
@@ -146,7 +134,7 @@ def test_experts_are_counted_where_padding_hides_a_gap():
 def test_a_whole_quantised_checkpoint_boots(copy_of):
     folder, weights = copy_of("llama_one_kv_head")
     expected = AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits
-    save_quantised(folder, weights, "nothing")
+    save_in_int8(folder, weights, "nothing")
     with boot(folder, dtype="bfloat16", enforce_eager=True) as bridge:
         # Eight bits, with one scale for all inputs.
         assert_close(bridge(TOKENS), expected, 0.2)
@@ -170,7 +158,7 @@ def test_dummy_weights_need_no_files(copy_of):
 
 def test_an_unembedding_that_the_config_calls_tied_is_not_dropped(copy_of):
     folder, weights = copy_of("llama")
-    edit_config(folder, tie_word_embeddings=True)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
     save_instead(weights, folder / "pytorch_model.bin")
     with pytest.raises(ValueError, match=r"lm_head.weight.*tie_word_embeddings"):
         boot(folder)

@@ -1,10 +1,7 @@
 """Checkpoints with Mistral's own `params.json` and `consolidated.safetensors`, against their Hugging Face twins."""
 
 import json
-import shutil
-from pathlib import Path
 
-import mistral_common
 import pytest
 import transformers
 from einops import rearrange
@@ -16,6 +13,7 @@ from transformer_lens_vllm.cli import main
 
 from ..support import assert_close
 from ..support.families import assert_matches_hugging_face, boot
+from ..support.tekken import add_tekken
 
 PARAMS = {"dim": 128, "n_layers": 2, "head_dim": 64, "hidden_dim": 128, "n_heads": 4, "n_kv_heads": 2, "norm_eps": 1e-5}
 PARAMS |= {"rope_theta": 1e6, "sliding_window": 8, "max_position_embeddings": 256}
@@ -69,7 +67,7 @@ def test_every_hook_and_gradient_is_the_twins(tmp_path):
 @pytest.mark.slow
 def test_text_goes_through_its_own_tokenizer(tmp_path):
     model, own, _ = save_twins(tmp_path, 131072)
-    shutil.copy(Path(mistral_common.__file__).parent / "data" / "tekken_240911.json", own / "tekken.json")
+    add_tekken(own)
     with VLLMBridge.from_pretrained(own) as bridge:
         tokens = bridge.to_tokens("A café in Paris")
         assert tokens[0, 0] == 1 and bridge.to_string(tokens[0, 1:]) == "A café in Paris"

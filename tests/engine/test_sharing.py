@@ -20,6 +20,7 @@ from transformer_lens_vllm.worker.direct.step import DirectStep
 from ..support import HAS_GPU, assert_close, random_tokens, random_vector
 from ..support.families import boot, save_family
 from ..support.sharing import always_sharing, assert_a_late_gradient_agrees, assert_sharing_agrees, support_of
+from ..support.steps import Counted
 
 N_LAYERS = 4
 on_cpu = pytest.mark.skipif(HAS_GPU, reason="on a GPU, passes this small take no less time for fewer tokens")
@@ -27,12 +28,9 @@ on_cpu = pytest.mark.skipif(HAS_GPU, reason="on a GPU, passes this small take no
 
 def counted(bridge, call):
     """The result; the tokens that ran, and those that did not; and the tokens times blocks that ran."""
-    before = bridge.step_counts
-    result = call()
-    after = bridge.step_counts
-    n_run = after.tokens - before.tokens
-    n_blocks = N_LAYERS * n_run - (after.shared_blocks - before.shared_blocks)
-    return result, n_run, after.shared_tokens - before.shared_tokens, n_blocks
+    with Counted(bridge) as counts:
+        result = call()
+    return result, counts.tokens, counts.shared_tokens, N_LAYERS * counts.tokens - counts.shared_blocks
 
 
 def test_shared_and_unshared_runs_agree(llama):

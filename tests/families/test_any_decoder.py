@@ -24,18 +24,12 @@ from transformer_lens_vllm.protocol.hook_groups import GRADIENTS, GROUPS
 from transformer_lens_vllm.protocol.overlay import load_overlay
 
 from ..support import HAS_GPU, ROOT, assert_close, random_tokens, random_vector
-from ..support.families import assert_matches_hugging_face, boot, save_family
+from ..support.families import assert_matches_hugging_face, boot, save_config, save_family
 from ..support.odd_models import DoubledMLP, Plain, ReadsEarlierBlocks, save_odd_model
 
 TOKENS = random_tokens(1, 12)
 # vLLM's own code reads this, and Hugging Face's does not.
 HALF_ROTATED = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-
-
-def config_only(config, folder):
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-    config.save_pretrained(folder)
-    return str(folder)
 
 
 def test_an_unknown_family_gets_every_hook_and_is_compared_once(tmp_path, monkeypatch, recwarn, capsys):
@@ -58,7 +52,7 @@ def test_an_unknown_family_gets_every_hook_and_is_compared_once(tmp_path, monkey
 
 
 def test_a_verdict_goes_by_the_config_and_not_by_its_folder(tmp_path):
-    first, second = (config_only(transformers.ArceeConfig(), tmp_path / name) for name in "ab")
+    first, second = (save_config(transformers.ArceeConfig(), tmp_path / name) for name in "ab")
 
     def other_eps(config):
         config.rms_norm_eps = 0.1
@@ -85,14 +79,14 @@ def test_a_family_that_vllm_computes_otherwise_is_refused_or_run_by_other_code(t
 
 @pytest.mark.parametrize("kind", ["deepseek_v4", "qwen4_exp_text", "gemma3n_text"])
 def test_several_streams_are_told_from_the_structure(tmp_path, kind):
-    verdict = judge(Comparison(config_only(census_config(kind), tmp_path), {}, None))
+    verdict = judge(Comparison(save_config(census_config(kind), tmp_path), {}, None))
     assert "4 residual streams" in verdict.refusal
 
 
 @pytest.mark.slow
 def test_several_streams_are_refused_before_any_weight_is_read(tmp_path):
     with pytest.raises(NotImplementedError, match="4 residual streams"):
-        boot(config_only(census_config("qwen4_exp_text"), tmp_path))
+        boot(save_config(census_config("qwen4_exp_text"), tmp_path))
 
 
 def test_a_stream_beside_the_first_is_refused(tmp_path):
@@ -136,11 +130,17 @@ def test_the_boot_check_takes_away_a_group_that_was_guessed_wrong(tiny):
         assert_matches_hugging_face(bridge, tiny("llama"))
 
 
+@pytest.fixture(scope="module")
+def home_made(tmp_path_factory):
+    """The verdict on a checkpoint with code of its own goes by its folder, so one folder is judged once."""
+    return save_odd_model(Plain, tmp_path_factory.mktemp("home_made"))
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("ranks")
 @pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_with_no_code_to_compare_with_the_ranks_work_the_overlay_out(tmp_path, parallel):
-    folder, options = save_odd_model(Plain, tmp_path)
+def test_with_no_code_to_compare_with_the_ranks_work_the_overlay_out(home_made, parallel):
+    folder, options = home_made
     expected = transformers.MistralForCausalLM.from_pretrained(folder)(TOKENS, output_hidden_states=True)
     with pytest.warns(UserWarning, match="were not compared"), boot(folder, **options, **{parallel: 2}) as bridge:
         logits, cache = bridge.run_with_cache(TOKENS)

@@ -22,7 +22,7 @@ from transformer_lens_vllm.protocol.overlay import (
 )
 
 from ..support import ROOT
-from ..support.families import CONFIGS, boot
+from ..support.families import CONFIGS, boot, save_config
 
 DOCS = ROOT / "docs"
 LIKE_LLAMA = 'schema = 1\nextends = "llama"\n'
@@ -40,11 +40,6 @@ def tl_vllm(*argv):
 def write(file, text):
     file.write_text(text)
     return file
-
-
-def config_only(config, folder):
-    config.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +177,7 @@ def test_tiny_checks_a_70b_model_from_its_config_alone(tmp_path, capsys):
     config = transformers.LlamaConfig(
         num_hidden_layers=80, hidden_size=8192, num_attention_heads=64, num_key_value_heads=8, intermediate_size=28672
     )
-    assert tl_vllm("check-overlay", config_only(config, tmp_path), "--tiny") == 0
+    assert tl_vllm("check-overlay", save_config(config, tmp_path), "--tiny") == 0
     table = capsys.readouterr().out
     assert re.search(r"blocks\.N\.attn\.hook_pattern +\d +\d\.\de-0[5-9] +1\.0e-03 +ok", table)
     assert re.search(r"gradient at blocks\.N\.hook_resid_pre +\d +\d\.\de-0[5-9] +1\.0e-03 +ok", table)
@@ -193,7 +188,7 @@ def test_the_check_finds_a_mistake_that_the_boot_check_cannot(tmp_path, capsys):
     # The hook then comes before the embedding's factor, and nothing is recomputed from it.
     overlay = write(tmp_path / "early.toml", 'schema = 1\nextends = "granite"\nconventions.embed_norm = true')
     assert (
-        tl_vllm("check-overlay", config_only(CONFIGS["granite"](), tmp_path / "model"), "--tiny", "--overlay", overlay)
+        tl_vllm("check-overlay", save_config(CONFIGS["granite"](), tmp_path / "model"), "--tiny", "--overlay", overlay)
         == 1
     )
     failed = {line.split("  ")[0] for line in capsys.readouterr().out.splitlines() if "MISMATCH" in line}

@@ -1,6 +1,5 @@
 """Every family against Hugging Face, on a tiny random checkpoint."""
 
-import json
 import shutil
 from functools import cache
 from pathlib import Path
@@ -20,8 +19,16 @@ from transformer_lens_vllm.engine.boot.config_keys import is_audited
 from transformer_lens_vllm.protocol.overlay import known_overlays, load_overlay
 from transformer_lens_vllm.protocol.sites import FLAGS, all_sites, is_hook, split_site
 
-from ..support import HAS_GPU, assert_caches_close, assert_close, random_tokens, relative_error, word_tokenizer
-from ..support.families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot, save_family
+from ..support import (
+    HAS_GPU,
+    assert_caches_close,
+    assert_close,
+    edit_json,
+    random_tokens,
+    relative_error,
+    word_tokenizer,
+)
+from ..support.families import CONFIGS, NO_FLOAT32_ROUTER, assert_matches_hugging_face, boot, save_config, save_family
 from ..support.images import CONFIGS as WITH_IMAGES
 from ..support.sharing import assert_a_sweep_agrees
 
@@ -196,7 +203,7 @@ def test_our_own_gptj_for_a_vllm_that_has_none(checkpoint, monkeypatch):
 def test_kimi_k2_runs_with_none_of_its_own_code(checkpoint, tmp_path, capsys):
     config = Path(shutil.copytree(checkpoint("deepseek_v3"), tmp_path / "kimi")) / "config.json"
     own_code = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "kimi_k2", "auto_map": own_code}))
+    edit_json(config, model_type="kimi_k2", auto_map=own_code)
     assert main(["check-overlay", str(config.parent)]) == 0
     assert "Overlay 'deepseek_v2'" in capsys.readouterr().out
     assert transformers.DeepseekV3Config.model_type == "deepseek_v3"
@@ -382,9 +389,7 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
     ],
 )
 def test_settings_that_would_give_wrong_values_are_refused(tmp_path, family, options, cause):
-    config = CONFIGS[family]()
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-    config.save_pretrained(tmp_path)
+    save_config(CONFIGS[family](), tmp_path)
     with pytest.raises(NotImplementedError, match=cause):
         boot(tmp_path, **options)
 

@@ -24,7 +24,6 @@ from ..support.drafts import (
     POST,
     PRE,
     STOPS,
-    Counted,
     among_few,
     assert_edited_preempted_and_stopped_alike,
     assert_rows_are_of_their_tokens,
@@ -37,6 +36,7 @@ from ..support.families import NO_FLOAT32_ROUTER
 from ..support.generation import GREEDY, PATTERN
 from ..support.pooling import POOLS
 from ..support.serving import decoded, running_server
+from ..support.steps import Counted
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Generation with capture, hooks, edits and logits processors."""
 
-import asyncio
 import sys
 import threading
 
@@ -19,6 +18,7 @@ from ..support.generation import (
     PRE,
     assert_logits_processors_keep_to_their_prompts,
     assert_rows_equal_one_pass,
+    streamed,
 )
 from ..support.written_out_edits import written_out
 
@@ -177,11 +177,7 @@ def test_logprobs_are_the_edited_models_own(llama, llama_oracle, k):
         assert_close(found.values[row, :n_new], expected.gather(1, own[-n_new:, None])[:, 0])
         assert_close(found.top_values[row, :n_new], expected.topk(k).values)
         assert torch.equal(found.top_tokens[row, :n_new].cpu(), expected.topk(k).indices)
-
-    async def streamed():
-        return [step async for step in llama.astream(texts[0], eos_token_id=stop, **options)]
-
-    steps = asyncio.run(streamed())
+    steps = streamed(llama, texts[0], eos_token_id=stop, **options)
     assert_close(torch.tensor([step.logprob for step in steps]), found.values[0])
     assert [list(step.top_logprobs) for step in steps] == found.top_tokens[0].tolist()
 

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from transformer_lens_vllm import edits
 
 from ..support import assert_close, random_tokens, random_vector
+from ..support.generation import GREEDY
+from ..support.steps import tokens_run
 
 BLOCK = 32
 SITE = "blocks.1.hook_resid_pre"
-GREEDY = {"do_sample": False, "stop_at_eos": False, "verbose": False}
 # No two tests have a prompt in common, so each starts with a cold cache.
 _seeds = count(7000)
 
@@ -22,19 +23,14 @@ def fresh_prompt(length):
     return random_tokens(1, length, seed=next(_seeds))
 
 
-def counted(bridge, call):
-    before = bridge.step_counts.tokens
-    return call(), bridge.step_counts.tokens - before
-
-
 def last_logits(bridge, tokens, hooks=()):
-    return counted(bridge, lambda: bridge.run_with_hooks(tokens, fwd_hooks=hooks, positions=[-1])[:, 0])
+    return tokens_run(bridge, lambda: bridge.run_with_hooks(tokens, fwd_hooks=hooks, positions=[-1])[:, 0])
 
 
 def test_vectors_on_the_generated_tokens_run_their_prompt_once_from_a_cold_cache(llama, llama_oracle):
     prompt, vectors, n_new = fresh_prompt(3 * BLOCK + 4), 3 * random_vector(8, 128), 5
     hooks = [(SITE, edits.PerPrompt([edits.Add(vector, positions="generated") for vector in vectors]))]
-    output, n_run = counted(llama, lambda: llama.generate(prompt.expand(8, -1), n_new, fwd_hooks=hooks, **GREEDY))
+    output, n_run = tokens_run(llama, lambda: llama.generate(prompt.expand(8, -1), n_new, fwd_hooks=hooks, **GREEDY))
     assert n_run <= 3 * BLOCK + 8 * (4 + n_new)
     steered = [(SITE, edits.Add(vectors[:, None], positions=slice(prompt.shape[1], None)))]
     expected = llama_oracle.run_with_hooks(output.cpu(), fwd_hooks=steered)[:, -n_new - 1 : -1].argmax(dim=-1)

@@ -5,6 +5,7 @@ import torch
 from transformer_lens_vllm import VLLMBridge
 
 from ..support import random_tokens
+from ..support.generation import TIGHT
 
 
 def test_a_default_generate_takes_more_prompts_than_one_step_holds(llama):
@@ -14,7 +15,6 @@ def test_a_default_generate_takes_more_prompts_than_one_step_holds(llama):
 def test_seeded_samples_do_not_depend_on_splits_or_preemptions(llama, tiny):
     prompts = [random_tokens(length, seed=length).tolist() for length in (30, 29, 31, 5)]
     options = {"max_new_tokens": 60, "seed": 3, "stop_at_eos": False, "top_k": 50}
-    tight = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "num_gpu_blocks_override": 7, "max_model_len": 128}
-    with VLLMBridge.from_pretrained(tiny("llama"), block_size=32, **tight) as split:
+    with VLLMBridge.from_pretrained(tiny("llama"), **TIGHT) as split:
         assert torch.equal(split.generate(prompts, **options), llama.generate(prompts, **options))
         assert split.step_counts.recomputed_tokens > 0

@@ -1,7 +1,5 @@
 """Stopping criteria, stop strings, and the text of tokens as they arrive."""
 
-import asyncio
-
 import pytest
 import torch
 import transformers
@@ -14,7 +12,7 @@ from transformer_lens_vllm import VLLMBridge
 
 from ..support import assert_close
 from ..support.encoding import llama_on_both_backends  # noqa: F401
-from ..support.generation import GREEDY, PATTERN, POST, PRE, assert_rows_equal_one_pass
+from ..support.generation import GREEDY, PATTERN, POST, PRE, assert_rows_equal_one_pass, streamed
 from ..support.replies import saying
 
 TEXTS = ["w5 w6 w7 w8 w9", "w10", "w11 w12 w13"]
@@ -30,13 +28,6 @@ class AtWidths(StoppingCriteria):
     def __call__(self, input_ids, scores, **kwargs):
         self.seen.append((input_ids.cpu(), scores.cpu()))
         return torch.tensor(self.widths, device=input_ids.device) == input_ids.shape[1]
-
-
-def streamed(bridge, *arguments, **options):
-    async def main():
-        return [step async for step in bridge.astream(*arguments, **options, **GREEDY)]
-
-    return asyncio.run(main())
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +54,7 @@ def test_stopping_criteria_see_the_padded_batch(request, llama, llama_oracle, en
         assert_close(scores[running], their_scores[running])
 
     for names in (None, POST):
-        steps = streamed(bridge, TEXTS, names, stopping_criteria=AtWidths(ours.widths))
+        steps = streamed(bridge, TEXTS, names, stopping_criteria=AtWidths(ours.widths), **GREEDY)
         for row, width in enumerate(ours.widths):
             assert [step.token for step in steps if step.row == row] == expected[row, 6:width].tolist()
 
@@ -108,11 +99,12 @@ def ids_of(bridge, text):
 
 
 def test_streamed_pieces_join_to_the_decoded_text(bytewise):
-    pieces = [step.text for step in streamed(bytewise, "京", **saying(ids_of(bytewise, " café 東京")))]
+    pieces = [step.text for step in streamed(bytewise, "京", **saying(ids_of(bytewise, " café 東京")), **GREEDY)]
     assert "".join(pieces) == " café 東京"
     # A reply may begin and end inside a character.
     ids = ids_of(bytewise, "a東京 é")[:-1]
-    assert "a" + "".join(step.text for step in streamed(bytewise, ids[:2], **saying(ids[2:]))) == "a東京 \ufffd"
+    steps = streamed(bytewise, ids[:2], **saying(ids[2:]), **GREEDY)
+    assert "a" + "".join(step.text for step in steps) == "a東京 \ufffd"
 
 
 def test_a_stop_string_ends_the_reply_at_the_token_that_completes_it(bytewise):

@@ -4,16 +4,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 
-import peft
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
 
 from transformer_lens_vllm import VLLMBridge, edits
 
-from ..support import D_VOCAB, HAS_GPU, assert_close, random_tokens, random_vector, word_tokenizer
+from ..support import D_VOCAB, HAS_GPU, assert_close, random_tokens, random_vector
+from ..support.adapters import make_adapter, save_merged
 from ..support.saes import boot_sae_oracle, random_sae
 
 # vLLM's LoRA kernels for the GPU take half precision only, which would hide small faults.
@@ -84,12 +83,7 @@ def processing(with_lora):
 def models(request, tiny, tmp_path_factory):
     """A bridge, an adapter's folder, and a function that gives oracles. An adapted one has the adapter merged."""
     base, adapter, merged = tiny(request.param), *(tmp_path_factory.mktemp(name) for name in ("adapter", "merged"))
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=8, lora_alpha=4, init_lora_weights=False, target_modules=LORA_TARGETS[request.param])
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
-    model.save_pretrained(adapter)
-    model.merge_and_unload().save_pretrained(merged)
-    word_tokenizer().save_pretrained(merged)
+    save_merged(make_adapter(base, adapter, 0, LORA_TARGETS[request.param]), merged)
 
     @cache
     def oracle(is_adapted, is_compatible, with_lora):

@@ -10,8 +10,8 @@ from transformer_lens_vllm import VLLMBridge, patching, readouts
 from transformer_lens_vllm.cli import main
 from transformer_lens_vllm.harvest import Harvest
 
-from ..support import assert_close, boot_oracle, random_tokens, random_vector, word_tokenizer
-from ..support.adapters import DTYPE, TOLERANCE, make_adapter
+from ..support import assert_close, boot_oracle, random_tokens, random_vector
+from ..support.adapters import DTYPE, TOLERANCE, make_adapter, save_merged
 from ..support.serving import running_server
 
 MID = "blocks.2.hook_resid_pre"
@@ -32,10 +32,7 @@ def adapter(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def merged(tiny, adapter):
-    folder = adapter.with_name("merged")
-    make_adapter(tiny("llama"), adapter, 0).merge_and_unload().save_pretrained(folder)
-    word_tokenizer().save_pretrained(folder)
-    return boot_oracle(str(folder))
+    return boot_oracle(save_merged(make_adapter(tiny("llama"), adapter, 0), adapter.with_name("merged")))
 
 
 @pytest.fixture(scope="module")

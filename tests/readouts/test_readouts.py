@@ -12,7 +12,7 @@ from transformer_lens_vllm import VLLMBridge, edits, readouts
 from transformer_lens_vllm.protocol.readouts import ReadoutOp, pooled
 
 from ..support import assert_close, boot_oracle, engine_of, random_tokens, random_vector
-from ..support.generation import GREEDY
+from ..support.generation import GREEDY, TIGHT, streamed
 from ..support.readouts import (
     BIAS,
     POST,
@@ -121,11 +121,7 @@ def test_generation_streams_and_recorders(llama, llama_oracle):
     assert len(recorder) == 3
     for each in recorder.collect().values():
         assert_row_matches(KINDS, each.activations, llama_oracle, each.tokens, slice(-2, None), STEERED)
-
-    async def stream():
-        return [each async for each in llama.astream([[5, 6]], readouts=named(KINDS), max_new_tokens=4, **GREEDY)]
-
-    steps = asyncio.run(stream())
+    steps = streamed(llama, [[5, 6]], readouts=named(KINDS), max_new_tokens=4, **GREEDY)
     found = {name: torch.stack([each.activations[name] for each in steps]) for name in steps[0].activations}
     assert_row_matches(KINDS, found, llama_oracle, [5, 6, *(each.token for each in steps)], slice(2, None))
     assert [each.stop_reason for each in steps] == [None, None, None, "length"]
@@ -133,9 +129,8 @@ def test_generation_streams_and_recorders(llama, llama_oracle):
 
 @pytest.fixture(scope="module")
 def cramped(tiny):
-    """It cuts prompts into chunks, preempts requests, and has room for the weights of two probes."""
-    options = {"block_size": 32, "num_gpu_blocks_override": 7, "max_model_len": 128, "max_num_batched_tokens": 16}
-    with VLLMBridge.from_pretrained(tiny("llama"), max_num_seqs=4, max_readout_bytes=30_000, **options) as bridge:
+    """It has room for the weights of two probes."""
+    with VLLMBridge.from_pretrained(tiny("llama"), max_readout_bytes=30_000, **TIGHT) as bridge:
         yield bridge
 
 
@@ -176,11 +171,7 @@ def test_stop_when_ends_each_reply_alone(llama):
     threshold, expected = assert_replies_stop_where_they_fire(llama, prompts, 20)
     assert_replies_stop_where_they_fire(llama, prompts, 20, stopping_criteria=lambda tokens, scores: False)
     assert_replies_stop_where_they_fire(llama, prompts, 20, fwd_hooks=[(POST, lambda x, hook: x)])
-
-    async def stream():
-        return [each async for each in llama.astream(prompts, max_new_tokens=20, stop_when=threshold, **GREEDY)]
-
-    steps = asyncio.run(stream())
+    steps = streamed(llama, prompts, max_new_tokens=20, stop_when=threshold, **GREEDY)
     for row, (n_kept, fired) in enumerate(expected):
         reasons = [each.stop_reason for each in steps if each.row == row]
         assert reasons == [None] * (n_kept - 1) + ["stop_when" if fired else "length"]

@@ -1,6 +1,5 @@
 """SAEs whose features have signs or a context, or whose config says how they must be applied."""
 
-import asyncio
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ from transformer_lens_vllm.server.openai.catalogue import Catalogue
 
 from ..support import assert_close, boot_oracle, random_tokens
 from ..support import readouts as checks
+from ..support.generation import streamed
 from ..support.readouts import PRE, Z
 from ..support.saes import random_sae
 
@@ -55,12 +55,9 @@ def test_features_are_those_of_encode_in_every_kind_of_call(llama, llama_oracle,
 
 
 def test_a_stream_refuses_an_sae_that_reads_the_context(llama):
-    async def stream():
-        named = {"sae": readouts.Features(PRE, temporal_sae(), 6)}
-        return [step async for step in llama.astream(TOKENS, max_new_tokens=2, readouts=named)]
-
+    named = {"sae": readouts.Features(PRE, temporal_sae(), 6)}
     with pytest.raises(NotImplementedError, match="return_cache"):
-        asyncio.run(stream())
+        streamed(llama, TOKENS, max_new_tokens=2, readouts=named)
 
 
 def test_an_sae_of_one_head_reads_that_head(llama, llama_oracle):

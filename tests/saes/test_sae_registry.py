@@ -13,6 +13,7 @@ import torch
 from transformer_lens_vllm import edits, patching
 
 from ..support import assert_close, random_tokens, relative_error
+from ..support.generation import streamed
 from ..support.saes import random_sae
 
 PRE, MLP, LATE = "blocks.1.hook_resid_pre", "blocks.2.hook_mlp_out", "blocks.3.hook_resid_post"
@@ -89,13 +90,10 @@ def test_tasks_keep_their_own_saes_and_a_pools_thread_is_refused(bridge, llama_o
 
 
 def test_recorders_and_streams_serve_features(bridge, llama_oracle):
-    async def stream():
-        return [step async for step in bridge.astream(TOKENS, names_filter=FEATURES, **GREEDY)]
-
     bridge.add_sae(sae := random_sae(PRE))
     with bridge.record(FEATURES) as recorder:
         bridge(TOKENS)
-        steps = asyncio.run(stream())
+        steps = streamed(bridge, TOKENS, names_filter=FEATURES, **GREEDY)
         bridge.reset_saes()
         with pytest.raises(ValueError, match="close the recorder"):
             bridge(TOKENS)

@@ -13,7 +13,7 @@ from transformer_lens_vllm.worker.pooling import PassTotals, ReplyTotals
 
 from ..support import assert_close, random_tokens, random_vector
 from ..support.encoding import through_the_wire
-from ..support.generation import GREEDY
+from ..support.generation import GREEDY, TIGHT
 from ..support.pooling import POOLS, POST, PRE, assert_replies_pool
 from ..support.readouts import assert_top, every_kind, named
 from ..support.sharing import always_sharing
@@ -101,7 +101,6 @@ def test_replies_that_a_readout_cuts_back(llama, llama_oracle, pool):
     assert min(assert_replies_pool(llama, llama_oracle, pool, stop_when=rule)) < 40
 
 
-@pytest.mark.local
 def test_pooling_has_no_buffer_that_grows_with_the_tokens(llama, monkeypatch):
     n_rows, submit = [], LocalBackend.submit
 
@@ -118,8 +117,7 @@ def test_pooling_has_no_buffer_that_grows_with_the_tokens(llama, monkeypatch):
 
 @pytest.mark.slow
 def test_rows_that_run_again_after_a_preemption_count_once(tiny, llama_oracle):
-    options = {"block_size": 32, "num_gpu_blocks_override": 7, "max_model_len": 128, "max_num_batched_tokens": 16}
-    with VLLMBridge.from_pretrained(tiny("llama"), max_num_seqs=4, **options) as bridge:
+    with VLLMBridge.from_pretrained(tiny("llama"), **TIGHT) as bridge:
         prompts = random_tokens(4, 30)
         tokens, cache = bridge.generate(prompts, 60, return_cache=True, names_filter=POST, pool="mean", **GREEDY)
         assert bridge.step_counts.recomputed_tokens > 0

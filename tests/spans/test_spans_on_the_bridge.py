@@ -10,6 +10,7 @@ from transformer_lens_vllm.spans import between, role, special, text
 from ..support import assert_close, random_vector
 from ..support.generation import GREEDY
 from ..support.pooling import POOLS, POST, PRE
+from ..support.replies import saying
 from ..support.templates import chat, tokenizer_of, use_tokenizer
 
 SCORES, PATTERN = "blocks.1.attn.hook_attn_scores", "blocks.2.attn.hook_pattern"
@@ -37,15 +38,10 @@ def cache_of(oracle, tokens, hooks=()):
 
 def generate(bridge, prompts=QUESTIONS, replies=REPLIES, **options):
     """With these replies. Returns the cache, and each row's tokens."""
-
-    def forcing(ids):
-        return lambda so_far, logits: torch.zeros_like(logits).index_fill(
-            0, torch.tensor(ids[len(so_far)]).to(logits.device), 99
-        )
-
     forced = [bridge.tokenizer.encode(each) for each in replies]
     options = {"names_filter": POST, "do_sample": False, "verbose": False, "return_cache": True} | options
-    cache = bridge.generate(prompts, 20, logits_processors=[[forcing(ids)] for ids in forced], **options)[1]
+    processors = [saying(ids)["logits_processors"] for ids in forced]
+    cache = bridge.generate(prompts, 20, logits_processors=processors, **options)[1]
     opened = {"chat_template_kwargs": {"continue_final_message": True}}
     heads = [bridge.to_tokens(each, **opened if each[-1]["role"] == "assistant" else {})[0] for each in prompts]
     return cache, [(head.cpu(), torch.tensor(ids)) for head, ids in zip(heads, forced, strict=True)]

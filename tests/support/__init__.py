@@ -121,6 +121,10 @@ def save_tiny_model(config, folder, tokenizer=word_tokenizer):
     return str(folder)
 
 
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
 def boot_oracle(name):
     from transformer_lens.model_bridge import TransformerBridge
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformer_lens_vllm import edits, readouts
 
 from . import assert_close, random_tokens, random_vector
+from .steps import Counted
 
 PRE, POST, Z = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post", "blocks.2.attn.hook_z"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
@@ -19,22 +20,6 @@ LENGTHS = (5, 9, 2, 30, 7, 4)
 FEW_TOKENS = [0, 11, 47, 200]
 STOPS = ["w11 w47 w47", "w200 w11", "w47 w200 w200"]
 PROBE = readouts.Linear(POST, random_vector(128, 3, seed=5))
-
-
-class Counted:
-    """What a `with` block added to a bridge's step counts."""
-
-    def __init__(self, bridge):
-        self._bridge = bridge
-
-    def __enter__(self):
-        self._before = self._bridge.step_counts
-        return self
-
-    def __exit__(self, *exception):
-        after = self._bridge.step_counts
-        for name in after.__struct_fields__:
-            setattr(self, name, getattr(after, name) - getattr(self._before, name))
 
 
 def prompts_of(lengths=LENGTHS, seed=0):

@@ -213,6 +213,12 @@ def save_family(family, folder):
     return save_tiny(CONFIGS[family](), folder)
 
 
+def save_config(config, folder):
+    config.architectures = [hf.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.save_pretrained(folder)
+    return str(folder)
+
+
 def boot(folder, load=VLLMBridge.from_pretrained, **options):
     config = "".join(file.read_text() for file in Path(folder).glob("config.json"))
     if NO_FLOAT32_ROUTER and re.search(r'_experts": \d', config) and "gpt_oss" not in config:

@@ -1,11 +1,24 @@
 """Checks of a generation, for any engine."""
 
+import asyncio
+
 import torch
 
 from . import assert_close, random_tokens
 
 PRE, POST, PATTERN = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post", "blocks.2.attn.hook_pattern"
 GREEDY = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+# It cuts prompts into chunks, and preempts one of four replies of 90 tokens.
+TIGHT = {"block_size": 32, "num_gpu_blocks_override": 7, "n_ctx": 128, "max_num_batched_tokens": 16, "max_num_seqs": 4}
+
+
+def streamed(bridge, *arguments, **options):
+    """Every step of `astream`."""
+
+    async def collect():
+        return [step async for step in bridge.astream(*arguments, **options)]
+
+    return asyncio.run(collect())
 
 
 def assert_rows_equal_one_pass(model, tokens, cache, hooks_of_row=lambda row: []):

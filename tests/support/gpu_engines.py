@@ -3,6 +3,7 @@
 from transformer_lens_vllm import VLLMBridge
 
 from . import random_vector
+from .steps import Counted
 
 PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
 V, READ = random_vector(128), random_vector(128, seed=1) / 11
@@ -24,18 +25,10 @@ def boot(folder, engine, **options):
     return VLLMBridge.from_pretrained(folder, **ENGINES[engine], **options)
 
 
-class Steps:
-    """Counts the steps of a `with` block. `replays` are of the graph lane, and `piecewise` ones are also `eager`."""
-
-    def __init__(self, bridge):
-        self.bridge = bridge
-
-    def __enter__(self):
-        self.before = self.bridge.step_counts
-        return self
+class Steps(Counted):
+    """`replays` are of the graph lane, and `piecewise` steps are also `eager`."""
 
     def __exit__(self, *exception):
-        after = self.bridge.step_counts
-        self.piecewise = after.piecewise - self.before.piecewise
-        self.replays = after.graph_replays - self.before.graph_replays - self.piecewise
-        self.eager = after.eager - self.before.eager + self.piecewise
+        super().__exit__(*exception)
+        self.replays = self.graph_replays - self.piecewise
+        self.eager += self.piecewise

@@ -1,6 +1,5 @@
 """Decoders that transformers has no code for. They are vLLM's Mistral, each with one change to its blocks."""
 
-import json
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from vllm.model_executor.models.mistral import MistralForCausalLM
 from transformer_lens_vllm._utils.wrapping import wrap
 from transformer_lens_vllm.authoring.tiny import save_tiny
 
+from . import edit_json
 from .families import CONFIGS
 
 _CONFIG_CODE = """
@@ -72,7 +72,7 @@ def save_odd_model(kind, folder):
         "architectures": [f"{kind.__name__}ForCausalLM"],
         "auto_map": {"AutoConfig": "home_made.HomeMadeConfig"},
     }
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    edit_json(config, **changes)
     (config.parent / "home_made.py").write_text(_CONFIG_CODE)
     classes = {changes["architectures"][0]: f"{__name__}:{kind.__name__}"}
     return str(folder), {"trust_remote_code": True, "model_class_overrides": classes}

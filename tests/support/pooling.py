@@ -24,7 +24,7 @@ def assert_replies_pool(bridge, oracle, pool, lengths=(5, 9, 2, 30, 7, 4), n_new
     n_generated = (cache.attention_mask.sum(dim=1) - 2).tolist()
     for row, (length, n_own) in enumerate(zip(lengths, n_generated, strict=True)):
         own = tokens[row, max(lengths) - length :][: length + n_own].cpu()
-        if "eos_token_id" in options and "stop_when" not in options:
+        if "stop_when" not in options:
             ends = [place + 1 for place, token in enumerate(own[length:].tolist()) if token in STOP_TOKENS]
             assert n_own == min(ends, default=n_new)
         with torch.no_grad():

@@ -1,6 +1,5 @@
 """Tiny quantised checkpoints, each with a twin that holds its dequantised weights for Hugging Face."""
 
-import json
 import re
 import shutil
 from functools import partial
@@ -14,7 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from transformer_lens_vllm import VLLMBridge
 
-from . import D_VOCAB, HAS_GPU, assert_close, random_tokens, random_vector, relative_error, save_tiny_model
+from . import D_VOCAB, HAS_GPU, assert_close, edit_json, random_tokens, random_vector, relative_error, save_tiny_model
 
 GROUP = 128
 _SHARED = {
@@ -179,8 +178,7 @@ def save_quantised(model, form, folder):
                 stored[name] = weights[name]
     save_file({name: x.float().contiguous() for name, x in weights.items()}, twin / "model.safetensors")
     save_file({name: x.contiguous() for name, x in stored.items()}, own / "model.safetensors")
-    config = json.loads((own / "config.json").read_text()) | {"quantization_config": settings, "dtype": "bfloat16"}
-    (own / "config.json").write_text(json.dumps(config))
+    edit_json(own / "config.json", quantization_config=settings, dtype="bfloat16")
     return str(own), str(twin)
 
 
