@@ -41,7 +41,7 @@ from .lens import tl_internals
 from .lens.adapters import Lora
 from .lens.calls import passes
 from .lens.calls.passes import CacheOutput, ModelOutput, OutputPositions
-from .lens.calls.scoring import Scores, score_completions
+from .lens.calls.scoring import Scores, next_token_loss, score_completions
 from .lens.config import make_cfg
 from .lens.context import BridgeContext, Device
 from .lens.coverage import Coverage
@@ -466,7 +466,6 @@ class VLLMBridge(FixedModule):
         """
         call = passes.cache_call(
             self._context,
-            self.clear_contexts,
             input=input,
             return_cache_object=return_cache_object,
             remove_batch_dim=remove_batch_dim,
@@ -495,7 +494,7 @@ class VLLMBridge(FixedModule):
 
         def build() -> Call[CacheOutput]:
             arguments = name_arguments(VLLMBridge.run_with_cache, args, kwargs)
-            return passes.cache_call(self._context, self.clear_contexts, **arguments)
+            return passes.cache_call(self._context, **arguments)
 
         return awaitable(build)
 
@@ -626,7 +625,7 @@ class VLLMBridge(FixedModule):
         Examples:
             >>> loss = bridge.loss_fn(bridge(tokens), tokens)
         """
-        return passes.next_token_loss(logits, tokens, attention_mask, per_token)
+        return next_token_loss(logits, tokens, attention_mask, per_token)
 
     def input_to_embed(
         self,

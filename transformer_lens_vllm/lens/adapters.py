@@ -7,17 +7,33 @@ from typing import Any, NoReturn, Self
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice, SliceInput
 
+from .text.codec import Batch
+
 Lora = str | Path | Sequence[str | Path | None] | None
 
 
-def location_of(adapter: Any) -> str:
+def _location_of(adapter: Any) -> str:
     # One of vLLM's requests names its folder.
     return str(getattr(adapter, "lora_path", adapter))
 
 
 def locations_of(lora: Lora) -> set[str]:
     adapters = lora if isinstance(lora, list | tuple) else [lora]
-    return {location_of(adapter) for adapter in adapters if adapter is not None}
+    return {_location_of(adapter) for adapter in adapters if adapter is not None}
+
+
+def locations_by_row(lora: Lora, batch: Batch) -> dict[int, str]:
+    """Without the rows that run on the base model."""
+    adapters = lora if isinstance(lora, list | tuple) else [lora] * batch.n_prompts
+    if len(adapters) != batch.n_prompts:
+        raise ValueError(
+            f"`lora` has {len(adapters)} entries for {batch.n_prompts} prompts. Use None for the base model."
+        )
+    locations: dict[int, str] = {}
+    for prompt, adapter in enumerate(adapters):
+        if adapter is not None:
+            locations |= dict.fromkeys(batch.rows_of(prompt), _location_of(adapter))
+    return locations
 
 
 class AdaptedCache(ActivationCache):

@@ -1,14 +1,14 @@
 """A forward pass: from its arguments to a job, and from the job's result to what the user gets."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any, Self
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import SliceInput, lm_cross_entropy_loss
@@ -22,17 +22,19 @@ from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture
 from ...protocol.validation import raise_first
 from ...spans.kinds import Span, as_span, is_mask
+from ..adapters import Lora
 from ..context import BridgeContext, Device
 from ..hooks.backward import GradientCallback, run_backward_hook, with_backward_hooks
 from ..hooks.frozen import EditCopier
-from ..hooks.names import GRADIENT, Activations, NamesFilter
+from ..hooks.names import GRADIENT, Activations, NamesFilter, usable_sites
 from ..hooks.padded_rows import PaddedRows
 from ..hooks.python_hooks import run_hook
 from ..hooks.registry import AttachedHook, HookList
-from ..jobs.builder import JobBuilder, Lora, refuse_others
+from ..interface.refusals import refuse_keyword
+from ..jobs.builder import JobBuilder
 from ..jobs.call import Call
 from ..jobs.captures import NamedCapture, OwnCapture, Selection
-from ..jobs.extent import Extent, ScoreMask, position_rows
+from ..jobs.extent import Extent, position_rows
 from ..jobs.pooling import from_totals, poolable_readouts, poolable_sites, ranks_can_pool
 from ..jobs.readouts import Readouts, bind_readouts
 from ..saes.attached import AttachedSAE
@@ -41,6 +43,7 @@ from ..text.prompts import Prompts, TemplateKwargs
 
 # The logits, the loss, both or nothing; with `stop_at_layer`, the residual stream.
 ModelOutput = Float[Tensor, "..."] | tuple[Float[Tensor, "batch pos d_vocab"], Float[Tensor, "..."]] | None
+CacheOutput = tuple[ModelOutput, ActivationCache]
 # An entry for each prompt, a span, or a boolean mask.
 OutputPositions = Sequence[int | Sequence[int]] | Span | Tensor | None
 _RETURN_TYPES = ("logits", "loss", "both", None)
@@ -109,7 +112,8 @@ class ForwardPass:
         **unsupported: Any,
     ) -> None:
         """`backward_hooks` is None for a pass that can have no gradients."""
-        refuse_others(unsupported)
+        for name, value in unsupported.items():
+            refuse_keyword(name, value)
         self._allows_gradients = backward_hooks is not None
         self.builder = JobBuilder(context, batch, allows_gradients=self._allows_gradients)
         self._context = context
@@ -331,15 +335,9 @@ class ForwardPass:
         is_whole = positions is None and options.pos_slice is None and not (options.pool or options.incl_bwd)
         # A module's own input has the value of an earlier hook, and a gradient that no other hook has.
         sites = self.builder.select_cached(self._readouts, names_filter, is_whole, every_point=options.incl_bwd)
-        if not sites or (not self._extent.inputs and self._extent.stop is None):
+        if not self._extent.inputs and self._extent.stop is None:
             return sites
-        reasons = {name: self._extent.why_not_reached(site) for name, site in sites.items()}
-        missed = {name: why for name, why in reasons.items() if why}
-        named = names_filter is not None and not callable(names_filter)
-        if len(missed) == len(sites) or (named and missed):
-            name, why = next(iter(missed.items()))
-            raise ValueError(f"{name} {why}. Change that, or leave it out.")
-        return {name: site for name, site in sites.items() if name not in missed}
+        return usable_sites(sites, names_filter, self._extent.why_not_reached, "Change that, or leave it out")
 
     def _reached(self, hooks: list[AttachedHook]) -> list[AttachedHook]:
         reasons = [self._extent.why_not_reached(hook.site) for hook in hooks]
@@ -408,9 +406,6 @@ class ForwardPass:
         raise_first(problems)
 
 
-CacheOutput = tuple[ModelOutput, ActivationCache]
-
-
 def forward_call(
     context: BridgeContext,
     input: Prompts,
@@ -436,54 +431,22 @@ def forward_call(
 
 def cache_call(
     context: BridgeContext,
-    clear: Callable[[], None],
     *,
     input: Prompts,
-    return_cache_object: bool,
-    remove_batch_dim: bool,
-    names_filter: NamesFilter,
     stop_at_layer: int | None,
     start_at_layer: int | None,
-    pos_slice: SliceInput,
-    incl_bwd: bool,
     reset_hooks_end: bool,
     clear_contexts: bool,
-    device: Device,
-    readouts: Readouts,
-    pool: PoolKind | None = None,
     kwargs: dict[str, Any],
+    **cache_options: Any,
 ) -> Call[CacheOutput]:
-    """The keywords are the parameters of `run_with_cache`. `clear` is what `clear_contexts` asks for."""
+    """The keywords are the parameters of `run_with_cache`."""
     if not reset_hooks_end:
         raise NotImplementedError(
             "To keep caching after this call, use `bridge.record` in place of reset_hooks_end=False."
         )
-    cache = CacheOptions(
-        names_filter=names_filter,
-        pos_slice=pos_slice,
-        device=device,
-        remove_batch_dim=remove_batch_dim,
-        return_cache_object=return_cache_object,
-        incl_bwd=incl_bwd,
-        readouts=readouts,
-        pool=pool,
-    )
+    cache = CacheOptions(**cache_options)
     call = forward_call(context, input, cache, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer, **kwargs)
     if clear_contexts:
-        return replace(call, on_end=clear)
+        return replace(call, on_end=context.hooks.clear_contexts)
     return call
-
-
-def next_token_loss(
-    logits: Float[Tensor, "batch pos d_vocab"],
-    tokens: Int[Tensor, "batch pos"],
-    attention_mask: Tensor | None,
-    per_token: bool,
-) -> Float[Tensor, "..."]:
-    mask = attention_mask
-    score_mask = ScoreMask.of(attention_mask)
-    if score_mask is not None:
-        mask = score_mask.scored(tokens)
-    if mask is not None:
-        mask = mask.to(logits.device)
-    return lm_cross_entropy_loss(logits, tokens.to(logits.device), mask, per_token)

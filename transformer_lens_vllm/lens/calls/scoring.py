@@ -1,4 +1,4 @@
-"""`bridge.score`: a forward pass whose output is the log-probabilities of given completions."""
+"""How likely given tokens are: `bridge.loss_fn`, and `bridge.score`, which is a forward pass with its own output."""
 
 from itertools import chain
 from typing import Any
@@ -6,21 +6,33 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from transformer_lens.utilities import lm_cross_entropy_loss
 
 from ...protocol.backend import JobResult
 from ...protocol.ops import EditOp, Positions
 from ...protocol.sites import LOGITS, has_key_axis
 from ...protocol.spec import Capture, Targets
 from ...protocol.tokens import Padding
+from ..adapters import Lora
 from ..context import BridgeContext
 from ..hooks.registry import HookList
-from ..jobs.builder import Lora
-from ..jobs.extent import Extent
+from ..jobs.extent import Extent, ScoreMask
 from ..text.completions import refuse_padding, untrimmed, with_completions
 from ..text.prompts import Prompts, TemplateKwargs
 from .passes import ForwardPass
 
 Scores = Float[Tensor, "batch completion_pos"]
+
+
+def next_token_loss(
+    logits: Float[Tensor, "batch pos d_vocab"], tokens: Int[Tensor, "batch pos"], mask: Tensor | None, per_token: bool
+) -> Float[Tensor, "..."]:
+    score_mask = ScoreMask.of(mask)
+    if score_mask is not None:
+        mask = score_mask.scored(tokens)
+    if mask is not None:
+        mask = mask.to(logits.device)
+    return lm_cross_entropy_loss(logits, tokens.to(logits.device), mask, per_token)
 
 
 def score_completions(

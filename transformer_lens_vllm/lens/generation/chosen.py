@@ -9,7 +9,7 @@ from transformer_lens import ActivationCache
 
 from ...edits.positions import CheckedWhere
 from ...protocol.backend import JobResult
-from ...protocol.ops import Positions, lengths_of
+from ...protocol.ops import Positions
 from ...protocol.pooling import PoolKind, RunningPool, pool_rows
 from ...protocol.sites import has_key_axis, pad_value
 from ...protocol.spec import Capture
@@ -71,7 +71,7 @@ class ChosenCache:
         positions = self._builder.writes.locator.in_replies(self._where, replies)
         if self._pool:
             positions = [each.in_order() for each in positions]
-        chosen = Selection(positions, Padding.on_side(lengths_of(positions), self._batch.side))
+        chosen = Selection.on_side(positions, self._batch.side)
         empty = [row for row, each in enumerate(positions) if not each]
         if empty:
             fate = "They hold NaN" if self._pool else "They are all padding"

@@ -24,10 +24,12 @@ from ...protocol.spec import Capture, GenerationSpec, StopRule
 from ...protocol.tokens import Padding
 from ...protocol.validation import raise_first
 from ...readouts import Threshold
+from ..adapters import Lora
 from ..context import BridgeContext, Device
 from ..hooks.names import NamesFilter
 from ..hooks.registry import AttachedHook, HookList
-from ..jobs.builder import JobBuilder, Lora, refuse_others
+from ..interface.refusals import refuse_keyword
+from ..jobs.builder import JobBuilder
 from ..jobs.call import Call
 from ..jobs.captures import NamedCapture, Selection
 from ..jobs.pooling import poolable_readouts, poolable_sites
@@ -123,7 +125,8 @@ class Generation:
         others = options.unsupported
         if not others.keys().isdisjoint(PROCESSOR_KEYS):
             batch, others = context.text.with_pixels(batch, others)
-        refuse_others(others)
+        for name, value in others.items():
+            refuse_keyword(name, value)
         sampling = Sampling.of(_select(SamplingArguments, arguments), options.sampling_params, context.info)
         if streams and sampling.sampler.prompt_logprobs is not None:
             raise NotImplementedError("A stream has no prompt_logprobs. Use `generate`, or `score`.")

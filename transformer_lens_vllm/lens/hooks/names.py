@@ -47,6 +47,18 @@ def bridge_spelling(name: str, names_of_site: list[str]) -> str:
     return names_of_site[1] if has_alias else name
 
 
+def usable_sites(
+    sites: dict[str, str], names_filter: NamesFilter, why_not: Callable[[str], str | None], remedy: str
+) -> dict[str, str]:
+    """A hook that a call cannot serve is left out. It is refused if the filter names it, or if no other is left."""
+    reasons = {name: why_not(site) for name, site in sites.items()}
+    unusable = [name for name, why in reasons.items() if why]
+    is_named = names_filter is not None and not callable(names_filter)
+    if unusable and (is_named or len(unusable) == len(sites)):
+        raise ValueError(f"{unusable[0]} {reasons[unusable[0]]}. {remedy}.")
+    return {name: site for name, site in sites.items() if not reasons[name]}
+
+
 class HookNameError(KeyError, ValueError):
     """A name or filter selects no hook of this model."""
 

@@ -1,4 +1,4 @@
-"""What `TransformerBridge` has and a bridge refuses, and why. The manual's list is made from these tables."""
+"""What `TransformerBridge` has and a bridge refuses, and why. The manual lists its members and hooks."""
 
 from typing import Any, NoReturn
 
@@ -48,6 +48,26 @@ HOOKS = {
         "The heads' own norms are not tapped. Use `attn.hook_q` before them, or `attn.hook_rot_q` after the rotation"
     ),
 }
+
+# Keywords of TransformerLens' calls, or of another of ours -> what to do in their place.
+_KEYWORDS = {
+    "start_at_layer": "only a forward pass takes it",
+    "readouts": "pass them to run_with_cache, which returns their results",
+    "labels": "pass the logits to `bridge.loss_fn`",
+    "past_key_values": "vLLM's prefix cache reuses shared prefixes by itself",
+    "position_ids": "in generation, positions count from each prompt's first real token",
+    "pixel_values_videos": "only text and still images are served",
+    "input_values": "only text models are served",
+    "forced_bos_token_id": "only decoder-only models are served",
+}
+
+
+def refuse_keyword(name: str, value: Any) -> None:
+    """For one that a call does not take. None passes for a known one, since it asks for nothing."""
+    if name not in _KEYWORDS:
+        raise TypeError(f"Unexpected argument `{name}`.")
+    if value is not None:
+        raise NotImplementedError(f"`{name}` is not supported: {_KEYWORDS[name]}.")
 
 
 class Refused(NotImplementedError, AttributeError):

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 from transformer_lens import ActivationCache
-from transformer_lens.utilities import Slice, SliceInput
+from transformer_lens.utilities import SliceInput
 
 from ...edits import Edit
-from ...edits.positions import pick
 from ...protocol.backend import JobResult
 from ...protocol.images import is_vision_hook
 from ...protocol.logits import Unembedding
@@ -21,46 +20,25 @@ from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, JobSpec, Prompt, StopRule
 from ...protocol.tokens import Padding
 from ...spans.kinds import Span
-from ..adapters import AdaptedCache, Lora, location_of
+from ..adapters import AdaptedCache, Lora, locations_by_row
 from ..context import BridgeContext
 from ..hooks.backward import GradientCallback
 from ..hooks.names import Activations, NamesFilter, is_sae_hook
 from ..hooks.registry import AttachedHook
-from ..recorder import Recorder
 from ..saes.attached import AttachedSAE
 from ..saes.run import SAERun
 from ..text.codec import Batch
-from ..text.locating import replies_of
 from .call import Call
 from .captures import NamedCapture, OwnCapture, Selection
 from .gradients import Answers, differentiable_writes, watched_writes
 from .readouts import BoundReadout
+from .recording import RecordedCall
 from .writes import Patch, Writes
 
 if TYPE_CHECKING:
     from ..images.inputs import ImageInputs
 
 _T = TypeVar("_T")
-# TransformerLens' arguments that we cannot honour, each with what to do in its place.
-_UNSUPPORTED = {
-    "start_at_layer": "only a forward pass takes it",
-    "readouts": "pass them to run_with_cache, which returns their results",
-    "labels": "pass the logits to `bridge.loss_fn`",
-    "past_key_values": "vLLM's prefix cache reuses shared prefixes by itself",
-    "position_ids": "in generation, positions count from each prompt's first real token",
-    "pixel_values": "here images come in chat messages",
-    "pixel_values_videos": "only text and still images are served",
-    "input_values": "only text models are served",
-    "forced_bos_token_id": "only decoder-only models are served",
-}
-
-
-def refuse_others(arguments: dict[str, Any]) -> None:
-    for name, value in arguments.items():
-        if name not in _UNSUPPORTED:
-            raise TypeError(f"Unexpected argument `{name}`.")
-        if value is not None:
-            raise NotImplementedError(f"`{name}` is not supported: {_UNSUPPORTED[name]}.")
 
 
 class JobBuilder:
@@ -83,8 +61,7 @@ class JobBuilder:
         # Of the two captures that callbacks may have to take.
         self._cache_number: int | None = None
         self._output_number: int | None = None
-        # Each with the number of its first request.
-        self._recorded: list[tuple[Recorder, NamedCapture, int]] = []
+        self._recorded: list[RecordedCall] = []
         # Site -> how many writes come before the user's hooks.
         self._first_hooks: dict[str, int] = {}
         self._backward: dict[str, list[GradientCallback]] = {}
@@ -160,13 +137,8 @@ class JobBuilder:
         for recorder in self._context.recorders.copy():
             sites, pos_slice, device, readouts = recorder._request
             selection = whole or self.selection(pos_slice)
-            if whole and isinstance(pos_slice, Span):
-                # A span that no reply can fill is refused before any work.
-                for row in range(len(self._batch)):
-                    self.writes.locator.planned(pos_slice, row, minds_stop_token=True)
             named = self.add_named(sites, readouts, selection.capture(device), with_logits=with_logits)
-            first_request = recorder._reserve(len(self._batch))
-            self._recorded.append((recorder, named, first_request))
+            self._recorded.append(RecordedCall(recorder, named, self._batch, self.writes.locator, whole is not None))
 
     def selection(self, pos_slice: SliceInput | Span) -> Selection:
         if isinstance(pos_slice, Span):
@@ -235,7 +207,10 @@ class JobBuilder:
         for site, patch in patches.items():
             self.writes.add_patch(site, patch)
 
-        self.loras = self._loras(context.lora if lora is None else lora)
+        if lora is None:
+            lora = context.lora
+        if lora is not None:
+            self.loras = locations_by_row(lora, self._batch)
         if self.loras:
             self._check_loras([site for site, _ in built_in], seen)
 
@@ -313,43 +288,13 @@ class JobBuilder:
             tensors = {name: captured[site].to(device) for name, site in self._vision_sites.items()} | tensors
         kind = AdaptedCache if self.loras else ActivationCache
         cache = kind(Activations(tensors, self._context.names.spellings), self._context.bridge)
-        real = self._batch.mask() if padding is self._batch.padding else padding.mask()
-        cache.attention_mask = real.to(device, torch.long)
+        cache.attention_mask = self._batch.mask_of(padding).to(device, torch.long)
         cache.input_ids = tokens.to(device) if self._batch.has_ids else None
         return cache
 
     def deliver_recordings(self, result: JobResult, edited_logits: Tensor | None = None) -> None:
-        """`edited_logits` are all of the batch's, where hooks have had them."""
-        if not self._recorded:
-            return
-        batch = self._batch
-        rows = batch.rows if batch.has_ids else [[]] * len(batch)
-        keys = batch.padding
-        if result.generated:
-            rows = [prompt + tokens for prompt, tokens in zip(rows, result.generated, strict=True)]
-            keys = keys.grown(list(map(len, result.generated)))
-        for recorder, named, first_request in self._recorded:
-            selection = Selection.of(named.capture)
-            filled = keys if result.generated else selection.padding
-            kept = self._recorded_positions(recorder._request.pos_slice, result, filled.lengths)
-            places = [[column + each for each in own] for column, own in zip(filled.columns, kept, strict=True)]
-            logits = None
-            if edited_logits is not None:
-                logits = selection.take(batch.gaps_closed(edited_logits.detach()), keys)
-            tensors = named.hook_tensors(result, logits) | named.readout_tensors(result, filled)
-            recorder._keep(first_request, rows, tensors, places, keys)
-
-    def _recorded_positions(
-        self, pos_slice: SliceInput | Span, result: JobResult, lengths: list[int]
-    ) -> list[Sequence[int]]:
-        """Among those that were captured, which in a generation are all."""
-        if not result.generated:
-            return [range(length) for length in lengths]
-        if isinstance(pos_slice, Span):
-            found = self.writes.locator.in_replies(pos_slice, replies_of(result.generated, result.stop_reasons))
-            return [own.below(length) for own, length in zip(found, lengths, strict=True)]
-        index = Slice.unwrap(pos_slice).slice
-        return [pick(index, length, length) for length in lengths]
+        for recorded in self._recorded:
+            recorded.deliver(result, edited_logits)
 
     def _sae_run(self) -> SAERun:
         if self._saes is None:
@@ -384,22 +329,6 @@ class JobBuilder:
                 f"{min(uncentred)} was edited in compatibility mode, so what it writes is no longer centred, and nor "
                 "would an adapter's share be. To use hooks with `lora`, edit it before `enable_compatibility_mode`."
             )
-
-    def _loras(self, lora: Lora) -> dict[int, str]:
-        if lora is None:
-            return {}
-        batch = self._batch
-        sources = list(lora) if isinstance(lora, list | tuple) else [lora] * batch.n_prompts
-        if len(sources) != batch.n_prompts:
-            raise ValueError(
-                f"`lora` has {len(sources)} entries for {batch.n_prompts} prompts. Use None for the base model."
-            )
-        return {
-            row: location_of(source)
-            for prompt, source in enumerate(sources)
-            if source is not None
-            for row in batch.rows_of(prompt)
-        }
 
 
 def _involve_saes(hooks: list[AttachedHook], backward: dict[str, list[GradientCallback]]) -> bool:

@@ -55,13 +55,18 @@ class Selection:
     @classmethod
     def spanned(cls, batch: Batch, locator: Locator, span: Span) -> Self:
         positions = [locator.positions(span, row) for row in range(len(batch))]
-        return cls(positions, Padding.on_side(lengths_of(positions), batch.side))
+        return cls.on_side(positions, batch.side)
+
+    @classmethod
+    def on_side(cls, positions: list[Positions], side: str) -> Self:
+        return cls(positions, Padding.on_side(lengths_of(positions), side))
 
     @classmethod
     def of(cls, capture: Capture) -> Self:
         """A packed capture's positions are laid out with padding on the right."""
-        padding = capture.padding or Padding.on_side(lengths_of(capture.positions), "right")
-        return cls(capture.positions, padding)
+        if capture.padding is None:
+            return cls.on_side(capture.positions, "right")
+        return cls(capture.positions, capture.padding)
 
     @classmethod
     def _picked(cls, batch: Batch, indices: list[Any], argument: str) -> Self:
@@ -79,7 +84,7 @@ class Selection:
         positions = list(map(known.__getitem__, keys))
         if not any(positions):
             raise IndexError(f"`{argument}` selects no position of any prompt.")
-        return cls(positions, Padding.on_side(lengths_of(positions), batch.side))
+        return cls.on_side(positions, batch.side)
 
     def capture(self, device: torch.device, streamed: bool = False) -> Capture:
         """Of these positions, with no sites yet."""
@@ -160,7 +165,7 @@ class OwnCapture:
         """As a backend would give it."""
         tensors = self.hand_over()
         padding = self._selection.padding
-        real = self._batch.mask() if padding is self._batch.padding else padding.mask()
+        real = self._batch.mask_of(padding)
         if self._capture.padding is None:
             tensors = {site: x[real] for site, x in tensors.items()}
         has_padding = self._capture.padding is not None and not padding.is_full

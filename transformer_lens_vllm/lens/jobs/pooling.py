@@ -1,6 +1,7 @@
 """What of a cache can be pooled, and its tensors from the totals that the ranks kept."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ...protocol.pooling import COUNTS, PoolKind, finished
 from ...protocol.readouts import ReadoutOp
 from ...protocol.sites import LOGITS, has_key_axis
 from ..context import BridgeContext
-from ..hooks.names import NamesFilter, is_sae_hook
+from ..hooks.names import NamesFilter, is_sae_hook, usable_sites
 from .captures import NamedCapture
 from .readouts import BoundReadout
 
@@ -19,14 +20,8 @@ from .readouts import BoundReadout
 def poolable_sites(
     context: BridgeContext, sites: dict[str, str], names_filter: NamesFilter, kind: PoolKind
 ) -> dict[str, str]:
-    """A hook that cannot be pooled is refused if the filter names it, and else left out."""
-    reasons = {name: why_no_pool(context, site, kind) for name, site in sites.items()}
-    refused = {name: why for name, why in reasons.items() if why}
-    is_named = names_filter is not None and not callable(names_filter)
-    if refused and (is_named or len(refused) == len(sites)):
-        name = next(iter(refused))
-        raise ValueError(f"{name} {refused[name]}. Leave it out, or use no pool.")
-    return {name: site for name, site in sites.items() if name not in refused}
+    why_not = partial(why_no_pool, context, kind=kind)
+    return usable_sites(sites, names_filter, why_not, "Leave it out, or use no pool")
 
 
 def why_no_pool(context: BridgeContext, site: str, kind: PoolKind) -> str | None:

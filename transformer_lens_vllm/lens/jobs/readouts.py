@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ...protocol.backend import TokenEvent
-from ...protocol.model_info import B_U, ModelInfo
+from ...protocol.model_info import ModelInfo
 from ...protocol.ops import Positions, lengths_of
 from ...protocol.readouts import INDICES, VALUES, ReadoutOp
 from ...protocol.sites import LOGITS, is_hook
@@ -54,9 +54,6 @@ class BoundReadout:
         # Of a module, only the width may be known.
         known = op if isinstance(op, ReadoutOp) else ReadoutOp("features", op.d_in or prod(info.sites[site].shape), 1)
         problem = info.why_no_readout(site, known)
-        added = {B_U, "ln_final.b"} & context.weights.edit_log.added.keys()
-        if known.kind == "top_tokens" and added:
-            problem = f"{min(added)} was edited, and the engine has no such weight. Call reset_weights()"
         if problem:
             raise ValueError(f"Readout {name!r} cannot run: {problem}.")
         if isinstance(readout, Linear):

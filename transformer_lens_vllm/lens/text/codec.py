@@ -80,6 +80,10 @@ class Batch:
     def mask(self) -> Bool[Tensor, "batch pos"]:
         return self.padding.mask() if self.gapped_mask is None else self.gapped_mask
 
+    def mask_of(self, padding: Padding) -> Bool[Tensor, "batch pos"]:
+        """Of a result that is laid out so. Only one that holds the whole batch has its gaps."""
+        return self.mask() if padding is self.padding else padding.mask()
+
     def gap_order(self) -> Int[Tensor, "batch pos"]:
         """For each column of `padding`, the user's column."""
         order = torch.empty_like(self.tokens)
