@@ -1,4 +1,4 @@
-"""The classes of the edits."""
+"""The classes of the edits, and what tells one of ours from a subclass that does more."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,9 @@ class Edit:
         # A tensor only if it is being learned.
         self.scale: float | Tensor = scale if isinstance(scale, Tensor) and scale.requires_grad else float(scale)
         self.part: tuple[int, ...] = part
-        self._unit_if_needed(self.value.float())
+        if self.is_direction():
+            # One of length zero is refused now, and not at its first call.
+            self._unit_if_needed(self.value.float())
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape {tuple(self.value.shape)}, positions={self.positions!r})"

@@ -82,9 +82,8 @@ class Linear(Readout):
         self, hook: str, weight: Float[Tensor, "d ..."], bias: Float[Tensor, " k"] | float | None = None
     ) -> None:
         super().__init__(hook)
-        matrix, offset = (
-            torch.as_tensor(x).detach().to("cpu", torch.float32) for x in (weight, 0 if bias is None else bias)
-        )
+        matrix = torch.as_tensor(weight).detach().to("cpu", torch.float32)
+        offset = torch.as_tensor(0 if bias is None else bias).detach().to("cpu", torch.float32)
         if matrix.dim() not in (1, 2) or not matrix.numel():
             raise ValueError(f"{self!r} needs a weight of shape [d, k] or [d], not {tuple(matrix.shape)}.")
         d_in, d_out = matrix.view(len(matrix), -1).shape

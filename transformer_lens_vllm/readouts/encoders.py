@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..protocol.readouts import INDICES, VALUES, ReadoutOp, ReadoutWeights, all_features, in_pieces, pooled, read
+from .training import reads_context
 
 # How far the engine's arithmetic may be from `encode`, in units of its dtype's rounding.
 _ROUNDINGS = 4
@@ -51,8 +52,7 @@ class ModuleEncoder:
 
     @property
     def reads_context(self) -> bool:
-        """Whether a token's features depend on the tokens before it."""
-        return any(kind.__name__ == "TemporalSAE" for kind in type(self.sae).__mro__)
+        return reads_context(self.sae)
 
     def shape_of_features(self, x: Float[Tensor, "token ..."]) -> tuple[int, ...]:
         """Of one token: any heads that are read one by one, and the number of features."""

@@ -1,4 +1,4 @@
-"""What an SAE's config says of the activations that it was trained on."""
+"""What an SAE expects of its input: the activations that it was trained on, and whether it needs whole prompts."""
 
 from typing import Any, NamedTuple
 
@@ -19,3 +19,8 @@ class Training(NamedTuple):
         loading = getattr(metadata, "model_from_pretrained_kwargs", None) or {}
         steps = {flag: bool(loading[flag]) for flag in _STEPS if loading.get(flag) is not None}
         return cls(steps, getattr(metadata, "hook_head_index", None))
+
+
+def reads_context(sae: Any) -> bool:
+    """Whether a token's features depend on the tokens before it. By name, since SAELens may not be installed."""
+    return any(kind.__name__ == "TemporalSAE" for kind in type(sae).__mro__)

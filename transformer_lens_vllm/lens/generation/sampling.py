@@ -103,27 +103,23 @@ class Sampling:
             "logit_bias": dict(zip(listed["logit_bias"], biases, strict=True)) or None,
             "allowed_token_ids": None if params.allowed_token_ids is None else listed["allowed_token_ids"],
             "structured_outputs": _structured_outputs(params.structured_outputs and vars(params.structured_outputs)),
-            **{
-                name: check_int(name, getattr(params, name), 0)
-                for name in _LOGPROBS
-                if getattr(params, name) is not None
-            },
+            **{name: _optional_int(name, getattr(params, name), 0) for name in _LOGPROBS},
         }
-        n_new = None if params.max_tokens is None else check_int("max_tokens", params.max_tokens, 1)
-        counts = n_new, check_int("n", params.n, 1), _seed(params.seed)
         return cls(
-            *counts,
-            not params.ignore_eos,
-            _strings(params.stop),
-            SamplerSpec(**options),
-            frozenset(listed["stop_token_ids"]),
+            max_new_tokens=_optional_int("max_tokens", params.max_tokens, 1),
+            n=check_int("n", params.n, 1),
+            seed=_optional_int("seed", params.seed),
+            stop_at_eos=not params.ignore_eos,
+            stop_strings=_strings(params.stop),
+            sampler=SamplerSpec(**options),
+            stop_tokens=frozenset(listed["stop_token_ids"]),
         )
 
     @classmethod
     def _of_arguments(cls, given: SamplingArguments, most_samples: int) -> "Sampling":
-        temperature, frequency, repetition = (
-            finite(name, getattr(given, name)) for name in ("temperature", "freq_penalty", "repetition_penalty")
-        )
+        temperature = finite("temperature", given.temperature)
+        frequency = finite("freq_penalty", given.freq_penalty)
+        repetition = finite("repetition_penalty", given.repetition_penalty)
         top_p = 1.0 if given.top_p is None else finite("top_p", given.top_p)
         problems = [
             (temperature < 0, "temperature cannot be negative."),
@@ -134,18 +130,24 @@ class Sampling:
         raise_first(problems)
         sampler = SamplerSpec(
             temperature=temperature if given.do_sample else 0.0,
-            top_k=0 if given.top_k is None else check_int("top_k", given.top_k, 1),
+            top_k=_optional_int("top_k", given.top_k, 1) or 0,
             top_p=top_p,
             repetition_penalty=1.0 if frequency else repetition,
             structured_outputs=_structured_outputs(given.structured_outputs),
-            logprobs=None if given.logprobs is None else check_int("logprobs", given.logprobs, 0),
+            logprobs=_optional_int("logprobs", given.logprobs, 0),
         )
         # vLLM's own frequency penalty counts only generated tokens, and acts before the temperature.
         penalties = Penalties(frequency * (sampler.temperature or 1.0), repetition) if frequency else None
-        # The limit that SamplingParams has too. Far beyond it, the rows alone would fill the host's memory.
-        n_samples = check_int("n", given.n, 1, most_samples)
-        counts = check_int("max_new_tokens", given.max_new_tokens, 1), n_samples, _seed(given.seed)
-        return cls(*counts, given.stop_at_eos, _strings(given.stop_strings), sampler, penalties=penalties)
+        return cls(
+            max_new_tokens=check_int("max_new_tokens", given.max_new_tokens, 1),
+            # The limit that SamplingParams has too. Far beyond it, the rows alone would fill the host's memory.
+            n=check_int("n", given.n, 1, most_samples),
+            seed=_optional_int("seed", given.seed),
+            stop_at_eos=given.stop_at_eos,
+            stop_strings=_strings(given.stop_strings),
+            sampler=sampler,
+            penalties=penalties,
+        )
 
     def seeds(self, n_rows: int) -> list[int | None]:
         """With `seed`, a prompt's samples do not depend on its neighbours. Without, they follow torch's generator."""
@@ -171,12 +173,14 @@ def _structured_outputs(given: Mapping[str, Any] | None) -> StructuredOutputs | 
         raise ValueError(f"`structured_outputs` takes the fields of vLLM's StructuredOutputsParams. {error}") from None
 
 
-def _seed(given: int | None) -> int | None:
-    return None if given is None else check_int("seed", given)
+def _optional_int(name: str, given: int | None, least: int | None = None) -> int | None:
+    return None if given is None else check_int(name, given, least)
 
 
 def _strings(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    strings = () if given is None else tuple(given) if isinstance(given, list | tuple | set) else (given,)
+    if given is None:
+        return ()
+    strings = tuple(given) if isinstance(given, list | tuple | set) else (given,)
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"A stop string must be text and cannot be empty: {given!r}. For ids, use eos_token_id.")
     return strings

@@ -40,10 +40,15 @@ def with_backward_hooks(x: Tensor, forward: Callable[[Tensor], Tensor], hooks: l
 
     def at_result(gradient: Tensor | None) -> Tensor | None:
         returned.clear()
+        if gradient is None:
+            return None
         for hook in hooks:
-            if gradient is not None and (change := hook(gradient)):
-                gradient = change.in_place
-                returned[:] = returned if change.returned is None else [change.returned]
+            change = hook(gradient)
+            if change is None:
+                continue
+            gradient = change.in_place
+            if change.returned is not None:
+                returned[:] = [change.returned]
         return returned.pop() if returned and is_plain else gradient
 
     if hooks and not x.requires_grad:

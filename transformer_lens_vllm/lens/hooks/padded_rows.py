@@ -32,8 +32,9 @@ class PaddedRows:
         self, site: str, rows: Shaped[Tensor, "token ..."], filler: float | None = None
     ) -> Shaped[Tensor, "batch ..."]:
         """In memory of its own."""
-        if key_axis := has_key_axis(site):
-            rows = rows if self._keys is None else torch.empty_like(rows).scatter(-1, self._keys.expand_as(rows), rows)
+        key_axis = has_key_axis(site)
+        if key_axis and self._keys is not None:
+            rows = torch.empty_like(rows).scatter(-1, self._keys.expand_as(rows), rows)
         if self._places is not None:
             size = self.shape[0] * self.shape[1], *rows.shape[1:]
             padded = rows.new_full(size, pad_value(site) if filler is None else filler)
@@ -56,10 +57,14 @@ class PaddedRows:
 
     def unpad(self, site: str, x: Shaped[Tensor, "batch ..."]) -> Shaped[Tensor, "token ..."]:
         key_axis = has_key_axis(site)
-        x = x.transpose(1, 2) if key_axis else x
+        if key_axis:
+            x = x.transpose(1, 2)
         rows = x.reshape(self.shape[0] * self.shape[1], *x.shape[2:])
-        rows = rows if self._places is None else rows.index_select(0, self._places)
-        return rows.gather(-1, self._keys.expand_as(rows)) if key_axis and self._keys is not None else rows
+        if self._places is not None:
+            rows = rows.index_select(0, self._places)
+        if key_axis and self._keys is not None:
+            rows = rows.gather(-1, self._keys.expand_as(rows))
+        return rows
 
 
 def key_columns(batch: Batch) -> Int[Tensor, "token key"] | None:

@@ -100,13 +100,16 @@ class PythonHook:
         after = run_hook(self._hook, shown)
         # Comparing waits for the device, and is worth that only for a hook that seems to have just looked.
         may_be_same = after is shown and _version(shown) == version and not given.requires_grad
-        after = after.detach() if after.requires_grad and not self._allows_gradients else after
+        if after.requires_grad and not self._allows_gradients:
+            after = after.detach()
         answer = layout.unpad(site, after)
         if not layout.is_full and self._n_calls == 1:
             self._warn_of_padding_edits(layout.padding_of(site, after.detach()) != pad_value(site), answer != given)
         if may_be_same and not answer.requires_grad and torch.equal(answer, given):
             return None
-        return torch.cat([answer, rows[..., answer.shape[-1] :]], dim=-1) if answer.shape != rows.shape else answer
+        if answer.shape == rows.shape:
+            return answer
+        return torch.cat([answer, rows[..., answer.shape[-1] :]], dim=-1)
 
     def _warn_of_padding_edits(self, at_padding: Tensor, at_tokens: Tensor) -> None:
         """Each says which numbers of its rows the hook has changed."""
@@ -115,7 +118,8 @@ class PythonHook:
         changed[~real] = at_padding.reshape(len(at_padding), -1).any(dim=1).cpu()
         changed[real] = at_tokens.reshape(len(at_tokens), -1).any(dim=1).cpu()
         missed = (changed & ~real).any(dim=1) & ~(changed & real).any(dim=1)
-        if prompts := missed.nonzero().flatten().tolist():
+        prompts = missed.nonzero().flatten().tolist()
+        if prompts:
             warnings.warn(
                 f"The hook on {self._hook.point.name} changed only padding in prompts {prompts}, which has no effect. "
                 "For each prompt's last token use padding_side='left', or an edit with positions=-1.",

@@ -5,7 +5,7 @@ As edits, the features enter the prefix cache's salts and the plan of shared wor
 
 import warnings
 from collections.abc import Sequence
-from itertools import accumulate, zip_longest
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -101,15 +101,16 @@ class ImageInputs:
         self, writes: Writes, site: str, features: Tensor, lengths: list[int], numbers: dict[int, list[int]]
     ) -> None:
         """Tiles of one length share a tensor, so that their edits run as one."""
-        starts = list(accumulate(lengths, initial=0))
+        # One split, since the backward of each slice would make a gradient as large as all the tiles.
+        of_tile = features.split(lengths)
         of_length: dict[int, list[int]] = {}
         for number, length in enumerate(lengths):
             of_length.setdefault(length, []).append(number)
         # A tile -> its tensor among the job's, and its row in that.
         homes: dict[int, tuple[int, int]] = {}
-        for length, members in of_length.items():
+        for members in of_length.values():
             homes |= {number: (len(writes.tensors), row) for row, number in enumerate(members)}
-            writes.tensors.append(torch.stack([features[starts[each] :][:length] for each in members]).float())
+            writes.tensors.append(torch.stack([of_tile[number] for number in members]).float())
 
         # Every row's first tile comes first, because only neighbouring edits of different rows run as one.
         by_row = [[(row, *pair) for pair in zip(own, self.places[row], strict=True)] for row, own in numbers.items()]

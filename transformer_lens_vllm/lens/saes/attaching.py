@@ -13,6 +13,7 @@ from ..._utils.checks import token_ids
 from ..._utils.hints import nearest
 from ..._utils.tensors import dtype_name
 from ...protocol.sites import LOGITS, SiteInfo, all_sites, has_key_axis
+from ...readouts.training import reads_context
 from ..context import BridgeContext
 from ..hooks.names import SAE_PREFIX, bridge_spelling
 from .attached import AttachedSAE
@@ -83,8 +84,6 @@ def inner_hook_name(context: BridgeContext, sae: Any, internal: str) -> str:
 
 
 def _placed(context: BridgeContext, sae: Any, use_error_term: bool | None, exclude_special_tokens: Any) -> AttachedSAE:
-    from .internals import TemporalSAE
-
     hook_name, output_name = _hook_names(sae)
     if use_error_term not in (None, True, False):
         raise TypeError(f"`use_error_term` is True, False or None, not {use_error_term!r}.")
@@ -111,7 +110,7 @@ def _placed(context: BridgeContext, sae: Any, use_error_term: bool | None, exclu
         site=site,
         use_error_term=use_error_term,
         excluded=excluded,
-        reads_context=isinstance(sae, TemporalSAE),
+        reads_context=reads_context(sae),
         inner={f"{site}.{leaf}": info for leaf, info in fired.items()},
         spellings=list(dict.fromkeys([*cached, *names])),
         n_cached_spellings=len(cached),

@@ -3,12 +3,12 @@
 import copy
 from collections.abc import Callable
 
-from sae_lens import SAE, TemporalSAE
+from sae_lens import SAE
 from sae_lens.analysis.sae_wrapper import _SAEWrapper, compute_exclusion_mask
 from sae_lens.util import get_special_token_ids
 from torch import Tensor, nn
 
-__all__ = ["SAE", "TemporalSAE", "compute_exclusion_mask", "get_special_token_ids", "run_sae"]
+__all__ = ["SAE", "compute_exclusion_mask", "get_special_token_ids", "run_sae"]
 
 # The wrapper has its own points of these names.
 _OF_WRAPPER = ("hook_sae_error", "hook_sae_output")

@@ -9,18 +9,13 @@ from ...protocol.backend import Backend
 from ...protocol.model_info import W_E, W_U
 from ...protocol.sites import EMBED, POS_EMBED, block_site, split_site
 from .edit_log import EditLog
-from .processing import Processing
+from .processing import WRITTEN_AT, Processing
 from .refactoring import refactoring_edits
 from .store import WRITERS, WeightStore
 
 # By a module's role: its weights that write to the stream, and the sites at which compatibility mode may centre that.
 _WRITERS_OF = {"embed": ("W_E",), "pos_embed": ("W_pos",), "attn": ("W_O", "b_O"), "mlp": ("W_out", "b_out")}
-_CENTRED_AT = {
-    "embed": (EMBED,),
-    "pos_embed": (POS_EMBED,),
-    "attn": ("attn.hook_result", "attn.o.hook_out", "attn.hook_hidden_states", "hook_attn_out"),
-    "mlp": ("mlp.out.hook_out", "hook_mlp_out"),
-}
+_CENTRED_AT = {"embed": (EMBED,), "pos_embed": (POS_EMBED,), **WRITTEN_AT}
 
 
 class Editor:

@@ -18,10 +18,10 @@ from ...protocol.sites import EMBED, FINAL, FOLDED_INPUT, POS_EMBED, block_site,
 _BLOCK_STEPS = ("fold_ln", "center_writing_weights", "fold_value_biases")
 _FOLDED_NORMS = ("ln1", "ln2", "ln_final")
 # What a branch adds to the stream, and the earlier sites that show it.
-_WRITTEN_AT = (
-    ("hook_attn_out", "attn.hook_result", "attn.o.hook_out", "attn.hook_hidden_states"),
-    ("hook_mlp_out", "mlp.out.hook_out"),
-)
+WRITTEN_AT = {
+    "attn": ("hook_attn_out", "attn.hook_result", "attn.o.hook_out", "attn.hook_hidden_states"),
+    "mlp": ("hook_mlp_out", "mlp.out.hook_out"),
+}
 _SEES_VALUE_BIAS = ("hook_v", "hook_attn_scores", "hook_pattern", "hook_z", "hook_result", "o.hook_out")
 
 
@@ -96,7 +96,7 @@ class Processing:
             attn = block_site(layer, "attn")
             projected = f"{attn}.o.hook_out"
             # At the first place where the call can tell, so that the mean of a user's edit stays in the stream.
-            for added, *earlier in _WRITTEN_AT:
+            for added, *earlier in WRITTEN_AT.values():
                 sites = (block_site(layer, role) for role in earlier)
                 centred.append(next(filter(seen.__contains__, sites), block_site(layer, added)))
             if any(f"{attn}.{leaf}" in seen for leaf in _SEES_VALUE_BIAS):
