@@ -132,9 +132,10 @@ class Add(Edit):
     """Add `scale * vector` to the activation.
 
     Args:
-        vector: It broadcasts against `x[:, positions]`, so it may differ by prompt, position or head.
-        scale: A number, or a tensor that may require a gradient.
-        positions: An index, a list, a slice, "prompt", "generated" or a span, in each prompt. By default, all.
+        vector: It broadcasts against `activation[:, positions]`, so it may differ by prompt, position or head.
+        scale: A number, or a tensor of one number that may require a gradient.
+        positions: An index, a list, a slice, "prompt", "generated", a span or a boolean mask `[batch, pos]`. By
+            default, all. Numbers count in each prompt's own tokens, and -1 is its last, also in a generation.
         norm_match: First give the vector the length of the activation that it joins.
 
     Examples:
@@ -156,7 +157,7 @@ class Set(Edit):
     """Replace the activation.
 
     Args:
-        value: A number, or a tensor that broadcasts against `x[:, positions]`.
+        value: A number, or a tensor that broadcasts against `activation[:, positions]`.
         positions: As in `Add`.
 
     Examples:
@@ -208,8 +209,9 @@ class Clamp(Edit):
         direction: Over the activation's last axis. Without `read`, it is given unit length.
         min: The lower bound, if there is one.
         max: The upper bound, if there is one.
-        read: Hold `x @ read + bias` instead, by adding what it lacks along `direction` as given.
-        bias: See `read`.
+        read: Hold `activation @ read + bias` between the bounds instead. The amount by which that misses them is added
+            along `direction`, which then keeps its own length.
+        bias: Added to the component before it is compared with the bounds.
         positions: As in `Add`.
 
     Raises:
@@ -240,12 +242,12 @@ class Clamp(Edit):
 
 
 class When(Edit):
-    """Apply an edit only at the tokens where `x @ direction > above`, at the same hook and in the same step.
+    """Apply an edit only at the tokens where `activation @ direction > above`, at the hook that it edits.
 
     Args:
-        direction: Used as given, over the activation's last axis. It gets no gradient.
+        direction: Over the activation's last axis. It keeps its own length, and gets no gradient.
         above: The threshold.
-        edit: It keeps its own `positions`, and may be another `When`.
+        edit: Any edit but `MaskAttention` and `PerPrompt`, so also another `When`. It keeps its own `positions`.
 
     Examples:
         >>> calm = edits.When(vector, above=0.0, edit=edits.ProjectOut(vector))

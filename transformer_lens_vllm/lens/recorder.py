@@ -15,11 +15,15 @@ from ..spans.kinds import Span
 
 @dataclass(frozen=True)
 class Recording:
-    """One request: its number as `request`, its `tokens`, and its `activations`, with no batch axis or padding."""
+    """What a recorder kept of one request, which is one row of a call's batch.
 
-    # Requests are numbered from 0 in the order in which their calls began.
+    Attributes:
+        request: Its number. Requests count from 0, in the order in which their calls began.
+        tokens: The prompt's ids, and any that were generated.
+        activations: Hooks and readouts by name, with no batch axis or padding.
+    """
+
     request: int
-    # The prompt, and whatever was generated.
     tokens: list[int]
     activations: dict[str, torch.Tensor]
 

@@ -1,6 +1,7 @@
 """Readouts: computed on the device from one hook's activation, so that only their results travel.
 
-A readout copies its weights when it is made. Its results have no gradient.
+A readout copies its weights when it is made, except for an SAE that only its own `encode` can run. Its results have no
+gradient.
 
 Examples:
     >>> probe = readouts.Linear("blocks.6.hook_resid_post", vector)
@@ -50,7 +51,7 @@ class Readout:
         """Make a condition for `stop_when`. A reply ends with its first token at which a value is over the threshold.
 
         Args:
-            threshold: The value to pass.
+            threshold: The number that a value must exceed.
             index: The one probe, feature or token that counts. By default any does.
 
         Examples:
@@ -108,6 +109,9 @@ class Features(Readout):
     The cache gets NAME.values and NAME.indices, both `[batch, pos, top_k]`. Where fewer features are active, the rest
     have the value 0. If the SAE's config asks for a centred stream or for one head, it reads that.
 
+    The engine runs a copy of the usual SAEs' encoders. Any other is called in your process, with the weights that it
+    has at that time.
+
     Args:
         hook: The name of the hook to read.
         sae: SAELens' or sparsify's, or any module whose `encode` takes `[token, d]` and gives `[token, feature]`. It
@@ -136,7 +140,7 @@ class Features(Readout):
 
 
 class TopTokens(Readout):
-    """The logit lens: the largest logits, had the model ended at this hook, largest first.
+    """The logit lens: the largest logits that the model would give if it ended at this hook, largest first.
 
     The cache gets NAME.values and NAME.indices, both `[batch, pos, k]`. The final norm takes its scale from this hook's
     own activation.

@@ -15,7 +15,8 @@ __all__ = ["Span", "between", "images", "role", "special", "text"]
 def role(name: str, turn: int | None = None) -> Span:
     """What a chat's messages of one role say, with none of the template's tokens around them.
 
-    An assistant's thinking and tool calls are a part of its message. In generation the reply is its last turn.
+    An assistant's thinking and tool calls are a part of its message. In generation, the reply counts as
+    the assistant's last turn.
 
     Args:
         name: Such as "system", "user", "assistant" or "tool".
@@ -30,6 +31,8 @@ def role(name: str, turn: int | None = None) -> Span:
 
 def text(string: str, occurrence: int | None = None) -> Span:
     """The tokens that overlap some characters.
+
+    A generation must know an edit's positions before it starts, so there write `spans.text(...) & "prompt"`.
 
     Args:
         string: Matched exactly, in the prompt as the chat template has written it, and in any reply.
