@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge.composition_scores import CompositionScores
-from transformer_lens.utilities import SliceInput
+from transformer_lens.utilities import Slice, SliceInput
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from ._utils.checks import check_int
@@ -78,7 +78,7 @@ if TYPE_CHECKING:
 
 
 class VLLMBridge(FixedModule):
-    """A language model on vLLM's engine. It is a `TransformerBridge`.
+    """A language model on vLLM's engine, with the methods of TransformerLens' `TransformerBridge`, its base class.
 
     Examples:
         >>> bridge = VLLMBridge.from_pretrained("gpt2")
@@ -121,17 +121,19 @@ class VLLMBridge(FixedModule):
     ) -> Self:
         """Load a model, start its engine, and check that every hook works.
 
-        The weights are raw by default. Passing any of the five processing flags turns compatibility mode on, and the
-        other four then have HookedTransformer's defaults.
+        The weights are raw by default. Passing `fold_ln` or one of the four flags after it turns compatibility mode on,
+        and the others then have the defaults of `enable_compatibility_mode`.
 
         Args:
             model_name: A Hugging Face name, one of TransformerLens' short names, or a checkpoint's folder.
             dtype: float32 by default, as in TransformerLens. "bfloat16" is what makes a GPU fast.
-            overlay: The file or name of an overlay, for a model that is not recognised.
-            device: Only checked, against the first rank's. Choose GPUs with `device_ids` or CUDA_VISIBLE_DEVICES.
+            overlay: The file or name of an overlay, which says where the model's hooks lie. By default the family's own
+                is used, or one is worked out.
+            device: It moves nothing, and must be the engine's first device. Choose GPUs with `device_ids` or
+                CUDA_VISIBLE_DEVICES.
             tokenizer: A tokenizer, or its name, in place of the model's own.
             n_ctx: The context limit. By default it is the model's, or less if the KV cache cannot hold that.
-            n_devices: Divides the layers between this many devices.
+            n_devices: Divides the layers between this many devices, as vLLM's `pipeline_parallel_size` does.
             hf_model: A model in memory that gives the weights. `model_name` then gives only the tokenizer.
             hf_config_overrides: Values that replace those of the checkpoint's config.
             checkpoint_index: A checkpoint from the model's training, by its place in the list.
@@ -315,7 +317,7 @@ class VLLMBridge(FixedModule):
 
     @property
     def coverage(self) -> Coverage:
-        """Which hook fired on which rank during the boot check."""
+        """For each hook, the ranks on which it fired when the model was loaded. It prints as a table."""
         return self._coverage
 
     @property
@@ -358,18 +360,19 @@ class VLLMBridge(FixedModule):
 
         Args:
             input: Text, token ids `[batch, pos]` or chats, one or many. A float tensor `[batch, pos, d_model]` is the
-                embeddings, or with `start_at_layer` the stream before that layer.
-            return_type: "logits", "loss", "both" or None.
+                embeddings, or with `start_at_layer` the residual stream before that layer.
+            return_type: "logits", "loss", "both", or None where only the hooks matter.
             loss_per_token: Return the loss as `[batch, pos - 1]`, and not its mean.
             prepend_bos: Whether text gets a BOS token. By default the model's own rule decides.
             padding_side: "left" or "right", for prompts of different lengths.
             attention_mask: `[batch, pos]`, with 0 at the tokens that must not run. Or `[batch, head, query, key]`:
                 True where a query sees a key, or numbers to add to the scores.
-            stop_at_layer: Return the stream before this block, `[batch, pos, d_model]`.
-            positions: Those whose logits you want: a span, a boolean mask `[batch, pos]`, or for each prompt a position
-                or a list of them.
+            stop_at_layer: Return the residual stream before this block, `[batch, pos, d_model]`.
+            positions: Those whose logits you want: a span, a boolean mask `[batch, pos]`, or a list that gives each
+                prompt a position or a list of them. Numbers count in the prompt's own tokens, without its padding.
             logit_tokens: Compute logits for these ids only.
-            lora: A LoRA adapter's folder or name, or a list with one for each prompt.
+            lora: A LoRA adapter's folder or name, or a list with one or None for each prompt. The bridge must have been
+                loaded with `enable_lora=True`.
             fwd_hooks: Pairs of a hook's name and a function or edit, for this call.
             bwd_hooks: The same, for the backward pass.
             start_at_layer: The block that a float `input` enters.
@@ -379,7 +382,8 @@ class VLLMBridge(FixedModule):
                 refused by name.
 
         Returns:
-            Float32 logits `[batch, pos, d_vocab]`, the loss, a pair of both, or None.
+            Float32 logits `[batch, pos, d_vocab]`, the loss, a pair of both, or None. With `positions` or
+                `logit_tokens`, those axes hold only what was chosen.
 
         Raises:
             ValueError: A prompt is empty or over the context limit, or an argument does not fit the batch.
@@ -438,17 +442,19 @@ class VLLMBridge(FixedModule):
             input: As in `forward`.
             return_cache_object: False gives a plain dict in place of an `ActivationCache`.
             remove_batch_dim: Drop the batch axis from the cache of one prompt.
-            names_filter: A hook's name, a list of names, or a function that chooses among them. By default those of
-                HookedTransformer are kept, or with `incl_bwd` those around modules too. With `readouts`, none is.
+            names_filter: A hook's name, a list of names, or a function that chooses among them. With no filter, the
+                cache has the hooks that HookedTransformer has. `incl_bwd` adds each module's `hook_in` and `hook_out`
+                to those, and with `readouts` it has only the readouts.
             stop_at_layer: As in `forward`.
             start_at_layer: As in `forward`.
-            pos_slice: The positions to keep, counted from each prompt's own ends.
+            pos_slice: The positions to keep, counted in each prompt's own tokens, so -1 is never padding.
             incl_bwd: With `return_type="loss"`, also keep each hook's gradient, under its name and "_grad".
             reset_hooks_end: Must be True. To keep the activations of later calls, use `record`.
             clear_contexts: Empty each hook point's `ctx` afterwards.
             device: Where the cache lands. By default it is the model's device.
             readouts: Probes, SAE features or top tokens, by the names that they get in the cache.
-            pool: "mean", "max" or "last" keeps one vector for each prompt, `[batch, ...]`, over its chosen positions.
+            pool: "mean", "max" or "last" reduces each prompt's positions to one, so the cache's tensors are
+                `[batch, ...]`. It takes all positions, unless `positions` or `pos_slice` chooses some.
             **kwargs: The other arguments of `forward`. Its `positions` choose those of the cache too.
 
         Returns:
@@ -637,13 +643,23 @@ class VLLMBridge(FixedModule):
         """Run up to the first block. The arguments are those of `forward`.
 
         Returns:
-            The stream before that block, the tokens, None, and the mask if any token is padding.
+            The residual stream before that block, the tokens, None, and the attention mask if any token is padding.
+                The None stands for TransformerLens' shortformer embedding.
+
+        Raises:
+            NotImplementedError: A prompt has an image, and the model could not go on from the stream alone.
 
         Examples:
             >>> stream, *_ = bridge.input_to_embed("Hello")
             >>> logits = bridge(stream, start_at_layer=0)
         """
         batch = self._context.text.batch(input, prepend_bos, padding_side, attention_mask)
+        vision = self._context.info.vision
+        if vision and batch.has_images() and (vision.family.has_grid or vision.family.is_two_way):
+            raise NotImplementedError(
+                "This model treats an image's tokens in their own way, and a stream cannot say which those are. "
+                "Pass the chat itself, with `edits.Set` at a block's hook_resid_pre."
+            )
         stream = self.forward(
             input, prepend_bos=prepend_bos, padding_side=padding_side, attention_mask=attention_mask, stop_at_layer=0
         )
@@ -653,10 +669,11 @@ class VLLMBridge(FixedModule):
         return cast(Tensor, stream), batch.tokens.to(device), None, attention_mask
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """From now on, put every activation and result under autograd in grad mode. The weights stay frozen.
+        """From now on, let gradients reach every activation, except under `torch.no_grad()`. The weights stay frozen.
 
         Args:
-            requires_grad: False goes back to using autograd only for calls that need it.
+            requires_grad: False goes back to the default, where a call has gradients only if a backward hook, or a
+                tensor that requires one, is involved.
 
         Returns:
             The bridge.
@@ -671,7 +688,7 @@ class VLLMBridge(FixedModule):
 
     @property
     def recompute(self) -> bool | None:
-        """Whether a backward pass runs each block again, which saves most of its memory for a third more time.
+        """Whether a backward pass runs each block again, which takes longer and saves most of its memory.
 
         None, the default, does so where autograd would keep more than half of the free memory.
         """
@@ -736,7 +753,7 @@ class VLLMBridge(FixedModule):
             do_sample: False always takes the likeliest token.
             top_k: Sample among this many of the likeliest tokens.
             top_p: Sample among the likeliest tokens that have this much probability together.
-            temperature: Divides the logits.
+            temperature: Divides the logits. 0 always takes the likeliest token.
             freq_penalty: Subtracted from a token's logit for each time that it has occurred.
             repetition_penalty: Above 1, makes tokens that have occurred less likely.
             use_past_kv_cache: False shows Python hooks the whole sequence at each step, which is slow.
@@ -745,9 +762,9 @@ class VLLMBridge(FixedModule):
             return_type: "str", "tokens", or "input" for the kind that you passed.
             verbose: Show a progress bar if the call is slow.
             output_logits: Return an object with `sequences`, and the `logits` of each step.
-            return_cache: Also return the activations at every token of the prompt and the reply.
+            return_cache: Also return the activations, by default at every token of the prompt and the reply.
             return_input_tokens: Also return the prompts' ids.
-            names_filter: The hooks for that cache.
+            names_filter: The hooks for that cache, as in `run_with_cache`.
             device: Where that cache lands.
             stop_strings: End a reply once its text holds one of these.
             stopping_criteria: Functions of the batch's ids and scores that say which rows are done.
@@ -761,17 +778,19 @@ class VLLMBridge(FixedModule):
             chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
             reply_only: Leave the prompt out of the text or tokens.
             readouts: Probes, SAE features or top tokens, by the names that they get in the cache.
-            stop_when: A readout's `above(...)`. Each reply ends with the token at which it fires.
+            stop_when: A readout's `above(...)`. Each reply ends with its first token that passes that threshold.
             return_stop_reasons: Also return a list that says why each row ended.
-            logprobs: Also return the new tokens' log-probabilities, and those of this many of the likeliest.
+            logprobs: Also return an object whose `values` are the new tokens' log-probabilities. Its `top_values` and
+                `top_tokens` are those of this many of the likeliest tokens at each step.
             structured_outputs: A grammar for the reply, such as `{"regex": "[0-9]+"}` or `{"json": schema}`.
-            positions: Those that the cache keeps: "generated", a span, or any others that an edit takes.
-            pool: "mean", "max" or "last" keeps one vector for each row, over those positions.
+            positions: Those that the cache keeps: "generated", a span, or any other `positions` of `edits.Add`.
+            pool: "mean", "max" or "last" reduces those positions to one, so the cache's tensors are `[batch, ...]`.
             **unsupported: As in `forward`.
 
         Returns:
-            A string, a list of strings, or ids `[batch, pos]`, with the prompt included. If you asked for more, a tuple
-                that goes on with the cache, the prompts' ids, the stop reasons and the log-probabilities.
+            A string, a list of strings, or ids `[batch, pos]`, with the prompt included. If you asked for more, that
+                is the first item of a tuple. Whichever you asked for follow in this order: the cache, the prompts' ids,
+                the stop reasons, the log-probabilities.
 
         Raises:
             ValueError: The prompt and reply would pass the context limit, or a sampling argument is out of range.
@@ -845,7 +864,7 @@ class VLLMBridge(FixedModule):
 
         Args:
             input: As in `generate`.
-            names_filter: The hooks whose activations come with each token.
+            names_filter: The hooks whose activations come with each token. By default none does.
             **kwargs: The other arguments of `generate`, apart from those that shape its result.
 
         Returns:
@@ -898,7 +917,8 @@ class VLLMBridge(FixedModule):
 
         Args:
             names_filter: The hooks to keep, as in `run_with_cache`.
-            pos_slice: The positions to keep of each request.
+            pos_slice: The positions to keep of each prompt. In a generation they count in the prompt and its reply
+                together, so -1 is the reply's last token.
             device: Where the activations land.
             readouts: Probes, SAE features or top tokens to keep, by name.
             positions: A span, "prompt" or "generated", in place of `pos_slice`.
@@ -913,6 +933,8 @@ class VLLMBridge(FixedModule):
             torch.Size([1, 768])
         """
         context = self._context
+        # It raises for a bad one, which would otherwise fail every later call.
+        Slice.unwrap(pos_slice)
         if positions is not None:
             if pos_slice is not None:
                 raise ValueError("Pass pos_slice or positions, not both.")
@@ -1033,7 +1055,7 @@ class VLLMBridge(FixedModule):
 
     @property
     def hook_dict(self) -> dict[str, HookPoint]:
-        """Every hook point of this model, under each of its names."""
+        """The model's hook points, under each of their names. Those of a vision tower are left out."""
         return self._context.hooks.hook_dict()
 
     def hook_points(self) -> list[HookPoint]:
@@ -1064,7 +1086,8 @@ class VLLMBridge(FixedModule):
         """Make Python hooks that fill a dict at each pass. `run_with_cache` is faster.
 
         Args:
-            names_filter: The hooks to keep, as in `run_with_cache`. By default all are, those around modules too.
+            names_filter: The hooks to keep, as in `run_with_cache`. By default all are, with each module's
+                `hook_in` and `hook_out`.
             incl_bwd: Also keep each gradient, under the hook's name and "_grad".
             device: Where the tensors land.
             remove_batch_dim: Drop the batch axis of one prompt.
@@ -1531,9 +1554,10 @@ class VLLMBridge(FixedModule):
         fold_value_biases: bool = True,
         refactor_factored_attn_matrices: bool = False,
     ) -> None:
-        """The processing of `enable_compatibility_mode`, without its -inf in masked attention scores.
+        """Process the weights as `enable_compatibility_mode` does, with the same flags.
 
-        The flags are the same. With `verbose`, it prints those that are on.
+        That method also shows masked attention scores as -inf, and this one leaves them as they are. With `verbose`, it
+        prints whether each step is on.
 
         Examples:
             >>> bridge.process_weights(center_unembed=False)
@@ -1726,11 +1750,12 @@ class VLLMBridge(FixedModule):
             texts: Any iterable of texts, lists of ids or chats, such as a `Texts`.
             names_filter: The hooks to keep. Scores, patterns and logits are refused.
             pool: "mean", "max" or "last" keeps one vector for each prompt.
-            pack: Join the rows, and cut them into contexts of this length.
+            pack: Join all the texts end to end, and cut that into prompts of this many tokens.
             max_length: The most tokens in a prompt. By default it is the context limit.
             too_long: What becomes of a longer row: "refuse", "truncate", "split" or "skip".
             prepend_bos: As in `to_tokens`.
-            batch_tokens: The most tokens in a batch. By default it is one engine step, up to 256 MiB.
+            batch_tokens: The most tokens in a batch. By default it is what the engine runs in one step, or fewer if
+                their activations would pass 256 MiB.
             device: Where the activations land.
             chat_template_kwargs: Options for the chat template.
             readouts: Results to keep beside the hooks, or with no `names_filter` in their place.
@@ -1838,8 +1863,9 @@ class VLLMBridge(FixedModule):
         positions: Where = None,
         missing: Missing = "refuse",
     ) -> TopActivations:
-        """Find the tokens of a corpus at which each feature or probe is strongest. Memory does not grow with the
-        corpus.
+        """Find the tokens of a corpus at which each feature or probe is strongest.
+
+        Memory does not grow with the corpus.
 
         Args:
             texts: As in `iter_activations`.
@@ -1854,8 +1880,11 @@ class VLLMBridge(FixedModule):
             batch_tokens: As in `iter_activations`.
             chat_template_kwargs: As in `iter_activations`.
             lora: As in `iter_activations`.
-            positions: Only these tokens count, as examples. Their context has the others too.
+            positions: Only these tokens can be examples. The context around one still shows the others.
             missing: As in `iter_activations`.
+
+        Returns:
+            A `TopActivations`, whose `examples` gives those of one feature or probe.
 
         Raises:
             TypeError: `readout` is not one readout.
@@ -1900,7 +1929,7 @@ class VLLMBridge(FixedModule):
         return [f"L{layer}H{head}" for layer in range(self.cfg.n_layers) for head in range(self.cfg.n_heads)]
 
     def layer_types(self) -> list[str]:
-        """Each block's branches, as one word.
+        """What each block holds beside its norms, such as "attn+mlp".
 
         Examples:
             >>> bridge.layer_types()[0]

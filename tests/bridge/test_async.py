@@ -120,6 +120,13 @@ def test_a_recorder_keeps_every_request_until_it_is_cleared(llama, llama_oracle)
     assert whole.collect() == {} and len(last) == 4
 
 
+def test_a_recorder_says_what_is_wrong_with_its_pos_slice(llama):
+    with pytest.raises(ValueError, match="slice"):
+        llama.record(POST, pos_slice="generated")
+    with llama.record(POST, pos_slice=7), pytest.raises(IndexError, match="reply ended at 3 tokens"):
+        llama.generate("w5", 1, **GREEDY)
+
+
 def test_random_mixtures_under_pressure_equal_each_request_alone(tiny, llama_oracle):
     chance = random.Random(0)
     stems = random_tokens(3, 70, seed=6)

@@ -55,6 +55,11 @@ def test_a_mask_is_learned(llama, llama_oracle):
     assert_close(ours, expected)
 
 
+def test_a_mask_of_two_axes_that_is_meant_to_be_added_is_refused(llama):
+    with pytest.raises(ValueError, match="not added"):
+        llama(TOKENS[:1, :3], attention_mask=torch.tensor([[-torch.inf, 0.0, 0.0]]))
+
+
 def test_masks_that_the_engine_cannot_apply_are_refused(llama):
     for mask in (torch.ones_like(CAUSAL), CAUSAL.long(), torch.zeros(2, 1, 1, 6)):
         with pytest.raises(NotImplementedError, match="see later ones"):

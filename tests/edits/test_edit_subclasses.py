@@ -48,6 +48,12 @@ def test_its_own_positions_count_in_each_prompt_and_through_a_generation(llama):
     assert_close(cached(AtThird(V)), cached(edits.Add(V, positions=2)))
 
 
+def test_inside_per_prompt_it_is_not_shown_single_positions_in_place_of_the_whole_sequence(llama):
+    hooks = [(PRE, edits.PerPrompt([OfUnitLength(V), None]))]
+    with pytest.raises(NotImplementedError, match="use_past_kv_cache=False"):
+        llama.generate(TOKENS, 2, use_past_kv_cache=False, fwd_hooks=hooks)
+
+
 def test_a_file_does_not_hold_it_as_its_base(tmp_path):
     for edit in (OfUnitLength(V), with_its_own_method()):
         with pytest.raises(TypeError, match="Python code"):

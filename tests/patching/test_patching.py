@@ -148,6 +148,16 @@ def test_attached_hooks_see_what_they_see_in_transformer_lens(llama, llama_oracl
         assert_same_effects(*both("get_act_patch_resid_pre", llama, llama_oracle))
 
 
+def test_an_attached_edit_may_have_a_mask_for_its_positions(llama, llama_oracle):
+    name = "blocks.1.hook_resid_pre"
+    mask = torch.eye(2, 3, dtype=torch.bool)
+    with (
+        llama.hooks([(name, edits.Scale(2.0, positions=mask))]),
+        llama_oracle.hooks([(name, edits.Scale(1.0 + mask[..., None]))]),
+    ):
+        assert_same_effects(*both("get_act_patch_resid_pre", llama, llama_oracle))
+
+
 def test_large_logits_are_not_copied_for_a_metric_that_only_reads_them(llama, monkeypatch):
     monkeypatch.setattr(sweep, "COPIED_BYTES", 0)
     addresses = []
@@ -178,8 +188,11 @@ def test_bad_arguments_are_refused(llama):
         grid(llama, "w1 w2", cache, overall)
     with pytest.raises(ValueError, match="same length"):
         grid(llama, random_tokens(2, 4), cache, overall)
+    _, padded = llama.run_with_cache(["w1 w2", "w3"])
     with pytest.raises(ValueError, match="padded"):
-        grid(llama, CORRUPTED, llama.run_with_cache(["w1 w2", "w3"])[1], overall)
+        grid(llama, CORRUPTED, padded, overall)
+    with pytest.raises(ValueError, match="corrupted_cache holds zeros"):
+        patching.get_act_patch_direct_path(llama, CORRUPTED, cache, padded, overall, 0, 0)
     with pytest.raises(KeyError, match=r"blocks\.1\.hook_resid_pre"):
         grid(llama, CORRUPTED, llama.run_with_cache(CLEAN, names_filter="blocks.0.hook_resid_pre")[1], overall)
     with pytest.raises(IndexError, match="pos 3"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import torch
 from transformer_lens.config import TransformerBridgeConfig
@@ -17,13 +17,11 @@ from .hooks.names import HookNames
 from .hooks.registry import HookRegistry
 from .recorder import Recorder
 from .text.codec import TextCodec
+from .text.prompts import Source
 from .weights.copies import WeightCopies
 from .weights.edit_log import EditLog
 from .weights.processing import Processing
 from .weights.refactoring import check_refactorable
-
-if TYPE_CHECKING:
-    from .images.tiles import PromptTile
 
 Device = str | torch.device | None
 _Model = TypeVar("_Model")
@@ -53,8 +51,8 @@ class BridgeContext:
     # Such work's adapters, and the digest that each had when it began.
     lora: Lora = None
     adapter_digests: dict[str, str] = field(default_factory=dict)
-    # For such work on the ids of some prompts: the images of each.
-    tiles: Sequence[Sequence["PromptTile"]] = ()
+    # For such work on the ids of some chats: what each was made from, with its messages and images.
+    sources: Sequence[Source | None] = ()
 
     @classmethod
     def create(

@@ -22,7 +22,7 @@ from transformer_lens.patching import PatchingResult, make_df_from_ranges
 from ..lens.adapters import Lora
 from ..lens.context import BridgeContext, context_of, with_frozen_hooks
 from .paths import get_act_patch_direct_path, get_act_patch_direct_path_all_sources
-from .sweep import Sweep, can_batch
+from .sweep import Sweep, can_batch, refuse_padded
 
 __all__ = [
     "PatchingResult",
@@ -78,11 +78,11 @@ def generic_activation_patch(
 ) -> Float[Tensor, "..."] | tuple[Float[Tensor, "..."], DataFrame] | PatchingResult:
     """For each cell of a grid, copy one piece of the clean run into the corrupted run, and measure the logits.
 
-    Many cells run in one batch. A setter of your own, and attached hooks that look at the whole batch, need one call
-    for each cell.
+    Many cells run in one batch. Each needs a call of its own if the setter is your own, a recorder is open, or an
+    attached hook is a Python function or differs by prompt.
 
     Args:
-        model: A bridge.
+        model: A bridge. A model of TransformerLens' own is handed to its function of this name.
         corrupted_tokens: The ids to run, or chats of one length that hold images.
         clean_cache: The cache of a run on ids of the same length.
         patching_metric: A function of one cell's logits `[batch, pos, d_vocab]`, or a dict of such functions.
@@ -112,12 +112,7 @@ def generic_activation_patch(
         raise TypeError("corrupted_tokens must be a [batch, pos] tensor of ids. `bridge.to_tokens` makes one.")
     if (index_axis_names is None) == (index_df is None):
         raise ValueError("Pass index_axis_names or index_df. With index_df, set index_axis_names=None.")
-    mask = getattr(clean_cache, "attention_mask", None)
-    if mask is not None and not mask.all():
-        raise ValueError(
-            "clean_cache holds zeros where its prompts were padded, and corrupted_tokens run as given. "
-            "Make it from ids too: `bridge.run_with_cache(bridge.to_tokens(prompts))`."
-        )
+    refuse_padded("clean_cache", clean_cache)
     # Every cell gets the hooks that the sweep began with, whatever a metric or another thread does meanwhile.
     model = with_frozen_hooks(model, lora)
     context = context_of(model)
@@ -167,18 +162,17 @@ def generic_activation_patch(
 
 
 def _with_images(model: Model, prompts: Any) -> tuple[Model, Any]:
-    """Token ids carry no images. So chats become ids, and a bridge that gives those their images."""
+    """Token ids carry no images. So chats become ids, and a bridge that gives those their messages and images."""
     context = context_of(model)
     if context is None or context.info.vision is None or isinstance(prompts, Tensor):
         return model, prompts
     batch = context.text.batch(prompts)
-    tiles = list(map(batch.tiles_of, range(len(batch))))
-    if not any(tiles):
+    if not batch.has_images():
         return model, prompts
     if not batch.padding.is_full:
         raise ValueError(f"These chats have {batch.padding.lengths} tokens. Patch chats of one length.")
     model = with_frozen_hooks(model)
-    cast(BridgeContext, context_of(model)).tiles = tiles
+    cast(BridgeContext, context_of(model)).sources = batch.sources
     return model, batch.tokens.to(context.device())
 
 

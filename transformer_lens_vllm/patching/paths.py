@@ -17,7 +17,7 @@ from ..lens.adapters import Lora
 from ..lens.context import context_of, with_frozen_hooks
 from ..lens.tl_internals import check_direct_path_support, split_qkv_input
 from ..protocol.sites import block_site
-from .sweep import Sweep, can_batch
+from .sweep import Sweep, can_batch, refuse_padded
 
 _SETTER = reference.layer_head_vector_patch_setter
 
@@ -41,16 +41,19 @@ def get_act_patch_direct_path(
         model: A bridge.
         corrupted_tokens: The ids to run.
         clean_cache: The clean run's cache, with the source layer's `hook_z`.
-        corrupted_cache: The same of the run on `corrupted_tokens`.
+        corrupted_cache: The cache of the run on `corrupted_tokens`, with the same hook.
         patching_metric: A function of one cell's logits `[batch, pos, d_vocab]`, which returns one number.
         src_layer: The layer of the head that writes.
         src_head: Its number.
         component: Which input of the later heads reads it. For "k" and "v", those are the KV heads.
         verbose: Show a progress bar if it takes long.
-        lora: It must be None.
+        lora: Must be None, since a head's own input is computed from the base weights.
 
     Returns:
         The metric's values. Layers up to `src_layer` have zeros.
+
+    Raises:
+        ValueError: A cache is of a padded batch, or this model's heads do not write straight to the stream.
 
     Examples:
         >>> caches = [bridge.run_with_cache(tokens)[1] for tokens in (clean_tokens, corrupted_tokens)]
@@ -61,6 +64,9 @@ def get_act_patch_direct_path(
     model = with_frozen_hooks(model)
     context = context_of(model)
     is_ids = isinstance(corrupted_tokens, Tensor) and corrupted_tokens.dim() == 2
+    if is_ids:
+        refuse_padded("clean_cache", clean_cache)
+        refuse_padded("corrupted_cache", corrupted_cache)
     if context is None or not is_ids or not can_batch(context, _SETTER, component):
         caches = clean_cache, corrupted_cache
         path = src_layer, src_head, component

@@ -17,7 +17,7 @@ from transformer_lens.utilities import get_act_name
 
 from .._utils.memory import require_memory
 from .._utils.tensors import copy_on_write
-from ..edits import Edit
+from ..edits.kinds import Edit, spans_of
 from ..lens.calls.prefetch import prefetch
 from ..lens.context import BridgeContext
 from ..lens.jobs.builder import JobBuilder
@@ -66,10 +66,21 @@ def can_batch(context: BridgeContext, setter: Callable[..., Any], activation_nam
     for hook in context.hooks.snapshot():
         if not isinstance(hook.function, Edit) or hook.site not in context.info.sites:
             return False
-        # A value with more axes may differ by prompt.
+        # A value with more axes may differ by prompt, as a boolean mask does.
         if hook.function.value.dim() > len(context.info.sites[hook.site].shape):
             return False
+        if any(span.has_mask() for span in spans_of(hook.function)):
+            return False
     return True
+
+
+def refuse_padded(name: str, cache: ActivationCache) -> None:
+    mask = getattr(cache, "attention_mask", None)
+    if mask is not None and not mask.all():
+        raise ValueError(
+            f"{name} holds zeros where its prompts were padded, and corrupted_tokens run as given. "
+            "Make it from ids too: `bridge.run_with_cache(bridge.to_tokens(prompts))`."
+        )
 
 
 class _Logits:
@@ -117,7 +128,7 @@ class Sweep:
         # An attached edit of a pattern may let a position see later ones.
         self._reads_ahead = any(has_key_axis(hook.site) for hook in self._hooks)
         vision = context.info.vision
-        self._reads_ahead |= bool(vision and vision.family.is_two_way and any(context.tiles))
+        self._reads_ahead |= bool(vision and vision.family.is_two_way and context.sources)
         self._axes, self._of_patterns = _SETTERS[setter]
         if isinstance(context.lora, list | tuple) and len(context.lora) != len(tokens):
             raise ValueError(f"`lora` has {len(context.lora)} entries for {len(tokens)} prompts.")

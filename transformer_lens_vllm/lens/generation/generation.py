@@ -13,7 +13,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..._utils.checks import token_ids
 from ..._utils.detokenizer import Detokenizer, added_text
-from ...edits.kinds import is_plain
+from ...edits.kinds import PerPrompt, is_plain
 from ...edits.positions import Where, checked_positions
 from ...protocol.backend import JobResult, StopReason
 from ...protocol.images import PROCESSOR_KEYS
@@ -280,7 +280,10 @@ class Generation:
         """Only a Python hook can tell whether the KV cache is used."""
         if self._options.use_past_kv_cache:
             return False
-        return not all(is_plain(hook.function, may_resolve=True) for hook in self._hooks)
+        functions: list[Any] = []
+        for hook in self._hooks:
+            functions += hook.function.edits if isinstance(hook.function, PerPrompt) else [hook.function]
+        return not all(each is None or is_plain(each, may_resolve=True) for each in functions)
 
     def _returns_text(self) -> bool:
         kind = self._options.return_type

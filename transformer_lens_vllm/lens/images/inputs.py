@@ -39,8 +39,6 @@ class ImageInputs:
         for row, ids in enumerate(batch.rows if batch.has_ids else ()):
             prompt = row // batch.n_samples
             tiles = batch.tiles_of(prompt)
-            if not tiles and context.tiles:
-                tiles = context.tiles[prompt % len(context.tiles)]
             places = places_of(vision, prompt, ids, tiles)
             if places:
                 self.places[row] = places

@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PretrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PretrainedConfig,
+)
 
 from ..._utils.tensors import dtype_name
 from ...protocol.logits import Unembedding
@@ -57,8 +63,11 @@ def modules_by_name(views: dict[str, nn.Module]) -> dict[str, nn.Module]:
 
 
 def count_parameters(config: PretrainedConfig) -> int:
+    kind: Any = AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        kind = AutoModelForImageTextToText
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config).num_parameters()
+        return kind.from_config(config).num_parameters()
 
 
 def parts_of_block(context: BridgeContext, block: Any, layer: int) -> list[str]:

@@ -1,7 +1,9 @@
 """Putting a job together: what every call does, whether it generates or not."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -47,6 +49,9 @@ class JobBuilder:
     def __init__(self, context: BridgeContext, batch: Batch, n_new: int = 0, allows_gradients: bool = False) -> None:
         """`n_new` is the most tokens that each prompt may generate."""
         context.sync_weights()
+        if context.sources:
+            # The batch is the ids of those chats, any number of times over.
+            batch = dataclasses.replace(batch, sources=list(islice(cycle(context.sources), batch.n_prompts)))
         self.writes = Writes(context.text, batch, n_new, context.info.sites, context.device(), allows_gradients)
         self.loras: dict[int, str] = {}
         # Whether the cache, and every hook's input, is a part of the autograd graph.

@@ -47,10 +47,10 @@ class Selection:
     @classmethod
     def per_prompt(cls, batch: Batch, positions: Sequence[int | Sequence[int]]) -> Self:
         if not hasattr(positions, "__len__") or len(positions) != len(batch):
-            raise ValueError(
-                f"`positions` needs an entry for each of {len(batch)} prompts. For one rule, use pos_slice."
-            )
-        return cls._picked(batch, [Slice.unwrap(each).slice for each in positions], "positions")
+            raise ValueError(f"`positions` needs an entry for each of {len(batch)} prompts, as in [-1] * {len(batch)}.")
+        # `Slice` would read a tuple as the start and the stop of a range.
+        entries = [list(each) if isinstance(each, tuple | range) else each for each in positions]
+        return cls._picked(batch, [Slice.unwrap(each).slice for each in entries], "positions")
 
     @classmethod
     def spanned(cls, batch: Batch, locator: Locator, span: Span) -> Self:

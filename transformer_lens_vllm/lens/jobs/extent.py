@@ -37,7 +37,7 @@ class ScoreMask:
 
     def edits(self, context: BridgeContext, batch: Batch, layers: range) -> dict[str, Edit]:
         """By site, for a pass over these layers."""
-        if any(map(batch.tiles_of, range(len(batch)))):
+        if batch.has_images():
             raise NotImplementedError("With images, attention_mask has two axes. Use `edits.MaskAttention`.")
         width = batch.padding.width
         info = context.info

@@ -77,6 +77,9 @@ class Batch:
         source = self.sources[prompt] if self.sources else None
         return source.tiles if source else ()
 
+    def has_images(self) -> bool:
+        return any(source and source.tiles for source in self.sources)
+
     def mask(self) -> Bool[Tensor, "batch pos"]:
         return self.padding.mask() if self.gapped_mask is None else self.gapped_mask
 
@@ -150,7 +153,7 @@ class TextCodec:
             return batch, others
         if self.vision is None:
             raise NotImplementedError(f"`{min(inputs)}` is not supported: this model takes no images here.")
-        if "pixel_values" in inputs and (not batch.has_ids or any(map(batch.tiles_of, range(len(batch))))):
+        if "pixel_values" in inputs and (not batch.has_ids or batch.has_images()):
             raise ValueError("pixel_values go with token ids, and this input is vectors or has images of its own.")
         tiles = tiles_by_prompt(self.vision, batch.rows, batch.tokens, inputs, self.cfg.dtype)
         if not tiles:
@@ -203,6 +206,10 @@ class TextCodec:
             mask = torch.atleast_2d(torch.as_tensor(attention_mask)).cpu()
             if mask.shape != tokens.shape:
                 raise ValueError(f"attention_mask has shape {tuple(mask.shape)} and the tokens {tuple(tokens.shape)}.")
+            if (mask < 0).any():
+                raise ValueError(
+                    "An attention_mask of two axes is not added to scores. Give 1 at tokens, 0 at padding."
+                )
             real = mask.bool() & padding.mask()
             if not torch.equal(real, padding.mask()):
                 sources = [source and Source(tiles=source.tiles) for source in sources]
