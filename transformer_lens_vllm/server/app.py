@@ -25,7 +25,6 @@ from .connected import routes as bridge_routes
 from .connected.relay import Door
 from .errors import RequestError, engine_gone, error_response
 from .guard import Guard
-from .metrics import Metrics
 from .openai import routes as openai_routes
 from .openai.catalogue import Catalogue
 from .openai.lens_plan import LensPlan
@@ -48,7 +47,7 @@ async def make_app(
     app.state.limits = settings.limits
     app.state.door = door
     app.state.link = link
-    app.state.metrics = Metrics(settings.model_name)
+    app.state.metrics = link.metrics
     app.add_api_route("/health", _health)
     app.add_api_route("/metrics", _metrics)
     app.include_router(openai_routes.router)

@@ -24,7 +24,7 @@ from ..remote.backend import RemoteBackend
 from ..transport.sockets import SocketChannel
 from ..transport.web import keep_alive
 from .connected.relay import Door
-from .metrics import count_in_folder
+from .metrics import Metrics, count_in_folder
 from .openai.catalogue import Catalogue
 from .openai.link import EngineLink
 from .settings import ServerSettings
@@ -34,6 +34,8 @@ _THREADS = 64
 # For replies that the engine has finished, and that are still on their way out.
 _SECONDS_TO_FLUSH = 5
 _BACKLOG = 2048
+# By Python's own, the collector would walk the requests under way again and again.
+_COLLECTION_THRESHOLDS = (10_000, 2, 2)
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ async def _serve(plan: FrontEndPlan, door: Door, stream: socket.socket) -> None:
     with closing(RemoteBackend(door, "cpu")) as backend:
         # It makes no job of the weights, so it need not follow their edits.
         backend.info = replace(backend.info, shares_edits=False)
-        link = EngineLink()
+        link = EngineLink(Metrics(plan.settings.model_name))
         try:
             context = plan.make_bridge(backend)._context
             app = await make_app(context, vllm_config, plan.settings, plan.catalogue, door, link)
@@ -116,6 +118,7 @@ async def _serve(plan: FrontEndPlan, door: Door, stream: socket.socket) -> None:
         channel.send(None)
         await link.connect(stream)
         gc.freeze()
+        gc.set_threshold(*_COLLECTION_THRESHOLDS)
         server = _Server(config)
         listening = asyncio.create_task(link.listen())
         listening.add_done_callback(lambda _: setattr(server, "should_exit", True))

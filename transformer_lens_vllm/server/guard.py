@@ -1,4 +1,4 @@
-"""What every request passes before any route sees it: its key, and the size of its body."""
+"""What every request passes before any route sees it: its key, the size of its body, and its turn."""
 
 import hashlib
 import hmac
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..transport.messages import Upload, WriteWeights, path_of
 from .errors import RequestError, error_response, require_within
 from .settings import ServerLimits
+from .turns import Turns
 
 
 class Guard:
@@ -21,6 +22,8 @@ class Guard:
         self._weight_bytes = weight_bytes
         self._app = app
         self._limits = limits
+        # So the first of many requests reach the engine while the others are still being read.
+        self._turns = Turns(at_once=1)
         # Numbers, which are the same in every front end, and say nothing of their keys.
         self._users = {_digest(key.encode()): str(number) for number, key in enumerate(api_keys)}
 
@@ -35,6 +38,7 @@ class Guard:
         except RequestError as error:
             await error_response(error)(scope, receive, send)
             return
+        await self._turns.wait()
         await self._app(scope, self._counting(scope, receive) if scope["type"] == "http" else receive, send)
 
     def _user(self, headers: Headers) -> str:

@@ -35,11 +35,12 @@ class Metrics:
         self._kv_cache = self._gauge("vllm:kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.")
         self._open = self._gauge("tl_vllm:open_requests", "Users' requests that run or wait.")
 
-    def count_tokens(self, n_prompt: int, n_before: int, n_new: int, seconds: float) -> None:
+    def count_tokens(self, n_new: int) -> None:
         self._new_tokens.inc(n_new)
-        if not n_before:
-            self._prompt_tokens.inc(n_prompt)
-            self._first.observe(seconds)
+
+    def count_first_token(self, n_prompt: int, seconds: float) -> None:
+        self._prompt_tokens.inc(n_prompt)
+        self._first.observe(seconds)
 
     def count_finished(self, reason: str, seconds: float) -> None:
         self._finished.labels(**self._labels, finished_reason=reason).inc()

@@ -20,9 +20,9 @@ from ..metrics import Metrics
 from ..sizes import RequestSize
 from .catalogue import SERVED
 from .images import ImagePrompt
-from .lens_plan import LensPlan, Output, lens_result
+from .lens_plan import LensPlan
 from .link import EngineLink
-from .rows import ReceivedRows
+from .rows import Output, ReceivedRows
 
 # vLLM's routes stand between ours and the engine client, and pass nothing of ours along.
 CURRENT: ContextVar["Choices"] = ContextVar("choices")
@@ -71,7 +71,7 @@ class Choice:
         outputs = self._outputs
         if self.passed is not None:
             outputs = [each.found_in(self.passed, n_tokens, is_chunk) for each in outputs]
-        return lens_result(self.rows, outputs, start, self._n_positions_sent, is_chunk)
+        return self.rows.lens(outputs, start, self._n_positions_sent, is_chunk)
 
 
 class Choices:
@@ -93,7 +93,8 @@ class Choices:
         self._prompts: list[CheckedPrompt] = []
         self._n_choices = 0
         self._choices: list[Choice] = []
-        self._starting: asyncio.Task[None] | None = None
+        self._is_starting = False
+        self._is_closed = False
         self._has_answer = asyncio.Event()
 
     @property
@@ -109,8 +110,9 @@ class Choices:
 
     async def started(self) -> list[Choice]:
         """vLLM's route has added every prompt by the time that it reads a token."""
-        if self._starting is None:
-            self._starting = asyncio.create_task(self._start())
+        if not self._is_starting:
+            self._is_starting = True
+            await self._start()
         await self._has_answer.wait()
         if self.error is not None:
             raise self.error
@@ -127,8 +129,8 @@ class Choices:
                 continue
             joins = not one_by_one and self._link.n_choices > _FEW_CHOICES
             events = [choice.events.popleft() for _ in range(len(choice.events) if joins else 1)]
-            seconds = time.monotonic() - self._arrived
-            self._metrics.count_tokens(choice.n_prompt, choice.n_tokens, len(events), seconds)
+            if not choice.n_tokens:
+                self._metrics.count_first_token(choice.n_prompt, time.monotonic() - self._arrived)
             choice.n_tokens += len(events)
             if choice.passed is not None:
                 choice.passed += events
@@ -142,8 +144,7 @@ class Choices:
         self._metrics.count_finished(reason, time.monotonic() - self._arrived)
 
     def close(self) -> None:
-        if self._starting is not None:
-            self._starting.cancel()
+        self._is_closed = True
         self._link.n_choices -= self._n_choices
         self._link.close(self._number)
         # A cycle of references may keep this object, and should not keep their rows.
@@ -161,7 +162,10 @@ class Choices:
         choice.events += news.events
         if news.refusal is not None:
             choice.error = RequestError.of(news.refusal)
-        choice.has_news.set()
+        if choice.n_tokens:
+            self._link.turns.set_in_turn(choice.has_news)
+        else:
+            choice.has_news.set()
 
     def fail(self, error: RequestError) -> None:
         if not self._has_answer.is_set():
@@ -177,6 +181,8 @@ class Choices:
                 order, choices = self._jobs()
             else:
                 order, choices = await asyncio.to_thread(self._jobs)
+            if self._is_closed:
+                raise RequestError("The request is over.")
             with refusing_bad_input():
                 self._link.send(order)
             self._choices = choices

@@ -1,12 +1,10 @@
-"""From a request's `lens` field and its preset to each choice's job, and from that job's rows to the reply."""
+"""From a request's `lens` field and its preset to each choice's job."""
 
 import copy
 import dataclasses
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,7 +18,6 @@ from ...lens.jobs.builder import JobBuilder
 from ...lens.jobs.readouts import bind_readouts
 from ...lens.text.locating import Reply
 from ...lens.text.prompts import Chat, Source
-from ...protocol.backend import TokenEvent
 from ...protocol.ops import Positions
 from ...protocol.sites import LOGITS
 from ...protocol.spec import Capture, GenerationSpec, JobSpec
@@ -28,31 +25,8 @@ from ...protocol.tokens import Padding
 from ...spans.kinds import MAYBE, Span
 from .catalogue import Catalogue
 from .chats import source_of
-from .rows import ReceivedRows
-from .schema import FeaturesReadout, Lens, LensCapture, LensReadout, LinearReadout, decode_tensor, encode_tensor
-
-
-@dataclass(frozen=True)
-class Output:
-    """Tensors of a choice's `lens` that come from one capture."""
-
-    capture: int
-    # A tensor's name in the reply -> its site, or its part of the readout.
-    names: dict[str, str]
-    # In ascending order.
-    positions: Sequence[int]
-    names_positions: bool
-    # For a span that reaches into the reply, whose `positions` are all that it may have.
-    find: Callable[[Reply], np.ndarray] | None = None
-
-    def found_in(self, events: list[TokenEvent], n_tokens: int, is_chunk: bool) -> Self:
-        """With the positions that a reply of the first `n_tokens` of these has."""
-        has_stopped = n_tokens > 0 and events[n_tokens - 1].stop_reason == "stop_token"
-        # In a stream they were known beforehand, but for the stop token's.
-        if self.find is None or (is_chunk and not has_stopped):
-            return self
-        reply = Reply([event.token for event in events[:n_tokens]], 0, has_stopped)
-        return dataclasses.replace(self, positions=np.flatnonzero(self.find(reply)).tolist())
+from .rows import Output
+from .schema import FeaturesReadout, Lens, LensCapture, LensReadout, LinearReadout, decode_tensor
 
 
 class LensPlan:
@@ -196,32 +170,6 @@ class LensPlan:
                     f"This request scores its prompt, and {edit!r} comes too late to change any of those scores. "
                     "Edit every position, or use `score` on a connected bridge, which knows where an answer starts."
                 )
-
-
-def lens_result(received: ReceivedRows, outputs: list[Output], start: int, stop: int, is_chunk: bool) -> Any:
-    """A choice's `lens` for these positions, which its events have passed."""
-    activations = {}
-    named = {}
-    for output in outputs:
-        own = output.positions[bisect_left(output.positions, start) : bisect_left(output.positions, stop)]
-        if is_chunk and not own:
-            continue
-        if own:
-            first = own[0]
-            last = own[-1] + 1
-        else:
-            first = last = 0
-        rows = received.rows(output.capture, first, last)
-        for name, source in output.names.items():
-            x = rows[source]
-            if len(x) != len(own):
-                x = x[[each - first for each in own]]
-            activations[name] = encode_tensor(x)
-            if output.names_positions:
-                named[name] = list(own)
-    if named:
-        return {"activations": activations, "positions": named}
-    return {"activations": activations}
 
 
 def _chosen(builder: JobBuilder, where: CheckedWhere, owner: str | Edit, n_prompt: int, n_total: int) -> Sequence[int]:

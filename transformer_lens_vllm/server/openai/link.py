@@ -9,6 +9,10 @@ from typing import Protocol
 from ...transport import wire
 from ..errors import RequestError, engine_gone
 from ..messages import ChoiceNews, CloseRequest, News, Order, Started
+from ..metrics import Metrics
+from ..turns import Turns
+
+_CHUNKS_AT_ONCE = 4
 
 
 class Listener(Protocol):
@@ -22,9 +26,12 @@ class Listener(Protocol):
 class EngineLink:
     """Only the event loop uses it."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: Metrics) -> None:
         # Of all requests, the choices that wait for tokens.
         self.n_choices = 0
+        # Of the choices that have had their first token.
+        self.turns = Turns(_CHUNKS_AT_ONCE)
+        self.metrics = metrics
         self._listeners: dict[int, Listener] = {}
         self._numbers = itertools.count()
         self._has_ended = False
@@ -37,10 +44,7 @@ class EngineLink:
         try:
             with suppress(EOFError, ConnectionError):
                 while True:
-                    for news in await wire.read_plain(self._reader, News):
-                        listener = self._listeners.get(news.request)
-                        if listener is not None:
-                            listener.take(news)
+                    self._hand_out(await wire.read_plain(self._reader, News))
         finally:
             self._has_ended = True
             for listener in self._listeners.values():
@@ -61,3 +65,10 @@ class EngineLink:
     def close(self, request: int) -> None:
         del self._listeners[request]
         self.send(CloseRequest(request))
+
+    def _hand_out(self, message: News) -> None:
+        self.metrics.count_tokens(sum(len(news.events) for news in message if isinstance(news, ChoiceNews)))
+        for news in message:
+            listener = self._listeners.get(news.request)
+            if listener is not None:
+                listener.take(news)

@@ -1,6 +1,6 @@
 """The `lens` field of an OpenAI request and of its choices, as `/openapi.json` shows it."""
 
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from math import prod
 from typing import Annotated, Any, Literal
 
@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-from ..._utils.tensors import dtype_name, dtype_named
+from ..._utils.tensors import dtype_named
 from ...edits.kinds import Edit, MaskAttention, make_edit
 from ...edits.positions import CheckedWhere
 from ...protocol.ops import Condition
@@ -43,12 +43,6 @@ def decode_tensor(given: JsonTensor) -> Tensor:
     if not 0 < len(data) == prod(given.shape) * dtype.itemsize:
         raise ValueError(f"A {given.dtype} tensor of shape {given.shape} cannot have {len(data)} bytes of data.")
     return torch.frombuffer(data, dtype=dtype).view(given.shape).float()
-
-
-def encode_tensor(x: Tensor) -> dict[str, Any]:
-    # Few languages read bfloat16.
-    x = x.to("cpu", torch.float32 if x.is_floating_point() else torch.int64)
-    return {"dtype": dtype_name(x.dtype), "shape": list(x.shape), "data": b64encode(x.numpy().tobytes()).decode()}
 
 
 _Position = Annotated[int, Field(gt=-(2**31), lt=2**31)]
