@@ -45,7 +45,7 @@ def _flags():
 
 def public_api():
     lines = [*_describe("VLLMBridge", transformer_lens_vllm.VLLMBridge), *_flags()]
-    for name in ("edits", "harvest", "patching", "readouts"):
+    for name in ("edits", "harvest", "patching", "readouts", "spans"):
         module = import_module(f"transformer_lens_vllm.{name}")
         lines += [line for each in module.__all__ for line in _describe(f"{name}.{each}", getattr(module, each))]
     # A function that is a default shows its address.

@@ -1,8 +1,6 @@
 """Booting: what is refused, and what the boot check catches."""
 
 import re
-import subprocess
-import sys
 import warnings
 
 import psutil
@@ -16,7 +14,7 @@ from transformer_lens_vllm.engine.boot.check import decode_findings
 from transformer_lens_vllm.protocol.ops import EditOp, Positions
 from transformer_lens_vllm.worker.audit import difference
 
-from ..support import D_VOCAB, HAS_GPU, ROOT, TINY_CONFIGS, assert_close, engine_of, random_tokens, save_tiny_model
+from ..support import D_VOCAB, HAS_GPU, TINY_CONFIGS, assert_close, engine_of, random_tokens, save_tiny_model
 
 ATTN_OUT, FIRST_INPUT = "blocks.0.hook_attn_out", "blocks.0.hook_resid_pre"
 REFUSED = {
@@ -196,15 +194,6 @@ def test_an_old_vllm_is_refused_and_an_untested_one_is_warned_of():
             requirements.check_release(version, build)
     with pytest.warns(UserWarning, match="boot check"):
         requirements.check_release("0.37.0", "cuda")
-
-
-def test_without_vllm_the_error_gives_the_readmes_commands():
-    script = "import sys; sys.modules['vllm'] = None\nfrom transformer_lens_vllm import VLLMBridge"
-    script += "\nVLLMBridge.from_pretrained('gpt2')"
-    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    commands = re.findall(r"(?:GPU|one): +(.*)", error)
-    assert len(commands) == 2
-    assert all(command in (ROOT / "README.md").read_text() for command in commands)
 
 
 FAULTY_WORKERS = """

@@ -1,10 +1,6 @@
 """The pure logic, on inputs that nobody thought of."""
 
-import socket
-import threading
-from contextlib import closing
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pytest
@@ -18,8 +14,6 @@ from transformer_lens_vllm.lens.text.codec import padding_of_mask
 from transformer_lens_vllm.protocol.ops import EditOp, Positions
 from transformer_lens_vllm.protocol.spec import Capture
 from transformer_lens_vllm.protocol.tokens import Padding
-from transformer_lens_vllm.transport import wire
-from transformer_lens_vllm.transport.sockets import SocketChannel
 from transformer_lens_vllm.worker.job import RankJob
 from transformer_lens_vllm.worker.rows import Rows
 
@@ -105,23 +99,6 @@ def test_salts_are_equal_only_as_far_as_histories_are(first, second, first_depth
         (ours, history), (other, other_history) = salt(first, first_depth, stop), salt(second, second_depth, stop)
         assert (ours == other) == (history == other_history)
         assert (ours == (None, [])) == (history == ({"a": [], "b": []}, None))
-
-
-@given(st.lists(st.integers(0, 5), max_size=3), st.sampled_from([torch.bfloat16, torch.float32, torch.int64]))
-def test_tensors_cross_the_wire_in_pages_bit_for_bit(shape, dtype):
-    tensor = (
-        (100 * torch.randn(shape[::-1])).to(dtype).permute(*range(len(shape))[::-1])
-        if shape
-        else torch.ones((), dtype=dtype)
-    )
-    ours, theirs = map(SocketChannel, socket.socketpair())
-    sender = threading.Thread(target=ours.send, args=({"rows": [tensor, None]},))
-    with closing(ours), closing(theirs), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wire, "PAGE_BYTES", 7)
-        sender.start()
-        received, nothing = theirs.receive(Any)["rows"]
-        sender.join()
-    assert nothing is None and received.dtype == dtype and torch.equal(received, tensor)
 
 
 def test_a_kind_of_write_that_the_salts_do_not_know_is_refused():

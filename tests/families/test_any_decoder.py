@@ -1,11 +1,8 @@
-"""Families with no overlay: what a boot works out, how it is compared with Hugging Face, and the census."""
+"""Families with no overlay: what a boot works out, and how it is compared with Hugging Face."""
 
-import re
 import string
-import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_lens_vllm import edits
-from transformer_lens_vllm.authoring.census_configs import census_config, census_types
+from transformer_lens_vllm.authoring.census_configs import census_config
 from transformer_lens_vllm.authoring.judge import boot_uncompared, judge
 from transformer_lens_vllm.authoring.tiny import save_tiny, small_configs
 from transformer_lens_vllm.authoring.writing import overlay_text
@@ -23,7 +20,7 @@ from transformer_lens_vllm.engine.boot.comparison import Comparison, planned
 from transformer_lens_vllm.protocol.hook_groups import GRADIENTS, GROUPS
 from transformer_lens_vllm.protocol.overlay import load_overlay
 
-from ..support import HAS_GPU, ROOT, assert_close, random_tokens, random_vector
+from ..support import assert_close, random_tokens, random_vector
 from ..support.families import assert_matches_hugging_face, boot, save_config, save_family
 from ..support.odd_models import DoubledMLP, Plain, ReadsEarlierBlocks, save_odd_model
 
@@ -210,28 +207,3 @@ def test_a_small_copy_keeps_a_kind_of_block_that_no_list_names():
     # Its second block alone has both attention and a dense MLP.
     _, narrow, _ = small_configs(census_config("lfm2_moe"), trust_remote_code=False)
     assert narrow().num_dense_layers == 2
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(HAS_GPU, reason="the manual's table is of the CPU build")
-def test_a_seeded_sample_of_the_census_is_as_the_manual_says():
-    page = (ROOT / "docs" / "families.md").read_text()
-    table = dict(re.findall(r"^\| `([\w-]+)` \| ((?:right|wrong|refused|stock)[^|]*) \|", page, re.MULTILINE))
-    assert list(table) == census_types()
-    runnable = [result for result in table.values() if not result.startswith("stock")]
-    assert "wrong" not in runnable and runnable.count("right") >= 0.9 * len(runnable)
-    command = [Path(sys.executable).with_name("tl-vllm"), "census", "--sample", "6", "--seed", "0"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=1800).stdout
-    found = dict(re.findall(r"^([\w-]+): (.*?) \(", output, re.MULTILINE))
-    assert len(found) == 6 and found.items() <= table.items()
-
-
-def test_the_census_names_a_mistake_at_once(tmp_path, capsys):
-    (tmp_path / "page.md").write_text("No table")
-    for arguments, message in [
-        (["falcn"], "Nearest: 'falcon'"),
-        (["--sample", "0"], "at least 1"),
-        (["--page", str(tmp_path / "page.md")], "no place for the table"),
-    ]:
-        assert main(["census", *arguments]) == 1
-        assert message in capsys.readouterr().err

@@ -23,6 +23,7 @@ from transformer_lens_vllm.protocol.overlay import (
 
 from ..support import ROOT
 from ..support.families import CONFIGS, boot, save_config
+from ..support.manual import samples
 
 DOCS = ROOT / "docs"
 LIKE_LLAMA = 'schema = 1\nextends = "llama"\n'
@@ -145,7 +146,7 @@ def test_the_guide_names_every_key():
 @pytest.mark.slow
 def test_the_guides_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "overlays.md").read_text(), re.DOTALL)), {})
+    exec(samples(DOCS / "overlays.md"), {})
     assert tl_vllm("check-overlay", "arcee", "--overlay", "arcee.toml") == 0
 
 

@@ -163,6 +163,14 @@ def test_sampling_arguments(llama, llama_oracle):
     )
 
 
+def test_greedy_decoding_takes_no_notice_of_the_temperature(llama):
+    prompt = random_tokens(1, 7)
+    plain = llama.generate(prompt, 30, do_sample=False, stop_at_eos=False)
+    options = {"do_sample": False, "stop_at_eos": False, "freq_penalty": 0.5}
+    cold, hot = (llama.generate(prompt, 30, temperature=each, **options) for each in (0.01, 10.0))
+    assert torch.equal(cold, hot) and not torch.equal(cold, plain)
+
+
 @pytest.mark.parametrize("k", [0, 3])
 def test_logprobs_are_the_edited_models_own(llama, llama_oracle, k):
     texts, hooks = ["w5 w6 w7", "w8"], [(PRE, edits.Add(V, 0.3))]

@@ -99,10 +99,3 @@ def test_a_failing_edit_reaches_each_of_its_own_calls_and_no_other(llama):
     tokens, *errors = asyncio.run(together())
     assert all(isinstance(each, RuntimeError) for each in errors)
     assert isinstance(tokens, torch.Tensor) and torch.equal(tokens, llama.generate(PROMPT, **sound))
-
-
-def test_greedy_decoding_takes_no_notice_of_the_temperature(llama):
-    plain = llama.generate(PROMPT, 30, do_sample=False, stop_at_eos=False)
-    options = {"do_sample": False, "stop_at_eos": False, "freq_penalty": 0.5}
-    cold, hot = (llama.generate(PROMPT, 30, temperature=each, **options) for each in (0.01, 10.0))
-    assert torch.equal(cold, hot) and not torch.equal(cold, plain)

@@ -69,6 +69,7 @@ def test_a_harvest_records_its_adapter_and_resumes_with_no_other(bridge, tiny, a
         harvest(moved)
 
 
+@pytest.mark.slow
 def test_the_command_and_a_connected_bridge_record_the_same_adapter(tiny, adapter, expected, tmp_path):
     (tmp_path / "rows.jsonl").write_text("".join(f'{{"text": {row}}}\n' for row in ROWS))
     flags = ["--dtype", DTYPE, "--hook", MID, "--lora", str(adapter), "--quiet"]

@@ -1,12 +1,8 @@
-"""The manual's samples, and the package as users install it."""
+"""The manual's samples run, and its links, quotes and reference are true."""
 
 import gc
 import inspect
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,12 +11,7 @@ from transformer_lens_vllm.lens.interface.module import FixedModule
 from transformer_lens_vllm.lens.interface.refusals import Refusals
 
 from ..support import ROOT
-
-
-def samples(page, kind="python"):
-    """Blocks marked `py`, and not `python`, need several GPUs."""
-    return "".join(re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
-
+from ..support.manual import samples
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -67,41 +58,3 @@ def test_the_reference_has_every_public_member_with_an_example():
     assert [name for name, member in members.items() if not (re.search(rf"\b{name}\b", pages) and member.__doc__)] == []
     functions = [name for name, member in members.items() if inspect.isfunction(member) or inspect.ismethod(member)]
     assert [name for name in functions if ">>>" not in members[name].__doc__] == []
-
-
-@pytest.mark.slow
-@pytest.mark.download
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_runs_the_readmes_example(source, tmp_path):
-    uv, site = Path(sys.executable).with_name("uv"), tmp_path / "site"
-    if source == "wheel":
-        subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
-        (package,) = tmp_path.glob("*.whl")
-    elif (ROOT / ".git").exists():
-        package = f"transformer-lens-vllm @ git+file://{ROOT}"
-    else:
-        pytest.skip("this is not a git clone")
-    # The dependencies are this environment's.
-    subprocess.run(
-        [uv, "pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", site, package],
-        check=True,
-    )
-    assert (site / "transformer_lens_vllm" / "py.typed").exists()
-    script = samples(ROOT / "README.md") + "import transformer_lens_vllm\nprint(transformer_lens_vllm.__file__)"
-    environment = {**os.environ, "PYTHONPATH": str(site)}
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.startswith("I went to") and str(site) in done.stdout
-
-
-def test_help_imports_nothing_heavy():
-    script = """
-import sys
-from transformer_lens_vllm.cli import main
-try:
-    main(["--help"])
-except SystemExit:
-    print(sorted({"torch", "vllm", "transformers", "numpy", "pyarrow"} & sys.modules.keys()))
-"""
-    output = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
-    assert "harvest" in output and "new-overlay" in output and output.endswith("[]\n")

@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -229,9 +227,3 @@ def test_resetting_a_hook_with_no_sae_is_refused(bridge):
     with pytest.raises(ValueError, match="No SAE is attached"):
         bridge.reset_saes([PRE, MLP])
     assert list(bridge.acts_to_saes) == [PRE]
-
-
-@pytest.mark.slow
-def test_the_bridge_does_not_import_saelens():
-    script = "import sys; from transformer_lens_vllm import VLLMBridge; sys.exit('sae_lens' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

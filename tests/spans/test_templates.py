@@ -1,10 +1,7 @@
 """Spans on chat templates and tokenizers, by the text of the tokens that they choose."""
 
-import shutil
 from itertools import groupby
-from pathlib import Path
 
-import mistral_common
 import pytest
 import torch
 import transformers
@@ -15,6 +12,7 @@ from transformer_lens_vllm import spans
 from transformer_lens_vllm.spans import between, role, special, text
 from transformer_lens_vllm.spans.parsing import parse_span
 
+from ..support.tekken import add_tekken
 from ..support.templates import FORMS, chat, tokenizer_of, use_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,7 +37,7 @@ def on(_llama, tmp_path_factory):
         if name == "smollm2":
             return transformers.AutoTokenizer.from_pretrained(SMOLLM)
         folder = tmp_path_factory.mktemp("tekken")
-        shutil.copy(Path(mistral_common.__file__).parent / "data" / "tekken_240911.json", folder / "tekken.json")
+        add_tekken(folder)
         return transformers.MistralCommonBackend.from_pretrained(folder)
 
     def bridge_with(name):

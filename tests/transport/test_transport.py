@@ -1,12 +1,16 @@
 """The client and the server, over each kind of socket that ranks use."""
 
+import socket
 import threading
 from contextlib import closing
+from typing import Any
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from transformer_lens_vllm.transport import sockets
+from transformer_lens_vllm.transport import sockets, wire
 from transformer_lens_vllm.transport.client import Client
 from transformer_lens_vllm.transport.rank_messages import CloseJob, ReadShard, ResetWeights
 from transformer_lens_vllm.transport.server import Server
@@ -55,3 +59,20 @@ def test_a_server_that_has_gone_gives_a_connection_error(ends):
     theirs.close()
     with pytest.raises(ConnectionError):
         Client(ours).ask(CloseJob(1))
+
+
+@given(st.lists(st.integers(0, 5), max_size=3), st.sampled_from([torch.bfloat16, torch.float32, torch.int64]))
+def test_tensors_cross_the_wire_in_pages_bit_for_bit(shape, dtype):
+    tensor = (
+        (100 * torch.randn(shape[::-1])).to(dtype).permute(*range(len(shape))[::-1])
+        if shape
+        else torch.ones((), dtype=dtype)
+    )
+    ours, theirs = map(sockets.SocketChannel, socket.socketpair())
+    sender = threading.Thread(target=ours.send, args=({"rows": [tensor, None]},))
+    with closing(ours), closing(theirs), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wire, "PAGE_BYTES", 7)
+        sender.start()
+        received, nothing = theirs.receive(Any)["rows"]
+        sender.join()
+    assert nothing is None and received.dtype == dtype and torch.equal(received, tensor)
