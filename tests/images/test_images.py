@@ -256,6 +256,8 @@ def test_a_harvest_holds_and_remembers_its_images(bridge, oracle, tmp_path):
         harvest(0, 2)
     with pytest.raises(ValueError, match="cannot be packed"):
         list(bridge.iter_activations([chat], SITE, pack=64))
+    with pytest.raises(ValueError, match=r"Row 1 .* has an image past its first 12 tokens"):
+        list(bridge.iter_activations(["Hi", chat], SITE, max_length=12, too_long="truncate", batch_tokens=1))
 
 
 def test_a_harvest_remembers_an_edit_of_the_projector(bridge, tmp_path):

@@ -23,7 +23,7 @@ def file_digest(path: Path) -> str:
     state = xxh3_128()
     block = memoryview(bytearray(min(path.stat().st_size, _BLOCK_BYTES)))
     with path.open("rb", buffering=0) as file:
-        while size := file.readinto(block):
+        for size in iter(lambda: file.readinto(block), 0):
             state.update(block[:size])
     return state.hexdigest()
 

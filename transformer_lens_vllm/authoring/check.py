@@ -148,7 +148,8 @@ def _bridge_gradients(bridge: VLLMBridge, tokens: Tensor) -> Values:
     gradients = {name: cache[name + "_grad"][0].cpu() for name in hooks}
     for keys in (name for name in hooks if name.endswith("hook_k")):
         # Where one layer gives both keys and values, Hugging Face has one tensor for the two.
-        if (values := keys.replace("hook_k", "hook_v")) in hooks and torch.equal(cache[keys], cache[values]):
+        values = keys.replace("hook_k", "hook_v")
+        if values in hooks and torch.equal(cache[keys], cache[values]):
             gradients[keys] = gradients[values] = gradients[keys] + gradients[values]
     return {GRADIENT + name: gradient for name, gradient in gradients.items()}
 

@@ -123,10 +123,13 @@ def _attempt(
         return Verdict(obstacle=f"it fails on vLLM ({summary(error)})")
     # Whoever wrote an overlay answers for a hook that has no counterpart.
     failed = [row for row in rows if not row.passed and (given is None or row.error is not None)]
-    if any(_withheld_for(row) is None for row in failed):
+    groups = list(map(_withheld_for, failed))
+    if None in groups:
         first = next((row for row in failed if row.error is not None), failed[0])
         return Verdict(refusal=f"On a small random copy, {_finding(first)}. So vLLM computes another function.")
-    absent = {group: _finding(row) for row in reversed(failed) if (group := _withheld_for(row))}
+    absent: dict[str, str] = {}
+    for group, row in zip(filter(None, groups), failed, strict=True):
+        absent.setdefault(group, _finding(row))
     return Verdict(overlay=msgspec.structs.replace(overlay, absent=absent | overlay.absent), options=changes)
 
 

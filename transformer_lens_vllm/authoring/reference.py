@@ -26,7 +26,8 @@ def hook_values(trace: Trace) -> Values:
     values = _embeddings(trace)
     for layer, events in enumerate(trace.blocks):
         values |= {block_site(layer, name): value for name, value in BlockReading(events).values.items()}
-    if ln_final := final_norm(trace):
+    ln_final = final_norm(trace)
+    if ln_final:
         values |= _norm_values("ln_final", ln_final)
     unembed = _of_kind(trace.after, "linear")[-1]
     return values | {FINAL: _rows(unembed.inputs[0]), LOGITS: _rows(unembed.outputs[0])}
@@ -164,7 +165,10 @@ class BlockReading:
 
     def _read_mlp(self, o: Event) -> None:
         later = _of_kind(self._after(o), "linear")
-        if router := next((each for each in _of_kind(self._events, "router") if len(each.outputs) == 3), None):
+        # The first router with each number of outputs.
+        routers = {len(each.outputs): each for each in reversed(_of_kind(self._events, "router"))}
+        if 3 in routers:
+            router = routers[3]
             own = [each for each in later if each.path.startswith(f"{router.path}.")]
             # Granite's has its outputs in the other order.
             logits, weights, indices = router.outputs[:: 1 if router.outputs[0].is_floating_point() else -1]
@@ -174,7 +178,8 @@ class BlockReading:
                 "mlp.hook_expert_weights": weights.new_zeros(logits.shape).scatter(-1, indices, weights),
                 "mlp.hook_expert_indices": indices,
             }
-        elif router := next((each for each in _of_kind(self._events, "router") if len(each.outputs) == 2), None):
+        elif 2 in routers:
+            router = routers[2]
             # Llama 4's gives a weight for every expert.
             (weights, logits) = router.outputs
             self.values |= {
@@ -193,7 +198,8 @@ class BlockReading:
         self.values |= dict(zip(("mlp.hook_pre", "mlp.hook_pre_linear"), halves, strict=False))
 
     def _read_stream(self, o: Event) -> None:
-        if not (first := self._addition_to(self._pre)):
+        first = self._addition_to(self._pre)
+        if not first:
             return
         mid = _rows(first[0].outputs[0])
         if same(mid, self.values["hook_resid_post"]) and self._mlp_out:
@@ -205,13 +211,16 @@ class BlockReading:
             return
         second = self._addition_to(mid)
         norm = _reading(self._norms, mid)
-        if not second and norm and (second := self._addition_to(norm.outputs[0])):
-            self._is_post_ln = True
-            mid = _rows(norm.outputs[0])
+        if not second and norm:
+            second = self._addition_to(norm.outputs[0])
+            if second:
+                self._is_post_ln = True
+                mid = _rows(norm.outputs[0])
         self.values |= {"hook_attn_out": first[1], "hook_resid_mid": mid}
         if second:
             self.values["hook_mlp_out"] = second[1]
-            if third := self._addition_to(second[0].outputs[0]):
+            third = self._addition_to(second[0].outputs[0])
+            if third:
                 self.values["hook_per_layer_out"] = third[1]
 
     def _read_norms(self, o: Event) -> None:

@@ -79,7 +79,8 @@ def trace(model: PreTrainedModel, tokens: Tensor, gradients: bool = False) -> Tr
             if gradients and module in blocks:
                 # Gemma 4 reads the first block's input elsewhere too, and that share is not the block's.
                 stack.enter_context(editing_input(module, torch.clone))
-            if kind := "block" if module in blocks else _kind_of(module):
+            kind = "block" if module in blocks else _kind_of(module)
+            if kind:
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(partial(leave, kind, path)))
             if module in blocks:

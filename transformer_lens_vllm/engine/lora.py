@@ -91,7 +91,9 @@ class LoraRegistry:
             raise ValueError(f"{folder} holds no LoRA adapter: it has no rank `r`, or no tensors.")
         if config["r"] > max_rank:
             raise ValueError(f"{folder} has rank {config['r']}. Boot with max_lora_rank={config['r']} or more.")
-        if changed := {part for key in shapes for part in key.split(".")}.intersection(_VOCABULARY_MODULES):
+        parts = {part for key in shapes for part in key.split(".")}
+        changed = parts.intersection(_VOCABULARY_MODULES)
+        if changed:
             raise NotImplementedError(
                 f"{folder} adapts {sorted(changed)}, and logits are computed from the base weights. Merge it instead."
             )

@@ -108,7 +108,8 @@ def _make_all(make: Callable[[int], Pages], sizes: list[int], n_threads: int) ->
         return list(map(make, sizes))
     with ThreadPoolExecutor(n_threads) as threads:
         futures = [threads.submit(make, size) for size in sizes]
-    if error := next(filter(None, (future.exception() for future in futures)), None):
+    error = next(filter(None, (future.exception() for future in futures)), None)
+    if error:
         close_all([future.result() for future in futures if not future.exception()])
         raise error
     return [future.result() for future in futures]

@@ -25,7 +25,8 @@ class ReadoutUpload:
         self._of_rank: dict[int, dict[str, ReadoutWeights]] = {}
         captures = plan.spec.captures
         for place, capture in enumerate(captures):
-            if (readout := capture.readout) is None:
+            readout = capture.readout
+            if readout is None:
                 continue
             weights = readout.weights or own_weights()
             head = None

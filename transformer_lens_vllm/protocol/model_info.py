@@ -120,7 +120,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     def why_no_readout(self, site: str, readout: ReadoutOp) -> str | None:
         if site not in self.sites or has_key_axis(site) or "float" not in self.sites[site].dtype:
             return f"{site} is not one vector of the model's for each token, so no readout can read it"
-        if not readout.fits(shape := self.sites[site].shape):
+        shape = self.sites[site].shape
+        if not readout.fits(shape):
             return f"it reads vectors of width {readout.d_in}, and {site} has the shape {shape} at each token"
         if readout.weights and readout.weights.nbytes > self.limits.readout_bytes:
             return (

@@ -102,9 +102,8 @@ def read(op: ReadoutOp, weights: dict[str, Tensor], x: Float[Tensor, "token ..."
     (shape, _) = op.parts(tuple(x.shape[1:]))[VALUES]
     if op.kind == "linear":
         return {VALUES: affine(weights, rows).float().view(len(x), *shape)}
-    tops = [
-        (_top_features if op.head is None else _top_tokens)(op, weights, part) for part in in_pieces(rows, op.d_out)
-    ]
+    top_of = _top_features if op.head is None else _top_tokens
+    tops = [top_of(op, weights, part) for part in in_pieces(rows, op.d_out)]
     values, indices = (torch.cat(each).view(len(x), *shape) for each in zip(*tops, strict=True))
     return {VALUES: values.float(), INDICES: indices}
 

@@ -201,10 +201,11 @@ def neutral_values(settings: Settings) -> Settings:
         wanted |= dict.fromkeys(("conv_dim", "block_dim"), settings["hidden_size"])
     if kind == "deepseek_v2" and settings.get("topk_method", "greedy") == "greedy":
         wanted |= {"n_group": 1, "topk_group": 1}
-    if kind == "ministral3" and (beta := (rope := rope_of(settings)).get("llama_4_scaling_beta")):
+    if kind == "ministral3" and rope_of(settings).get("llama_4_scaling_beta"):
         # vLLM looks for this only where Mistral's own format has it.
+        rope = rope_of(settings)
         length = rope["original_max_position_embeddings"]
-        wanted["llama_4_scaling"] = {"original_max_position_embeddings": length, "beta": beta}
+        wanted["llama_4_scaling"] = {"original_max_position_embeddings": length, "beta": rope["llama_4_scaling_beta"]}
     if kind == "gemma3_text" and "text_config" in settings:
         wanted["final_logit_softcapping"] = None
     return {key: value for key, value in wanted.items() if settings.get(key) != value}

@@ -27,13 +27,15 @@ def describe_model(name: str, config: VllmConfig, reports: list[RankReport], ste
         for weight in report.weights:
             ranks_of_weight.setdefault(weight, []).append(report.rank)
     shards = {name: shard for report in reports for name, shard in report.shards.items()}
-    on_gpu = device_type() == "cuda" and torch.cuda.is_available()
-    is_here = config.parallel_config.distributed_executor_backend != "ray"
+    device = reports[0].device
+    if config.parallel_config.distributed_executor_backend == "ray":
+        # The first rank may be on another machine.
+        device = "cuda:0" if device_type() == "cuda" and torch.cuda.is_available() else "cpu"
     info = ModelInfo(
         name=name,
         architecture=model.architecture,
         dtype=dtype_name(model.dtype),
-        device=reports[0].device if is_here else "cuda:0" if on_gpu else "cpu",
+        device=device,
         n_layers=n_layers,
         d_model=model.get_hidden_size(),
         d_vocab=model.get_vocab_size(),
@@ -107,8 +109,10 @@ def hugging_face_config(model: ModelConfig) -> PretrainedConfig:
 
 
 def _depth(weight: str, n_layers: int) -> int:
-    layer = split_site(weight)[0]
-    return layer if layer is not None else -1 if weight.startswith(("embed", "pos_embed")) else n_layers
+    if weight.startswith(("embed", "pos_embed")):
+        return -1
+    layer, _ = split_site(weight)
+    return n_layers if layer is None else layer
 
 
 def _whole(shard: WeightShard) -> WeightInfo:

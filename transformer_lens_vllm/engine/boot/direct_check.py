@@ -64,7 +64,7 @@ def direct_problem(info: ModelInfo, run: Callable[[Job], None], gradients: bool)
             given = expected[site.replace("post", "pre")]
             ours = ours - given
             theirs = theirs - given
-        error = token_errors(ours, theirs).median()
-        if not error <= _TOLERANCE[info.dtype == "float32"]:
-            return f"outside vLLM's own kernels, {site} comes out with a relative error of {error:.2g}"
+        median = token_errors(ours, theirs).median()
+        if not median <= _TOLERANCE[info.dtype == "float32"]:
+            return f"outside vLLM's own kernels, {site} comes out with a relative error of {median:.2g}"
     return None

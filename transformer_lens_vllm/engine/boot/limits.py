@@ -98,10 +98,12 @@ def model_defaults(settings: dict[str, Any], given: dict[str, Any]) -> dict[str,
         # vLLM looks for this in the generation config alone, and else goes by the context's length.
         tuning = bool(settings.get("attn_temperature_tuning", True))
         defaults["override_generation_config"] = {"attn_temperature_tuning": tuning}
-    if (size := chunk_size(settings)) and size % _LARGEST_BLOCK:
+    size = chunk_size(settings)
+    if size and size % _LARGEST_BLOCK:
         # A chunk must be a whole number of the KV cache's blocks.
         defaults["block_size"] = gcd(size, _LARGEST_BLOCK)
-    if length := _short_rope_length(settings) or dense_length(settings, given):
+    length = _short_rope_length(settings) or dense_length(settings, given)
+    if length:
         defaults["max_model_len"] = length
     return defaults
 
@@ -118,7 +120,8 @@ def hf_overrides(settings: dict[str, Any], options: dict[str, Any]) -> Any:
     merged = ours | given
     if "text_config" in ours:
         merged["text_config"] = ours["text_config"] | given.get("text_config", {})
-    if misread := neutral_values(text_settings(settings, merged)):
+    misread = neutral_values(text_settings(settings, merged))
+    if misread:
         raise NotImplementedError(
             f"vLLM reads {list(misread)}, and Hugging Face does not. Leave out those `hf_overrides`."
         )
@@ -171,13 +174,16 @@ def _neutral_overrides(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_misread_keys(settings: dict[str, Any], options: dict[str, Any]) -> None:
-    if key := refused_key(settings):
+    key = refused_key(settings)
+    if key:
         raise NotImplementedError(f"vLLM cannot run this config's `{key}` as Hugging Face does.")
-    if (key := key_for_the_backend(settings)) and options["model_impl"] != "transformers":
+    key = key_for_the_backend(settings)
+    if key and options["model_impl"] != "transformers":
         raise NotImplementedError(
             f"vLLM's own code for this model does not read `{key}` as Hugging Face does. Leave out `model_impl`."
         )
-    if (overrides := _neutral_overrides(settings)) and callable(options["hf_overrides"]):
+    overrides = _neutral_overrides(settings)
+    if overrides and callable(options["hf_overrides"]):
         raise NotImplementedError(
             f"vLLM reads keys of this config that Hugging Face ignores. Have your `hf_overrides` set {overrides}."
         )

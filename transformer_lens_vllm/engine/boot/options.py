@@ -71,10 +71,11 @@ _GRAPH_SIZE_KEYS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
 
 
 def device_type() -> str:
-    kind = "cuda" if current_platform.is_cuda() else "cpu" if current_platform.is_cpu() else None
-    if kind is None:
-        raise RuntimeError("This vLLM found no NVIDIA GPU and is not the CPU build. See the README for both installs.")
-    return kind
+    if current_platform.is_cuda():
+        return "cuda"
+    if current_platform.is_cpu():
+        return "cpu"
+    raise RuntimeError("This vLLM found no NVIDIA GPU and is not the CPU build. See the README for both installs.")
 
 
 def check_keywords(given: dict[str, Any]) -> None:
@@ -136,7 +137,9 @@ def engine_options(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], s
         memory = _memory_bytes(given) * _n_ranks(given)
         options["max_num_seqs"] = limits.recurrent_requests(model_config.hf_text_config.to_dict(), memory)
     traits = _traits(model_config)
-    asked = dtype_name(dtype) if isinstance(dtype := given.get("dtype"), torch.dtype) else dtype
+    asked = given.get("dtype")
+    if isinstance(asked, torch.dtype):
+        asked = dtype_name(asked)
     options["dtype"], notice = hardware.choose_dtype(card, traits, {**options, "dtype": asked})
     if "gpu_memory_utilization" not in options:
         # With the KV cache's size given, this share only decides whether vLLM agrees to start.
@@ -158,8 +161,10 @@ def read_config(model: str, given: dict[str, Any]) -> tuple[dict[str, Any], str]
     if not Path(source).exists() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise FileNotFoundError(f"There is no folder {source}. Pass a checkpoint's folder, or its Hugging Face name.")
     hub = {"revision": given.get("revision"), "token": given.get("hf_token")}
-    if given.get("config_format") != "mistral" and (checkpoint := PretrainedConfig.get_config_dict(source, **hub)[0]):
-        return checkpoint, "hf"
+    if given.get("config_format") != "mistral":
+        checkpoint, _ = PretrainedConfig.get_config_dict(source, **hub)
+        if checkpoint:
+            return checkpoint, "hf"
     if not cached_file(source, "params.json", _raise_exceptions_for_missing_entries=False, **hub):
         raise OSError(f"{model!r} has no config.json, and no params.json in Mistral's format.")
     # vLLM is the reference for this format, so none of the rules for Hugging Face's types of model may apply.

@@ -241,7 +241,8 @@ class Core:
         return drafts + sum(max(each.num_tokens - each.num_computed_tokens, 1) for each in requests)
 
     def usage(self) -> Usage:
-        if (scheduler := self._scheduler) is None:
+        scheduler = self._scheduler
+        if scheduler is None:
             return Usage(0, 0, 0.0)
         running = len(scheduler.running)
         return Usage(running, max(len(scheduler.requests) - running, 0), scheduler.kv_cache_manager.usage)
@@ -305,13 +306,15 @@ def _without_collections() -> AbstractContextManager[None]:
 def _reap_workers(executor: Any) -> None:
     """vLLM kills a worker that is stuck waiting for a dead one, but does not wait for it to end."""
     for worker in getattr(executor, "workers", ()):
-        if isinstance(process := getattr(worker, "proc", None), BaseProcess):
+        process = getattr(worker, "proc", None)
+        if isinstance(process, BaseProcess):
             process.join(_KILL_SECONDS)
 
 
 def _empty(executor: Any) -> None:
     """Its own finaliser keeps an executor alive, and with it the model, semaphores and shared memory."""
-    if finaliser := getattr(executor, "_finalizer", None):
+    finaliser = getattr(executor, "_finalizer", None)
+    if finaliser:
         finaliser.detach()
     vars(executor).clear()
     # What its own shutdown, and the thread that watches for dead workers, may still read.

@@ -184,7 +184,8 @@ def _unfilled(model: nn.Module, copies: _Copies, loaded: set[str]) -> list[str]:
             if _OPTIONAL.search(name) or not (lacks_part or any(filled[twin] > filled[name] for twin in twins)):
                 continue
         # The checkpoint's own names are those that filled the same parameter in other layers.
-        layer = match[0] if (match := _LAYER.search(name)) else ""
+        match = _LAYER.search(name)
+        layer = match[0] if match else ""
         elsewhere = set().union(*(copies.writers[_memory(parameters[twin])] for twin in twins))
         usual = {_LAYER.sub(layer, each, count=1) for each in elsewhere if each}
         writers = " ".join(copies.writers[_memory(parameter)])

@@ -72,12 +72,14 @@ def _hugging_faces_files(config: VllmConfig) -> list[str] | None:
             "`lora=` to the calls that should use it."
         )
     names = _NAMES_OF_FORMAT.get(load.load_format, ())
-    if names and (named := getattr(model.hf_config, "transformers_weights", None)):
+    named = getattr(model.hf_config, "transformers_weights", None)
+    if names and named:
         names = (named,)
     for name in names:
         if any(fnmatch(name.removesuffix(".index.json"), pattern) for pattern in load.ignore_patterns or ()):
             continue
-        if path := find(name):
+        path = find(name)
+        if path:
             if not name.endswith(".index.json"):
                 return [path]
             shards = sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))
