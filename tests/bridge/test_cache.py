@@ -38,6 +38,11 @@ def test_a_cached_prompt_is_captured_whole_and_its_last_token_reuses_the_cache(l
     assert_close(cache[POST][0], expected[-1:])
 
 
+def test_a_tuple_of_positions_is_no_range(llama, llama_oracle):
+    tokens = random_tokens(2, 6)
+    assert_close(llama(tokens, positions=[(1, 4)] * 2), llama_oracle(tokens)[:, [1, 4]])
+
+
 def test_each_prompt_is_read_at_its_own_positions_and_reuses_only_the_prefix_before_them(llama, llama_oracle):
     tokens = random_tokens(2, 200, seed=2)
     llama(tokens)
