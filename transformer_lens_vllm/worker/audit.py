@@ -16,6 +16,7 @@ from ..protocol.sites import BLOCK_NORMS, EMBED, FINAL, LOGITS, block_site, spli
 from ..protocol.unembed import unembed
 from ..vllm_compat.worker.modules import bias_of, input_width, is_quantised, without_lora
 from .attention import KeyLayout, QueryLayout
+from .inference.calls import factor_between
 from .job_slice import JobSlice
 from .layout import Block, Layout, NamedModule
 from .missing_roles import missing_roles
@@ -313,7 +314,7 @@ def _is_multiple(x: Tensor, base: Tensor) -> bool:
     rounding = max(2 * torch.finfo(x.dtype).eps, 1e-5)
     x = x.double()
     base = base.double()
-    factor = ((x * base).sum() / base.square().sum()).nan_to_num()
+    factor = factor_between(x, base)
     # Values that are not finite are reported elsewhere.
     return not (x - factor * base).norm() > rounding * x.norm()
 

@@ -80,11 +80,8 @@ class Step:
         if request_ids == self.request_ids:
             return
         self.request_ids = list(request_ids)
-        first_rows = {}
-        row = 0
-        for request_id in request_ids:
-            first_rows[request_id] = row
-            row += self._lengths[request_id]
+        starts = accumulate(map(self._lengths.__getitem__, request_ids), initial=0)
+        first_rows = dict(zip(request_ids, starts, strict=False))
         for job_slice in self.slices:
             job_slice.place(first_rows)
 

@@ -1,7 +1,7 @@
 """Our kernels in place of the leaves that stock vLLM leaves to `torch.compile`: norms, activations and rotations."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol
 
@@ -48,11 +48,9 @@ class KernelOverrides:
             if override:
                 wrap(module, "_forward_method", override)
 
-    @contextmanager
-    def graph_pass(self) -> Iterator[None]:
+    def graph_pass(self) -> AbstractContextManager[None]:
         """Around a pass that a graph records, or that must give the bits of one."""
-        with replaced(self, "_is_graph_pass", True):
-            yield
+        return replaced(self, "_is_graph_pass", True)
 
     def tap_branch(self, tables: TapTables, sites: SiteRun, output: Tensor, scale: float) -> Tensor:
         """Visit a branch's output, or leave that to its first use. The model goes on with the result."""

@@ -66,8 +66,8 @@ def is_regrouped_qkv(module: nn.Module) -> bool:
 def matrix_of(linear: nn.Module) -> torch.Tensor:
     """This rank's weight as `[in, out]`. It is the layer's own memory, unless that is quantised."""
     layer = without_lora(linear)
-    if "lens_quantised" in vars(layer):
-        return layer.lens_quantised.matrix().T
+    if reader_of(layer):
+        return reader_of(layer).matrix().T
     # Hugging Face's Conv1D, which the Transformers backend may keep, is stored that way already.
     return layer.weight.detach() if hasattr(layer, "nf") else layer.weight.detach().T
 

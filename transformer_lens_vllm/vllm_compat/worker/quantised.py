@@ -1,7 +1,7 @@
 """The weights of vLLM's quantised layers, made one layer at a time, and only if they give what its kernel does."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..._utils.memory import host_bytes_free
+from ..._utils.wrapping import replaced
 from ...worker.dequantise import UnknownFormatError, dequantise
 from ..loading.replay import SavedLayer
 
@@ -131,13 +132,8 @@ class QuantisedLinear(QuantisedLayer):
         self.verify()
         return self._matrix(self.tensors())
 
-    @contextmanager
-    def shapes_only(self) -> Iterator[None]:
-        self._shapes_only = True
-        try:
-            yield
-        finally:
-            self._shapes_only = False
+    def shapes_only(self) -> AbstractContextManager[None]:
+        return replaced(self, "_shapes_only", True)
 
     def _inputs(self) -> Tensor:
         """Random signs: they meet every weight, and a kernel that rounds its inputs leaves them exact."""

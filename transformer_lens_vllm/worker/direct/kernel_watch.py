@@ -1,7 +1,7 @@
 """Finding kernels that have no backward. The skip connection would carry a gradient past them, with no error."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -26,10 +26,8 @@ class KernelWatch(TorchFunctionMode):
         self._is_on = True
         self._last_site = ""
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        with replaced(self, "_is_on", False):
-            yield
+    def paused(self) -> AbstractContextManager[None]:
+        return replaced(self, "_is_on", False)
 
     def note_site(self, site: str, x: Tensor) -> None:
         self._last_site = site
