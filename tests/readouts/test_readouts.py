@@ -156,7 +156,7 @@ def test_weights_stay_by_content_within_their_bound(cramped):
         assert_close(cache["x"], cache[PRE].cpu() @ weight)
         return [id(each["matrix"]) for each in store._weights.values()][-2:], list(store._weights)[-2:]
 
-    store = engine_of(cramped).runtime.loop.ranks[0]._rank._readouts
+    store = engine_of(cramped).runtime.loop.ranks[0]._rank.readouts
     resident_after(1)
     tensors, (first, second) = resident_after(2)
     assert resident_after(1) == (tensors[::-1], [second, first])
