@@ -241,6 +241,18 @@ def test_patching_one_image_into_another(bridge):
         patch = edits.Set(cache["blocks.1.hook_resid_pre"][0, position], positions=position)
         assert_close(grid[1, position], metric(bridge(corrupted, fwd_hooks=[("blocks.1.hook_resid_pre", patch)])))
     assert relative_error(grid[1, 7], grid[1, 0]) > 1e-3
+    with bridge.hooks([("blocks.2.hook_mlp_out", edits.Scale(3.0, positions=spans.role("user")))]):
+        grid = patching.get_act_patch_resid_pre(bridge, corrupted, cache, metric)
+        assert_close(grid[1, 12], metric(bridge(corrupted, fwd_hooks=[("blocks.1.hook_resid_pre", patch)])))
+
+
+def test_no_stream_is_given_from_which_the_model_would_go_on_wrongly(bridge):
+    with pytest.raises(NotImplementedError, match=r"edits\.Set"):
+        bridge.input_to_embed(asking(picture(0)))
+
+
+def test_the_count_of_parameters_has_the_tower(bridge, oracle):
+    assert bridge.n_params_total == oracle.model.num_parameters()
 
 
 def test_a_harvest_holds_and_remembers_its_images(bridge, oracle, tmp_path):
