@@ -359,41 +359,6 @@ def test_a_job_is_refused_in_the_same_words_as_by_a_local_backend(remote, llama)
         remote._context.backend.submit(replace(spec, first_layer=2**70), (), True).result()
 
 
-def test_a_connected_backend_tells_its_servers_usage_and_health(server, remote):
-    backend = remote._context.backend
-    server.wait_until_idle()
-    assert backend.usage().running == 0
-
-    async def watch():
-        call = asyncio.ensure_future(remote.agenerate(random_tokens(4, 4), 500, **GREEDY))
-        await asyncio.to_thread(wait_until, lambda: backend.usage().running == 4)
-        call.cancel()
-        await asyncio.wait([call])
-
-    asyncio.run(watch())
-    server.wait_until_idle()
-    backend.check_health()
-    remote.close()
-    with pytest.raises(RuntimeError, match="closed"):
-        backend.check_health()
-
-
-def test_a_connected_jobs_handle_gives_events_and_can_be_discarded(remote):
-    spec = example_specs(remote)[2]
-    spec = replace(spec, generation=replace(spec.generation, streams=True))
-    handle = remote._context.backend.submit(spec)
-
-    async def streamed():
-        return [event async for event in handle.events()]
-
-    events = asyncio.run(streamed())
-    assert handle.done.done()
-    assert [event.token for event in events if event.prompt == 1] == handle.result().generated[1] != []
-    handle.discard()
-    with pytest.raises(RuntimeError, match="cancelled"):
-        handle.result()
-
-
 def drop_all_packets(stream):
     """From now on this socket hears nothing, as if its peer's host had vanished."""
     so_attach_filter, return_nothing = 26, ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))

@@ -85,13 +85,8 @@ def _settings(arguments: argparse.Namespace) -> ServerSettings:
     if arguments.ssl_keyfile and not arguments.ssl_certfile:
         raise ValueError("--ssl-keyfile needs --ssl-certfile.")
     model_name = arguments.served_model_name or arguments.model
-    for kind, named in {
-        "models": [(model_name, ""), *arguments.lora, *arguments.preset],
-        "SAEs": arguments.sae,
-    }.items():
-        names = [name for name, _ in named]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"Two {kind} are named {repeated[0]!r}. Give each a name of its own.")
+    _require_distinct("models", [model_name, *(name for name, _ in (*arguments.lora, *arguments.preset))])
+    _require_distinct("SAEs", [name for name, _ in arguments.sae])
     return ServerSettings(
         model_name=model_name,
         api_keys=keys,
@@ -104,6 +99,12 @@ def _settings(arguments: argparse.Namespace) -> ServerSettings:
         generation_config=arguments.generation_config,
         frontend={name: getattr(arguments, name) for name in _FRONTEND},
     )
+
+
+def _require_distinct(kind: str, names: list[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Two {kind} are named {name!r}. Give each a name of its own.")
 
 
 def _engine_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -98,10 +98,6 @@ class LocalHandle:
     def pausing(self) -> frozenset[int]:
         return self._job.plan.pausing
 
-    @property
-    def n_finished(self) -> int:
-        return self._job.n_finished
-
     def _assemble(self) -> JobResult:
         return JobResult([self._tensors(number, each.padding) for number, each in enumerate(self._spec.captures)], [])
 

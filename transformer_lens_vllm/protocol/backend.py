@@ -1,7 +1,6 @@
 """All that a bridge or a server asks of whatever runs the model."""
 
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
-from concurrent.futures import Future
 from typing import Any, Literal, Protocol
 
 from jaxtyping import Float, Shaped
@@ -147,14 +146,6 @@ class SharedEdits(Struct, frozen=True):
 class JobHandle(Protocol):
     """A job that was submitted. Its result can be taken once, by `result` or by awaiting the handle."""
 
-    @property
-    def done(self) -> Future[Any]:
-        """Set once the job is over, however it ended. From then on, `result` does not wait."""
-
-    @property
-    def n_finished(self) -> int:
-        """Of its prompts."""
-
     def result(self, on_progress: Callable[[int], None] | None = None) -> JobResult:
         """Block, or raise the job's error. `on_progress` is told now and then how many prompts have finished."""
 
@@ -164,9 +155,6 @@ class JobHandle(Protocol):
         """The tokens of a generation that streams, until the job is over."""
 
     def cancel(self) -> None: ...
-
-    def discard(self) -> None:
-        """Cancel, and free the job's memory even if a cycle of references keeps this handle."""
 
 
 class Backend(Protocol):
@@ -178,13 +166,8 @@ class Backend(Protocol):
     tokenizer: PreTrainedTokenizerBase | None
     why_no_tokenizer: str
 
-    def submit(
-        self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False, is_validated: bool = False
-    ) -> JobHandle:
-        """Start a job. With `blocking`, hooks run on the thread that waits in `result`.
-
-        The job is validated on the engine's side, unless a caller on that side has run `validate_job` and says so.
-        """
+    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> JobHandle:
+        """Start a job, which the engine's side validates. With `blocking`, hooks run on the thread in `result`."""
 
     def weight(self, name: str) -> Shaped[Tensor, "..."] | None:
         """A whole weight, which may be the model's own memory. None for a bias that the model lacks."""
@@ -208,11 +191,6 @@ class Backend(Protocol):
         """Whether a job is waiting for code that this thread runs."""
 
     def step_counts(self) -> StepCounts: ...
-
-    def usage(self) -> Usage: ...
-
-    def check_health(self) -> None:
-        """Raise if the engine has stopped or lost a worker. Otherwise an idle one learns of that from its next job."""
 
     def is_closed(self) -> bool: ...
 

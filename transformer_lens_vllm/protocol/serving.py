@@ -1,12 +1,13 @@
 """What a server asks of a backend beyond what a bridge does. It shares the engine's process."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from concurrent.futures import Future
+from typing import Any, Protocol
 
 from msgspec import Struct
 from torch import Tensor
 
-from .backend import Backend, Callback, JobHandle, TokenEvent, TokenizerFiles
+from .backend import Backend, Callback, JobHandle, TokenEvent, TokenizerFiles, Usage
 from .spec import JobSpec
 
 
@@ -25,6 +26,10 @@ class EngineHandle(JobHandle, Protocol):
     """A job that can be read while it runs."""
 
     @property
+    def done(self) -> Future[Any]:
+        """Set once the job is over, however it ended."""
+
+    @property
     def error(self) -> BaseException | None:
         """What `result` would raise."""
 
@@ -34,6 +39,9 @@ class EngineHandle(JobHandle, Protocol):
 
     def wait(self, on_progress: Callable[[int], None]) -> None:
         """As `result`, but it takes nothing and raises no error of the job's, so the last events can still be read."""
+
+    def discard(self) -> None:
+        """Cancel, and free the job's memory even if a cycle of references keeps this handle."""
 
     def take_rows(self) -> list[EarlyRows]:
         """Those since the last call, in order. The result has them too."""
@@ -53,7 +61,13 @@ class EngineBackend(Backend, Protocol):
 
     def submit(
         self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False, is_validated: bool = False
-    ) -> EngineHandle: ...
+    ) -> EngineHandle:
+        """With `is_validated`, the caller has run `validate_job`."""
+
+    def usage(self) -> Usage: ...
+
+    def check_health(self) -> None:
+        """Raise if the engine has stopped or lost a worker. Otherwise an idle one learns of that from its next job."""
 
     def tokenizer_files(self) -> TokenizerFiles: ...
 

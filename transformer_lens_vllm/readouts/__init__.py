@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -94,7 +95,7 @@ class Linear(Readout):
                 "The weight of an `nn.Linear` needs `.T`."
             )
         given = {"matrix": matrix.view(d_in, d_out), "bias": offset.expand(d_out)}
-        if not all(x.isfinite().all() for x in given.values()):
+        if not all(np.isfinite(x.numpy()).all() for x in given.values()):
             raise ValueError(f"{self!r} has a weight or a bias that is not finite.")
         copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in given.items()}
         self._op = ReadoutOp("linear", d_in, d_out, ReadoutWeights.of(copies))

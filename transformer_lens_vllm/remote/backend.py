@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
-from ..protocol.backend import CLOSED, IN_HOOK, Callback, SharedEdits, StepCounts, Usage, WeightUpdate
+from ..protocol.backend import CLOSED, IN_HOOK, Callback, SharedEdits, StepCounts, WeightUpdate
 from ..protocol.images import EncodedTiles, Tile
 from ..protocol.model_info import B_U, W_U
 from ..protocol.spec import JobSpec
@@ -29,7 +29,6 @@ from ..transport.messages import (
     EncodeTiles,
     ReadEdits,
     ReadProcessor,
-    ReadStatus,
     ReadWeight,
     RestoreWeights,
     WriteWeights,
@@ -71,9 +70,7 @@ class RemoteBackend:
         self._kept: dict[str, Tensor | None] = {}
         self._is_closed = False
 
-    def submit(
-        self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False, is_validated: bool = False
-    ) -> RemoteHandle:
+    def submit(self, spec: JobSpec, callbacks: Sequence[Callback] = (), blocking: bool = False) -> RemoteHandle:
         """The server validates every job, and its refusal is the job's error."""
         if self.is_in_hook():
             raise RuntimeError(IN_HOOK)
@@ -138,14 +135,6 @@ class RemoteBackend:
     def step_counts(self) -> StepCounts:
         self._require_open()
         return self._client.ask(CountSteps())
-
-    def usage(self) -> Usage:
-        self._require_open()
-        return self._client.ask(ReadStatus()).usage
-
-    def check_health(self) -> None:
-        # A server answers this only while its engine lives.
-        self.step_counts()
 
     def is_closed(self) -> bool:
         return self._is_closed

@@ -17,7 +17,6 @@ from ..transport.messages import News, Token
 from .session import Session
 
 _SECONDS_BETWEEN_REPORTS = 0.2
-_CANCELLED = "The call was cancelled."
 
 
 class RemoteHandle:
@@ -34,7 +33,7 @@ class RemoteHandle:
         # Only `fail` may end it early.
         self.done.set_running_or_notify_cancel()
         self._socket: socket.socket | None = None
-        self.n_finished = 0
+        self._n_finished = 0
         self._events: Feed[TokenEvent] = Feed()
         if threads is not None:
             threads.submit(self._run)
@@ -44,7 +43,7 @@ class RemoteHandle:
             self._run(on_progress)
         while wait([self.done], _SECONDS_BETWEEN_REPORTS).not_done:
             if on_progress is not None:
-                on_progress(self.n_finished)
+                on_progress(self._n_finished)
         return self.done.result()
 
     def __await__(self) -> Generator[Any, None, JobResult]:
@@ -58,14 +57,7 @@ class RemoteHandle:
         return self._events.until(self.done)
 
     def cancel(self) -> None:
-        self.fail(RuntimeError(_CANCELLED))
-
-    def discard(self) -> None:
-        self.cancel()
-        # A job that had finished still holds its result.
-        cancelled: Future[JobResult] = Future()
-        cancelled.set_exception(RuntimeError(_CANCELLED))
-        self.done = cancelled
+        self.fail(RuntimeError("The call was cancelled."))
 
     def fail(self, error: BaseException) -> None:
         """The first error is the one that the caller gets. The server drops a job whose connection has ended."""
@@ -93,7 +85,7 @@ class RemoteHandle:
             if isinstance(news, Token):
                 self._events.add(self._placed_event(news.event))
                 return
-            self.n_finished = news.n_finished
+            self._n_finished = news.n_finished
             if on_progress is not None:
                 on_progress(news.n_finished)
 

@@ -17,7 +17,6 @@ from ..lens.jobs.readouts import BoundReadout
 from ..protocol.sites import FLAGS
 from ..protocol.spec import GenerationSpec, SamplerSpec
 from ..transport.client import Client
-from ..transport.messages import ReadStatus, ServerStatus
 from ..vllm_compat.server.client import LensEngineClient
 from ..vllm_compat.server.config import unpack_config
 from ..vllm_compat.server.frontend import attach_frontend
@@ -25,6 +24,7 @@ from .connected import routes as bridge_routes
 from .connected.relay import Door
 from .errors import RequestError, engine_gone, error_response
 from .guard import Guard
+from .messages import ReadStatus, ServerStatus
 from .openai import routes as openai_routes
 from .openai.catalogue import Catalogue
 from .openai.lens_plan import LensPlan
@@ -47,7 +47,6 @@ async def make_app(
     app.state.limits = settings.limits
     app.state.door = door
     app.state.link = link
-    app.state.metrics = link.metrics
     app.add_api_route("/health", _health)
     app.add_api_route("/metrics", _metrics)
     app.include_router(openai_routes.router)
@@ -83,7 +82,7 @@ async def _health(request: Request) -> Response:
 
 async def _metrics(request: Request) -> Response:
     """For Prometheus."""
-    return Response(request.app.state.metrics.report(await _status(request)), media_type=CONTENT_TYPE_LATEST)
+    return Response(request.app.state.link.metrics.report(await _status(request)), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _status(request: Request) -> ServerStatus:

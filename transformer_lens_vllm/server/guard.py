@@ -1,7 +1,6 @@
 """What every request passes before any route sees it: its key, the size of its body, and its turn."""
 
 import hashlib
-import hmac
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
@@ -51,13 +50,13 @@ class Guard:
         if "x-api-key" in headers and not scheme:
             # As Anthropic's clients send it.
             scheme, key = "bearer", headers["x-api-key"]
-        given = _digest(key.encode("latin-1"))
-        users = [user for digest, user in self._users.items() if hmac.compare_digest(digest, given)]
-        if scheme.lower() != "bearer" or not users:
+        # By digest, so the time that this takes says nothing of any key.
+        user = self._users.get(_digest(key.encode("latin-1")))
+        if scheme.lower() != "bearer" or user is None:
             raise RequestError(
                 "Send one of this server's keys as `Authorization: Bearer KEY`.", HTTPStatus.UNAUTHORIZED
             )
-        return users[0]
+        return user
 
     def _check_size(self, scope: Scope, size: int) -> None:
         if scope["path"] == path_of(WriteWeights):

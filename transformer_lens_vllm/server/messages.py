@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..protocol.backend import TokenEvent
+from ..protocol.backend import TokenEvent, Usage
 from ..protocol.spec import JobSpec
-from ..transport.messages import Failure
+from ..transport.messages import Failure, Request
 
 
 class Refusal(Struct):
@@ -23,6 +23,18 @@ class Relayed(Struct):
     kind: str
     # Whether the client can answer questions, as it can over a WebSocket.
     answers: bool
+
+
+class ServerStatus(Struct):
+    """Whether the server takes requests, how many run or wait, and how busy its engine is."""
+
+    is_up: bool
+    n_open: int
+    usage: Usage
+
+
+class ReadStatus(Request[ServerStatus]):
+    """For `/health` and `/metrics`. It goes the way of a bridge's requests."""
 
 
 # The rest share one connection. A front end numbers its requests, and a request's choices count from 0.

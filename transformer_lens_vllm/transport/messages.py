@@ -9,7 +9,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from ..protocol.backend import JobResult, SharedEdits, StepCounts, TokenEvent, TokenizerFiles, Usage, WeightUpdate
+from ..protocol.backend import JobResult, SharedEdits, StepCounts, TokenEvent, TokenizerFiles, WeightUpdate
 from ..protocol.images import EncodedTiles, Tile
 from ..protocol.model_info import ModelInfo
 from ..protocol.serving import EarlyRows
@@ -185,15 +185,3 @@ class HasUpload(Request[bool]):
 
 class CountSteps(Request[StepCounts]):
     """Ranks answer this too."""
-
-
-class ServerStatus(Struct):
-    """Whether the server takes requests, how many run or wait, and how busy its engine is."""
-
-    is_up: bool
-    n_open: int
-    usage: Usage
-
-
-class ReadStatus(Request[ServerStatus]):
-    """Front ends ask this too."""

@@ -62,7 +62,8 @@ class _BackwardPass:
             whole = self._tp.all_reduce(of_answer)
             self.reached.put(whole.cpu() if self._tp.rank == 0 else None)
         self._has_begun = True
-        if (given := self.given.get()) is None:
+        given = self.given.get()
+        if given is None:
             raise PeerError
         return None if given[0] is None else given[0].to(of_answer)
 
@@ -118,7 +119,8 @@ class ModelAutograd:
 
     def gradient_reached(self) -> Tensor | None:
         """Wait for the gradient at the answer of the cut before."""
-        if isinstance(reached := self._passes[0].reached.get(), Exception):
+        reached = self._passes[0].reached.get()
+        if isinstance(reached, Exception):
             raise reached
         return reached
 

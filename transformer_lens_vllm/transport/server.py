@@ -34,9 +34,7 @@ class Server:
 
     def _reply_to(self, message: dict[str, Any]) -> Done | Failure:
         try:
-            kind = self.kinds.get(message["type"])
-            if kind is None:
-                raise NotImplementedError(f"There is no request {message['type']!r} here.")
+            kind = self.kinds[message["type"]]
             return Done(self.handle(wire.checked(message, kind)))
         except Exception as error:
             return Failure.of(error)

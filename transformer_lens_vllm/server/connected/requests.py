@@ -16,6 +16,7 @@ from ...transport import messages
 from ...transport.server import Handlers, Server
 from ..errors import RequestError
 from ..jobs import JobGroup, Jobs
+from ..messages import ReadStatus, ServerStatus
 from ..settings import ServerSettings
 from ..sizes import check_tiles
 from .bridges import Bridges
@@ -81,9 +82,9 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
     def has_upload(caller: Caller, key: str) -> bool:
         return uploads.get(caller.user, key) is not None
 
-    def read_status(caller: Caller) -> messages.ServerStatus:
+    def read_status(caller: Caller) -> ServerStatus:
         is_up = not (jobs.is_draining or backend.is_closed())
-        return messages.ServerStatus(is_up, jobs.n_open(), backend.usage())
+        return ServerStatus(is_up, jobs.n_open(), backend.usage())
 
     editing: Handlers = {
         messages.ReadEdits: lambda caller, epoch: jobs.weights.edits_after(epoch),
@@ -102,7 +103,7 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
             messages.Upload: upload,
             messages.HasUpload: has_upload,
             messages.CountSteps: lambda caller: backend.step_counts(),
-            messages.ReadStatus: read_status,
+            ReadStatus: read_status,
         }
     )
 

@@ -38,7 +38,9 @@ class Catalogue:
                 + nearest(name, self.saes)
             )
         sae, own_hook = self.saes[name]
-        if (hook := own_hook if hook is None else hook) is None:
+        if hook is None:
+            hook = own_hook
+        if hook is None:
             raise ValueError(f"The SAE {name!r} does not say which hook it reads. Give the readout a `hook`.")
         return _ServedFeatures(hook, sae, check_int("top_k", top_k, 1, sae.op.d_out))
 

@@ -16,7 +16,6 @@ from ...protocol.readouts import ReadoutWeights
 from ...protocol.spec import Capture, GenerationSpec, JobSpec
 from ..errors import RequestError, refusal_of, refusing_bad_input
 from ..messages import CancelChoice, ChoiceNews, Samples, StartChoices, Started
-from ..metrics import Metrics
 from ..sizes import RequestSize
 from .catalogue import SERVED
 from .images import ImagePrompt
@@ -29,7 +28,7 @@ CURRENT: ContextVar["Choices"] = ContextVar("choices")
 # With more choices than this under way, a front end that has fallen behind joins the tokens that wait, as vLLM's does.
 _FEW_CHOICES = 4
 # For more work than this, another thread is worth its cost.
-_FEW_PROMPTS = 4
+_FEW_JOBS = 4
 _FEW_BYTES = 2**18
 
 
@@ -86,8 +85,8 @@ class Choices:
         self._plan = plan
         self._info = state.context.info
         self._size = RequestSize(self._info, state.limits)
-        self._metrics: Metrics = state.metrics
         self._link: EngineLink = state.link
+        self._metrics = self._link.metrics
         self._number = self._link.open(self)
         self._arrived = time.monotonic()
         self._prompts: list[CheckedPrompt] = []
@@ -177,7 +176,7 @@ class Choices:
 
     async def _start(self) -> None:
         try:
-            if len(self._prompts) <= _FEW_PROMPTS and not (self._plan.has_spans or self.images):
+            if self._n_choices <= _FEW_JOBS and not (self._plan.has_spans or self.images):
                 order, choices = self._jobs()
             else:
                 order, choices = await asyncio.to_thread(self._jobs)

@@ -72,14 +72,15 @@ async def completions(request: LensCompletionRequest, raw_request: Request) -> R
 
 @router.post("/v1/chat/completions", dependencies=[Depends(require_text)], responses=_WITH_LENS)
 async def chat_completions(request: LensChatRequest, raw_request: Request) -> Response:
-    refuse_unread_options(request, raw_request.app.state)
-    check_prompts(raw_request.app.state.limits, request.n or 1)
-    find_chat = partial(chat_of, request, await raw_request.json(), raw_request.app.state.served_template)
-    messages = (await raw_request.json())["messages"]
+    state = raw_request.app.state
+    refuse_unread_options(request, state)
+    check_prompts(state.limits, request.n or 1)
+    body = await raw_request.json()
+    find_chat = partial(chat_of, request, body, state.served_template)
+    messages = body["messages"]
     if not image_parts(messages):
         return await _answer(vllm.create_chat_completion, request, raw_request, find_chat)
 
-    state = raw_request.app.state
     with refusing_bad_input():
         chat = find_chat()
         chat = chat._replace(options=state.openai_serving_chat.default_chat_template_kwargs | chat.options)

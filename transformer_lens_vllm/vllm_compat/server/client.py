@@ -32,6 +32,7 @@ _OF_TEXT = """
     detokenize skip_special_tokens spaces_between_special_tokens include_stop_str_in_output output_kind
     stream_interval skip_clone stop
 """.split()
+# vllm<0.35
 _STATS_ARGUMENT = "log_stats" if "log_stats" in inspect.signature(OutputProcessor).parameters else "collect_stats"
 
 

@@ -24,7 +24,8 @@ from ...server.openai.content import require_text
 from ...server.settings import ServerSettings
 from .client import LensEngineClient
 
-_MOVED_ARGUMENTS = "vllm.entrypoints.common.cli_args"
+_ARGUMENTS = "vllm.entrypoints.common.cli_args"
+_EARLIER_ARGUMENTS = "vllm.entrypoints.launchers.cli_args"  # vllm<0.35
 
 
 async def attach_frontend(app: FastAPI, client: LensEngineClient, settings: ServerSettings, names: list[str]) -> None:
@@ -51,8 +52,7 @@ def _preset_or_model(model_name: Callable[..., str], *args: Any, **kwargs: Any) 
 
 
 def _arguments(settings: ServerSettings, names: list[str], config: VllmConfig) -> Namespace:
-    has_moved = find_spec(_MOVED_ARGUMENTS.rpartition(".")[0]) and find_spec(_MOVED_ARGUMENTS)
-    module = importlib.import_module(_MOVED_ARGUMENTS if has_moved else "vllm.entrypoints.launchers.cli_args")
+    module = importlib.import_module(_EARLIER_ARGUMENTS if find_spec(_EARLIER_ARGUMENTS) else _ARGUMENTS)
     arguments = module.make_arg_parser(FlexibleArgumentParser()).parse_args([])
     vars(arguments).update(
         settings.frontend,
