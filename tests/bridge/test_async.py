@@ -9,7 +9,7 @@ import torch
 from transformer_lens_vllm import VLLMBridge, edits
 
 from ..support import assert_close, random_tokens, random_vector
-from ..support.generation import GREEDY, PATTERN, POST, PRE, assert_rows_equal_one_pass
+from ..support.generation import GREEDY, PATTERN, POST, PRE, assert_rows_equal_one_pass, streamed
 
 V = random_vector(128)
 
@@ -65,11 +65,7 @@ def test_a_call_keeps_the_hooks_of_the_block_that_made_it(llama):
 
 def test_tokens_stream_with_their_activations(llama):
     texts, names = ["w5 w6 w7", "w8"], [POST, PATTERN]
-
-    async def main():
-        return [step async for step in llama.astream(texts, names, max_new_tokens=4, **GREEDY)]
-
-    steps = asyncio.run(main())
+    steps = streamed(llama, texts, names, max_new_tokens=4, **GREEDY)
     tokens, cache = llama.generate(texts, 4, return_cache=True, names_filter=names, return_type="tokens", **GREEDY)
     assert sorted((step.row, step.position) for step in steps) == [(0, p) for p in range(4, 8)] + [
         (1, p) for p in range(2, 6)

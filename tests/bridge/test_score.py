@@ -17,23 +17,18 @@ from transformer_lens_vllm.protocol.spec import Capture, JobSpec, Prompt, Target
 from transformer_lens_vllm.protocol.tokens import Padding
 from transformer_lens_vllm.protocol.validation import validate_job
 
-from ..support import D_VOCAB, assert_close, boot_oracle, random_tokens, random_vector, relative_error
+from ..support import D_VOCAB, assert_close, boot_oracle, random_prompts, random_tokens, random_vector, relative_error
 from ..support.scores import MID, V, expected_scores
 
-
-def rows(*lengths, seed=0):
-    return [random_tokens(length, seed=seed + number).tolist() for number, length in enumerate(lengths)]
-
-
-PROMPTS = [*rows(40) * 3, *rows(5, 1, seed=1)]
-COMPLETIONS = rows(0, 6, 1, 3, 2, seed=10)
+PROMPTS = [*random_prompts(40) * 3, *random_prompts(5, 1, seed=1)]
+COMPLETIONS = random_prompts(0, 6, 1, 3, 2, seed=10)
 
 
 @settings(max_examples=12)
 @given(st.lists(st.tuples(st.sampled_from([1, 7, 32, 33, 70]), st.integers(0, 5)), min_size=1, max_size=5))
 def test_any_prompts_and_completions(_llama, llama_oracle, sizes):
-    prompts = [rows(length, seed=length)[0] for length, _ in sizes]
-    completions = rows(*(length for _, length in sizes), seed=100)
+    prompts = [random_prompts(length, seed=length)[0] for length, _ in sizes]
+    completions = random_prompts(*(length for _, length in sizes), seed=100)
     scores = _llama.score(prompts, completions)
     assert scores.dtype == torch.float32 and not scores.requires_grad
     assert_close(scores, expected_scores(llama_oracle, prompts, completions))
@@ -75,7 +70,7 @@ def test_an_edits_positions_count_from_the_prompt(llama, llama_oracle, positions
 
 @pytest.mark.parametrize("form", ["per prompt", "a row for each", "python"])
 def test_equal_prompts_with_different_edits_share_nothing(llama, llama_oracle, form):
-    prompts, completions, vectors = rows(64) * 3, rows(2, 2, 2), random_vector(3, 1, 128)
+    prompts, completions, vectors = random_prompts(64) * 3, random_prompts(2, 2, 2), random_vector(3, 1, 128)
     hook = {
         "per prompt": edits.PerPrompt([edits.Add(each) for each in vectors]),
         "a row for each": edits.Add(vectors),

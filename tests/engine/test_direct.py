@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 from transformer_lens_vllm import VLLMBridge, edits
 from transformer_lens_vllm.engine.scheduling.lanes import Lanes
 
-from ..support import assert_caches_close, assert_close, boot_oracle, random_tokens, random_vector, relative_error
+from ..support import (
+    assert_caches_close,
+    assert_close,
+    boot_oracle,
+    random_prompts,
+    random_tokens,
+    random_vector,
+    relative_error,
+)
 
 TOKENS = random_tokens(3, 9)
 GAPS = torch.tensor([[1, 1, 0, 1, 1, 0, 0, 1, 1], [0, 0, 1, 1, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, 0, 0]])
@@ -201,7 +209,7 @@ some_hooks = st.tuples(
     hooks=st.lists(some_hooks.filter(lambda hook: "scores" not in hook[0]), max_size=3),
 )
 def test_all_lanes_agree(_llama, lengths, side, names, pos_slice, hooks):
-    prompts = [random_tokens(length, seed=row).tolist() for row, length in enumerate(lengths)]
+    prompts = random_prompts(*lengths)
     options = {"names_filter": names, "pos_slice": pos_slice, "padding_side": side, "fwd_hooks": hooks}
     results, passes = [], []
     for direct, gradients in ((False, False), (True, False), (True, True)):

@@ -74,6 +74,10 @@ def random_tokens(*shape, seed=0, d_vocab=D_VOCAB):
     return torch.randint(1, d_vocab, shape, generator=torch.Generator().manual_seed(seed))
 
 
+def random_prompts(*lengths, seed=0):
+    return [random_tokens(length, seed=seed + number).tolist() for number, length in enumerate(lengths)]
+
+
 def random_vector(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 

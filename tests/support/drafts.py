@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from transformer_lens_vllm import edits, readouts
 
-from . import assert_close, random_tokens, random_vector
+from . import assert_close, random_prompts, random_vector
 from .steps import Counted
 
 PRE, POST, Z = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post", "blocks.2.attn.hook_z"
@@ -23,7 +23,7 @@ PROBE = readouts.Linear(POST, random_vector(128, 3, seed=5))
 
 
 def prompts_of(lengths=LENGTHS, seed=0):
-    return [random_tokens(length, seed=seed + number).tolist() for number, length in enumerate(lengths)]
+    return random_prompts(*lengths, seed=seed)
 
 
 def among_few(n_new=60, **options):

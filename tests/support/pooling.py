@@ -4,7 +4,7 @@ import torch
 
 from transformer_lens_vllm import readouts
 
-from . import assert_close, random_tokens, random_vector
+from . import assert_close, random_prompts, random_vector
 
 PRE, POST = "blocks.1.hook_resid_pre", "blocks.3.hook_resid_post"
 POOLS = {"mean": lambda x: x.float().mean(dim=0), "max": lambda x: x.amax(dim=0), "last": lambda x: x[-1]}
@@ -15,7 +15,7 @@ STOP_TOKENS = list(range(1, 320, 24))
 
 def assert_replies_pool(bridge, oracle, pool, lengths=(5, 9, 2, 30, 7, 4), n_new=40, names=(PRE, POST), **options):
     """Against a second pass over each whole sequence. Returns the lengths of the replies."""
-    prompts = [random_tokens(length, seed=seed).tolist() for seed, length in enumerate(lengths)]
+    prompts = random_prompts(*lengths)
     options = {"eos_token_id": STOP_TOKENS, "positions": slice(-2, None), "seed": 0, "verbose": False} | options
     probe = {"probe": readouts.Linear(POST, WEIGHT)}
     tokens, cache = bridge.generate(

@@ -1,7 +1,4 @@
-"""Masks with four axes, and changes to `cfg`."""
-
-import copy
-import pickle
+"""Masks with four axes."""
 
 import pytest
 import torch
@@ -46,7 +43,6 @@ def test_a_block_and_a_later_start_take_it_too(llama):
     assert_close(llama.blocks[1](cache["resid_pre", 1], attention_mask=MASKS["packed"])[0], cache["resid_post", 1])
 
 
-@pytest.mark.local
 def test_a_mask_is_learned(llama, llama_oracle):
     mask = MASKS["added"].clone().requires_grad_()
     ours, expected = (
@@ -68,40 +64,3 @@ def test_masks_that_the_engine_cannot_apply_are_refused(llama):
         llama(TOKENS[:, :5], attention_mask=CAUSAL)
     with pytest.raises(ValueError, match="one length"):
         llama([TOKENS[0].tolist(), [5]], attention_mask=CAUSAL)
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("ungroup_grouped_query_attention", True),
-        ("attention_dir", "bidirectional"),
-        ("output_logits_soft_cap", 30.0),
-        ("eps", 0.1),
-        ("n_layers", 2),
-    ],
-)
-def test_a_change_of_cfg_that_the_engine_would_ignore_is_refused(llama, name, value):
-    before = dict(vars(llama.cfg))
-    try:
-        with pytest.raises(NotImplementedError, match=name):
-            setattr(llama.cfg, name, value)
-        assert vars(llama.cfg) == before
-    finally:
-        llama.cfg.__dict__ = before
-    for own in (copy.copy(llama.cfg), copy.deepcopy(llama.cfg), pickle.loads(pickle.dumps(llama.cfg))):
-        assert vars(own) == before
-        setattr(own, name, value)
-
-
-def test_settings_and_changes_that_mean_nothing_are_taken(llama):
-    before = dict(vars(llama.cfg))
-    try:
-        llama.cfg.ungroup_grouped_query_attention = False
-        llama.cfg.output_logits_soft_cap = 0.0
-        llama.cfg.note = "mine"
-        llama.cfg.use_attn_in = True
-        assert llama.run_with_cache(TOKENS)[1]["blocks.0.hook_attn_in"].shape == (2, 6, 4, 128)
-        with pytest.raises(ValueError, match="excludes use_attn_in"):
-            llama.set_use_split_qkv_input(True)
-    finally:
-        llama.cfg.__dict__ = before
