@@ -143,7 +143,9 @@ def test_each_choice_has_its_own_captures_and_readouts(client, llama_oracle):
 @pytest.mark.parametrize("usage", [False, True])
 def test_each_chunk_of_a_chat_has_the_rows_of_its_own_token(client, llama_oracle, usage):
     lens = {"capture": [POST], "readouts": {"probe": PROBE | {"positions": "generated"}}}
-    options = {"max_tokens": 6, "n": 3, "seed": 0, "stream": True, "stream_options": {"include_usage": usage}}
+    options = {"n": 3, "seed": 0, "stream": True, "stream_options": {"include_usage": usage}}
+    # The newer field overrides the older.
+    options |= {"max_completion_tokens": 6, "max_tokens": 0}
     extra = {"lens": lens, "return_token_ids": True, "ignore_eos": True}
     messages = [{"role": "user", "content": "w5 w6"}]
     chunks = list(client.chat.completions.create(model="calm", messages=messages, **options, extra_body=extra))

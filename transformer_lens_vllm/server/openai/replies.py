@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ...vllm_compat.server.openai import StreamOptions
+from ...vllm_compat.server.openai import CompletionRequest, StreamOptions
 from .choices import Choice
 
 _EVENT = "data: "
@@ -17,7 +17,7 @@ class ReplyEditor:
 
     def __init__(self, request: Any) -> None:
         # For `echo` alone vLLM makes one token, and hides it.
-        self._hides_tokens = request.max_tokens == 0
+        self._hides_tokens = isinstance(request, CompletionRequest) and request.max_tokens == 0
         asked = request.stream_options
         self._wants_usage = bool(asked and asked.include_usage)
         self._wants_counts = self._wants_usage and bool(asked.continuous_usage_stats)
