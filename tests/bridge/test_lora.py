@@ -1,7 +1,9 @@
 """LoRA per request, against PEFT."""
 
+import asyncio
 import os
 import shutil
+import threading
 
 import peft
 import pytest
@@ -215,6 +217,42 @@ def test_an_adapter_that_changed_is_loaded_again(bridge, tiny, tmp_path):
     assert_matches_peft(bridge, tiny("llama"), a.parent)
     shutil.copy2(b, a)
     assert_matches_peft(bridge, tiny("llama"), a.parent)
+
+
+def test_a_call_keeps_its_adapters_when_their_files_are_overwritten(tiny, tmp_path):
+    folders = [tmp_path / name for name in "abc"]
+    models = [make_adapter(tiny("llama"), folder, seed) for seed, folder in enumerate(folders)]
+    make_adapter(tiny("llama"), tmp_path / "other", 9)
+
+    def overwrite(tokens, logits):
+        for folder in folders[1:]:
+            shutil.copyfile(tmp_path / "other" / "adapter_model.safetensors", folder / "adapter_model.safetensors")
+        return logits
+
+    async def overwritten_while_it_waits(bridge):
+        def hold(x, hook):
+            begun.set()
+            release.wait(30)
+
+        begun, release = threading.Event(), threading.Event()
+        first = asyncio.create_task(bridge.arun_with_cache(TOKENS, names_filter=MID, fwd_hooks=[(MID, hold)]))
+        await asyncio.to_thread(begun.wait, 30)
+        second = asyncio.create_task(bridge.arun_with_cache(TOKENS, names_filter=MID, lora=folders[1]))
+        await asyncio.sleep(0.5)
+        overwrite(None, None)
+        release.set()
+        await first
+        await second
+
+    with VLLMBridge.from_pretrained(tiny("llama"), dtype=DTYPE, enable_lora=True, max_loras=1) as bridge:
+        options = {"stop_at_eos": False, "return_cache": True, "names_filter": MID, "logits_processors": [overwrite]}
+        grown, cache = bridge.generate(TOKENS.repeat(3, 1), 2, lora=folders, **options)
+        for row, model in enumerate(models):
+            expected = model(grown[row, None].cpu(), output_hidden_states=True).hidden_states[2][0]
+            assert_close(cache[MID][row], expected, TOLERANCE)
+        with pytest.raises(RuntimeError, match="was changed after this call"):
+            asyncio.run(overwritten_while_it_waits(bridge))
+        assert_matches_peft(bridge, tiny("llama"), folders[1])
 
 
 def test_an_adapter_may_reach_into_a_vision_tower(tmp_path):

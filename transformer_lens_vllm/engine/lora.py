@@ -2,7 +2,6 @@
 
 import json
 import re
-from hashlib import sha256
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -50,16 +49,10 @@ class LoraRegistry:
         if self._config is None:
             raise ValueError("To use `lora`, boot with from_pretrained(..., enable_lora=True).")
         folder = self._folder(location)
-        weights = folder / _WEIGHTS
-        config = folder / _CONFIG
-        # The name enters the prefix cache's keys, so an adapter that was changed is a new one. A copy can keep a
-        # file's time of modification, but not its time of change.
-        stat = weights.stat()
-        text = config.read_bytes()
-        name = f"{folder}@{stat.st_ino}.{stat.st_mtime_ns}.{stat.st_ctime_ns}.{sha256(text).hexdigest()}"
+        name = _name_of(folder)
         with self._lock:
             if name not in self._known:
-                self._check(folder, text, weights, self._config.max_lora_rank)
+                self._check(folder, self._config.max_lora_rank)
                 self._known[name] = LoRARequest(name, len(self._known) + 1, str(folder))
             return self._known[name]
 
@@ -75,10 +68,10 @@ class LoraRegistry:
             folder = self._downloaded.setdefault(location, folder)
         return folder.resolve()
 
-    def _check(self, folder: Path, text: bytes, weights: Path, max_rank: int) -> None:
+    def _check(self, folder: Path, max_rank: int) -> None:
         try:
-            config = json.loads(text)
-            with safe_open(weights, "pt") as file:
+            config = json.loads((folder / _CONFIG).read_bytes())
+            with safe_open(folder / _WEIGHTS, "pt") as file:
                 shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
         except (ValueError, SafetensorError) as error:
             raise ValueError(f"The adapter in {folder} is damaged: {error}") from None
@@ -104,6 +97,18 @@ class LoraRegistry:
                 raise ValueError(f"In {folder}, `{key}` is not one of a pair of LoRA matrices of rank {config['r']}.")
             if not _is_targeted(module.removeprefix("base_model.model."), config):
                 raise ValueError(f"In {folder}, the config leaves `{key}` out of its targets, so PEFT would ignore it.")
+
+
+def _name_of(folder: Path) -> str:
+    """The name enters the prefix cache's keys, so an adapter that was changed is a new one."""
+    stat = (folder / _WEIGHTS).stat()
+    # A copy can keep a file's time of modification, but not its time of change.
+    return f"{folder}@{stat.st_ino}.{stat.st_mtime_ns}.{stat.st_ctime_ns}.{file_digest(folder / _CONFIG)}"
+
+
+def require_unchanged(adapter: LoRARequest) -> None:
+    if _name_of(Path(adapter.lora_path)) != adapter.lora_name:
+        raise RuntimeError(f"{adapter.lora_path} was changed after this call was made and before it began. Call again.")
 
 
 def lora_digest(adapter: LoRARequest) -> str:

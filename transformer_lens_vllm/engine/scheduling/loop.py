@@ -17,6 +17,7 @@ from ...vllm_compat.engine.core import Core
 from ...vllm_compat.engine.sampling import RequestStep, has_broken_grammar, keep_logprobs
 from ..job import NO_TOKEN, Job
 from ..ranks import Link, LocalRank
+from .adapters import LoadedAdapters
 from .admission import Admission
 from .lanes import PassError
 from .salts import cache_salts
@@ -90,7 +91,7 @@ class Loop:
         self._answered: deque[int] = deque()
         # vLLM's id -> the job, and the number of its prompt.
         self._by_request: dict[str, tuple[Job, int]] = {}
-        self._loaded_loras: set[int] = set()
+        self._adapters = LoadedAdapters(core)
         self._salt_epoch = 0
         self._n_turns = 0
         # During a turn, the jobs that hand out rows with their tokens.
@@ -282,11 +283,8 @@ class Loop:
 
     def _open(self, job: Job) -> None:
         self._started[job.plan.id] = job
-        for lora_id, lora in job.loras.items():
-            # Loaded now, because an adapter that fails to load inside a step would end the engine.
-            if lora_id not in self._loaded_loras:
-                self._core.load_lora(lora)
-                self._loaded_loras.add(lora_id)
+        if job.loras:
+            self._adapters.load(job.loras, {number for each in self._started.values() for number in each.loras})
         for rank in self.ranks:
             if job.readouts:
                 job.readouts.send_to(rank)

@@ -38,6 +38,7 @@ from .sampling import RequestStep, request_steps, sampling_params
 
 # Longer than vLLM takes to go from asking a worker to end to killing it.
 _KILL_SECONDS = 15
+_ROOM_FOR_LORAS = 2**30
 
 
 def _inspecting_here() -> AbstractContextManager[None]:
@@ -70,8 +71,8 @@ def make_config(options: dict[str, Any], fit_context: bool) -> VllmConfig:
     # vLLM wants room for one sampled token after the prompt. That position never runs.
     config.model_config.max_model_len += 1
     if config.lora_config is not None:
-        # On the CPU, the worker keeps one more adapter slot than was asked for.
-        config.lora_config.max_cpu_loras += 1
+        # So vLLM drops no adapter. It would read it again inside a step, from files that may have changed.
+        config.lora_config.max_cpu_loras += _ROOM_FOR_LORAS
     if fit_context:
         config.model_config.original_max_model_len = -1
     return config
@@ -207,6 +208,13 @@ class Core:
 
     def load_lora(self, lora: LoRARequest) -> None:
         self._engine.add_lora(lora)
+
+    def unload_lora(self, number: int) -> None:
+        self._engine.remove_lora(number)
+
+    def most_loras(self) -> int:
+        """The user's `max_cpu_loras`."""
+        return self._engine.vllm_config.lora_config.max_cpu_loras - _ROOM_FOR_LORAS
 
     def abort(self, request_ids: list[str]) -> None:
         self._client.abort_requests(request_ids)

@@ -36,12 +36,11 @@ def add_whole_adapter(runner: Any, request: Any, add: Callable[[Any], bool]) -> 
     if not problem:
         try:
             add(request)
+            _leave_file(runner.lora_manager._adapter_manager.get_adapter(request.lora_int_id))
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
         problem = next(filter(None, from_every_rank(problem)), None)
     if not problem:
-        loaders = vars(runner.lora_manager._adapter_manager).setdefault("lens_loaders", {})
-        loaders[request.lora_int_id] = partial(runner.lora_manager.add_adapter, request)
         return True
     runner.lora_manager.remove_adapter(request.lora_int_id)
     # vLLM stops reading the ranks' replies at the first error, and would take the rest for answers to its next call.
@@ -51,9 +50,22 @@ def add_whole_adapter(runner: Any, request: Any, add: Callable[[Any], bool]) -> 
     return False
 
 
+def _leave_file(adapter: Any) -> None:
+    """Matrices that vLLM has neither cast nor pinned are still mapped from the file, and would change with it."""
+
+    def own(matrix: Any) -> Any:
+        if isinstance(matrix, list):
+            return list(map(own, matrix))
+        return matrix if matrix is None or matrix.is_pinned() else matrix.clone()
+
+    for layer in adapter.loras.values():
+        layer.lora_a = own(layer.lora_a)
+        layer.lora_b = own(layer.lora_b)
+
+
 def put_in_slot(manager: Any, number: int) -> int:
-    """The slot of an adapter that was added whole. If vLLM has dropped it since, it is read again."""
-    manager.lens_loaders[number]()
+    """The slot of an adapter that was added whole, which another may have taken since."""
+    manager.activate_adapter(number)
     return manager.lora_index_to_id.index(number)
 
 
