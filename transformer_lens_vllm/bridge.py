@@ -581,7 +581,7 @@ class VLLMBridge(FixedModule):
 
         Args:
             prompts: Text, token ids or chats, read as `generate` reads them. Repeat a prompt to score several
-                completions of it: the prefix cache runs it once.
+                completions of it, and it runs only once.
             completions: A text or a row of ids for each prompt, which may be empty.
             prepend_bos: Whether the prompts get a BOS token.
             attention_mask: For a tensor of prompts, 0 at its padding.

@@ -152,8 +152,8 @@ def test_stop_at_layer(llama, llama_oracle, layer):
 
 
 def test_early_exit_skips_upper_layers_and_its_blocks_serve_no_deeper_request(llama, llama_oracle):
-    # More tokens than a CUDA graph holds.
-    tokens, low = random_tokens(6, 200, seed=3), "blocks.0.hook_resid_post"
+    # More tokens than a CUDA graph holds, and a prefix that no other test has left in the cache.
+    tokens, low = random_tokens(6, 200, seed=1200), "blocks.0.hook_resid_post"
     expected_logits, expected = llama_oracle.run_with_cache(tokens)
     before = llama.step_counts.early_exits
     assert_close(llama.run_with_cache(tokens, names_filter=low, return_type=None)[1][low], expected[low])

@@ -92,6 +92,28 @@ def test_graphs_count_against_their_key_until_they_are_dropped(server, one, two,
     assert_close(gradient_of(one), gradient_of(llama_oracle))
 
 
+def test_the_server_makes_losses_and_scores_with_their_gradients(one, llama_oracle):
+    vector = random_vector(128).requires_grad_()
+    hooks = [(PRE, edits.Add(vector, 0.1))]
+    weights = random_vector(2, 5, seed=1)
+    expected = llama_oracle.run_with_hooks(TOKENS, fwd_hooks=hooks, return_type="loss", loss_per_token=True).cpu()
+    losses = one.run_with_hooks(TOKENS, fwd_hooks=hooks, return_type="loss", loss_per_token=True)
+    scores = one.score(TOKENS[:, :3], TOKENS[:, 3:], fwd_hooks=hooks)
+    for ours, reference in [(losses, expected), (scores, -expected[:, 2:])]:
+        assert_close(ours, reference)
+        own = weights[:, : ours.shape[1]]
+        assert_close(*(torch.autograd.grad(each, vector, own, retain_graph=True)[0] for each in (ours, reference)))
+    assert not one._context.backend._kept, "the unembedding was fetched"
+
+
+def test_a_second_derivative_of_the_servers_loss_is_refused_above_the_model_too(one):
+    vector = torch.zeros(128, requires_grad=True)
+    loss = one.run_with_hooks(TOKENS, fwd_hooks=[("unembed.hook_in", edits.Add(vector))], return_type="loss")
+    (gradient,) = torch.autograd.grad(loss, vector, create_graph=True)
+    with pytest.raises(NotImplementedError, match="Second derivatives"):
+        gradient.square().sum().backward()
+
+
 def test_a_graph_is_freed_after_its_time_or_with_its_bridge(server, one, two):
     late, closed = loss_and_vector(one), loss_and_vector(two)
     two.close()

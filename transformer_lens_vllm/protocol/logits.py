@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +17,7 @@ from .ops import lengths_of
 from .pooling import PoolKind, pool_rows
 from .readouts import pooled
 from .sites import FINAL, LOGITS
-from .spec import Capture, Targets
+from .spec import SLOPES, Capture, Targets
 from .unembed import cap_and_scale, project
 
 _LOSS_LOGITS_AT_ONCE = 2**27
@@ -139,9 +139,9 @@ def capture_result(
         assert tokens is not None
         if real is None:
             real = torch.ones_like(tokens, dtype=torch.bool)
-        return {LOGITS: unembedding.token_losses(kept[FINAL], tokens, real).to(capture.device)}
+        return _scored(capture, kept[FINAL], partial(unembedding.token_losses, tokens=tokens, real=real))
     if capture.targets is not None:
-        return {LOGITS: unembedding.log_probs(kept[FINAL], capture.targets).to(capture.device)}
+        return _scored(capture, kept[FINAL], partial(unembedding.log_probs, targets=capture.targets))
     if LOGITS in capture.sites:
         logits = unembedding.uncapped(kept[FINAL], capture.logit_tokens).to(kept[FINAL].device)
         if real is not None:
@@ -151,6 +151,16 @@ def capture_result(
     if capture.reduction == "mean" or capture.reduction == "max":
         return _pooled(capture, capture.reduction, tensors)
     return tensors
+
+
+def _scored(capture: Capture, hidden: Tensor, score: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    if not capture.with_slopes:
+        return {LOGITS: score(hidden).to(capture.device)}
+    with torch.enable_grad():
+        hidden = hidden.clone().requires_grad_()
+        scores = score(hidden)
+        (slopes,) = torch.autograd.grad(scores.sum(), hidden)
+    return {LOGITS: scores.detach().to(capture.device), SLOPES: slopes.to(capture.device)}
 
 
 def _pooled(capture: Capture, kind: PoolKind, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

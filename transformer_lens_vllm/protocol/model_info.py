@@ -110,7 +110,9 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     why_read_only: str | None = None
     # Where the family takes images.
     vision: VisionInfo | None = None
-    # Whether others may edit them too. The backend is then a `SharedBackend`.
+    # Whether a server runs it, so that the unembedding would have to be fetched.
+    is_served: bool = False
+    # Whether others may edit the weights too. The backend is then a `SharedBackend`.
     shares_edits: bool = False
 
     def vocabulary_weights(self) -> tuple[str, ...]:

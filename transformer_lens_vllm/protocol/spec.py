@@ -20,6 +20,7 @@ from .tokens import Padding
 # Model Runner V2 keeps these in tables of a fixed width, and dies of a longer list.
 MOST_LISTED = {"allowed_token_ids": 1024, "logit_bias": 1024, "stop_tokens": 128}
 LOGIT_BYTES = 4
+SLOPES = "slopes"
 
 
 # A job may have 100,000 of these, which the garbage collector need not walk.
@@ -56,10 +57,16 @@ class Capture(Struct, frozen=True):
     targets: Targets | None = None
     # With one, the result is the buffers of its totals.
     running: RunningPool | None = None
+    # With "loss" or "log_probs": whether the result also has `SLOPES`, each number's gradient at its final state.
+    with_slopes: bool = False
 
     def model_sites(self) -> list[str]:
         """Ranks make no logits, so the final state is read in their place, and unembedded afterwards."""
         return list(dict.fromkeys(FINAL if site == LOGITS else site for site in self.sites))
+
+    def gives_scores(self) -> bool:
+        """Whether its result is a number for each token that is predicted."""
+        return self.reduction in ("loss", "log_probs")
 
     def n_rows(self) -> int:
         """Of each of its buffers."""
@@ -92,7 +99,7 @@ class Capture(Struct, frozen=True):
 
     def row_logit_bytes(self, info: ModelInfo) -> int:
         """What the logits of one row take, which are made once the buffers are full."""
-        if LOGITS not in self.sites or self.reduction in ("loss", "log_probs"):
+        if LOGITS not in self.sites or self.gives_scores():
             return 0
         return len(self.logit_tokens or range(info.d_vocab)) * LOGIT_BYTES
 

@@ -231,6 +231,8 @@ def _check_captures(spec: JobSpec, info: ModelInfo) -> None:
             _refuse("a loss needs all the logits, and no other site")
         if (capture.reduction == "log_probs" or capture.targets) and not _targets_fit(capture, sum(lengths), info):
             _refuse("log_probs need a packed capture of the logits alone, and targets that name its rows and tokens")
+        if capture.with_slopes and not _scores_rows_apart(capture, sum(lengths)):
+            _refuse("slopes need a loss, or log_probs with one target for each row")
         if capture.streamed and not (is_whole and spec.generation and spec.generation.streams):
             _refuse("a streamed capture needs every position of a generation that streams")
         if capture.logit_tokens is not None and not (LOGITS in sites and _are_tokens(capture.logit_tokens, info)):
@@ -259,6 +261,10 @@ def _positions_exist(positions: list[Positions], ends: list[int]) -> bool:
         return False
     distinct = set(zip(positions, ends, strict=True))
     return all(each.is_sound() and (each.stop <= end or not each) for each, end in distinct)
+
+
+def _scores_rows_apart(capture: Capture, n_rows: int) -> bool:
+    return capture.gives_scores() and (capture.targets is None or capture.targets.rows == list(range(n_rows)))
 
 
 def _targets_fit(capture: Capture, n_rows: int, info: ModelInfo) -> bool:

@@ -101,18 +101,41 @@ class _Model(torch.autograd.Function):
         (_, link) = ctx.saved_tensors
         sent = of_rows if of_rows is None or is_batched(of_rows) else of_rows.detach()
         # Only a later node of the same backward pass gives the link a gradient.
-        gradients = stage.send_back(cut, sent, of_link is not None).to(ctx.device), torch.zeros(())
+        gradients: tuple[Tensor, ...] = stage.send_back(cut, sent, of_link is not None).to(ctx.device), torch.zeros(())
         if torch.is_grad_enabled():
-            gradients = _NoDerivative.apply(*gradients, of_rows, of_link, link)
+            gradients = tuple(_NoDerivative.apply(each, of_rows, of_link, link) for each in gradients)
         return *gradients, None, None, None
 
 
-class _NoDerivative(torch.autograd.Function):
-    """Ties two gradients to all that they depend on. Autograd skips `once_differentiable`'s error, which is untied."""
+def with_slopes(scores: Tensor, rows: Tensor, slopes: Tensor) -> Tensor:
+    """Puts under autograd the scores that a server made, each from one of `rows`, and with that gradient there."""
+    # A prompt's last position has no loss.
+    scored = tuple(map(slice, scores.shape))
+    return _Scores.apply(scores, rows[scored], slopes[scored])
+
+
+class _Scores(torch.autograd.Function):
+    """The server's unembedding and softmax."""
 
     @staticmethod
-    def forward(ctx: Any, of_answer: Tensor, of_link: Tensor, *causes: Tensor | None) -> tuple[Tensor, Tensor]:
-        return of_answer.clone(), of_link.clone()
+    def forward(ctx: Any, scores: Tensor, rows: Tensor, slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, slopes)
+        return scores.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        rows, slopes = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            slopes = _NoDerivative.apply(slopes, rows)
+        return None, gradient[..., None] * slopes, None
+
+
+class _NoDerivative(torch.autograd.Function):
+    """Ties a gradient to all that it depends on. Autograd skips `once_differentiable`'s error, which is untied."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *causes: Tensor | None) -> Tensor:
+        return gradient.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:

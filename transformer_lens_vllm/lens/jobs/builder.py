@@ -250,8 +250,7 @@ class JobBuilder:
         own_captures = self._own_captures(has_gradients)
         for number, own in own_captures.items():
             self._add_callbacks(own, writes)
-            # It keeps its number, and leaves the backend nothing to do.
-            captures[number] = replace(captures[number], sites=[], reduction=None, logit_tokens=None, targets=None)
+            captures[number] = self._left_to_backend(captures[number])
         if self._saes:
             self._saes.add_transcoder_inputs(writes)
             if generation is not None:
@@ -315,6 +314,12 @@ class JobBuilder:
                 own[number] = OwnCapture(self._captures[number], self._batch, is_attached, self.attaches_cache)
         return own
 
+    def _left_to_backend(self, capture: Capture) -> Capture:
+        """Of one that callbacks take. A server makes its scores, since a client may have no GPU. Else it is empty."""
+        if self._context.info.is_served and capture.gives_scores() and self._batch.gapped_mask is None:
+            return replace(capture, with_slopes=True)
+        return replace(capture, sites=[], reduction=None, logit_tokens=None, targets=None)
+
     def _add_callbacks(self, own: OwnCapture, writes: Writes) -> None:
         for site in own.sites:
             is_writable = self._context.info.sites[site].writable
@@ -354,5 +359,5 @@ def _finish_with(
     own_captures: dict[int, OwnCapture], unembedding: Unembedding, finish: Callable[[JobResult], _T], result: JobResult
 ) -> _T:
     for number, own in own_captures.items():
-        result.captures[number] = own.result(unembedding)
+        result.captures[number] = own.result(unembedding, result.captures[number])
     return finish(result)

@@ -15,10 +15,11 @@ from ...protocol.backend import JobResult, Spans, TokenEvent
 from ...protocol.logits import Unembedding, capture_result
 from ...protocol.ops import Positions, lengths_of
 from ...protocol.pooling import PoolKind, pool_rows
-from ...protocol.sites import LOGITS
-from ...protocol.spec import Capture
+from ...protocol.sites import FINAL, LOGITS
+from ...protocol.spec import SLOPES, Capture
 from ...protocol.tokens import Padding, Ranges, TokenTable
 from ...spans.kinds import Span
+from ...transport.hook_autograd import with_slopes
 from ..hooks.padded_rows import PaddedRows, key_columns
 from ..text.codec import Batch
 from ..text.locating import Locator
@@ -161,13 +162,15 @@ class OwnCapture:
         self._kept = {}
         return kept
 
-    def result(self, unembedding: Unembedding) -> dict[str, Tensor]:
-        """As a backend would give it."""
+    def result(self, unembedding: Unembedding, of_backend: dict[str, Tensor]) -> dict[str, Tensor]:
+        """As a backend would give it, but under autograd."""
         tensors = self.hand_over()
         padding = self._selection.padding
         real = self._batch.mask_of(padding)
         if self._capture.padding is None:
             tensors = {site: x[real] for site, x in tensors.items()}
+        if SLOPES in of_backend:
+            return {LOGITS: with_slopes(of_backend[LOGITS], tensors[FINAL], of_backend[SLOPES])}
         has_padding = self._capture.padding is not None and not padding.is_full
         return capture_result(self._capture, tensors, unembedding, real if has_padding else None, self._batch.tokens)
 

@@ -111,7 +111,11 @@ def bridge_server(jobs: Jobs, settings: ServerSettings) -> Server:
 def _describe(backend: EngineBackend, settings: ServerSettings) -> messages.ServedModel:
     provenance = replace(backend.info.provenance, checkpoint=checkpoint_identity(backend.info))
     info = replace(
-        backend.info, name=settings.model_name, provenance=provenance, shares_edits=settings.allows_weight_edits
+        backend.info,
+        name=settings.model_name,
+        provenance=provenance,
+        is_served=True,
+        shares_edits=settings.allows_weight_edits,
     )
     if not settings.allows_weight_edits:
         info = replace(info, why_read_only=messages.READ_ONLY)
