@@ -5,18 +5,17 @@ from pathlib import Path
 
 from ..lens.interface.refusals import HOOKS, MEMBERS
 from ..lens.loading import UNSUPPORTED
-
-_START, _END = "<!-- Generated from the refusals: start -->", "<!-- Generated from the refusals: end -->"
+from .pages import with_section
 
 
 def renewed(page: str) -> str:
     arguments = {name: advice[0].upper() + advice[1:] for name, (_, advice) in UNSUPPORTED.items()}
-    lines = []
+    tables = []
     for title, table in (("Member", MEMBERS), ("Loading argument", arguments), ("Hook", HOOKS)):
-        lines += [f"| {title} | Why, and what to do |", "|---|---|"]
+        lines = [f"| {title} | Why, and what to do |", "|---|---|"]
         lines += [f"| `{'`, `'.join(names.split())}` | {reason} |" for names, reason in table.items()]
-        lines.append("")
-    return "\n".join([page[: page.index(_START)] + _START, "", *lines, page[page.index(_END) :]])
+        tables.append("\n".join(lines))
+    return with_section(page, "the refusals", "\n\n".join(tables))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from ..protocol.hook_groups import GROUPS
 from ..protocol.overlay import Overlay, known_overlays
 from ..vllm_compat.names import vllm_version
 from .census import Entry, Outcome
+from .pages import with_section
 
 _ALWAYS = ("hook_embed", "hook_resid_pre", "hook_resid_post", "unembed.hook_in")
 _GROUPS = {"pos": ("hook_pos_embed",), **{name: group.hooks for name, group in GROUPS.items()}}
@@ -38,7 +39,7 @@ def renewed(page: str) -> str:
         lines.append(
             f"| `{overlay.name}` | {_quoted(tuple(overlay.model_types))}{when} | {groups} | {overlay.limits} |"
         )
-    return _with_lines(page, "the overlays", lines)
+    return with_section(page, "the overlays", "\n".join(lines))
 
 
 def with_census(page: str, entries: list[Entry]) -> str:
@@ -48,7 +49,7 @@ def with_census(page: str, entries: list[Entry]) -> str:
     for entry in entries:
         detail = html.escape(entry.detail, quote=False).replace("|", "&#124;").replace("[", "&#91;")
         lines.append(f"| `{entry.kind}` | {entry.outcome.value} | {detail} |")
-    return _with_lines(page, "the census", lines)
+    return with_section(page, "the census", "\n".join(lines))
 
 
 def census_summary(entries: list[Entry]) -> str:
@@ -59,13 +60,6 @@ def census_summary(entries: list[Entry]) -> str:
         f"{counts[Outcome.NO_GRADIENTS]} are right and refuse gradients, {counts[Outcome.REFUSED]} are refused, and "
         f"{counts[Outcome.WRONG]} are wrong."
     )
-
-
-def _with_lines(page: str, source: str, lines: list[str]) -> str:
-    start, end = (f"<!-- Generated from {source}: {mark} -->" for mark in ("start", "end"))
-    if start not in page or end not in page:
-        raise ValueError(f"The page has no place for the table. Give it the lines {start} and {end}.")
-    return "\n".join([page[: page.index(start)] + start, "", *lines, "", page[page.index(end) :]])
 
 
 def _groups_of(overlay: Overlay) -> list[str]:
