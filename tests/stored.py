@@ -56,10 +56,13 @@ def main(out):
             for name, pool in [("tokens", None), ("means", "mean")]:
                 with suppress(ValueError):
                     harvest(bridge, out / f"harvest-of-{name}", pool)
+                (out / f"harvest-of-{name}" / ".lock").unlink()
     edits.save(out / "edits.safetensors", make_edits())
     files = sorted((Path(transformer_lens_vllm.__file__).resolve().parents[1] / "overlays").glob("*.toml"))
     digests = {file.stem: _overlay_digest(load_overlay(file)) for file in files}
     (out / "overlay-digests.json").write_text(json.dumps(digests, indent=1) + "\n")
+    texts = [f"{file.stem} = '''\n{file.read_text()}'''\n" for file in files]
+    (out / "overlays.toml").write_text("\n".join(texts))
 
 
 if __name__ == "__main__":

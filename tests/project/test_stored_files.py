@@ -1,4 +1,4 @@
-"""Harvests, overlays and edits files that earlier releases wrote. `stored.py` says how those of 0.2 were made."""
+"""Harvests, overlays and edits files that earlier releases wrote. `stored.py` says how those from 0.2 on were made."""
 
 import json
 import tomllib
@@ -19,12 +19,13 @@ from ..support import assert_caches_close, assert_close, boot_oracle, random_tok
 from ..support.early_harvests import FIXTURES, early_harvest
 from ..support.readouts import assert_top
 
+RELEASES = ["0.2", "0.3"]
 KEPT = torch.tensor([row for row in stored.ROWS if len(row) == 2])
 
 
-def harvest_of_0_2(name, checkpoint, folder):
-    """With the digest that 0.2 takes of this run's checkpoint, whose bytes vary by release."""
-    early_harvest(f"0.2/{name}", checkpoint, folder)
+def stored_harvest(name, checkpoint, folder):
+    """With the digest that releases take of this run's checkpoint, whose bytes vary with transformers."""
+    early_harvest(name, checkpoint, folder)
     files = ["config.json", "model.safetensors"]
     digests = [xxh3_128((Path(checkpoint) / file).read_bytes()).hexdigest() for file in files]
     manifest = json.loads((folder / "manifest.json").read_text())
@@ -40,8 +41,9 @@ def cache(llama_oracle):
         return llama_oracle.run_with_cache(KEPT)[1]
 
 
-def test_an_unfinished_harvest_of_0_2_resumes(llama, tiny, cache, tmp_path):
-    out = harvest_of_0_2("harvest-of-tokens", tiny("llama"), tmp_path / "out")
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_unfinished_harvest_resumes(release, llama, tiny, cache, tmp_path):
+    out = stored_harvest(f"{release}/harvest-of-tokens", tiny("llama"), tmp_path / "out")
     first = (out / "shard-000000.safetensors").read_bytes()
     with warnings.catch_warnings(action="error", category=UserWarning):
         items = stored.harvest(llama, out, None, too_long="skip")[:]
@@ -53,7 +55,7 @@ def test_an_unfinished_harvest_of_0_2_resumes(llama, tiny, cache, tmp_path):
 
 
 def test_a_harvest_resumes_under_its_overlays_new_name_and_not_with_a_family_that_was_mended(llama, tiny, tmp_path):
-    out = harvest_of_0_2("harvest-of-tokens", tiny("llama"), tmp_path / "out")
+    out = stored_harvest("0.2/harvest-of-tokens", tiny("llama"), tmp_path / "out")
     manifest = json.loads((out / "manifest.json").read_text())
     manifest["settings"]["engine"]["overlay"] = "mistral"
     (out / "manifest.json").write_text(json.dumps(manifest))
@@ -64,7 +66,7 @@ def test_a_harvest_resumes_under_its_overlays_new_name_and_not_with_a_family_tha
 
 
 def test_means_of_features_go_on_as_0_2_began_them_and_a_new_folder_has_the_true_ones(llama, tiny, cache, tmp_path):
-    out = harvest_of_0_2("harvest-of-means", tiny("llama"), tmp_path / "out")
+    out = stored_harvest("0.2/harvest-of-means", tiny("llama"), tmp_path / "out")
     features = stored.make_sae().encode(cache[stored.PRE])
     kept = features.where(features >= features.topk(3).values[..., -1:], 0.0)
     assert (kept.mean(dim=1).topk(3).values - features.mean(dim=1).topk(3).values).abs().max() > 0.01
@@ -76,8 +78,15 @@ def test_means_of_features_go_on_as_0_2_began_them_and_a_new_folder_has_the_true
         assert_top(items["sae.values"], items["sae.indices"], features.mean(dim=1))
 
 
-def test_an_edits_file_of_0_2_opens(llama, llama_oracle):
-    loaded = edits.load(FIXTURES / "0.2" / "edits.safetensors")
+def test_means_of_features_that_0_3_began_are_the_true_ones(llama, tiny, cache, tmp_path):
+    out = stored_harvest("0.3/harvest-of-means", tiny("llama"), tmp_path / "out")
+    items = stored.harvest(llama, out, "mean", too_long="skip")[:]
+    assert_top(items["sae.values"], items["sae.indices"], stored.make_sae().encode(cache[stored.PRE]).mean(dim=1))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_edits_file_opens(release, llama, llama_oracle):
+    loaded = edits.load(FIXTURES / release / "edits.safetensors")
     assert_close(llama(KEPT, fwd_hooks=loaded), llama_oracle.run_with_hooks(KEPT, fwd_hooks=stored.make_edits()))
 
 
@@ -89,7 +98,7 @@ def overlays_of(release, folder):
     return {name: folder / name for name in texts}
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
+@pytest.mark.parametrize("release", ["0.1", *RELEASES])
 def test_the_overlays_of_a_release_open_and_serve(release, tiny, tmp_path):
     files = overlays_of(release, tmp_path)
     assert len(files) > 20
@@ -101,8 +110,9 @@ def test_the_overlays_of_a_release_open_and_serve(release, tiny, tmp_path):
     assert_caches_close(cache, boot_oracle(tiny("gpt2")).run_with_cache(tokens)[1])
 
 
-def test_each_overlay_has_the_digest_by_which_a_harvest_of_0_2_knows_it(tmp_path):
-    digests = json.loads((FIXTURES / "0.2" / "overlay-digests.json").read_text())
-    files = overlays_of("0.2", tmp_path)
+@pytest.mark.parametrize("release", RELEASES)
+def test_each_overlay_has_the_digest_by_which_a_harvest_knows_it(release, tmp_path):
+    digests = json.loads((FIXTURES / release / "overlay-digests.json").read_text())
+    files = overlays_of(release, tmp_path)
     assert {name: _overlay_digest(load_overlay(file)) for name, file in files.items()} == digests
     assert {name: _overlay_digest(load_overlay(name)) for name in digests} == digests
