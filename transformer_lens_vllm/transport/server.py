@@ -34,7 +34,9 @@ class Server:
 
     def _reply_to(self, message: dict[str, Any]) -> Done | Failure:
         try:
-            kind = self.kinds[message["type"]]
+            kind = self.kinds.get(message["type"])
+            if kind is None:
+                raise NotImplementedError(f"There is no request {message['type']!r} here.")
             return Done(self.handle(wire.checked(message, kind)))
         except Exception as error:
             return Failure.of(error)
