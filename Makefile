@@ -50,7 +50,8 @@ check-vllm: $(READY)
 # Each line is a part of under eight minutes, whose models share one card of 141 GB. docs/benchmarks.md has the set-up.
 bench: $(READY)
 	$(BENCH) experiments-8b experiments-gpt2 notebook-8b notebook-gpt2
-	$(BENCH) passes-8b passes-1b passes-experts images
-	$(BENCH) streams crowd connect drafts
+	$(BENCH) passes-8b passes-1b passes-experts
+	$(BENCH) streams crowd connect
+	$(BENCH) images drafts
 	$(BENCH) peers
 	$(BIN)/python -m benchmarks.report

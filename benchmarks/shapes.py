@@ -1,4 +1,4 @@
-"""The models: published sizes, with random weights that never touch the disk."""
+"""The models: published sizes, with random weights."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -69,7 +69,16 @@ class Shape:
 
 
 class GPT2Shape(Shape):
-    """A GPT-2's sizes."""
+    """A GPT-2's sizes. Its weights are saved, since vLLM's dummy biases would drown every edit."""
+
+    def engine_options(self) -> dict[str, Any]:
+        return super().engine_options() | {"load_format": "auto"}
+
+    def save(self, folder: Path) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        super().save(folder)
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
 
     def sizes(self) -> dict[str, Any]:
         return {
