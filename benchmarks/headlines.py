@@ -1,0 +1,50 @@
+"""What the README says of speed. It shows only the comparisons that have run."""
+
+import statistics
+
+from .chart import bars_of
+from .comparisons import COMPARISONS, ROWS
+from .results import Results
+from .tables import beside_baseline, ratio, table
+
+_BESIDE_LENS = {
+    "experiments-gpt2": "The same experiments on gpt2",
+    "notebook-8b": "Single notebook calls, 8B",
+    "notebook-gpt2": "Single notebook calls, gpt2",
+}
+_BESIDE_STOCK = {
+    "passes-8b": "Passes and replies, 8B",
+    "passes-1b": "Passes and replies, 1B",
+    "passes-experts": "A mixture of experts",
+    "drafts": "Speculative decoding, 8B",
+    "images": "Images, 4B",
+    "streams": "A server's streams, 8B",
+}
+_PICTURE = "![The speed ratio of each experiment and of each pass](docs/speed.png)"
+
+
+def ranges(results: Results, titles: dict[str, str]) -> str:
+    """Of each comparison's speed ratios, with its worst row by name."""
+    lines = []
+    for name in filter(results.runs.__contains__, titles):
+        speeds = results.speeds(name, COMPARISONS[name].contenders[1])
+        worst = min(speeds, key=speeds.__getitem__)
+        figures = [speeds[worst], statistics.median(speeds.values()), max(speeds.values())]
+        lines.append([titles[name], str(len(speeds)), *map(ratio, figures), ROWS[worst].title])
+    return table(["Work", "Rows", "Lowest ratio", "Median", "Highest", "The lowest row"], lines)
+
+
+def readme_sections(results: Results) -> dict[str, str]:
+    paragraphs = []
+    if "experiments-8b" in results.runs:
+        paragraphs.append("Whole experiments, each written in the best way for its library (prompts x tokens):")
+        paragraphs.append(beside_baseline(results, "experiments-8b"))
+    if results.runs.keys() & _BESIDE_LENS.keys():
+        paragraphs.append("Other work beside TransformerLens. A single call is the same code in both libraries.")
+        paragraphs.append(ranges(results, _BESIDE_LENS))
+    if results.runs.keys() & _BESIDE_STOCK.keys():
+        paragraphs.append("Beside compiled stock vLLM, which captures and steers nothing while we do:")
+        paragraphs.append(ranges(results, _BESIDE_STOCK))
+    if bars_of(results):
+        paragraphs.append(_PICTURE)
+    return {"speed": "\n\n".join(paragraphs)}
