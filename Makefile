@@ -30,7 +30,7 @@ docs: $(READY)
 test: $(READY)
 	$(IN_TWO_PROCESSES) -m "not slow"
 ifeq ($(EXTRA),cpu)
-	TRITON_INTERPRET=1 $(BIN)/pytest tests/worker -m triton
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/worker/test_kernels.py tests/worker/test_attention_kernels.py
 endif
 
 test-slow: $(READY)

@@ -56,13 +56,13 @@ def test_a_reply_ends_where_it_fired_whatever_was_scheduled_ahead(bridge):
     assert steps.eager == 0
 
 
-def test_readouts_that_run_out_of_memory_fail_their_call_alone(tiny, llama_oracle, monkeypatch):
-    def too_large(op, weights, rows):
+def test_probes_that_run_out_of_memory_fail_their_call_alone(tiny, llama_oracle, monkeypatch):
+    def too_large(weights, rows):
         return rows.new_empty(2**50)
 
     tokens, options = random_tokens(2, 5), {"readouts": named(KINDS), "return_cache": True, **GREEDY}
     with VLLMBridge.from_pretrained(tiny("llama")) as own:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="ran out of memory"):
-            patch.setattr("transformer_lens_vllm.worker.job.read", too_large)
+            patch.setattr("transformer_lens_vllm.worker.cuda_graphs.routes.affine", too_large)
             own.generate(tokens, 40, **options)
         assert_cache_matches(KINDS, own.generate(tokens, 40, **options)[1], llama_oracle, [])

@@ -18,7 +18,7 @@ from ..protocol.tokens import Ranges, SpanTable, TokenTable
 from .key_history import KeyHistory
 from .pooling import ReplyTotals, Written, totals_for
 from .rows import Rows, upload
-from .transfer.host_copier import Arrival, HostCopier
+from .transfer.host_copier import DecodeCopyBatch, HostCopier
 
 # The kinds of edit that the tap kernels have. Any other takes the eager lane.
 TABLE_KINDS = ("add", "add_matched", "set", "scale", "project_out", "clamp")
@@ -53,7 +53,7 @@ class BufferSink:
         self.buffers = buffers
         self._copier = copier
         # Of its last two steps: the rank's count of steps, and what to wait for.
-        self._written: deque[tuple[int, Arrival]] = deque(maxlen=2)
+        self._written: deque[tuple[int, torch.cuda.Event | DecodeCopyBatch]] = deque(maxlen=2)
 
     def store(self, capture: int, site: str, x: torch.Tensor, sources: Rows, targets: Rows) -> None:
         buffer = self.buffers[capture][site]
@@ -73,16 +73,16 @@ class BufferSink:
     def is_on_host(self) -> bool:
         return any(x.is_cpu for buffers in self.buffers for x in buffers.values())
 
-    def end_step(self, step: int, written: Arrival) -> None:
+    def end_step(self, step: int, written: torch.cuda.Event | DecodeCopyBatch) -> None:
         self._written.append((step, written))
 
-    def arrival(self, last_step: int | None) -> Arrival | None:
-        """That of every row so far, or of those up to `last_step`, after which at most one step ran."""
+    def wait(self, last_step: int | None) -> None:
+        """Return once every row so far has arrived, or those up to `last_step`, after which at most one step ran."""
         # A copy, because a step on another thread may add to them.
         for step, written in reversed(tuple(self._written)):
             if last_step is None or step <= last_step:
-                return written
-        return None
+                written.synchronize()
+                return
 
 
 # Each copies at once, because later kernels overwrite what it is given.

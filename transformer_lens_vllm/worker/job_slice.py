@@ -66,12 +66,9 @@ class JobSlice:
         return (self.tokens.positions + 1).tolist()
 
     def place(self, first_rows: dict[str, int]) -> None:
-        rows = np.array([first_rows[request_id] for request_id in self.request_ids])
-        # Whenever a server's batch changes, every stream comes here with its one token.
-        if len(rows) < self.n_tokens:
-            spans = self.tokens.spans
-            rows = np.arange(self.n_tokens) + (rows - spans.offsets).repeat(spans.lengths)
-        self.rows = Rows(rows, self.job.device)
+        spans = self.tokens.spans
+        shifts = np.array([first_rows[request_id] for request_id in self.request_ids]) - spans.offsets
+        self.rows = Rows(np.arange(self.n_tokens) + shifts.repeat(spans.lengths), self.job.device)
 
     def spans(self) -> Spans:
         if "spans" not in self.memo:

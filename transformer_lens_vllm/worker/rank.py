@@ -31,7 +31,7 @@ from .step import LAST_OUTPUT, AskUser, Lane, Step
 from .taps.install import install_taps
 from .taps.registry import TapRegistry
 from .tensor_parallel import CollectiveError, PeerError, TensorParallel
-from .transfer.host_copier import Arrival, HostCopier
+from .transfer.host_copier import DecodeCopyBatch, HostCopier
 
 
 class Rank:
@@ -129,15 +129,16 @@ class Rank:
 
     def flush(self, jobs: list[int], to_mark: bool = False) -> dict[int, str]:
         """Wait for the jobs' rows. Returns what has gone wrong with any of them so far."""
-        flushed = [self._jobs[number] for number in jobs]
-        if self._drafts and any(job.plan.takes_drafts for job in flushed):
+        errors = {}
+        if self._drafts and any(self._jobs[number].plan.takes_drafts for number in jobs):
             self._drafts.flush()
-        last_step = self._marked_step if to_mark else None
-        arrivals = [job.sink.arrival(last_step) for job in flushed if isinstance(job.sink, BufferSink)]
-        # The jobs of a step share one, and each wait gives up the GIL.
-        for arrival in {id(each): each for each in arrivals if each is not None}.values():
-            arrival.synchronize()
-        return {job.plan.id: job.error for job in flushed if job.error is not None}
+        for number in jobs:
+            job = self._jobs[number]
+            if isinstance(job.sink, BufferSink):
+                job.sink.wait(self._marked_step if to_mark else None)
+            if job.error is not None:
+                errors[number] = job.error
+        return errors
 
     def close(self, job: int) -> str | None:
         """What went wrong with the job, if anything did."""
@@ -276,7 +277,7 @@ class Rank:
         step.scratch.clear()
         sinks = [each.job.sink for each in step.slices if each.job.sink and each.job.captures_of]
         buffer_sinks = [sink for sink in sinks if isinstance(sink, BufferSink)]
-        written: Arrival | None = None
+        written: torch.cuda.Event | DecodeCopyBatch | None = None
         if tables is not None and sinks:
             written = tables.drain()
         elif self._copier and buffer_sinks:

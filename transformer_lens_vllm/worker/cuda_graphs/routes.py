@@ -5,17 +5,17 @@ from functools import partial
 
 import numpy as np
 import torch
+from einops import rearrange
 from torch import Tensor
 
-from ...protocol.readouts import VALUES
+from ...protocol.readouts import VALUES, affine
 from ..job import BufferSink
-from ..kernels import probes
 from ..rows import Rows, upload
-from ..transfer.host_copier import Arrival, DecodeCopyBatch, HostCopier
+from ..transfer.host_copier import DecodeCopyBatch, HostCopier
 from .program import CaptureSlots, TapProgram
 
-# The probes' kernel reads a matrix once for each token. Beyond this much for one capture, torch's product takes over.
-_MOST_PROBE_BYTES = 2**24
+# Linear readouts up to this size are copied side by side, so that one product serves them all.
+_MOST_STACKED_BYTES = 2**20
 
 
 class Routes:
@@ -25,18 +25,18 @@ class Routes:
         self._program = program
         self._source = arena[: program.n_slots + 1]
         self._copier = copier
-        self._batch: DecodeCopyBatch | None = None
         # Each takes the number of steps since the first, and the arenas of consecutive steps.
         self._readers: list[Callable[[int, Tensor], None]] = []
         slots = [np.zeros(0, np.int64)]
         addresses = [np.zeros(0, np.int64)]
-        small_probes = []
+        alike: dict[object, list[CaptureSlots]] = {}
         for captured in program.capture_slots:
             job = captured.job
             number = captured.capture
             if not isinstance(job.sink, BufferSink):
                 continue
             readout = job.spec.captures[number].readout
+            matrix = job.readout_weights.get(number, {}).get("matrix")
             running = job.spec.captures[number].running
             if running and job.generates and readout is None:
                 self._readers.append(partial(_pool, captured))
@@ -45,30 +45,16 @@ class Routes:
             elif readout is None:
                 slots.append(captured.slots.ravel())
                 addresses += [_addresses(captured, site) for site in captured.sites]
-            elif _is_small_probe(captured):
-                small_probes.append(captured)
+            elif readout.kind == "linear" and matrix is not None and matrix.nbytes <= _MOST_STACKED_BYTES:
+                alike.setdefault((matrix.shape, matrix.dtype, captured.slots.size), []).append(captured)
             else:
                 self._readers.append(partial(_read_out, captured))
-        self._probes = _Probes(small_probes, arena) if small_probes else None
+        self._readers += [_StackedProbes(each, copier).read for each in alike.values()]
         self._slots = np.concatenate(slots)
         self._addresses = np.concatenate(addresses)
 
-    def take_step(self) -> Arrival | None:
-        """The program's current step has just run. The result is what to wait for, if any rows are on their way."""
-        # First, because another thread may send the batch as soon as it holds this step.
-        if self._probes is not None:
-            self._probes.read(self._program.age)
-        if self._batch is None or not self._batch.load():
-            self._batch = self._start_batch()
-        if self._batch is None and self._probes is not None:
-            return self._copier.checkpoint()
-        return self._batch
-
-    def send(self) -> None:
-        if self._batch is not None:
-            self._batch.send()
-
-    def _start_batch(self) -> DecodeCopyBatch | None:
+    def start_batch(self) -> DecodeCopyBatch | None:
+        """With the program's current step, which has just run."""
         if not len(self._slots) and not self._readers:
             return None
         age = self._program.age
@@ -78,51 +64,34 @@ class Routes:
         return DecodeCopyBatch(self._copier, source, self._slots, addresses, readers, self._program.lifetime - age)
 
 
-class _Probes:
-    """Small linear readouts, of any jobs and layers. One launch serves them all."""
+class _StackedProbes:
+    """Linear readouts of one shape that each read as many tokens, of any jobs and layers."""
 
-    def __init__(self, captures: list[CaptureSlots], arena: Tensor) -> None:
-        # Each capture has a line for each of its tokens.
-        table = np.array(list(map(_line_of, captures))).repeat([len(each.targets) for each in captures], axis=0)
-        table[:, probes.SLOT] = np.concatenate([each.slots[0] for each in captures])
-        table[:, probes.TARGET] = np.concatenate([each.targets for each in captures])
-        self._table = upload(table, arena.device)
-        self._most_outputs = int(table[:, probes.D_OUT].max())
-        self._arena = arena
+    def __init__(self, captures: list[CaptureSlots], copier: HostCopier) -> None:
+        own = [each.job.readout_weights[each.capture] for each in captures]
+        matrices, biases = (torch.stack([weights[name] for weights in own]) for name in ("matrix", "bias"))
+        self._weights = {"matrix": matrices, "bias": biases[:, None]}
+        self._slots = upload(np.stack([each.slots[0] for each in captures]), copier.device)
+        self._addresses = np.concatenate([_addresses(each, VALUES) for each in captures])
+        self._captures = captures
+        self._copier = copier
 
-    def read(self, age: int) -> None:
-        probes.probe(self._arena, self._table, age, self._most_outputs)
-
-
-def _is_small_probe(captured: CaptureSlots) -> bool:
-    readout = captured.job.spec.captures[captured.capture].readout
-    if readout is None or readout.kind != "linear":
-        return False
-    weights = captured.job.readout_weights[captured.capture]
-    is_plain = all(x.dtype == torch.float32 and x.is_contiguous() for x in weights.values())
-    return is_plain and len(captured.targets) * weights["matrix"].nbytes <= _MOST_PROBE_BYTES
-
-
-def _line_of(captured: CaptureSlots) -> list[int]:
-    """Of the probes' table, without a token's slot and target. The job holds these tensors until its rows arrive."""
-    weights = captured.job.readout_weights[captured.capture]
-    line = [0] * probes.LINE_SIZE
-    line[probes.MATRIX] = weights["matrix"].data_ptr()
-    line[probes.BIAS] = weights["bias"].data_ptr()
-    line[probes.BUFFER] = _buffer(captured, VALUES).data_ptr()
-    line[probes.D_OUT] = weights["matrix"].shape[1]
-    return line
+    def read(self, age: int, arenas: Tensor) -> None:
+        try:
+            rows = rearrange(arenas[:, self._slots], "step probe token d_model -> probe (token step) d_model")
+            values = affine(self._weights, rows).float().flatten(0, 1)
+        except torch.OutOfMemoryError as error:
+            for each in self._captures:
+                each.job.fail_for_memory(each.sites[0], error)
+            return
+        addresses = self._addresses[:, None] + (age + np.arange(len(arenas))) * values[0].nbytes
+        self._copier.scatter(values, np.arange(len(values)), addresses.ravel())
 
 
-def _buffer(captured: CaptureSlots, name: str) -> Tensor:
-    """Of a site, or of a readout's part."""
+def _addresses(captured: CaptureSlots, name: str) -> np.ndarray:
+    """Of each token's row, in the buffer of a site or of a readout's part."""
     assert isinstance(captured.job.sink, BufferSink)
-    return captured.job.sink.buffers[captured.capture][name]
-
-
-def _addresses(captured: CaptureSlots, site: str) -> np.ndarray:
-    """Of each token's row."""
-    buffer = _buffer(captured, site)
+    buffer = captured.job.sink.buffers[captured.capture][name]
     return buffer.data_ptr() + captured.targets * (buffer.nbytes // len(buffer))
 
 

@@ -9,7 +9,7 @@ from ..kernels import taps as kernels
 from ..kernels.norms import Gain
 from ..rows import Rows, upload
 from ..step import Step
-from ..transfer.host_copier import Arrival, HostCopier
+from ..transfer.host_copier import DecodeCopyBatch, HostCopier
 from .program import ENTRY_SIZE, Demand, SliceProgram, TapProgram, demand_of
 from .routes import Routes
 
@@ -36,6 +36,7 @@ class TapTables:
         self._arena = torch.zeros(n_slots + 1, width, dtype=dtype, device=device)
         self._tables = kernels.Tables(self._cells, self._entries, self._vectors, self._arena)
         self._program: TapProgram | None = None
+        self._copy_batch: DecodeCopyBatch | None = None
         self._parts: dict[JobSlice, SliceProgram] = {}
         self._routes: Routes | None = None
         self._armed_order: object = None
@@ -75,6 +76,7 @@ class TapTables:
         self.send()
         self._program = None
         self._routes = None
+        self._copy_batch = None
         self._armed_order = None
         earlier = [self._parts[each] for each in step.slices if each in self._parts]
         kept = [part for part in earlier if part.age < part.lifetime]
@@ -113,7 +115,7 @@ class TapTables:
             self._cells[:n_rows] = upload(cells, self._device)
         self._armed_rows = busy_rows
 
-    def drain(self) -> Arrival | None:
+    def drain(self) -> DecodeCopyBatch | None:
         """Take what the taps left in the arena. The result carries the rows that go straight to the jobs' buffers."""
         program = self._program
         assert program is not None
@@ -127,10 +129,12 @@ class TapTables:
             assert job_slice.held is not None
             for site, rows in zip(sites, sources.copy_from(self._arena).chunk(len(sites)), strict=True):
                 job_slice.held[capture, site] = rows
-        self._routes = self._routes or Routes(program, self._arena, self._copier)
-        return self._routes.take_step()
+        if self._copy_batch is None or not self._copy_batch.load():
+            self._routes = self._routes or Routes(program, self._arena, self._copier)
+            self._copy_batch = self._routes.start_batch()
+        return self._copy_batch
 
     def send(self) -> None:
         """Start to deliver the rows of the steps so far."""
-        if self._routes is not None:
-            self._routes.send()
+        if self._copy_batch is not None:
+            self._copy_batch.send()

@@ -94,6 +94,7 @@ class DecodeCopyBatch:
         self._addresses = addresses
         self._readers = readers
         self._is_sent = False
+        self._has_arrived = False
         self._staged = source.new_empty(n_steps, *source.shape)
         self._n_loaded = 0
         self._model_stream = torch.cuda.current_stream()
@@ -129,9 +130,8 @@ class DecodeCopyBatch:
             del self._staged, self._readers
 
     def synchronize(self) -> None:
-        self.send()
-        self._arrival.synchronize()
-
-
-# Its `synchronize` returns once a step's rows, and all earlier ones, are in their buffers.
-Arrival = torch.cuda.Event | DecodeCopyBatch
+        # Each of its jobs asks.
+        if not self._has_arrived:
+            self.send()
+            self._arrival.synchronize()
+            self._has_arrived = True
