@@ -21,17 +21,21 @@ def bars_of(results: Results) -> Bars:
     return {
         title: {ROWS[row].title.replace("`", ""): speed for row, speed in results.speeds(name).items()}
         for name, title in _PANELS.items()
-        if name in results.runs
     }
 
 
 def draw(bars: Bars, file: Path) -> None:
     """The picture's description holds its figures, since its pixels vary with matplotlib's release."""
     figure = Figure(figsize=(8.5, 6), layout="constrained")
-    panels = figure.subplots(len(bars), squeeze=False, height_ratios=[len(own) for own in bars.values()])
-    for axes, (title, own) in zip(panels.flat, bars.items(), strict=True):
+    panels = figure.subplots(len(bars), height_ratios=[len(own) for own in bars.values()])
+    for axes, (title, own) in zip(panels, bars.items(), strict=True):
         drawn = axes.barh(list(own), list(own.values()))
-        axes.bar_label(drawn, list(map(ratio, own.values())), padding=3)
+        axes.bar_label(drawn, list(map(ratio, own.values())), padding=3, bbox={"color": "white", "pad": 0})
+        # Otherwise the largest ratio would hide those near 1.
+        if max(own.values()) > 10:
+            axes.set_xscale("log")
+            axes.set_xlim(left=0.5)
+            axes.xaxis.set_major_formatter("{x:g}")
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
         axes.spines[["top", "right"]].set_visible(False)

@@ -1,8 +1,7 @@
-"""What the README says of speed. It shows only the comparisons that have run."""
+"""What the README says of speed."""
 
 import statistics
 
-from .chart import bars_of
 from .comparisons import COMPARISONS, ROWS
 from .results import Results
 from .tables import beside_baseline, ratio, table
@@ -26,25 +25,22 @@ _PICTURE = "![The speed ratio of each experiment and of each pass](docs/speed.pn
 def ranges(results: Results, titles: dict[str, str]) -> str:
     """Of each comparison's speed ratios, with its worst row by name."""
     lines = []
-    for name in filter(results.runs.__contains__, titles):
+    for name, title in titles.items():
         speeds = results.speeds(name, COMPARISONS[name].contenders[1])
         worst = min(speeds, key=speeds.__getitem__)
         figures = [speeds[worst], statistics.median(speeds.values()), max(speeds.values())]
-        lines.append([titles[name], str(len(speeds)), *map(ratio, figures), ROWS[worst].title])
+        lines.append([title, str(len(speeds)), *map(ratio, figures), ROWS[worst].title])
     return table(["Work", "Rows", "Lowest ratio", "Median", "Highest", "The lowest row"], lines)
 
 
 def readme_sections(results: Results) -> dict[str, str]:
-    paragraphs = []
-    if "experiments-8b" in results.runs:
-        paragraphs.append("Whole experiments, each written in the best way for its library (prompts x tokens):")
-        paragraphs.append(beside_baseline(results, "experiments-8b"))
-    if results.runs.keys() & _BESIDE_LENS.keys():
-        paragraphs.append("Other work beside TransformerLens. A single call is the same code in both libraries.")
-        paragraphs.append(ranges(results, _BESIDE_LENS))
-    if results.runs.keys() & _BESIDE_STOCK.keys():
-        paragraphs.append("Beside compiled stock vLLM, which captures and steers nothing while we do:")
-        paragraphs.append(ranges(results, _BESIDE_STOCK))
-    if bars_of(results):
-        paragraphs.append(_PICTURE)
+    paragraphs = [
+        "Whole experiments, each written in the best way for its library (prompts x tokens):",
+        beside_baseline(results, "experiments-8b"),
+        "Other work beside TransformerLens. A single call is the same code in both libraries.",
+        ranges(results, _BESIDE_LENS),
+        "Beside compiled stock vLLM, which captures and steers nothing while we do:",
+        ranges(results, _BESIDE_STOCK),
+        _PICTURE,
+    ]
     return {"speed": "\n\n".join(paragraphs)}

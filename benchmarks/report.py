@@ -23,9 +23,7 @@ def main() -> None:
     results = Results()
     for page in PAGES:
         page.write_text(renewed(page, results), encoding="utf-8")
-    bars = chart.bars_of(results)
-    if bars:
-        chart.draw(bars, CHART)
+    chart.draw(chart.bars_of(results), CHART)
 
 
 if __name__ == "__main__":

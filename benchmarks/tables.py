@@ -1,11 +1,11 @@
 """The tables of the benchmarks' page, in Markdown."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from .comparisons import COMPARISONS, ROWS
 from .contenders import CONTENDERS
-from .results import NotMeasuredError, Results
+from .results import Results
 
 
 def table(heads: list[str], lines: Iterable[list[str]]) -> str:
@@ -34,16 +34,8 @@ def beside_baseline(results: Results, name: str, contender: str = "ours") -> str
     return table([*heads, "Our first call"], lines)
 
 
-def if_measured(make: Callable[..., str], *arguments: object) -> str:
-    """A table, or a sentence that names the comparison which it lacks."""
-    try:
-        return make(*arguments)
-    except NotMeasuredError as error:
-        return str(error)
-
-
 def each_beside_baseline(results: Results, *names: str) -> str:
-    return "\n\n".join(if_measured(beside_baseline, results, name) for name in names)
+    return "\n\n".join(beside_baseline(results, name) for name in names)
 
 
 def memory(results: Results) -> str:
@@ -134,14 +126,14 @@ def page_sections(results: Results) -> dict[str, str]:
     return {
         "experiments": each_beside_baseline(results, "experiments-8b", "experiments-gpt2"),
         "notebook": each_beside_baseline(results, "notebook-8b", "notebook-gpt2"),
-        "memory": if_measured(memory, results),
+        "memory": memory(results),
         "passes": each_beside_baseline(results, "passes-8b", "passes-1b", "passes-experts"),
-        "images": each_beside_baseline(results, "images"),
-        "drafts": if_measured(drafts, results),
-        "peers": if_measured(peers, results),
-        "streams": if_measured(streams, results),
-        "crowd": if_measured(crowd, results),
-        "connect": if_measured(beside_baseline, results, "connect", "our_server"),
+        "images": beside_baseline(results, "images"),
+        "drafts": drafts(results),
+        "peers": peers(results),
+        "streams": streams(results),
+        "crowd": crowd(results),
+        "connect": beside_baseline(results, "connect", "our_server"),
         "machines": machines(results),
         "boots": boots(results),
     }

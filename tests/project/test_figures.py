@@ -41,7 +41,7 @@ def test_the_tables_are_those_of_the_results(page):
 
 
 def test_the_chart_is_that_of_the_results():
-    assert (bars_in(report.CHART) if report.CHART.exists() else {}) == chart.bars_of(Results())
+    assert bars_in(report.CHART) == chart.bars_of(Results())
 
 
 def test_the_results_are_of_this_release():
@@ -50,10 +50,9 @@ def test_the_results_are_of_this_release():
 
 
 @each_page
-def test_every_comparison_has_its_place_on_each_page(page, tmp_path):
+def test_each_page_shows_the_times_and_their_ratio(page, tmp_path):
     text = report.renewed(page, edited_results(tmp_path, make_us_four_times_as_fast))
     assert "| Patch every head, 8 x 15 | 4 s | 1 s | 4.00 | 9 s |" in text
-    assert "has not run on this release" not in text
 
 
 def test_a_chart_holds_its_figures(tmp_path):
@@ -71,21 +70,15 @@ def test_a_row_that_gets_slower_shows_on_each_page(page, tmp_path):
     assert "| 0.00 |" not in page.read_text()
 
 
-@each_page
-def test_a_comparison_that_has_not_run_leaves_no_figure(page, tmp_path):
-    assert "streams |" in page.read_text()
-    text = report.renewed(page, edited_results(tmp_path, lambda runs: runs.pop("streams")))
-    assert "streams |" not in text
-
-
 @pytest.mark.parametrize(
     "spoil",
     [
+        lambda runs: runs.pop("connect"),
         lambda runs: runs["connect"].update(tiny=True),
         lambda runs: runs["connect"]["failures"].append("steer, ours"),
         lambda runs: runs["connect"]["rows"].pop("steer"),
     ],
-    ids=["tiny", "failed", "cut-short"],
+    ids=["missing", "tiny", "failed", "cut-short"],
 )
 def test_results_that_are_not_whole_are_refused(spoil, tmp_path):
     with pytest.raises(ValueError, match="python -m benchmarks connect --out"):
