@@ -18,6 +18,7 @@ from ..rows import upload
 
 # The fewest rows or columns of a product.
 _SMALLEST = 16
+_LARGEST = 64
 
 
 class Queries(NamedTuple):
@@ -275,7 +276,9 @@ class AttentionKernels:
         q, k, v = map(_with_dense_rows, heads)
         n_masks, n_prompts, mask_heads, n_columns = masked_keys.shape
         changed, z = _outputs(q, v)
-        blocks, tiles = self._tiles(k, v)
+        # Float32 products use no tensor cores. With two in one kernel, the largest tile is ten times as slow.
+        largest = _LARGEST // 2 if q.dtype == torch.float32 else _LARGEST
+        blocks, tiles = self._tiles(k, v, largest=largest)
         _attend_masked[(len(blocks), q.shape[1])](
             q,
             k,
@@ -356,10 +359,10 @@ class AttentionKernels:
         )
         return changed, z
 
-    def _tiles(self, *heads: Tensor) -> tuple[Tensor, dict[str, int]]:
+    def _tiles(self, *heads: Tensor, largest: int = _LARGEST) -> tuple[Tensor, dict[str, int]]:
         """The table of blocks, and launch options under which a tile fits any card's shared memory."""
         row_bytes = max(triton.next_power_of_2(x.shape[-1]) * x.element_size() for x in heads)
-        n_keys = min(max(2**14 // row_bytes, _SMALLEST), 64)
+        n_keys = min(max(2**14 // row_bytes, _SMALLEST), largest)
         n_queries = n_keys if self._queries.spans.lengths.max() > _SMALLEST else _SMALLEST
         if n_queries not in self._blocks:
             self._blocks[n_queries] = upload(_blocks_of(self._queries, n_queries), self._device)
