@@ -35,12 +35,15 @@ def ranges(results: Results, titles: dict[str, str]) -> str:
 
 def readme_sections(results: Results) -> dict[str, str]:
     paragraphs = [
-        "Whole experiments, each written in the best way for its library (prompts x tokens):",
+        "Whole experiments (prompts x tokens). TransformerLens gets large batches, except in the first two rows. "
+        "Those call its `patching` functions, which run one pass for each cell.",
         beside_baseline(results, "experiments-8b"),
         "Other work beside TransformerLens. A single call is the same code in both libraries.",
         ranges(results, _BESIDE_LENS),
         "Beside compiled stock vLLM, which captures and steers nothing while we do:",
         ranges(results, _BESIDE_STOCK),
+        "Through a server, beside a local bridge. It is slow where a notebook with no GPU needs many logits.",
+        ranges(results, {"connect": "A connected notebook, 8B"}),
         _PICTURE,
     ]
     return {"speed": "\n\n".join(paragraphs)}
