@@ -34,7 +34,7 @@ def draw(bars: Bars, file: Path) -> None:
         # Otherwise the largest ratio would hide those near 1.
         if max(own.values()) > 10:
             axes.set_xscale("log")
-            axes.set_xlim(left=0.5)
+            axes.set_xlim(left=min(1, *own.values()) / 2)
             axes.xaxis.set_major_formatter("{x:g}")
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
