@@ -42,7 +42,7 @@ def readme_sections(results: Results) -> dict[str, str]:
         ranges(results, _BESIDE_LENS),
         "Beside compiled stock vLLM, which captures and steers nothing while we do:",
         ranges(results, _BESIDE_STOCK),
-        "Through a server, beside a local bridge. It is slow where a notebook with no GPU needs many logits.",
+        "A notebook that uses a server's model, beside one that loads it. With no GPU of its own, logits are slow.",
         ranges(results, {"connect": "A connected notebook, 8B"}),
         _PICTURE,
     ]

@@ -1,6 +1,6 @@
-"""Whole experiments, each written the way that is best for its library.
+"""Whole experiments. The grids call each library's `patching` functions, and the others are written for each library.
 
-TransformerLens gets large batches, stops early where it can, and makes no logits that nobody reads.
+In those, TransformerLens gets large batches, stops early where it can, and makes no logits that nobody reads.
 """
 
 import math

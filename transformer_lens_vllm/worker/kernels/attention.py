@@ -16,7 +16,7 @@ from ...protocol.tokens import SpanTable, ragged_range
 from ...vllm_compat.worker.attention import AttentionCore
 from ..rows import upload
 
-# The fewest rows or columns of a product.
+# The fewest and the most rows or columns of a product.
 _SMALLEST = 16
 _LARGEST = 64
 
